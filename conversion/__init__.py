@@ -1,0 +1,1 @@
+"""Checkpoints in and out. Nothing here knows about models or merging."""

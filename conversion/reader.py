@@ -1,0 +1,140 @@
+"""Reads safetensors checkpoints one tensor at a time, without torch."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from conversion.errors import InputError, first_line, some
+from conversion.files import hash_files, read_json
+from conversion.source import Source
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+FLOAT_DTYPES = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+    "F64": np.dtype("<f8"),
+}
+DTYPES = FLOAT_DTYPES | {
+    "BOOL": np.dtype("?"),
+    "U8": np.dtype("u1"),
+    "I8": np.dtype("i1"),
+    "I16": np.dtype("<i2"),
+    "I32": np.dtype("<i4"),
+    "I64": np.dtype("<i8"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOAT_DTYPES.values()
+
+
+class Tensors(Protocol):
+    """Named tensors whose shapes are known before any of them is read or computed."""
+
+    @property
+    def specs(self) -> Mapping[str, TensorSpec]: ...
+
+    def read(self, name: str) -> np.ndarray: ...
+
+
+class TensorFile:
+    """One safetensors file. Tensors are read into fresh arrays, so none stays mapped in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        _validate(path)
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self.specs: dict[str, TensorSpec] = {}
+        self._offsets: dict[str, int] = {}
+        for name, entry in header.items():
+            if entry["dtype"] not in DTYPES:
+                raise InputError(f"{name} in {path} is {entry['dtype']}. Use the full-precision model.")
+            self.specs[name] = TensorSpec(tuple(entry["shape"]), DTYPES[entry["dtype"]])
+            self._offsets[name] = 8 + size + entry["data_offsets"][0]
+
+    def read(self, name: str) -> np.ndarray:
+        spec = self.specs[name]
+        data = np.fromfile(self.path, np.uint8, count=spec.nbytes, offset=self._offsets[name])
+        return data.view(spec.dtype).reshape(spec.shape)
+
+
+def _validate(path: Path) -> None:
+    """Has the safetensors library check the header against the file's length."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Download or copy it again.")
+    with path.open("rb") as file:
+        if file.read(40).startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer, not weights. Run 'git lfs pull' in its folder.")
+    try:
+        with safetensors.safe_open(path, framework="numpy"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is cut short or damaged ({first_line(error)}). Get it again.") from error
+
+
+class Checkpoint:
+    """The weights of a Hugging Face model. Opening it downloads them if need be and reads only headers."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._files = _open_files(source)
+        self.specs = {name: file.specs[name] for name, file in self._files.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        return self._files[name].read(name)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes whenever the weights or a side file does: the Hub commit, or a digest of the folder."""
+        weights = sorted({file.path for file in self._files.values()})
+        return self.source.revision or hash_files([*weights, *self.source.side_files()])
+
+
+def _open_files(source: Source) -> dict[str, TensorFile]:
+    """The file of each tensor. Where there is an index it rules, and other files are ignored."""
+    index = source.folder / INDEX_FILE
+    if not index.exists():
+        source.fetch([SINGLE_FILE])
+        if not (source.folder / SINGLE_FILE).exists():
+            raise InputError(
+                f"{source.name} has neither {SINGLE_FILE} nor {INDEX_FILE}. If its weights are .bin files, "
+                "load it in transformers and call save_pretrained, which writes safetensors."
+            )
+        file = TensorFile(source.folder / SINGLE_FILE)
+        return dict.fromkeys(sorted(file.specs), file)
+
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise InputError(f"{index} has no weight_map from tensor names to files. Restore the file.")
+    shards = sorted(set(weight_map.values()))
+    if outside := [shard for shard in shards if Path(shard).name != shard]:
+        raise InputError(f"{index} names {some(outside)}, outside its folder. Put the shards beside it.")
+    source.fetch(shards)
+    files = {shard: TensorFile(source.folder / shard) for shard in shards}
+    for name, shard in weight_map.items():
+        if name not in files[shard].specs:
+            raise InputError(f"{index} puts {name} in {shard}, which lacks it. Get the model again.")
+    return {name: files[weight_map[name]] for name in sorted(weight_map)}

@@ -1,0 +1,60 @@
+"""Make a vision-language model reason better by merging a reasoning LLM into it.
+
+Names are imported on first use, so that `frism --help` does not import JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from conversion.errors import InputError
+    from frism_jax.api import load, save
+    from frism_jax.jobs.demo import demo
+    from frism_jax.jobs.generate import generate
+    from frism_jax.jobs.merge import merge
+    from frism_jax.merging.deltas import delta
+    from frism_jax.merging.spectra import Basis, decompose, inject
+    from frism_jax.methods.frism import Gate, Terms
+    from frism_jax.models.model import Model
+
+__all__ = [
+    "Basis",
+    "Gate",
+    "InputError",
+    "Model",
+    "Terms",
+    "decompose",
+    "delta",
+    "demo",
+    "generate",
+    "inject",
+    "load",
+    "merge",
+    "save",
+]
+
+_HOMES = {
+    "Basis": "frism_jax.merging.spectra",
+    "Gate": "frism_jax.methods.frism",
+    "InputError": "conversion.errors",
+    "Model": "frism_jax.models.model",
+    "Terms": "frism_jax.methods.frism",
+    "decompose": "frism_jax.merging.spectra",
+    "delta": "frism_jax.merging.deltas",
+    "demo": "frism_jax.jobs.demo",
+    "generate": "frism_jax.jobs.generate",
+    "inject": "frism_jax.merging.spectra",
+    "load": "frism_jax.api",
+    "merge": "frism_jax.jobs.merge",
+    "save": "frism_jax.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'frism_jax' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

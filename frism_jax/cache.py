@@ -1,0 +1,76 @@
+"""The cache that all commands share. Entries are keyed by their inputs and can be deleted between runs."""
+
+import dataclasses
+import json
+import os
+import tempfile
+import uuid
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from conversion.errors import InputError
+
+_LAYOUT = "v1"
+"""Raise this when an entry's meaning changes; older entries are then left unread."""
+
+
+def digest(*parts: Any) -> str:
+    """A key for JSON values, dataclasses, bytes and arrays."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, bytes):
+            return xxhash.xxh3_128_hexdigest(value)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return dataclasses.asdict(value)
+        array = np.asarray(value)
+        if array.dtype == object:
+            raise TypeError(f"Cannot make a key from {type(value).__name__}")
+        return [array.dtype.name, array.shape, array.tobytes()]
+
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=plain).encode())
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A few named arrays in one file, which appears whole or not at all."""
+
+    path: Path
+
+    def exists(self) -> bool:
+        return zipfile.is_zipfile(self.path)
+
+    def read(self, name: str) -> np.ndarray:
+        with np.load(self.path) as arrays:
+            return arrays[name]
+
+    def write(self, **arrays: Any) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = self.path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with temporary.open("wb") as file:
+                np.savez(file, **arrays)
+            temporary.replace(self.path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+class Cache:
+    """Lives in `root`, else `$FRISM_CACHE`, else `frism-jax` in the user's cache folder."""
+
+    def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "frism-jax"
+        self.root = Path(root or os.environ.get("FRISM_CACHE") or default).expanduser().resolve()
+        try:
+            tempfile.TemporaryFile(dir=next(p for p in (self.root, *self.root.parents) if p.exists())).close()
+        except OSError as error:
+            raise InputError(f"Cannot keep the cache in {self.root}: {error.strerror}. Pass --cache-dir.") from error
+
+    def folder(self, kind: str, *key: Any) -> Path:
+        return self.root / _LAYOUT / kind / digest(*key)
+
+    def entry(self, kind: str, *key: Any) -> Entry:
+        return Entry(self.folder(kind, *key).with_suffix(".npz"))

@@ -1,0 +1,1 @@
+"""Examples, their readers and generators, and batching."""

@@ -1,0 +1,117 @@
+"""Pads prompts and answers to a few fixed shapes, so that a data set costs few compilations."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+Stored = Callable[[], Float[np.ndarray, "tokens width"]]
+"""Reads an array from the cache when a batch needs it, so that memory does not grow with the data."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prompt:
+    token_ids: Int[np.ndarray, " length"]
+    is_image: Bool[np.ndarray, " length"]
+    images: tuple[Stored, ...] = ()
+    key: str = ""
+    """A digest of the tokens and the images."""
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Answered:
+    """A prompt and an answer. With `teacher` states it is distilled; without, the answer is imitated."""
+
+    prompt: Prompt
+    answer: Sequence[int]
+    teacher: Stored | None = None
+
+    def __len__(self) -> int:
+        """The tokens that the model reads: the answer's last is only predicted."""
+        return len(self.prompt) + len(self.answer) - 1
+
+
+class Inputs(NamedTuple):
+    token_ids: Int[Array, "batch length"]
+    visible: Bool[Array, "batch length"]
+    is_image: Bool[Array, "batch length"]
+    image_features: Float[Array, "batch length width"]
+
+
+class Batch(NamedTuple):
+    """Right-padded rows. The state at `positions[b, i]` predicts `labels[b, i]`."""
+
+    inputs: Inputs
+    positions: Int[Array, "batch answer"]
+    labels: Int[Array, "batch answer"]
+    distilled: Bool[Array, "batch answer"]
+    imitated: Bool[Array, "batch answer"]
+    teacher: Float[Array, "batch answer width"]
+
+
+def bucket(length: int, longest: int) -> int:
+    """The padded length: `longest`, or its half, quarter or eighth where that is enough, in steps of 8."""
+    sizes = [-(-longest // (8 * part)) * 8 for part in (8, 4, 2, 1)]
+    return next(size for size in sizes if size >= length)
+
+
+def by_length(lengths: Sequence[int], tokens: int, extra: int = 0) -> list[tuple[list[int], int, int]]:
+    """Batches of at most `tokens`, as (indices, rows, padded length), with one shape a bucket.
+
+    `extra` is room that each row needs beyond its length.
+    """
+    longest = max(lengths, default=0)
+    buckets: dict[int, list[int]] = {}
+    for index, length in enumerate(lengths):
+        buckets.setdefault(bucket(length, longest), []).append(index)
+    batches = []
+    for length, members in buckets.items():
+        count = -(-len(members) // max(1, tokens // (length + extra)))
+        rows = -(-len(members) // count)
+        batches += [(members[start : start + rows], rows, length) for start in range(0, len(members), rows)]
+    return batches
+
+
+def stack_prompts(prompts: Sequence[Prompt], rows: int, length: int, width: int, left: bool = False) -> Inputs:
+    """Pads on the right, or for generation on the `left`. Rows past the prompts are empty."""
+    token_ids = np.zeros((rows, length), np.int32)
+    visible, is_image = np.zeros((2, rows, length), bool)
+    features = np.zeros((rows, length, width), np.float32)
+    for row, prompt in enumerate(prompts):
+        span = slice(length - len(prompt), length) if left else slice(len(prompt))
+        token_ids[row, span], visible[row, span], is_image[row, span] = (
+            prompt.token_ids,
+            True,
+            prompt.is_image,
+        )
+        if prompt.images:
+            features[row, is_image[row]] = np.concatenate([read() for read in prompt.images])
+    return Inputs(token_ids, visible, is_image, features)  # type: ignore[arg-type]
+
+
+def stack_answered(items: Sequence[Answered], rows: int, length: int, answer_length: int, width: int) -> Batch:
+    inputs = stack_prompts([item.prompt for item in items], rows, length, width)
+    positions, labels = np.zeros((2, rows, answer_length), np.int32)
+    distilled, imitated = np.zeros((2, rows, answer_length), bool)
+    teacher = np.zeros((rows, answer_length, width), np.float32)
+    for row, item in enumerate(items):
+        start, count = len(item.prompt), len(item.answer)
+        inputs.token_ids[row, start : len(item)] = item.answer[:-1]
+        inputs.visible[row, start : len(item)] = True
+        positions[row, :count], labels[row, :count] = np.arange(start - 1, len(item)), item.answer
+        (distilled if item.teacher else imitated)[row, :count] = True
+        if item.teacher:
+            teacher[row, :count] = item.teacher()
+    return Batch(inputs, positions, labels, distilled, imitated, teacher)  # type: ignore[arg-type]
+
+
+def draw(items: Sequence[Answered], count: int, step: int, seed: int) -> list[Answered]:
+    """The `count` items of a training step, from shuffled epochs. A resumed run draws the same ones."""
+    places = [divmod(step * count + offset, len(items)) for offset in range(count)]
+    orders = {epoch: np.random.default_rng([seed, epoch]).permutation(len(items)) for epoch in dict(places)}
+    return [items[orders[epoch][index]] for epoch, index in places]

@@ -1,0 +1,19 @@
+"""The one type that every reader and generator of data returns."""
+
+import dataclasses
+
+from frism_jax.data.images import Picture
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    question: str
+    images: tuple[Picture, ...] = ()
+    answer: str | None = None
+    origin: str = "The prompt"
+    """Where it came from, for messages: a file and a line."""
+
+    @property
+    def group(self) -> str:
+        """Examples of one group share their images, and so are not independent."""
+        return "+".join(image.key for image in self.images) or self.question

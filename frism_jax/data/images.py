@@ -1,0 +1,68 @@
+"""Opens images as a person sees them."""
+
+import dataclasses
+import functools
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from conversion.errors import InputError, first_line
+from frism_jax.cache import digest
+
+
+@dataclasses.dataclass(frozen=True)
+class Picture:
+    """An image file, on disk or in memory. `origin` says where it was named, for messages."""
+
+    content: Path | bytes = dataclasses.field(repr=False)
+    origin: str = ""
+
+    @classmethod
+    def of(cls, image: Image.Image, origin: str = "") -> "Picture":
+        buffer = io.BytesIO()
+        upright_rgb(image).save(buffer, "PNG", compress_level=1)
+        return cls(buffer.getvalue(), origin)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A digest of the content: copies of an image have one key."""
+        return digest(self._bytes())
+
+    def check_exists(self) -> None:
+        if isinstance(self.content, Path) and not self.content.is_file():
+            raise self._error("does not exist. Correct the path")
+
+    def open(self) -> Image.Image:
+        data = self._bytes()
+        try:
+            with Image.open(io.BytesIO(data)) as image:
+                return upright_rgb(image)
+        except Image.UnidentifiedImageError as error:
+            raise self._error("is not in an image format that Pillow reads. Replace or remove it") from error
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise self._error(f"cannot be decoded ({first_line(error)}). Replace or remove it") from error
+
+    def _bytes(self) -> bytes:
+        if isinstance(self.content, bytes):
+            return self.content
+        self.check_exists()
+        try:
+            return self.content.read_bytes()
+        except OSError as error:
+            raise self._error(f"cannot be read ({error.strerror}). Check its permissions") from error
+
+    def _error(self, fault: str) -> InputError:
+        image = f"image {self.content}" if isinstance(self.content, Path) else "image"
+        return InputError(f"{self.origin}: the {image} {fault}." if self.origin else f"The {image} {fault}.")
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """Applies the EXIF rotation, scales 16-bit values to 8, and puts transparency on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

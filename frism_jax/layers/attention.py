@@ -1,0 +1,46 @@
+"""Grouped-query attention."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+_LARGE_SCORES = 512 * 512
+
+
+def attend(
+    query: Float[Array, "batch heads queries size"],
+    key: Float[Array, "batch kv_heads keys size"],
+    value: Float[Array, "batch kv_heads keys size"],
+    mask: Bool[Array, "#batch queries keys"] | None = None,
+) -> Float[Array, "batch heads queries size"]:
+    """softmax(q kᵀ / √size) v. A query with every key masked gets a finite, meaningless result."""
+    batch, _, queries, size = query.shape
+    kv_heads, keys = key.shape[1:3]
+    grouped = query.reshape(batch, kv_heads, -1, queries, size) * size**-0.5
+
+    def one_head(q: Array, k: Array, v: Array) -> Array:
+        scores = jnp.einsum("bgqd,bkd->bgqk", q, k, preferred_element_type=jnp.float32)
+        if mask is not None:
+            scores = jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
+        return jnp.einsum("bgqk,bkd->bgqd", jax.nn.softmax(scores).astype(v.dtype), v)
+
+    if jax.default_backend() == "cpu" and queries * keys >= _LARGE_SCORES:
+        # One head's scores stay in the processor's cache, which is several times faster than all at once.
+        by_head = [x.swapaxes(0, 1) for x in (grouped, key, value)]
+        result = jax.lax.map(lambda head: one_head(*head), by_head).swapaxes(0, 1)
+    else:
+        result = jax.vmap(one_head, in_axes=1, out_axes=1)(grouped, key, value)
+    return result.reshape(query.shape)
+
+
+def split_heads(x: Float[Array, "batch length width"], heads: int) -> Float[Array, "batch heads length size"]:
+    return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+
+
+def join_heads(x: Float[Array, "batch heads length size"]) -> Float[Array, "batch length width"]:
+    return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
+
+
+def causal_mask(visible: Bool[Array, "batch length"]) -> Bool[Array, "batch length length"]:
+    """Each position sees itself and the visible positions before it."""
+    return jnp.tri(visible.shape[1], dtype=bool) & visible[:, None, :]

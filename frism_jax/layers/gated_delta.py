@@ -1,0 +1,56 @@
+"""A linear layer that can carry a gated delta beside its weight."""
+
+import math
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+DELTAS = "deltas"
+"""The variable collection that holds a `GatedDelta` at the path of each kernel that has one."""
+
+
+class GatedDelta(NamedTuple):
+    """The matrix `left @ diag(gates) @ right`."""
+
+    left: Float[Array, "*stack inputs rank"]
+    gates: Float[Array, "*stack rank"]
+    right: Float[Array, "*stack rank outputs"]
+
+    def fold(self, precision: jax.lax.Precision | None = None) -> Float[Array, "*stack inputs outputs"]:
+        if self.left.shape[-2] <= self.right.shape[-1]:  # Scale the smaller factor.
+            return jnp.matmul(self.left * self.gates[..., None, :], self.right, precision=precision)
+        return jnp.matmul(self.left, self.gates[..., None] * self.right, precision=precision)
+
+
+def should_fold(tokens: int, inputs: int, rank: int, outputs: int) -> bool:
+    """Whether folding takes fewer multiplications than the factored form, forward and backward together.
+
+    Factored, the tokens pass both factors twice. Folded, the product is formed and differentiated
+    once, and the tokens make one more pass for the weight's gradient.
+    """
+    return (2 * rank + tokens) * inputs * outputs < 2 * tokens * rank * (inputs + outputs)
+
+
+class GatedLinear(nn.Module):
+    """`x @ (kernel + delta) + bias`, and an ordinary linear layer when no delta is supplied."""
+
+    features: int
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
+        delta: GatedDelta | None = self.get_variable(DELTAS, "kernel")
+        rows = x.reshape(-1, x.shape[-1])
+        if delta is None:
+            y = rows @ kernel
+        elif should_fold(math.prod(x.shape[:-1]), x.shape[-1], delta.gates.size, self.features):
+            y = rows @ (kernel + delta.fold())
+        else:
+            y = rows @ kernel + (rows @ delta.left * delta.gates) @ delta.right
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,))
+        return y.reshape(*x.shape[:-1], self.features)

@@ -1,0 +1,1 @@
+"""The decoder, the ViT, the families built on them, and generation."""

@@ -1,0 +1,89 @@
+"""Text to tokens and back, in a model's own chat template."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from conversion.errors import InputError, first_line
+from conversion.files import read_json
+from conversion.source import Source
+from frism_jax.data.example import Example
+
+
+def load_processor(source: Source, sees_images: bool) -> Any:
+    import transformers
+
+    loader = transformers.AutoProcessor if sees_images else transformers.AutoTokenizer
+    try:
+        return loader.from_pretrained(source.folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        raise InputError(
+            f"Cannot load the tokenizer or processor of {source.name} ({first_line(error)}). "
+            "Copy those files from the original model."
+        ) from error
+
+
+def generation_settings(source: Source) -> dict[str, Any]:
+    """generation_config.json or, as in transformers, config.json where there is none."""
+    path = source.folder / "generation_config.json"
+    if path.exists():
+        return read_json(path)
+    top = {key: value for key, value in source.config.items() if value is not None}
+    return (source.config.get("text_config") or {}) | top
+
+
+class Chat:
+    """One user turn and its answer. A language model without a template gets the bare text."""
+
+    def __init__(self, source: Source, sees_images: bool) -> None:
+        self.processor = load_processor(source, sees_images)
+        self.tokenizer = self.processor.tokenizer if sees_images else self.processor
+        self._name, self._sees_images = source.name, sees_images
+        if sees_images and not self.processor.chat_template:
+            raise InputError(f"{source.name} has no chat template. Use the model's Instruct variant.")
+        stop = generation_settings(source).get("eos_token_id")
+        self.stop_tokens: tuple[int, ...] = () if stop is None else (stop,) if isinstance(stop, int) else tuple(stop)
+        self._markers = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+
+    def check(self, example: Example) -> None:
+        """Refuses what the model would misread."""
+        if example.images and not self._sees_images:
+            raise InputError(f"{self._name} is a language model and reads no images. Leave them out.")
+        for marker in self._markers:
+            if marker in example.question:
+                raise InputError(
+                    f"{example.origin}: the text contains {marker}, a control token of {self._name}. "
+                    "Remove it; images and chat markers are added for you."
+                )
+
+    def prompt_ids(self, question: str, images: int = 0) -> list[int]:
+        """The prompt, with one image token for each image."""
+        text = self._render(question, images)
+        if self._sees_images:
+            needs_start = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        else:
+            needs_start = not self.processor.chat_template
+        return self.tokenizer.encode(text, add_special_tokens=needs_start)
+
+    def answer_ids(self, question: str, answer: str, finished: bool = True) -> list[int]:
+        """`answer` as this model would write it after the prompt. Only a finished one gets a stop token."""
+        prompt, whole = self._render(question), self._render(question, answer=answer)
+        ids = self.tokenizer.encode(
+            whole.removeprefix(prompt) if whole.startswith(prompt) else answer, add_special_tokens=False
+        )
+        end = next((index for index, token in enumerate(ids) if token in self.stop_tokens), len(ids))
+        stop = ids[end : end + 1] or list(self.stop_tokens[:1])
+        return ids[:end] + stop if finished else ids[:end]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(token_ids), skip_special_tokens=True)
+
+    def _render(self, question: str, images: int = 0, answer: str | None = None) -> str:
+        if not self.processor.chat_template:
+            return question + (answer or "")
+
+        def turn(role: str, text: str, pictures: int = 0) -> dict[str, Any]:
+            parts = [*[{"type": "image"}] * pictures, {"type": "text", "text": text}]
+            return {"role": role, "content": parts if self._sees_images else text}
+
+        turns = [turn("user", question, images), *([] if answer is None else [turn("assistant", answer)])]
+        return self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=answer is None)

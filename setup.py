@@ -1,0 +1,14 @@
+"""Package lists. Metadata and dependencies are in pyproject.toml."""
+
+from setuptools import find_packages, setup
+
+setup(
+    # The recipes live at the top of the checkout and are installed inside the package.
+    packages=[*find_packages(include=["frism_jax*", "conversion*"]), "frism_jax.configs"],
+    package_dir={"frism_jax.configs": "configs"},
+    package_data={
+        "frism_jax": ["py.typed"],
+        "frism_jax.configs": ["*.yaml"],
+        "frism_jax.report": ["*.jinja"],
+    },
+)
