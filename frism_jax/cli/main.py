@@ -1,0 +1,128 @@
+"""The `frism` command. Jobs are imported inside the commands, so that `--help` does not load JAX."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from conversion.errors import InputError
+from frism_jax.cli.running import running
+from frism_jax.recipes import parse_setting
+
+app = typer.Typer(
+    help="Make a vision-language model reason better by merging a reasoning LLM into it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Out = Annotated[Path, Option(help="The folder to write.", metavar="DIR")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output folder if it exists.")]
+Settings = Annotated[list[str] | None, Option("--set", help="Set any recipe key. May repeat.", metavar="KEY=VALUE")]
+CacheDir = Annotated[Path | None, Option(help="Default: $FRISM_CACHE, or ~/.cache/frism-jax.", metavar="DIR")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+
+_ARGUMENTS = ("recipe", "out", "overwrite", "cache_dir", "gate", "loss", "model", "prompt", "images")
+
+
+def _keys(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
+    keys = dict(map(parse_setting, settings or ()))
+    for key in _ARGUMENTS:
+        if key in keys:
+            raise InputError(f"'{key}' is not a recipe key, so --set cannot set it. See --help for the flags.")
+    return {key: value for key, value in flags.items() if value not in (None, [])} | keys
+
+
+@app.command()
+def merge(
+    recipe: Annotated[str | None, Argument(help="A YAML file, or a shipped recipe such as smolvlm-256m.")] = None,
+    vlm: Annotated[str | None, Option(help="The vision-language model: a Hub id or a folder.")] = None,
+    donor: Annotated[list[str] | None, Option(help="The reasoning LLM.")] = None,
+    base: Annotated[list[str] | None, Option(help="The model that the donor was fine-tuned from.")] = None,
+    method: Annotated[str | None, Option(help="frism (the default) or task_arithmetic.")] = None,
+    data: Annotated[str | None, Option(help="JSON Lines, a folder of images, a Hub data set, or builtin.")] = None,
+    scale: Annotated[float | None, Option(help="The factor on the delta; with a budget, its ceiling.")] = None,
+    kl_budget: Annotated[float | None, Option(help="The drift from the VLM to accept, in nats a token.")] = None,
+    gates: Annotated[str | None, Option(help="Export the gates of this earlier merge again.", metavar="DIR")] = None,
+    out: Out = Path("merged"),
+    overwrite: Overwrite = False,
+    settings: Settings = None,
+    cache_dir: CacheDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Merge a donor into a VLM. Writes a Hugging Face folder and a report."""
+    with running(cache_dir):
+        keys = _keys(
+            settings,
+            vlm=vlm,
+            donor=donor,
+            base=base,
+            method=method,
+            data=data,
+            scale=scale,
+            kl_budget=kl_budget,
+            gates=gates,
+        )
+        from frism_jax.jobs.merge import merge
+        from frism_jax.report.merge import merge_summary
+
+        result = merge(recipe, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
+    lines = [*merge_summary(result), f"Model: {result['out']}", f"Report: {result['report']}"]
+    print(json.dumps(result) if as_json else "\n".join(lines))
+
+
+@app.command()
+def generate(
+    model: Annotated[str, Argument(help="A Hub id or a folder.")],
+    prompt: Annotated[str, Option(help="The question.")],
+    image: Annotated[list[Path] | None, Option(help="An image to put before the question. May repeat.")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="The longest answer. Default: 256.")] = None,
+    settings: Settings = None,
+    cache_dir: CacheDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Answer one prompt, greedily."""
+    with running(cache_dir):
+        keys = _keys(settings, max_new_tokens=max_new_tokens)
+        from frism_jax.jobs.generate import generate
+
+        result = generate(model, prompt, image or (), cache_dir=cache_dir, **keys)
+    print(json.dumps(result) if as_json else result["text"].strip())
+
+
+@app.command()
+def demo(
+    out: Out = Path("demo"),
+    overwrite: Overwrite = False,
+    settings: Settings = None,
+    cache_dir: CacheDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Teach a small LLM arithmetic, merge it into a small VLM, and compare the methods."""
+    import rich.box
+    import rich.console
+    import rich.table
+
+    with running(cache_dir):
+        keys = _keys(settings)
+        from frism_jax.jobs.demo import demo
+        from frism_jax.report.demo import demo_summary, demo_table
+
+        result = demo(out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
+    if as_json:
+        print(json.dumps(result))
+        return
+    scores = demo_table(result)
+    table = rich.table.Table(*scores.header, box=rich.box.SIMPLE_HEAD, pad_edge=False)
+    for row in scores.rows:
+        table.add_row(*map(str, row))
+    console = rich.console.Console(markup=False, highlight=False)
+    console.width = console.width if console.is_terminal else 130
+    console.print(table)
+    print("\n".join([*demo_summary(result), f"Report: {result['report']}"]))
+
+
+def main() -> None:
+    app(prog_name="frism")

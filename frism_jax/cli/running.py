@@ -1,0 +1,52 @@
+"""What every command does around its job: set the process up, and turn errors into exit codes."""
+
+import contextlib
+import errno
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import typer
+
+from conversion.errors import InputError
+from frism_jax import progress
+from frism_jax.cli.display import Terminal
+
+
+@contextlib.contextmanager
+def running(cache_dir: Path | None) -> Iterator[None]:
+    """Exit 2 is bad input, 1 a failure of the machine and 130 an interruption. stdout is kept for the result."""
+    from frism_jax.cache import Cache
+
+    terminal = Terminal()
+    progress.log.addHandler(terminal)
+    progress.log.setLevel(logging.INFO)
+    progress.log.propagate = False
+    try:
+        _set_defaults(Cache(cache_dir).root, terminal.console.is_terminal)
+        with progress.shown_on(terminal), contextlib.redirect_stdout(sys.stderr):
+            yield
+    except InputError as error:
+        terminal.console.print(f"Error: {error}", style="red")
+        raise typer.Exit(2) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise
+        terminal.console.print(f"Error: {error}. Put that right and run the same command again.", style="red")
+        raise typer.Exit(1) from error
+    except KeyboardInterrupt as error:
+        terminal.console.print("Interrupted. Run the same command again to go on.")
+        raise typer.Exit(130) from error
+    finally:
+        progress.log.removeHandler(terminal)
+
+
+def _set_defaults(cache: Path, is_terminal: bool) -> None:
+    """The libraries read these when they are imported. The user's own settings win."""
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

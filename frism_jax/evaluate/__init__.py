@@ -1,0 +1,1 @@
+"""Measurements of a model: drift, free-running behaviour and scores."""

@@ -1,0 +1,31 @@
+"""How far a model has moved from its teacher: KL a token on the teacher's own answers."""
+
+import functools
+from collections.abc import Hashable, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from conversion.names import Tree
+from frism_jax import stats
+from frism_jax.data.batching import Answered, Batch
+from frism_jax.models.decoder import Decoder
+from frism_jax.models.model import Model
+from frism_jax.training.batches import forward_batches
+from frism_jax.training.losses import answer_states, token_losses
+
+
+def measure_drift(model: Model, items: Sequence[Answered], groups: Sequence[Hashable], label: str) -> stats.Estimate:
+    """KL(teacher ‖ model) in nats, averaged over answer tokens. The model must keep the teacher's head."""
+    totals = np.zeros(len(items))
+    for indices, batch in forward_batches(model, items, label):
+        totals[indices] = np.asarray(_row_kl(model.decoder, model.params["decoder"], batch))[: len(indices)]
+    return stats.ratio(totals.clip(min=0), [len(item.answer) for item in items], groups)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _row_kl(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, " batch"]:
+    bound = decoder.bind({"params": params})
+    kl, _ = token_losses(bound.unembed, answer_states(bound, batch), batch.labels, batch.teacher)
+    return (kl * batch.distilled).sum(axis=1)

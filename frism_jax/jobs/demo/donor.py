@@ -1,0 +1,55 @@
+"""Makes the demo's donor: a small LLM fine-tuned to work sums out step by step."""
+
+from pathlib import Path
+
+import numpy as np
+
+from conversion.output import Output, write_record
+from conversion.reader import Checkpoint
+from frism_jax.cache import Cache
+from frism_jax.data.arithmetic import problems
+from frism_jax.data.batching import Answered, Prompt
+from frism_jax.merging.export import write_model
+from frism_jax.models.chat import Chat
+from frism_jax.models.loading import load_model
+from frism_jax.training.finetune import finetune
+
+_BATCH_SIZE = 8
+_LEARNING_RATE = 3e-4
+_TEMPLATE = (
+    "<|im_start|>{% for message in messages %}{{ message['role'] | capitalize }}: {{ message['content'] }}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+"""SmolVLM's turn format, as far as SmolLM2's vocabulary has it. The paper's donors share their VLM's format too."""
+
+
+def make_donor(base: Checkpoint, steps: int, seed: int, cache: Cache) -> Path:
+    """The donor's folder in the cache, trained if it is not there yet."""
+    lessons = [(problem.as_text().question, problem.working) for problem in problems("teaching", steps * _BATCH_SIZE)]
+    path = cache.folder("demo-donor", base.fingerprint, lessons, _TEMPLATE, _LEARNING_RATE, seed)
+    if path.exists():
+        return path
+    chat = Chat(base.source, sees_images=False)
+    chat.processor.chat_template = _TEMPLATE
+    items = []
+    for question, working in lessons:
+        token_ids = np.array(chat.prompt_ids(question), np.int32)
+        items.append(Answered(Prompt(token_ids, np.zeros(len(token_ids), bool)), chat.answer_ids(question, working)))
+    output = Output(path)
+    with output.writing() as folder:
+        donor, history = finetune(
+            load_model(base),
+            items,
+            steps=steps,
+            batch_size=_BATCH_SIZE,
+            learning_rate=_LEARNING_RATE,
+            seed=seed,
+            state_folder=output.work / "state",
+            remat=False,
+        )
+        note = "The donor of the frism-jax demo: fine-tuned on worked two-digit arithmetic."
+        write_model(folder, donor.table.from_tree(donor.params, base), base.source, note)
+        (folder / "chat_template.jinja").write_text(_TEMPLATE, encoding="utf-8")
+        write_record(folder, "demo", inputs={"base": base.source.pinned}, history=history)
+    return path

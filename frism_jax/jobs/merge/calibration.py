@@ -1,0 +1,81 @@
+"""The unmerged VLM as a teacher, and the measurements of a candidate merge against it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from frism_jax import progress, stats
+from frism_jax.cache import Cache
+from frism_jax.data.batching import Answered
+from frism_jax.data.example import Example
+from frism_jax.evaluate import free_running
+from frism_jax.evaluate.drift import measure_drift
+from frism_jax.jobs.merge.inputs import Inputs
+from frism_jax.merging.export import Merged
+from frism_jax.models.chat import Chat
+from frism_jax.models.generation import generate_all
+from frism_jax.models.loading import load_model
+from frism_jax.models.model import Model
+from frism_jax.models.prompts import encode_prompts
+from frism_jax.recipes import MergeRecipe
+from frism_jax.report.merge import Sample
+from frism_jax.training.teacher import teach
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One split, with the VLM's answers and states."""
+
+    examples: Sequence[Example]
+    items: Sequence[Answered]
+
+    def drift(self, model: Model, label: str) -> stats.Estimate:
+        return measure_drift(model, self.items, [example.group for example in self.examples], label)
+
+
+@dataclasses.dataclass
+class Calibration:
+    vlm: Model
+    chat: Chat
+    max_new_tokens: int
+    train: Part
+    validation: Part
+    test: Part
+    samples: list[Sample] = dataclasses.field(default_factory=list)
+    """Held-out answers before and after, once `check` has run."""
+
+    def validation_kl(self, merged: Merged) -> float:
+        return self.validation.drift(self.vlm.with_tensors(merged, merged.changed), "Probing the KL").value
+
+    def check(self, merged: Merged, budget: float | None) -> dict[str, Any]:
+        """KL and free-running behaviour on the test split, with the weights as rounded for export."""
+        model, stop = self.vlm.with_tensors(merged, merged.changed), self.chat.stop_tokens
+        kl = self.test.drift(model, "Held-out KL")
+        if budget and (kl.value if kl.low is None else kl.low) > budget:
+            progress.warn(f"The held-out KL, {kl.value:.3g}, is over the budget of {budget:g}. Use more examples.")
+        before = [item.answer for item in self.test.items]
+        prompts = [item.prompt for item in self.test.items]
+        after = generate_all(model, prompts, self.max_new_tokens, stop, "Free-running check")
+        vlm, ours = free_running.behaviour(before, stop), free_running.behaviour(after, stop)
+        for fault in free_running.regressions(vlm, ours):
+            progress.warn(f"{fault} Read the answers in the report; a lower scale or kl_budget will help.")
+        self.samples = [
+            Sample(example, self.chat.decode(old), self.chat.decode(new))
+            for example, old, new in zip(self.test.examples, before, after, strict=True)
+        ]
+        return {
+            "held_out_kl": dataclasses.asdict(kl),
+            "free_running": {"vlm": dataclasses.asdict(vlm), "merged": dataclasses.asdict(ours)},
+            "examples": {name: len(getattr(self, name).items) for name in ("train", "validation", "test")},
+        }
+
+
+def calibrate(inputs: Inputs, settings: MergeRecipe, cache: Cache) -> Calibration | None:
+    if not inputs.examples or not inputs.chat:
+        return None
+    vlm, splits = load_model(inputs.alignment.vlm.checkpoint), inputs.examples.splits
+    examples = [example for split in splits for example in split]
+    prompts = encode_prompts(vlm, inputs.chat, examples, settings, cache)
+    items = iter(teach(vlm, prompts, settings.max_new_tokens, inputs.chat.stop_tokens, cache))
+    train, validation, test = (Part(split, [next(items) for _ in split]) for split in splits)
+    return Calibration(vlm, inputs.chat, settings.max_new_tokens, train, validation, test)

@@ -1,0 +1,83 @@
+"""Chooses the gates and the scale to export, within the KL budget if there is one."""
+
+import dataclasses
+from pathlib import Path
+
+from frism_jax import progress
+from frism_jax.cache import Cache
+from frism_jax.jobs.merge.calibration import Calibration
+from frism_jax.jobs.merge.inputs import Inputs, trains
+from frism_jax.jobs.merge.learning import Customs, learn_gates
+from frism_jax.merging.export import Merged, whole_delta
+from frism_jax.merging.gates import Gates, open_gates
+from frism_jax.methods.budget import spend
+from frism_jax.recipes import MergeRecipe
+from frism_jax.training.state import History
+
+_HEADROOM = 4
+"""Training runs at this multiple of the scale that the ungated delta is allowed. Gates start half open,
+so that leaves the harmless directions room to grow while the harmful ones close."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    gates: Gates | None
+    """None for task arithmetic."""
+    scale: float
+    history: History = dataclasses.field(default_factory=list)
+    gate_count: int = 0
+    whole_delta_fits: bool | None = None
+
+    def at(self, amount: float) -> "Choice":
+        """A path from the VLM (0) through this choice (1) to the whole delta (2).
+
+        Up to 1 the scale grows. Past it the gates open, so no direction ever goes in above `scale`.
+        """
+        if amount > 1 and self.gates:
+            return dataclasses.replace(self, gates=self.gates.opened(amount - 1))
+        return dataclasses.replace(self, scale=self.scale * min(amount, 1))
+
+
+def choose(
+    inputs: Inputs,
+    settings: MergeRecipe,
+    calibration: Calibration | None,
+    customs: Customs,
+    cache: Cache,
+    work: Path,
+) -> Choice:
+    gates = inputs.saved_gates
+    if trains(settings):
+        gates = open_gates(inputs.alignment, inputs.survey.fingerprint, settings.rank, cache)
+    choice = Choice(gates, settings.scale)
+    if calibration is None:
+        return choice
+
+    def learned(scale: float) -> Choice:
+        assert gates
+        trained, history, count = learn_gates(gates, scale, inputs, settings, calibration, customs, cache, work)
+        return dataclasses.replace(choice, gates=trained, history=history, gate_count=count)
+
+    def kl(candidate: Choice) -> float:
+        merged = Merged(inputs.alignment, candidate.gates or whole_delta, candidate.scale, settings.out_dtype)
+        value = calibration.validation_kl(merged)
+        progress.log.info("Validation KL %.4g at scale %.3g.", value, candidate.scale)
+        return value
+
+    if (budget := settings.kl_budget) is None:
+        return learned(settings.scale) if trains(settings) else choice
+    whole = choice.at(2)
+    if (whole_kl := kl(whole)) <= budget:
+        progress.log.info("The whole delta fits the KL budget, so all of it goes in and nothing is trained.")
+        return dataclasses.replace(whole, whole_delta_fits=True)
+
+    start = (budget / whole_kl) ** 0.5
+    if trains(settings):
+        if _HEADROOM * start < 1:
+            start = spend(lambda amount: kl(whole.at(amount)), budget, start, limit=1, least=0.5) or start
+        start = min(1, float(f"{_HEADROOM * start:.2g}"))  # Rounded, so that a resumed run finds its state.
+        choice = learned(settings.scale * start)
+    amount = spend(lambda amount: kl(choice.at(amount)), budget, start, limit=2 if gates else 1)
+    if amount == 0:
+        progress.warn("No scale stays within the KL budget, so nothing is merged. Raise kl_budget.")
+    return dataclasses.replace(choice.at(amount), whole_delta_fits=False)

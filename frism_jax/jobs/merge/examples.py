@@ -1,0 +1,84 @@
+"""Chooses the examples that a merge trains on, sets its scale with, and is checked on."""
+
+import dataclasses
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from conversion.errors import InputError
+from frism_jax import progress
+from frism_jax.cache import digest
+from frism_jax.data.example import Example
+from frism_jax.data.readers import read_examples
+from frism_jax.data.scenes import DESCRIBE, calibration_scenes
+from frism_jax.evaluate.splits import Splits, split_by_image
+from frism_jax.recipes import MergeRecipe
+
+BUILT_IN = "builtin"
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    splits: Splits
+    donor: list[Example]
+    """Text prompts for the donor objective."""
+
+    def all(self) -> list[Example]:
+        return [example for part in (*self.splits, self.donor) for example in part]
+
+    def files(self) -> list[Path]:
+        return [image.content for example in self.all() for image in example.images if isinstance(image.content, Path)]
+
+    def fingerprint(self) -> str:
+        return digest([(example.question, example.group) for example in self.all()])
+
+
+def gather_examples(settings: MergeRecipe, trains: bool) -> Examples:
+    rng = random.Random(settings.seed)
+    if settings.data in (None, BUILT_IN):
+        if settings.data is None:
+            progress.warn(
+                "No --data was given, so built-in generated scenes are used. "
+                "Images like the ones that the model will see will protect its perception better."
+            )
+        examples = calibration_scenes(settings.examples, settings.seed)
+    else:
+        read = read_examples(settings.data or "", settings.examples, settings.data_config, settings.data_split)
+        examples = _with_descriptions(_sample(read, settings.examples, rng), settings.describe)
+        pictures = list(dict.fromkeys(image for example in examples for image in example.images))
+        if not pictures:
+            raise InputError(f'No example of {settings.data} has an image. Name each one in a field called "image".')
+        for picture in progress.track(pictures, "Checking images"):
+            picture.open()
+    splits = split_by_image(examples, settings.held_out, settings.kl_budget is not None, settings.seed)
+    drawn = settings.steps * settings.batch_size if trains else 0
+    donor = _sample(_donor_prompts(settings), min(drawn, settings.examples), rng) if trains else []
+    return Examples(splits._replace(train=splits.train[:drawn]), donor)
+
+
+def _sample(examples: list[Example], count: int, rng: random.Random) -> list[Example]:
+    return examples if len(examples) <= count else rng.sample(examples, count)
+
+
+def _with_descriptions(examples: Sequence[Example], share: float) -> list[Example]:
+    """Asks for a description of `share` of the images: short answers alone leave long ones unprotected."""
+    pictured = {example.images: example for example in examples if example.images}
+    described = {example.images for example in examples if example.images and example.question in DESCRIBE}
+    wanted = max(0, round(share * len(pictured)) - len(described))
+    others = [example for images, example in pictured.items() if images not in described][:wanted]
+    return [
+        *examples,
+        *(dataclasses.replace(e, question=DESCRIBE[n % len(DESCRIBE)]) for n, e in enumerate(others)),
+    ]
+
+
+def _donor_prompts(settings: MergeRecipe) -> list[Example]:
+    if not settings.donor_prompts:
+        return []
+    prompts = read_examples(settings.donor_prompts, settings.examples)
+    for example in prompts:
+        if example.images:
+            raise InputError(
+                f"{example.origin}: donor_prompts are for the donor, which reads no images. Remove the image."
+            )
+    return prompts

@@ -1,0 +1,1 @@
+"""Tensor alignment, deltas, spectra and export."""

@@ -1,0 +1,123 @@
+"""FRISM (arXiv 2601.21187): learn a gate for each singular direction of the donor's delta.
+
+    W = W_vlm + scale · U diag(sigmoid(g) · s) Vᵀ
+    loss = KL(VLM ‖ merged) - alpha · energy + beta · donor cross-entropy
+
+docs/frism.md says which parts are the paper's and which are ours.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from conversion.names import Tree
+from frism_jax.data.batching import Batch
+from frism_jax.layers.gated_delta import DELTAS
+from frism_jax.merging.spectra import Basis, is_basis
+from frism_jax.models.decoder import Decoder
+from frism_jax.training.loop import Metrics, Objective
+from frism_jax.training.losses import answer_states, masked_mean, token_losses
+
+NOISE_FLOOR = 1e-3
+"""Directions below this share of the largest singular value are arbitrary, so their gates are held still."""
+
+Values = Float[Array, "layers rank"]
+Scalar = Float[Array, ""]
+
+
+class Gate(NamedTuple):
+    """How gates are made from trained parameters. Both functions see one projection, all layers stacked."""
+
+    apply: Callable[[Any, Values], Values]
+    """From the parameters and the singular values to the gates: 0 is closed and 1 is open."""
+    init: Callable[[Values], Any] = jnp.zeros_like
+    """From the singular values to the first parameters, an array or a tree of arrays."""
+
+
+class Terms(NamedTuple):
+    """What a loss is made from, at one step."""
+
+    kl: Scalar
+    """KL(VLM ‖ merged) a token, on the VLM's own answers."""
+    energy: Scalar
+    """The share of the delta's squared norm that the gates let in, before `scale`."""
+    donor: Scalar
+    """Cross-entropy a token on the donor's answers; zero without donor prompts."""
+    gates: Tree
+    basis: Tree
+    token_kl: Float[Array, "batch answer"]
+    """The KL at each position. It counts where `batch.distilled` is true."""
+    batch: Batch
+
+
+Loss = Callable[[Terms], Scalar]
+
+
+def _sigmoid_gates(logits: Values, values: Values) -> Values:
+    gates = jax.nn.sigmoid(logits)
+    return jnp.where(values > NOISE_FLOOR * values[..., :1], gates, jax.lax.stop_gradient(gates))
+
+
+GATINGS = {
+    "spectral": Gate(_sigmoid_gates),
+    "matrix": Gate(lambda logits, _: jax.nn.sigmoid(logits), lambda values: jnp.zeros_like(values[..., :1])),
+}
+
+
+def init_gates(gate: Gate, basis: Tree) -> Tree:
+    return jax.tree.map(lambda b: gate.init(b.values), basis, is_leaf=is_basis)
+
+
+def gate_values(gate: Gate, params: Tree, basis: Tree) -> Tree:
+    def one(b: Basis, own: Any) -> Values:
+        return b.gated(gate.apply(own, b.values)).gates
+
+    return jax.tree.map(one, basis, params, is_leaf=is_basis)
+
+
+def energy_share(gates: Tree, basis: Tree) -> Scalar:
+    """Σ‖gates · s‖² over Σ‖τ‖²: the paper's injection loss, negated and made independent of size."""
+    bases = jax.tree.leaves(basis, is_leaf=is_basis)
+    let_in = sum(jnp.square(z * b.values).sum() for z, b in zip(jax.tree.leaves(gates), bases, strict=True))
+    return jnp.asarray(let_in) / sum(b.energy.sum() for b in bases)
+
+
+def weighted_loss(alpha: float, beta: float) -> Loss:
+    return lambda terms: terms.kl - alpha * terms.energy + beta * terms.donor
+
+
+def budget_loss(budget: float, beta: float) -> Loss:
+    """A loss that settles near KL = `budget`, with no controller that could wind up.
+
+    KL and energy both grow as the square of a common factor on the gates, so along that factor
+    KL - budget · log(energy) is least where KL = budget. It acts as alpha = budget / energy.
+    """
+    return lambda terms: terms.kl - budget * jnp.log(terms.energy + 1e-12) + beta * terms.donor
+
+
+def make_objective(decoder: Decoder, gate: Gate, loss: Loss) -> Objective:
+    """The trainer's objective. Its frozen arrays are the decoder's parameters, the basis and the scale."""
+
+    def objective(params: Tree, frozen: tuple[Tree, Tree, Scalar], batch: Batch) -> tuple[Scalar, Metrics]:
+        weights, basis, scale = frozen
+        gates = gate_values(gate, params, basis)
+        deltas = jax.tree.map(lambda b, z: b.gated(scale * z), basis, gates, is_leaf=is_basis)
+        student = decoder.bind({"params": weights, DELTAS: deltas["decoder"]})
+        kl, cross_entropy = token_losses(student.unembed, answer_states(student, batch), batch.labels, batch.teacher)
+        metrics = {
+            "kl": masked_mean(kl, batch.distilled),
+            "energy": energy_share(gates, basis),
+            "donor": masked_mean(cross_entropy, batch.imitated),
+        }
+        return loss(Terms(**metrics, gates=gates, basis=basis, token_kl=kl, batch=batch)), metrics
+
+    return objective
+
+
+def make_optimizer(learning_rate: float) -> optax.GradientTransformation:
+    # One gate's gradient is tiny: Adam's usual epsilon of 1e-8 would hold most gates still.
+    return optax.adam(learning_rate, eps=1e-12)

@@ -1,0 +1,84 @@
+"""The reports' plots. They do not use pyplot, so they need no display and leave no global state."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+import matplotlib.figure
+import numpy as np
+from jaxtyping import Float
+from matplotlib.ticker import MaxNLocator
+
+from frism_jax.report.page import Figure
+
+_WIDTH = 10.0
+
+
+def _canvas(height: float) -> matplotlib.figure.Figure:
+    return matplotlib.figure.Figure(figsize=(_WIDTH, height), dpi=110, layout="constrained")
+
+
+def _finish(canvas: matplotlib.figure.Figure, description: str) -> Figure:
+    buffer = io.BytesIO()
+    canvas.savefig(buffer, format="png", metadata={"Software": None})
+    return Figure(buffer.getvalue(), description)
+
+
+def curves(series: Mapping[str, Sequence[float]]) -> Figure:
+    """A panel for each series, against the training step."""
+    canvas = _canvas(2.7)
+    for axes, (name, values) in zip(canvas.subplots(1, len(series), squeeze=False)[0], series.items(), strict=True):
+        axes.plot(range(1, len(values) + 1), values, marker="." if len(values) < 20 else None)
+        axes.set(title=name, xlabel="step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.grid(alpha=0.3)
+    return _finish(canvas, f"{', '.join(series)}, by training step")
+
+
+def gate_maps(
+    gates: Mapping[str, Float[np.ndarray, "layers rank"]],
+    values: Mapping[str, Float[np.ndarray, "layers rank"]],
+) -> Figure:
+    """For each projection, the gates by layer and direction; then all of them against the singular value."""
+    canvas = _canvas(5.6)
+    *maps, last = canvas.subplots(2, (len(gates) + 2) // 2).flat
+    for axes, (name, z) in zip(maps, gates.items(), strict=False):
+        # The few largest directions matter most, so the axis of directions is logarithmic.
+        mesh = axes.pcolormesh(
+            np.arange(1, z.shape[1] + 2), np.arange(len(z) + 1) - 0.5, z, vmin=0, vmax=1, cmap="RdBu"
+        )
+        axes.set(title=name, xscale="log", xlabel="direction, largest first", ylabel="layer")
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    canvas.colorbar(mesh, ax=canvas.axes, label="gate: 0 closed, 1 open", shrink=0.8)
+
+    z, s = (np.concatenate([array.ravel() for array in arrays.values()]) for arrays in (gates, values))
+    order = np.argsort(s)[np.count_nonzero(s == 0) :]
+    bins = np.array_split(order, max(1, min(60, len(order) // 20)))
+    middle = [np.median(s[members]) for members in bins]
+    last.fill_between(middle, *np.array([np.quantile(z[members], (0.1, 0.9)) for members in bins]).T, alpha=0.25)
+    last.plot(middle, [z[members].mean() for members in bins])
+    last.set(title="mean, 10th to 90th pct.", xscale="log", xlabel="singular value", ylabel="gate", ylim=(0, 1.02))
+    return _finish(canvas, "Gates by layer and singular direction")
+
+
+def layer_lines(series: Mapping[str, Sequence[float]], quantity: str) -> Figure:
+    canvas = _canvas(3.0)
+    axes = canvas.subplots()
+    for name, values in series.items():
+        axes.plot(values, label=name, marker=".")
+    axes.set(xlabel="layer", ylabel=quantity, ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    canvas.legend(loc="outside right upper")
+    return _finish(canvas, f"{quantity}, by layer")
+
+
+def points(named: Mapping[str, tuple[float, float]], x_label: str, y_label: str) -> Figure:
+    canvas = _canvas(3.6)
+    axes = canvas.subplots()
+    for name, (x, y) in named.items():
+        axes.scatter(x, y, s=70, label=name, marker="D" if name.startswith("FRISM") else "o", clip_on=False, zorder=3)
+    axes.set_xscale("symlog", linthresh=0.01)
+    axes.set(xlabel=x_label, ylabel=y_label, xlim=(0, None), ylim=(0, None))
+    axes.grid(alpha=0.3)
+    canvas.legend(loc="outside right upper")
+    return _finish(canvas, f"{y_label} against {x_label}")

@@ -1,0 +1,35 @@
+"""Batches of answered prompts, placed on a model's mesh."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from frism_jax import progress
+from frism_jax.data.batching import Answered, Batch, bucket, by_length, draw, stack_answered
+from frism_jax.models.model import Model
+from frism_jax.parallel.mesh import whole_batch
+from frism_jax.parallel.sharding import shard_batch
+
+_FORWARD_TOKENS = 1024
+
+
+def _place(model: Model, items: Sequence[Answered], rows: int, length: int, answer_length: int) -> Batch:
+    rows, width = whole_batch(rows, model.mesh), model.config.decoder.width
+    return shard_batch(stack_answered(items, rows, length, min(answer_length, length), width), model.mesh)
+
+
+def forward_batches(model: Model, items: Sequence[Answered], label: str) -> Iterator[tuple[list[int], Batch]]:
+    """Every item once, grouped by length, with the indices of each batch's rows."""
+    answer_length = max((len(item.answer) for item in items), default=0)
+    for indices, rows, length in progress.track(by_length([len(item) for item in items], _FORWARD_TOKENS), label):
+        yield indices, _place(model, [items[index] for index in indices], rows, length, answer_length)
+
+
+def training_batches(model: Model, sets: Sequence[Sequence[Answered]], size: int, seed: int) -> Callable[[int], Batch]:
+    """A function from the step to its batch, which has `size` rows from each of `sets`."""
+    longest = max(len(item) for items in sets for item in items)
+    answer_length = max(len(item.answer) for items in sets for item in items)
+
+    def batch_at(step: int) -> Batch:
+        rows = [item for items in sets for item in draw(items, size, step, seed)]
+        return _place(model, rows, len(rows), bucket(max(map(len, rows)), longest), answer_length)
+
+    return batch_at

@@ -1,0 +1,51 @@
+"""Plain fine-tuning of a decoder's projections on given answers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import optax
+from jaxtyping import Array, Float
+
+from conversion.names import Tree
+from frism_jax.data.batching import Answered, Batch
+from frism_jax.merging.deltas import in_projections, projections
+from frism_jax.models.decoder import Decoder
+from frism_jax.models.model import Model, overlay
+from frism_jax.training.batches import training_batches
+from frism_jax.training.loop import Metrics, train
+from frism_jax.training.losses import answer_states, masked_mean, token_losses
+from frism_jax.training.state import History
+
+
+def finetune(
+    model: Model,
+    items: Sequence[Answered],
+    *,
+    steps: int,
+    batch_size: int,
+    learning_rate: float,
+    seed: int,
+    state_folder: Path,
+    remat: bool = True,
+) -> tuple[Model, History]:
+    """Adam with clipped gradients, a linear warm-up over a tenth of the steps, and cosine decay."""
+    decoder = Decoder(model.config.decoder, remat)
+
+    def objective(trained: Tree, frozen: Tree, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
+        bound = decoder.bind({"params": overlay(frozen, trained)["decoder"]})
+        _, cross_entropy = token_losses(bound.unembed, answer_states(bound, batch), batch.labels)
+        return masked_mean(cross_entropy, batch.imitated), {}
+
+    schedule = optax.warmup_cosine_decay_schedule(learning_rate / 10, learning_rate, steps // 10, steps)
+    trained, history = train(
+        objective,
+        in_projections(projections(model.params)),
+        model.params,
+        training_batches(model, [items], batch_size, seed),
+        optimizer=optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule)),
+        steps=steps,
+        mesh=model.mesh,
+        state_folder=state_folder,
+        label="Fine-tuning",
+    )
+    return model.replace(params=overlay(model.params, trained)), history

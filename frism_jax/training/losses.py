@@ -1,0 +1,61 @@
+"""Losses at the positions of an answer. Logits are formed a chunk at a time and never kept."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from frism_jax.data.batching import Batch
+from frism_jax.models.decoder import Decoder
+
+_CHUNK_TOKENS = 256
+
+PerToken = Float[Array, "batch answer"]
+
+
+def answer_states(decoder: Decoder, batch: Batch) -> Float[Array, "batch answer width"]:
+    """The final hidden states that predict each answer token. `decoder` is bound to its variables."""
+    inputs = batch.inputs
+    hidden, _ = decoder(decoder.embed_mixed(inputs.token_ids, inputs.is_image, inputs.image_features))
+    return jnp.take_along_axis(hidden, batch.positions[..., None], axis=1)
+
+
+def token_losses(
+    unembed: Callable[[Float[Array, "tokens width"]], Float[Array, "tokens vocab"]],
+    student: Float[Array, "batch answer width"],
+    labels: Int[Array, "batch answer"],
+    teacher: Float[Array, "batch answer width"] | None = None,
+    chunk_tokens: int = _CHUNK_TOKENS,
+) -> tuple[PerToken, PerToken]:
+    """KL(teacher ‖ student) over the whole vocabulary (zero with no teacher), and the labels' cross-entropy."""
+    rows, length = labels.shape
+    chunks = -(-length // max(1, chunk_tokens // rows))
+    size = -(-length // chunks)
+
+    def split(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, 0), (0, chunks * size - length)] + [(0, 0)] * (x.ndim - 2))
+        return (
+            padded.reshape(rows, chunks, size, *x.shape[2:]).swapaxes(0, 1).reshape(chunks, rows * size, *x.shape[2:])
+        )
+
+    def join(x: Array) -> PerToken:
+        return x.reshape(chunks, rows, size).swapaxes(0, 1).reshape(rows, -1)[:, :length]
+
+    @jax.checkpoint
+    def one_chunk(chunk: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+        states, wanted, teacher_states = chunk
+        log_q = jax.nn.log_softmax(unembed(states).astype(jnp.float32))
+        cross_entropy = -jnp.take_along_axis(log_q, wanted[:, None], axis=-1)[:, 0]
+        if teacher_states is None:
+            return jnp.zeros_like(cross_entropy), cross_entropy
+        log_p = jax.nn.log_softmax(unembed(teacher_states).astype(jnp.float32))
+        return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1), cross_entropy
+
+    kl, cross_entropy = jax.lax.map(one_chunk, jax.tree.map(split, (student, labels, teacher)))
+    return join(kl), join(cross_entropy)
+
+
+def masked_mean(values: PerToken, mask: Bool[Array, "batch answer"]) -> Float[Array, ""]:
+    """Zero where nothing is selected."""
+    return jnp.sum(values, where=mask) / jnp.maximum(mask.sum(), 1)

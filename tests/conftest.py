@@ -1,0 +1,47 @@
+import os
+
+# Set before JAX is imported, and inherited by subprocesses: no test may look for a TPU's metadata server.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import jax
+import pytest
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_caches(tmp_path_factory):
+    os.environ["FRISM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = str(tmp_path_factory.mktemp("compiled"))
+    jax.config.update("jax_compilation_cache_dir", compiled)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return tiny.build(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def keys(models):
+    """Recipe keys of a quick merge of the tiny models."""
+    return {
+        **models._asdict(),
+        "data": "builtin",
+        "examples": 30,
+        "steps": 6,
+        "batch_size": 4,
+        "max_new_tokens": 8,
+        "split_images": False,
+    }
+
+
+@pytest.fixture(scope="session")
+def merged(tmp_path_factory, keys):
+    """The folder and result of one FRISM merge of the tiny models."""
+    import frism_jax
+
+    out = tmp_path_factory.mktemp("merged") / "out"
+    return out, frism_jax.merge(out=out, **keys)

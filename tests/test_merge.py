@@ -1,0 +1,235 @@
+"""`merge` from end to end on tiny models, with torch and transformers reading what it wrote."""
+
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import frism_jax
+from frism_jax.jobs.merge.examples import gather_examples
+from frism_jax.recipes import MergeRecipe, make_recipe
+from tests import oracle, tiny
+from tests.tiny import tensors_of
+
+
+def record_of(folder):
+    return json.loads((folder / "frism/record.json").read_text())
+
+
+def gates_of(folder):
+    stored = load_file(folder / "frism/gates.safetensors")
+    return {name: value.numpy() for name, value in stored.items() if name.endswith("gates")}
+
+
+def updates_of(folder, models):
+    new, old = tensors_of(folder), tensors_of(models.vlm)
+    return {name: new[name].float() - old[name].float() for name in old if oracle.is_merged(name)}
+
+
+def test_only_the_projections_change(merged, models):
+    projections = {name for name in tensors_of(models.vlm) if oracle.is_merged(name)}
+    assert len(projections) == 21
+    assert oracle.changed_tensors(merged[0], models.vlm) == projections
+
+
+def test_side_files_are_copied_and_the_old_index_is_not(merged, models):
+    assert (models.vlm / "model.safetensors.index.json").exists()
+    side = {path.name for path in models.vlm.iterdir() if "safetensors" not in path.name}
+    assert {path.name for path in merged[0].iterdir()} == side | {"model.safetensors", "README.md", "report.html", "frism"}
+    assert all((merged[0] / name).read_bytes() == (models.vlm / name).read_bytes() for name in side)
+
+
+def test_transformers_answers_as_generate_does(merged):
+    image = tiny.noise_image(0)
+    processor = frism_jax.load(merged[0]).processor
+    (expected,) = oracle.their_tokens(oracle.load_vlm(merged[0]), oracle.process(processor, [("Why?", [image])]), 10)
+    answer = frism_jax.generate(merged[0], "Why?", image, max_new_tokens=10)
+    assert answer["token_ids"] == expected
+    assert answer["text"] == processor.decode(expected, skip_special_tokens=True)
+
+
+@torch.no_grad()
+def test_the_reported_kl_is_that_of_the_exported_weights(merged, models, keys):
+    teacher, student = oracle.load_vlm(models.vlm), oracle.load_vlm(merged[0])
+    processor = frism_jax.load(models.vlm).processor
+    terms = []
+    for example in gather_examples(make_recipe(MergeRecipe, keys), trains=True).splits.test:
+        inputs = oracle.process(processor, [(example.question, [example.images[0].open()])], do_image_splitting=False)
+        (answer,) = oracle.their_tokens(teacher, inputs, keys["max_new_tokens"])
+        inputs |= {"input_ids": np.append(inputs["input_ids"], [answer], axis=1)}
+        del inputs["attention_mask"]
+        p, q = (m(**oracle.as_torch(inputs)).logits[0, -len(answer) - 1 : -1].log_softmax(-1) for m in (teacher, student))
+        terms += (p.exp() * (p - q)).sum(-1).tolist()
+    assert merged[1]["held_out_kl"]["value"] == pytest.approx(np.mean(terms), rel=1e-3)
+
+
+def test_the_export_is_the_saved_gates_on_a_float64_svd(merged, models, tmp_path):
+    result = frism_jax.merge(out=tmp_path / "out", gates=merged[0], scale=0.6, out_dtype="float32")
+    gates, updates = gates_of(merged[0]), updates_of(tmp_path / "out", models)
+    let_in = whole = 0
+    for name, delta in oracle.deltas(models.donor, models.base).items():
+        *_, layer, _, module, _ = name.split(".")
+        u, s, vt = np.linalg.svd(delta.double().numpy(), full_matrices=False)
+        z = 0.6 * gates[f"layers.{layer}.{module}.gates"]
+        np.testing.assert_allclose(updates[name], (u * (z * s)) @ vt, atol=2e-5)
+        let_in, whole = let_in + np.sum((z * s) ** 2), whole + np.sum(s**2)
+    assert result["energy"] == pytest.approx(let_in / whole, rel=1e-4)
+    assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "float32"
+
+
+def test_saved_gates_and_the_saved_recipe_give_the_same_weights(merged, tmp_path):
+    frism_jax.merge(out=tmp_path / "gates", gates=merged[0])
+    frism_jax.merge(merged[0] / "frism/recipe.yaml", out=tmp_path / "recipe")
+    assert not oracle.changed_tensors(tmp_path / "gates", merged[0])
+    assert not oracle.changed_tensors(tmp_path / "recipe", merged[0])
+
+
+def test_gates_are_refused_for_another_donor_or_basis(merged, models, tmp_path):
+    with pytest.raises(frism_jax.InputError, match="another donor"):
+        frism_jax.merge(out=tmp_path / "out", gates=merged[0], donor=models.base, base=models.donor)
+    copy = shutil.copytree(merged[0], tmp_path / "copy")
+    stored = load_file(merged[0] / "frism/gates.safetensors")
+    stored["layers.0.q_proj.vectors"] = torch.eye(32)
+    metadata = frism_jax.merging.gates.TensorFile(copy / "frism/gates.safetensors").metadata
+    for changes, message in [({}, "changed after training"), ({"format_version": "2"}, "Upgrade")]:
+        save_file(stored, copy / "frism/gates.safetensors", metadata | changes)
+        with pytest.raises(frism_jax.InputError, match=message):
+            frism_jax.merge(out=tmp_path / "out", gates=copy)
+
+
+@pytest.mark.parametrize("donors", [1, 2])
+def test_task_arithmetic(models, tmp_path, donors):
+    pairs = {"donor": [models.donor] * donors, "base": [models.base] * donors}
+    frism_jax.merge(out=tmp_path / "out", vlm=models.vlm, method="task_arithmetic", scale=0.3, **pairs)
+    vlm, out = tensors_of(models.vlm), tensors_of(tmp_path / "out")
+    for name, delta in oracle.deltas(models.donor, models.base).items():
+        assert oracle.same_bits(out[name], (vlm[name].float() + 0.3 * (donors * delta)).bfloat16())
+
+
+def test_training_lowers_the_kl_and_alpha_lets_energy_in(keys, tmp_path):
+    untrained, shy, bold = (
+        frism_jax.merge(out=tmp_path / str(index), **keys | changes)
+        for index, changes in enumerate([{"steps": 0}, {"alpha": 0}, {"alpha": 50}])
+    )
+    assert untrained["energy"] == pytest.approx(0.25)
+    assert shy["held_out_kl"]["value"] < 0.5 * untrained["held_out_kl"]["value"]
+    assert shy["energy"] < 0.25 < 0.5 < bold["energy"]
+
+
+def test_one_gate_a_matrix(keys, models, tmp_path):
+    result = frism_jax.merge(out=tmp_path / "out", **keys, gating="matrix", out_dtype="float32")
+    assert result["gate_count"] == 21
+    deltas, factors = oracle.deltas(models.donor, models.base), set()
+    for name, update in updates_of(tmp_path / "out", models).items():
+        factors.add(factor := float(update.norm() / deltas[name].norm()))
+        np.testing.assert_allclose(update, factor * deltas[name], atol=1e-6)
+    assert len(factors) == 21
+
+
+def test_rank(keys, models, tmp_path):
+    assert frism_jax.merge(out=tmp_path / "out", **keys, rank=3, out_dtype="float32")["gate_count"] == 63
+    assert {int(torch.linalg.matrix_rank(u, atol=1e-4)) for u in updates_of(tmp_path / "out", models).values()} == {3}
+
+
+def test_remat_changes_no_result(merged, keys, tmp_path):
+    frism_jax.merge(out=tmp_path / "out", **keys, remat=False)
+    losses = [[step["loss"] for step in record_of(folder)["history"]] for folder in (merged[0], tmp_path / "out")]
+    np.testing.assert_allclose(*losses, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["frism", "task_arithmetic"])
+@pytest.mark.parametrize("budget", [0.01, 0.1])
+def test_the_budget_holds_on_unseen_examples(keys, tmp_path, method, budget):
+    result = frism_jax.merge(
+        out=tmp_path / "out", **keys | {"examples": 180, "held_out": 0.4}, method=method, kl_budget=budget
+    )
+    kl = result["held_out_kl"]
+    assert result["whole_delta_fits"] is False
+    assert kl["low"] <= budget and kl["value"] >= 0.7 * budget
+
+
+def test_a_generous_budget_takes_the_whole_delta(keys, models, tmp_path):
+    result = frism_jax.merge(out=tmp_path / "out", **keys, kl_budget=100, out_dtype="float32")
+    assert result["whole_delta_fits"]
+    assert "The whole delta fits" in (tmp_path / "out/report.html").read_text()
+    updates = updates_of(tmp_path / "out", models)
+    for name, delta in oracle.deltas(models.donor, models.base).items():
+        np.testing.assert_allclose(updates[name], delta, atol=1e-6)
+
+
+def test_the_donor_objective_lowers_the_cross_entropy_on_the_donors_answers(keys, tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"question": f"What is {n} + {n}?"}) + "\n" for n in range(4)))
+    final = {}
+    for beta in (0, 5):
+        frism_jax.merge(out=tmp_path / str(beta), **keys, donor_prompts=prompts, donor_max_new_tokens=8, beta=beta)
+        final[beta] = record_of(tmp_path / str(beta))["history"][-1]["donor"]
+    assert 0 < final[5] < final[0] - 0.1
+
+
+def test_a_users_own_gate_and_loss(keys, tmp_path):
+    """Two parameters a projection, trained to a target that the built-in loss knows nothing of."""
+    gate = frism_jax.Gate(
+        lambda p, values: jax.nn.sigmoid(p["slope"] * values + p["bias"]),
+        init=lambda values: {"slope": jnp.zeros(()), "bias": jnp.zeros(())},
+    )
+    result = frism_jax.merge(
+        out=tmp_path / "out", **keys | {"steps": 60}, gate=gate, loss=lambda terms: (terms.energy - 0.6) ** 2
+    )
+    assert result["gate_count"] == 14
+    assert result["energy"] == pytest.approx(0.6, abs=0.03)
+
+
+def test_closed_gates_give_the_vlm_to_the_bit(keys, models, tmp_path):
+    closed = frism_jax.Gate(lambda logits, values: 0 * logits)
+    result = frism_jax.merge(out=tmp_path / "out", **keys | {"steps": 1}, gate=closed)
+    assert not oracle.changed_tensors(tmp_path / "out", models.vlm)
+    assert result["held_out_kl"]["value"] < 1e-6
+    assert result["free_running"]["merged"] == result["free_running"]["vlm"]
+
+
+def test_one_zero_delta_stays_the_vlms(keys, models, tmp_path):
+    name = "model.layers.1.mlp.up_proj.weight"
+    donor = tiny.edited(models.donor, tmp_path / "donor", lambda t: t.update({name: tensors_of(models.base)[name]}))
+    frism_jax.merge(out=tmp_path / "out", **keys | {"donor": donor})
+    changed = oracle.changed_tensors(tmp_path / "out", models.vlm)
+    assert len(changed) == 20 and name.replace("model.", "model.text_model.") not in changed
+
+
+def test_a_scale_that_rounding_erases_is_warned_of(models, tmp_path):
+    result = frism_jax.merge(out=tmp_path / "out", **models._asdict(), method="task_arithmetic", scale=1e-3)
+    assert any("outlives rounding" in warning for warning in result["warnings"])
+
+
+def test_no_data_means_built_in_scenes_and_a_note(merged, keys, tmp_path):
+    result = frism_jax.merge(out=tmp_path / "out", **keys | {"data": None})
+    assert any("built-in" in warning for warning in result["warnings"])
+    assert not oracle.changed_tensors(tmp_path / "out", merged[0])
+
+
+def test_the_report_is_one_file_and_users_text_stays_text(keys, tmp_path):
+    rows = []
+    for index in range(6):
+        tiny.noise_image(index).save(tmp_path / f"{index}.png")
+        rows.append(json.dumps({"image": f"{index}.png", "question": f"<script>alert({index})</script>"}))
+    (tmp_path / "data.jsonl").write_text("\n".join(rows))
+    frism_jax.merge(out=tmp_path / "out", **keys | {"data": tmp_path / "data.jsonl"})
+    page = (tmp_path / "out/report.html").read_text()
+    assert "&lt;script&gt;alert(" in page and "<script" not in page
+    assert page.count("src=") == page.count('src="data:image/png') >= 4
+
+
+def test_the_pure_functions_give_task_arithmetic(models, tmp_path):
+    model, donor, base = map(frism_jax.load, models)
+    basis = frism_jax.decompose(frism_jax.delta(donor.params, base.params))
+    frism_jax.save(model.replace(params=frism_jax.inject(model.params, basis, 1.0, scale=0.5)), tmp_path / "out")
+    vlm, out = tensors_of(models.vlm), tensors_of(tmp_path / "out")
+    deltas = oracle.deltas(models.donor, models.base)
+    assert oracle.changed_tensors(tmp_path / "out", models.vlm) == set(deltas)
+    for name, delta in deltas.items():
+        torch.testing.assert_close(out[name].float(), vlm[name].float() + 0.5 * delta, rtol=2**-8, atol=1e-6)

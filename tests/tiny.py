@@ -1,0 +1,128 @@
+"""Tiny random models built by transformers, with the awkward traits of the real ones.
+
+The VLM has grouped heads, an untied head and a padded vocabulary. The language models are tied, have a
+shorter embedding, another stop token and another template. Norms and biases are not trivial.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+VLM_TEMPLATE = (
+    "<|im_start|>{% for m in messages %}{{ m['role'] | capitalize }}: {% for part in m['content'] %}"
+    "{{ '<image>' if part['type'] == 'image' else part['text'] }}{% endfor %}<end_of_utterance>\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+LLM_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+DECODER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5000.0},
+    "pad_token_id": 2,
+}
+
+
+class Models(NamedTuple):
+    vlm: Path
+    donor: Path
+    base: Path
+
+
+def _tokenizer(extra=()):
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    words = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *extra]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens([*special, *extra])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<|im_start|>", eos_token="<|im_end|>", pad_token="<|im_end|>"
+    )
+
+
+def _randomise(model, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim > 1:
+            parameter.data = noise * parameter[0].numel() ** -0.5 * (3 if "lm_head" in name else 1)
+        else:
+            parameter.data = 0.2 * noise + name.endswith("weight")
+    return model.to(torch.bfloat16)
+
+
+def build_llm(folder, seed=1, **config):
+    settings = {**DECODER, "vocab_size": 260, "tie_word_embeddings": True, "eos_token_id": 2, **config}
+    _randomise(transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings)), seed).save_pretrained(folder)
+    tokenizer = _tokenizer()
+    tokenizer.chat_template = LLM_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def build_vlm(folder):
+    places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    tokenizer = _tokenizer(["<global-img>", *places, "<fake_token_around_image>", "<image>", "<end_of_utterance>"])
+    tower = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 3}
+    config = transformers.Idefics3Config(
+        text_config={**DECODER, "model_type": "llama", "vocab_size": 320},
+        vision_config={**tower, "image_size": 34, "patch_size": 8},  # Two pixels are left over, as in SmolVLM-2B.
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        scale_factor=2,
+    )
+    model = _randomise(transformers.Idefics3ForConditionalGeneration(config), 0)
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids("<end_of_utterance>")
+    model.save_pretrained(folder, max_shard_size="60KB")
+    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 68}, max_image_size={"longest_edge": 34})
+    transformers.Idefics3Processor(images, tokenizer, 4, VLM_TEMPLATE).save_pretrained(folder)
+    return folder
+
+
+def edited(source, folder, change):
+    """A copy of a one-file model, after `change` has edited its dictionary of tensors in place."""
+    shutil.copytree(source, folder)
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def reconfigured(source, folder, file="config.json", **changes):
+    shutil.copytree(source, folder)
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+    return folder
+
+
+def build(root):
+    def fine_tune(tensors):
+        generator = torch.Generator().manual_seed(2)
+        for name, value in tensors.items():
+            tensors[name] = value + (0.04 * torch.randn(value.shape, generator=generator)).to(value.dtype)
+
+    base = build_llm(root / "base")
+    return Models(build_vlm(root / "vlm"), edited(base, root / "donor", fine_tune), base)
+
+
+def tensors_of(folder):
+    """Every weight of a model folder, as the safetensors library and torch read it."""
+    return {name: value for file in sorted(Path(folder).glob("*.safetensors")) for name, value in load_file(file).items()}
+
+
+def noise_image(seed, size=(50, 40)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
