@@ -11,7 +11,6 @@ held_out: 0.3
 max_new_tokens: 40
 steps: 20
 batch_size: 3
-remat: false
 
 split_images: false
 max_pixels: 262144

@@ -82,6 +82,7 @@ def _check_kind(source: Source) -> None:
 
 def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import httpx
 
     try:
         return Path(str(snapshot_download(repo, revision=revision, allow_patterns=patterns)))
@@ -94,7 +95,7 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
             f"'{repo}' is neither a folder nor a model on the Hub. Check the spelling; "
             "for a private model run 'hf auth login'."
         ) from error
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError, ConnectionError) as error:
+    except (errors.EntryNotFoundError, httpx.HTTPError, ConnectionError) as error:
         raise InputError(
             f"'{repo}' is not a folder, and the Hub did not supply it ({first_line(error.__cause__ or error)}). "
             "Check the name and the network, or give a local folder."

@@ -84,7 +84,6 @@ class MergeRecipe(ImageOptions):
     steps: Whole = 60
     batch_size: Count = 4
     learning_rate: Positive = 0.2
-    remat: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,7 +40,12 @@ def test_only_the_projections_change(merged, models):
 def test_side_files_are_copied_and_the_old_index_is_not(merged, models):
     assert (models.vlm / "model.safetensors.index.json").exists()
     side = {path.name for path in models.vlm.iterdir() if "safetensors" not in path.name}
-    assert {path.name for path in merged[0].iterdir()} == side | {"model.safetensors", "README.md", "report.html", "frism"}
+    assert {path.name for path in merged[0].iterdir()} == side | {
+        "model.safetensors",
+        "README.md",
+        "report.html",
+        "frism",
+    }
     assert all((merged[0] / name).read_bytes() == (models.vlm / name).read_bytes() for name in side)
 
 
@@ -63,7 +68,9 @@ def test_the_reported_kl_is_that_of_the_exported_weights(merged, models, keys):
         (answer,) = oracle.their_tokens(teacher, inputs, keys["max_new_tokens"])
         inputs |= {"input_ids": np.append(inputs["input_ids"], [answer], axis=1)}
         del inputs["attention_mask"]
-        p, q = (m(**oracle.as_torch(inputs)).logits[0, -len(answer) - 1 : -1].log_softmax(-1) for m in (teacher, student))
+        p, q = (
+            m(**oracle.as_torch(inputs)).logits[0, -len(answer) - 1 : -1].log_softmax(-1) for m in (teacher, student)
+        )
         terms += (p.exp() * (p - q)).sum(-1).tolist()
     assert merged[1]["held_out_kl"]["value"] == pytest.approx(np.mean(terms), rel=1e-3)
 
@@ -134,12 +141,6 @@ def test_one_gate_a_matrix(keys, models, tmp_path):
 def test_rank(keys, models, tmp_path):
     assert frism_jax.merge(out=tmp_path / "out", **keys, rank=3, out_dtype="float32")["gate_count"] == 63
     assert {int(torch.linalg.matrix_rank(u, atol=1e-4)) for u in updates_of(tmp_path / "out", models).values()} == {3}
-
-
-def test_remat_changes_no_result(merged, keys, tmp_path):
-    frism_jax.merge(out=tmp_path / "out", **keys, remat=False)
-    losses = [[step["loss"] for step in record_of(folder)["history"]] for folder in (merged[0], tmp_path / "out")]
-    np.testing.assert_allclose(*losses, atol=1e-4)
 
 
 @pytest.mark.parametrize("method", ["frism", "task_arithmetic"])

@@ -121,7 +121,9 @@ def build(root):
 
 def tensors_of(folder):
     """Every weight of a model folder, as the safetensors library and torch read it."""
-    return {name: value for file in sorted(Path(folder).glob("*.safetensors")) for name, value in load_file(file).items()}
+    return {
+        name: value for file in sorted(Path(folder).glob("*.safetensors")) for name, value in load_file(file).items()
+    }
 
 
 def noise_image(seed, size=(50, 40)):

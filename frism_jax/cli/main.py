@@ -42,7 +42,9 @@ def merge(
     donor: Annotated[list[str] | None, Option(help="The reasoning LLM.")] = None,
     base: Annotated[list[str] | None, Option(help="The model that the donor was fine-tuned from.")] = None,
     method: Annotated[str | None, Option(help="frism (the default) or task_arithmetic.")] = None,
-    data: Annotated[str | None, Option(help="JSON Lines, a folder of images, a Hub data set, or builtin.")] = None,
+    data: Annotated[
+        str | None, Option(help="Calibration data: JSON Lines, a folder of images, a Hub data set, or builtin.")
+    ] = None,
     scale: Annotated[float | None, Option(help="The factor on the delta; with a budget, its ceiling.")] = None,
     kl_budget: Annotated[float | None, Option(help="The drift from the VLM to accept, in nats a token.")] = None,
     gates: Annotated[str | None, Option(help="Export the gates of this earlier merge again.", metavar="DIR")] = None,

@@ -23,7 +23,6 @@ def running(cache_dir: Path | None) -> Iterator[None]:
     terminal = Terminal()
     progress.log.addHandler(terminal)
     progress.log.setLevel(logging.INFO)
-    progress.log.propagate = False
     try:
         _set_defaults(Cache(cache_dir).root, terminal.console.is_terminal)
         with progress.shown_on(terminal), contextlib.redirect_stdout(sys.stderr):

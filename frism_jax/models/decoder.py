@@ -109,13 +109,12 @@ class Decoder(nn.Module):
     """Embeddings in, final hidden states out. Layers are stacked on axis 0 of each parameter and scanned."""
 
     config: DecoderConfig
-    remat: bool = True
 
     def setup(self) -> None:
         c = self.config
         self.embed = nn.Embed(c.vocab_size, c.width)
         self.layers = nn.scan(
-            nn.remat(Block, prevent_cse=False) if self.remat else Block,
+            nn.remat(Block, prevent_cse=False),
             variable_axes={"params": 0, DELTAS: 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast, nn.broadcast),

@@ -9,7 +9,6 @@ from jaxtyping import Array, Float
 from conversion.names import Tree
 from frism_jax.data.batching import Answered, Batch
 from frism_jax.merging.deltas import in_projections, projections
-from frism_jax.models.decoder import Decoder
 from frism_jax.models.model import Model, overlay
 from frism_jax.training.batches import training_batches
 from frism_jax.training.loop import Metrics, train
@@ -26,13 +25,11 @@ def finetune(
     learning_rate: float,
     seed: int,
     state_folder: Path,
-    remat: bool = True,
 ) -> tuple[Model, History]:
     """Adam with clipped gradients, a linear warm-up over a tenth of the steps, and cosine decay."""
-    decoder = Decoder(model.config.decoder, remat)
 
     def objective(trained: Tree, frozen: Tree, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
-        bound = decoder.bind({"params": overlay(frozen, trained)["decoder"]})
+        bound = model.decoder.bind({"params": overlay(frozen, trained)["decoder"]})
         _, cross_entropy = token_losses(bound.unembed, answer_states(bound, batch), batch.labels)
         return masked_mean(cross_entropy, batch.imitated), {}
 

@@ -19,6 +19,8 @@ from frism_jax.parallel.sharding import shardings
 from frism_jax.training.state import History, RunState
 
 SAVE_SECONDS = 30.0
+_WORK_PER_SAVE = 30
+"""A large state is saved less often, so that saving takes at most a thirtieth of the time."""
 
 Metrics = dict[str, Float[Array, ""]]
 Objective = Callable[[Any, Any, Any], tuple[Float[Array, ""], Metrics]]
@@ -75,5 +77,5 @@ def train(
             if (began := time.monotonic()) >= next_save or index + 1 == steps:
                 store.save(state, history)
                 now = time.monotonic()
-                next_save = now + max(SAVE_SECONDS, 30 * (now - began))  # Saving takes at most a thirtieth of the time.
+                next_save = now + max(SAVE_SECONDS, _WORK_PER_SAVE * (now - began))
     return state[0], history

@@ -107,7 +107,6 @@ def _merge(name: str, settings: DemoRecipe, vlm: Checkpoint, donor: Checkpoint, 
         "held_out": 0.15,
         "max_new_tokens": MAX_NEW_TOKENS,
         "batch_size": 3,
-        "remat": False,
     }
     questions = []
     if name == "frism-donor-objective":

@@ -46,7 +46,6 @@ def make_donor(base: Checkpoint, steps: int, seed: int, cache: Cache) -> Path:
             learning_rate=_LEARNING_RATE,
             seed=seed,
             state_folder=output.work / "state",
-            remat=False,
         )
         note = "The donor of the frism-jax demo: fine-tuned on worked two-digit arithmetic."
         write_model(folder, donor.table.from_tree(donor.params, base), base.source, note)

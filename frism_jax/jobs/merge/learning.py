@@ -21,7 +21,7 @@ from frism_jax.merging.deltas import in_projections, projections
 from frism_jax.merging.gates import Gates
 from frism_jax.merging.spectra import project
 from frism_jax.methods import frism
-from frism_jax.models.decoder import PROJECTIONS, Decoder
+from frism_jax.models.decoder import PROJECTIONS
 from frism_jax.models.loading import load_model
 from frism_jax.models.prompts import encode_prompts
 from frism_jax.parallel.sharding import shard
@@ -101,7 +101,7 @@ def learn_gates(
         if any(state.name != f"state-{run}" for state in work.glob("state-*")):
             progress.log.info("An interrupted run with other settings or inputs was found; it is not resumed.")
         params, history = train(
-            frism.make_objective(Decoder(vlm.config.decoder, settings.remat), gate, customs.loss or _loss(settings)),
+            frism.make_objective(vlm.decoder, gate, customs.loss or _loss(settings)),
             params,
             (vlm.params["decoder"], basis, jnp.float32(scale)),
             training_batches(vlm, sets, settings.batch_size, settings.seed),
