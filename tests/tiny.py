@@ -60,7 +60,9 @@ def _randomise(model, seed):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim > 1:
-            parameter.data = noise * parameter[0].numel() ** -0.5 * (3 if "lm_head" in name else 1)
+            # A larger embedding and head in the VLM keep its greedy answers varied.
+            gain = 4 if name in ("lm_head.weight", "model.text_model.embed_tokens.weight") else 1
+            parameter.data = gain * noise * parameter[0].numel() ** -0.5
         else:
             parameter.data = 0.2 * noise + name.endswith("weight")
     return model.to(torch.bfloat16)

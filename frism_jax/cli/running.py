@@ -23,6 +23,7 @@ def running(cache_dir: Path | None) -> Iterator[None]:
     terminal = Terminal()
     progress.log.addHandler(terminal)
     progress.log.setLevel(logging.INFO)
+    progress.log.propagate = False  # Orbax gives the root logger a handler, which would print each line again.
     try:
         _set_defaults(Cache(cache_dir).root, terminal.console.is_terminal)
         with progress.shown_on(terminal), contextlib.redirect_stdout(sys.stderr):
@@ -40,6 +41,7 @@ def running(cache_dir: Path | None) -> Iterator[None]:
         raise typer.Exit(130) from error
     finally:
         progress.log.removeHandler(terminal)
+        progress.log.propagate = True
 
 
 def _set_defaults(cache: Path, is_terminal: bool) -> None:

@@ -1,0 +1,179 @@
+"""The command line as a user meets it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from frism_jax.cli.main import app
+from tests import oracle, tiny
+
+WITHOUT_TORCH = """
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest, **more: None if name == "torch" else find(name, *rest, **more)
+from frism_jax.cli.main import main
+main()
+"""
+
+
+def frism(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+
+
+def flags(keys):
+    return [word for key, value in keys.items() for word in ("--set", f"{key}={value}")]
+
+
+def in_a_process(code, *arguments, **environment):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=False)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_help_does_not_import_jax():
+    code = (
+        "import sys; from frism_jax.cli.main import app; app(['merge', '--help'], standalone_mode=False); "
+        "assert not {'jax', 'transformers'} & set(sys.modules)"
+    )
+    assert "calibration" in in_a_process(code).stdout.lower()
+
+
+def test_merge_without_torch_and_with_an_empty_cache(keys, merged, tmp_path):
+    done = in_a_process(
+        WITHOUT_TORCH, "merge", *flags(keys), "--out", tmp_path / "out", "--cache-dir", tmp_path / "cache", "--json"
+    )
+    assert json.loads(done.stdout)["held_out_kl"] == pytest.approx(merged[1]["held_out_kl"], rel=1e-2)
+    assert "Training gates" in done.stderr
+
+
+def test_eight_devices_train_as_one_does(keys, merged, tmp_path):
+    """The cache holds the basis already, so both runs train gates on the same directions."""
+    in_a_process(WITHOUT_TORCH, "merge", *flags(keys), "--out", tmp_path / "out", JAX_NUM_CPU_DEVICES="8")
+    one, eight = (json.loads((folder / "frism/record.json").read_text()) for folder in (merged[0], tmp_path / "out"))
+    assert [step["kl"] for step in eight["history"]] == pytest.approx([step["kl"] for step in one["history"]], rel=1e-3)
+    assert eight["result"]["held_out_kl"] == pytest.approx(one["result"]["held_out_kl"], rel=1e-2)
+
+
+def test_generate(models, tmp_path):
+    tiny.noise_image(0).save(image := tmp_path / "a.png")
+    arguments = ["generate", models.vlm, "--prompt", "Why?", "--image", image, "--image", image, "--max-new-tokens", 5]
+    answer = json.loads(frism(*arguments, "--json").stdout)
+    assert len(answer["token_ids"]) == 5 and answer["stopped"] is False
+    assert frism(*arguments).stdout.strip() == answer["text"].strip()
+
+
+def test_flags_override_the_recipe_and_set_overrides_flags(models, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(
+        "".join(f"{k}: {v}\n" for k, v in models._asdict().items()) + "scale: 1e-1\nmethod: task_arithmetic"
+    )
+    for extra, scale in [([], 0.1), (["--scale", 0.2], 0.2), (["--scale", 0.2, "--set", "scale=0.3"], 0.3)]:
+        done = frism("merge", recipe, "--out", tmp_path / "out", "--overwrite", "--json", *extra)
+        assert json.loads(done.stdout)["scale"] == scale
+
+
+def _mismatched(models, folder):
+    return {"donor": tiny.build_llm(folder / "wide", hidden_size=64)}, "do not fit: hidden_size is 32 against 64"
+
+
+def _mismatched_heads(models, folder):
+    return {"base": tiny.build_llm(folder / "heads", head_dim=16)}, "q_proj.weight is (32, 32) against (64, 32)"
+
+
+def _same_folder(models, folder):
+    return {"donor": models.base}, "nothing to inject"
+
+
+def _same_weights(models, folder):
+    return {"donor": tiny.edited(models.base, folder / "copy", lambda tensors: None)}, "nothing to inject"
+
+
+def _not_finite(models, folder):
+    name = "model.layers.2.mlp.up_proj.weight"
+    return {"donor": tiny.edited(models.donor, folder / "nan", lambda t: t[name][0].fill_(torch.nan))}, name
+
+
+def _rows(folder, second):
+    tiny.noise_image(0).save(folder / "a.png")
+    (folder / "broken.png").write_bytes((folder / "a.png").read_bytes()[:200])
+    (folder / "data.jsonl").write_text(json.dumps({"image": "a.png", "question": "Q"}) + "\n" + json.dumps(second))
+    return {"data": folder / "data.jsonl"}
+
+
+def _missing_image(models, folder):
+    return _rows(folder, {"image": "gone.png", "question": "Q"}), f"line 2: the image {folder}/gone.png does not exist"
+
+
+def _broken_image(models, folder):
+    return _rows(folder, {"image": "broken.png", "question": "Q"}), "broken.png cannot be decoded"
+
+
+def _control_token(models, folder):
+    return _rows(folder, {"image": "a.png", "question": "<image> Q"}), "line 2: the text contains <image>"
+
+
+def _existing_output(models, folder):
+    (folder / "out").mkdir()
+    (folder / "out/mine").write_text("")
+    return {}, "exists already"
+
+
+def _an_llm_as_the_vlm(models, folder):
+    return {"vlm": models.base}, "is a language model"
+
+
+def _mistyped_key(models, folder):
+    return {"aplha": 1}, "Did you mean 'alpha'?"
+
+
+def _mistyped_method(models, folder):
+    return {"method": "task-arithmetic"}, "Did you mean 'task_arithmetic'?"
+
+
+def _missing_folder(models, folder):
+    return {"base": folder / "nowhere"}, "There is no folder"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *(_mismatched, _mismatched_heads, _same_folder, _same_weights, _not_finite, _missing_image, _broken_image),
+        *(_control_token, _existing_output, _an_llm_as_the_vlm, _mistyped_key, _mistyped_method, _missing_folder),
+    ],
+)
+def test_bad_input_exits_2_and_writes_nothing(models, keys, tmp_path, fault):
+    changes, message = fault(models, tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    done = frism("merge", *flags(keys | changes), "--out", tmp_path / "out", "--cache-dir", tmp_path / "cache")
+    assert done.exit_code == 2
+    assert message in done.stderr and "Traceback" not in done.stderr and not done.stdout
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_an_input_is_never_overwritten(models, keys):
+    done = frism("merge", *flags(keys), "--out", models.donor, "--overwrite")
+    assert done.exit_code == 2 and "an input" in done.stderr
+
+
+def test_the_demo_and_its_cache(models, tmp_path):
+    keys = {"vlm": models.vlm, "base": models.base, "items": 4, "scales": "[0.5]"}
+    keys |= {"donor_steps": 12, "examples": 12, "steps": 2}
+    first = frism("demo", *flags(keys), "--out", tmp_path / "first", "--json")
+    assert first.exit_code == 0, first.stderr
+    rows = json.loads(first.stdout)["rows"]
+    names = ["The VLM", "Task arithmetic 0.5", "FRISM as published", "FRISM with the donor objective"]
+    assert [row["name"] for row in rows] == names
+    assert rows[0]["kl"]["value"] < 1e-6 < min(row["kl"]["value"] for row in rows[1:])
+    history = json.loads((tmp_path / "first/donor/frism/record.json").read_text())["history"]
+    assert history[-1]["loss"] < history[0]["loss"] - 0.1
+    oracle.load_vlm(tmp_path / "first/frism-donor-objective")
+
+    second = frism("demo", *flags(keys), "--out", tmp_path / "second")
+    assert all(name in second.stdout for name in names) and "small stand-in" in second.stdout
+    assert "done in" in first.stderr and "done in" not in second.stderr

@@ -1,0 +1,191 @@
+"""Reading and writing checkpoints, against the safetensors library and torch."""
+
+import json
+import shutil
+import types
+
+import httpx2
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import errors
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import frism_jax
+from conversion.errors import InputError
+from conversion.output import Output
+from conversion.reader import Checkpoint, TensorSpec
+from conversion.source import locate
+from conversion.writer import round_to, write_weights
+from tests import oracle, tiny
+from tests.tiny import tensors_of
+
+
+def test_bfloat16_is_read_exactly_from_shards(models):
+    checkpoint, expected = Checkpoint(locate(models.vlm)), tensors_of(models.vlm)
+    assert len(list(models.vlm.glob("*.safetensors"))) > 1
+    assert set(checkpoint.specs) == set(expected)
+    for name, value in expected.items():
+        np.testing.assert_array_equal(checkpoint.read(name).view(np.int16), value.view(torch.int16))
+
+
+@pytest.mark.parametrize("which", ["vlm", "base"])
+def test_load_then_save_is_bit_identical(models, tmp_path, which):
+    frism_jax.save(frism_jax.load(getattr(models, which)), tmp_path / "out")
+    assert not oracle.changed_tensors(tmp_path / "out", getattr(models, which))
+
+
+def test_a_stored_copy_of_a_tied_head_and_old_buffers_are_carried_along(models, tmp_path):
+    def add(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.rand(4)
+
+    folder = tiny.edited(models.base, tmp_path / "model", add)
+    model, ids = frism_jax.load(folder), np.arange(6)[None]
+    np.testing.assert_allclose(model.logits(ids), frism_jax.load(models.base).logits(ids), atol=1e-5)
+    assert not oracle.changed_tensors(frism_jax.save(model, tmp_path / "out"), folder)
+
+
+def test_save_refuses_a_tree_that_is_not_the_models(models, tmp_path):
+    model = frism_jax.load(models.base)
+    with pytest.raises(InputError, match="stray"):
+        frism_jax.save(model.replace(params=model.params | {"stray": np.zeros(1)}), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_shards_with_transposed_odd_and_scalar_tensors(tmp_path):
+    arrays = {
+        "odd": np.arange(3, dtype=np.int8),
+        "transposed": np.arange(12, dtype=np.float32).reshape(3, 4).T,
+        "scalar": np.array(7, np.int64),
+        "large": np.arange(200, dtype=np.float16),
+    }
+    specs = {name: TensorSpec(value.shape, value.dtype) for name, value in arrays.items()}
+    write_weights(tmp_path, types.SimpleNamespace(specs=specs, read=arrays.get), shard_bytes=100)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert index["metadata"]["total_size"] == 3 + 48 + 8 + 400
+    assert len(set(index["weight_map"].values())) == 2
+    for name, value in arrays.items():
+        with safe_open(tmp_path / index["weight_map"][name], "pt") as file:
+            assert file.metadata() == {"format": "pt"}
+            np.testing.assert_array_equal(file.get_tensor(name).numpy(), value, strict=True)
+
+
+def test_transformers_loads_our_shards(models, tmp_path):
+    write_weights(tmp_path, Checkpoint(locate(models.vlm)), shard_bytes=50_000)
+    shutil.copy(models.vlm / "config.json", tmp_path)
+    expected = oracle.load_vlm(models.vlm).state_dict()
+    torch.testing.assert_close(oracle.load_vlm(tmp_path).state_dict(), expected, rtol=0, atol=0)
+
+
+def test_overflow_and_nan_name_the_tensor():
+    with pytest.raises(InputError, match="w overflows float16"):
+        round_to("w", np.array([1e5], np.float32), np.dtype(np.float16))
+    with pytest.raises(InputError, match="w holds NaN"):
+        round_to("w", np.array([np.nan], np.float32), np.dtype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "is missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "cut short"),
+        (lambda path: path.write_bytes(b""), "cut short"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
+    ],
+)
+def test_a_damaged_shard_is_named(models, tmp_path, damage, message):
+    folder = shutil.copytree(models.vlm, tmp_path / "vlm")
+    damage(shard := sorted(folder.glob("*.safetensors"))[1])
+    with pytest.raises(InputError, match=f"{shard.name}.*{message}"):
+        Checkpoint(locate(folder))
+
+
+def test_an_index_may_not_leave_its_folder(models, tmp_path):
+    index = {"weight_map": {"x": "../other/model.safetensors"}}
+    folder = tiny.reconfigured(models.vlm, tmp_path / "vlm", "model.safetensors.index.json", **index)
+    with pytest.raises(InputError, match="outside its folder"):
+        Checkpoint(locate(folder))
+
+
+def test_the_index_rules_and_links_become_files(models, tmp_path):
+    (folder := tmp_path / "links").mkdir()
+    for path in models.vlm.iterdir():
+        (folder / path.name).symlink_to(path)
+    save_file({"lm_head.weight": torch.zeros(1)}, folder / "consolidated.safetensors")
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n# Original\n")
+    out = frism_jax.save(frism_jax.load(folder), tmp_path / "out")
+    assert not any(path.is_symlink() for path in out.rglob("*"))
+    assert set(load_file(out / "model.safetensors")) == set(tensors_of(models.vlm))
+    assert not oracle.changed_tensors(out, models.vlm)
+    card = (out / "README.md").read_text()
+    assert card.startswith("---\nlicense: mit\n---\n") and "frism-jax" in card and card.endswith("# Original\n")
+
+
+def _http_error(kind):
+    return kind("refused", response=httpx2.Response(403, request=httpx2.Request("GET", "http://localhost")))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (_http_error(errors.GatedRepoError), "is gated"),
+        (_http_error(errors.RepositoryNotFoundError), "Check the spelling"),
+        (_http_error(errors.RevisionNotFoundError), "no revision 'v2'"),
+        (errors.LocalEntryNotFoundError("offline"), "network"),
+        (httpx2.ReadTimeout("timed out"), "network"),
+    ],
+)
+def test_hub_failures_say_which(monkeypatch, error, message):
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    with pytest.raises(InputError, match=message):
+        locate("owner/model@v2")
+
+
+def test_an_output_appears_only_on_success_and_keeps_run_state(tmp_path):
+    output = Output(tmp_path / "out")
+    with pytest.raises(KeyboardInterrupt), output.writing() as folder:
+        (folder / "half").write_text("")
+        (output.work / "state").write_text("kept")
+        raise KeyboardInterrupt
+    assert not output.path.exists()
+    with Output(tmp_path / "out").writing() as folder:
+        assert (output.work / "state").read_text() == "kept"
+        (folder / "whole").write_text("")
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "whole"]
+
+
+def test_overwrite_keeps_the_old_folder_until_the_new_one_is_whole(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/old").write_text("")
+    with pytest.raises(ZeroDivisionError), Output(tmp_path / "out", overwrite=True).writing():
+        raise ZeroDivisionError
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "old"]
+    with Output(tmp_path / "out", overwrite=True).writing() as folder:
+        (folder / "new").write_text("")
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "new"]
+
+
+def test_an_output_has_one_writer(tmp_path):
+    with Output(tmp_path / "out").writing() as folder:
+        (folder / "first").write_text("")
+        with pytest.raises(InputError, match="Another run"), Output(tmp_path / "out").writing():
+            pass
+    assert (tmp_path / "out/first").exists()
+
+
+def test_an_output_spares_inputs_and_strangers(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="an input"):
+        Output(tmp_path / "out", [tmp_path / "out/model"], overwrite=True)
+    (tmp_path / "out.partial").mkdir()
+    (tmp_path / "out.partial/notes").write_text("")
+    with pytest.raises(InputError, match="in the way"):
+        Output(tmp_path / "out")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="working directory"):
+        Output(".", overwrite=True)

@@ -1,0 +1,176 @@
+"""Readers, images, generated data and splits."""
+
+import io
+import json
+
+import datasets
+import numpy as np
+import pytest
+from PIL import Image
+
+from conversion.errors import InputError
+from frism_jax.data import arithmetic, scenes
+from frism_jax.data.example import Example
+from frism_jax.data.images import Picture
+from frism_jax.data.readers import read_examples
+from frism_jax.evaluate.splits import split_by_image
+from frism_jax.jobs.merge.examples import gather_examples
+from frism_jax.recipes import MergeRecipe
+from tests.tiny import noise_image
+
+ROWS = [
+    {"image": "pictures/0.png", "question": "Où est-il ?"},
+    {"image": ["pictures/0.png", "pictures/1.png"], "question": "007"},
+    {"question": "None"},
+]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+EXPECTED = [("Où est-il ?", [0]), ("007", [0, 1]), ("None", [])]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "pictures").mkdir()
+    for index in range(8):
+        noise_image(index).save(tmp_path / f"pictures/{index}.png")
+    return tmp_path
+
+
+def seen(examples):
+    known = [noise_image(index).tobytes() for index in range(8)]
+    return [(e.question, [known.index(image.open().tobytes()) for image in e.images]) for e in examples]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join(LINES),
+        "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n",
+        json.dumps(ROWS, indent=2),
+        "\n".join(LINES).replace('"image"', '"Image"').replace('"question"', '"PROMPT"'),
+        "\n".join(LINES).replace("/", "\\\\"),
+    ],
+    ids=["plain", "Windows", "list", "other names", "backslashes"],
+)
+def test_json_as_people_save_it(folder, text):
+    (folder / "data.json").write_bytes(text.encode())
+    assert seen(read_examples(str(folder / "data.json"), 10)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (LINES[0] + "\n\n{oops", "line 3: not valid JSON"),
+        (LINES[0] + '\n{"image": "pictures/1.png", "query_text": "Hi"}', 'line 2: no "question".*query_text'),
+        ('{"image": 3, "question": "Hi"}', "must be a path"),
+        ('{"image": "http://localhost/a.png", "question": "Hi"}', "not fetched"),
+        ("\n", "no examples"),
+    ],
+)
+def test_a_bad_row_is_named(folder, text, message):
+    (folder / "data.jsonl").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        read_examples(str(folder / "data.jsonl"), 10)
+
+
+def test_a_folder_gives_each_image_a_short_and_a_long_question(folder):
+    (folder / "pictures/._0.png").write_text("left by macOS")
+    (folder / "notes.txt").write_text("")
+    found = seen(read_examples(str(folder), 100))
+    assert [images for _, images in found] == [[index] for index in range(8) for _ in range(2)]
+    assert [question in scenes.DESCRIBE for question, _ in found] == [False, True] * 8
+
+
+@pytest.fixture
+def dataset(folder):
+    """A data set in the Hub's layout."""
+    images = [{"bytes": (folder / f"pictures/{index}.png").read_bytes(), "path": f"{index}.png"} for index in range(3)]
+    table = datasets.Dataset.from_dict({"image": images, "question": ["a", "b", "c"]})
+    (folder / "set/data").mkdir(parents=True)
+    for split, rows in (("train", [0, 1]), ("test", [2])):
+        table.select(rows).cast_column("image", datasets.Image()).to_parquet(folder / f"set/data/{split}-00000.parquet")
+    return folder / "set"
+
+
+def test_a_data_set_on_disk(dataset):
+    assert seen(read_examples(str(dataset), 10)) == [("a", [0]), ("b", [1])]
+    assert seen(read_examples(str(dataset), 10, split="test")) == [("c", [2])]
+    assert seen(read_examples(str(dataset / "data/train-00000.parquet"), 1)) == [("a", [0])]
+    with pytest.raises(InputError, match="one of: train, test"):
+        read_examples(str(dataset), 10, split="dev")
+
+
+def test_a_hub_data_set_is_streamed(dataset, monkeypatch):
+    real, calls = datasets.load_dataset, []
+
+    def from_disk(path, **options):
+        calls.append((path, options))
+        return real(str(dataset), streaming=True)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_disk)
+    assert seen(read_examples("owner/set@v1", 1, config="small")) == [("a", [0])]
+    assert calls == [("owner/set", {"revision": "v1", "name": "small", "streaming": True})]
+
+
+def _reopened(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return np.asarray(Picture(buffer.getvalue()).open())
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "colour"),
+    [
+        (Image.new("L", (2, 2), 90), "PNG", (90, 90, 90)),
+        (Image.new("RGB", (2, 2), (255, 0, 0)).convert("P"), "GIF", (255, 0, 0)),
+        (Image.new("RGBA", (2, 2), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "TIFF", (0, 255, 255)),
+        (Image.fromarray(np.full((2, 2), 0x8000, np.uint16)), "PNG", (128, 128, 128)),
+    ],
+    ids=["grey", "palette", "transparent", "CMYK", "16-bit"],
+)
+def test_colours_are_those_that_a_person_sees(image, kind, colour):
+    assert tuple(_reopened(image, kind)[0, 0]) == colour
+
+
+def test_exif_rotation():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    np.testing.assert_array_equal(_reopened(noise_image(0), exif=exif), np.rot90(noise_image(0), -1))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_image_is_in_two_splits(seed):
+    rng = np.random.default_rng(seed)
+    examples = [
+        Example(str(n), tuple(Picture(bytes([i])) for i in rng.integers(0, 40, 1 + (n % 5 == 0)))) for n in range(50)
+    ]
+    splits = split_by_image(examples, 0.2, validate=True, seed=seed)
+    images = [{image.content for example in split for image in example.images} for split in splits]
+    assert all(images) and sum(map(len, images)) == len(set.union(*images))
+    assert sorted(example.question for split in splits for example in split) == sorted(map(str, range(50)))
+
+
+def test_short_questions_are_joined_by_requests_to_describe(folder):
+    rows = [json.dumps({"image": f"pictures/{index}.png", "question": "Colour?"}) for index in range(8)]
+    (folder / "data.jsonl").write_text("\n".join(rows))
+    examples = gather_examples(MergeRecipe(data=str(folder / "data.jsonl")), trains=True).all()
+    assert sum(example.question in scenes.DESCRIBE for example in examples) == 2 == len(examples) - 8
+
+
+def test_the_demos_items_serve_one_use_each():
+    pools = [set(arithmetic.problems(use, 2000)) for use in ("teaching", "prompts", "validation", "test")]
+    assert len(set.union(*pools)) == 8000
+    assert arithmetic.Problem(47, 38, 21).working == "47 + 38 = 85. 85 - 21 = 64. The answer is 64."
+    assert not any(character.isdigit() for character in arithmetic.Problem(47, 38, 21).as_image().question)
+    assert (
+        len({scenes.scene(name, n)[0].group for name in ("calibration/0", "validation", "test") for n in range(6)})
+        == 18
+    )
+
+
+def test_a_scenes_answers_are_in_its_pixels():
+    from scipy import ndimage
+
+    for index in range(1, 30, 3):
+        count, colour, _ = scenes.scene("test", index)
+        painted = (np.asarray(count.images[0].open()) == scenes.COLOURS[colour.answer]).all(-1)
+        assert str(ndimage.label(painted, np.ones((3, 3)))[1]) == count.answer

@@ -1,0 +1,79 @@
+"""Statistics, scorers and the free-running check."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from frism_jax import stats
+from frism_jax.evaluate.free_running import Behaviour, behaviour, regressions
+from frism_jax.evaluate.scorers import number_is_right, word_is_right
+
+
+def test_without_clusters_a_ratio_has_the_t_interval():
+    values = np.random.default_rng(0).uniform(1, 2, 15)
+    expected = (values.mean(), *scipy.stats.ttest_1samp(values, 0).confidence_interval())
+    assert dataclasses.astuple(stats.ratio(values, np.ones(15), range(15))) == pytest.approx(expected)
+    assert stats.ratio([1, 2], [1, 1], "aa") == stats.Estimate(1.5, None, None)
+
+
+def test_the_clustered_interval_covers_at_its_rate():
+    rng, covered = np.random.default_rng(0), 0
+    groups = np.repeat(range(40), 3)
+    for _ in range(600):
+        counts = rng.integers(1, 30, 120)
+        estimate = stats.ratio(counts * rng.uniform(0, 2, 40)[groups], counts, groups)
+        covered += estimate.low <= 1 <= estimate.high
+    assert 0.92 < covered / 600 < 0.98
+
+
+def test_proportions():
+    assert stats.proportion([False] * 100, range(100)).high == pytest.approx(1.96**2 / (100 + 1.96**2), rel=1e-3)
+    right = [True] * 50 + [False] * 50
+    assert stats.proportion(right, np.repeat(range(10), 10)).low < stats.proportion(right, range(100)).low - 0.1
+
+
+def test_the_paired_test():
+    first, second = [True] * 5 + [False, True, False], [False] * 5 + [True, True, False]
+    assert stats.paired(first, second) == stats.Paired(5, 1, pytest.approx(2 * 7 / 64))
+    assert stats.paired(first, first).p_value == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [
+        (" 64.", True),
+        ("85 - 21 = 64", True),
+        ("The answer is 64. 12 + 1 = 13", True),
+        ("The answer is 13. 64", False),
+        ("64 + 1 = 65", False),
+        ("-64", False),
+        ("1.64", False),
+        ("64.5", False),
+        ("", False),
+    ],
+)
+def test_numbers(reply, right):
+    assert number_is_right(reply, "64") == right
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "right"),
+    [
+        ("The circle is Red.", "red", True),
+        ("Blue, or red.", "red", False),
+        ("There are three circles.", "3", True),
+        ("Triangles.", "triangle", True),
+        ("Nothing.", "no", False),
+    ],
+)
+def test_words(reply, answer, right):
+    assert word_is_right(reply, answer) == right
+
+
+def test_a_model_that_loops_is_caught():
+    sound, looping = behaviour([[1, 2, 3, 4, 5, 0]], {0}), behaviour([[1, 2] * 4, [7, 0]], {0})
+    assert looping == Behaviour(stop_rate=0.5, repetition=pytest.approx(0.3), mean_length=5)
+    assert len(regressions(sound, looping)) == 2
+    assert not regressions(looping, sound)

@@ -1,0 +1,69 @@
+"""The real SmolVLM-256M and SmolLM2-135M against transformers, in float32."""
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image
+
+import frism_jax
+from tests import oracle
+
+pytestmark = pytest.mark.real
+
+VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DONOR, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
+CAT, COFFEE = Image.fromarray(skimage.data.chelsea()), Image.fromarray(skimage.data.coffee())
+ONE_TILE = {"split_images": False}, {"do_image_splitting": False}
+CASES = {
+    "text": ([("Name three planets.", [])], {}, {}),
+    "split photograph": ([("Describe this image.", [CAT])], {}, {}),
+    "two images": ([("What does each image show?", [CAT, COFFEE])], *ONE_TILE),
+    "padded batch": (
+        [("What animal is this?", [CAT]), ("Say hello.", []), ("Compare them.", [COFFEE, CAT])],
+        *ONE_TILE,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def ours():
+    return frism_jax.load(VLM)
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    return oracle.load_vlm(VLM)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_and_greedy_tokens(ours, theirs, case):
+    cases, options, their_options = CASES[case]
+    inputs = oracle.process(ours.processor, cases, **their_options)
+    error = oracle.logit_error(ours, theirs, inputs)
+    print(f"{case}: largest logit difference {error:.1e}")
+    assert error < 1e-3
+    assert oracle.our_tokens(ours, cases, 20, **options) == oracle.their_tokens(theirs, inputs, 20)
+
+
+def test_open_gates_give_task_arithmetic_and_closed_gates_the_vlm(ours):
+    donor, base = frism_jax.load(DONOR), frism_jax.load(BASE)
+    deltas = oracle.deltas(donor.checkpoint.source.folder, base.checkpoint.source.folder)
+    basis = frism_jax.decompose(frism_jax.delta(donor.params, base.params))
+    opened, closed = (frism_jax.inject(ours.params, basis, gates)["decoder"]["layers"] for gates in (1.0, 0.0))
+    assert len(deltas) == 210
+    for name, delta in deltas.items():
+        *_, layer, _, module, _ = name.split(".")
+        weight = ours.checkpoint.read(name).astype(np.float32)
+        np.testing.assert_allclose(opened[module]["kernel"][int(layer)].T, weight + delta.numpy(), atol=1e-5)
+        np.testing.assert_array_equal(closed[module]["kernel"][int(layer)].T, weight)
+
+
+def test_transformers_loads_a_merge_and_answers_as_generate_does(ours, tmp_path):
+    out = tmp_path / "out"
+    frism_jax.merge("smolvlm-256m", out=out, kl_budget=None, scale=0.3, examples=6, steps=2, max_new_tokens=8)
+    changed = oracle.changed_tensors(out, ours.checkpoint.source.folder)
+    assert len(changed) == 210 and all(map(oracle.is_merged, changed))
+    question = "Describe this image."
+    inputs = oracle.process(frism_jax.load(out).processor, [(question, [CAT])], do_image_splitting=False)
+    answer = frism_jax.generate(out, question, CAT, max_new_tokens=20, split_images=False)
+    assert [answer["token_ids"]] == oracle.their_tokens(oracle.load_vlm(out), inputs, 20)
