@@ -1,7 +1,8 @@
 """Maps PyTorch names and layouts to a Flax tree and back. Every slot is filled exactly once."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -94,25 +95,16 @@ class NameTable:
             leaves[rule.path] = jax.block_until_ready(jax.device_put(leaf, placements[rule.path]))
         return traverse_util.unflatten_dict(leaves, sep="/")
 
-    def from_tree(self, tree: Tree, like: Tensors) -> Tensors:
-        """The tree under the names, layouts and dtypes of the checkpoint `like`."""
+    def from_tree(self, tree: Tree) -> dict[str, Callable[[], np.ndarray]]:
+        """For each PyTorch name, a function that fetches that tensor from the tree, in float32."""
         leaves = traverse_util.flatten_dict(tree, sep="/")
         found = {path: np.shape(leaf) for path, leaf in leaves.items()}
         wanted = {path: leaf.shape for path, leaf in self._shapes.items()}
         if differing := sorted(path for path in found | wanted if found.get(path) != wanted.get(path)):
             raise InputError(f"The parameters differ from the model's in name or shape: {some(differing)}.")
-        return _TreeTensors(leaves, self._slots, like)
 
+        def fetch(rule: Rule, layer: int | None) -> np.ndarray:
+            leaf = leaves[rule.path]
+            return rule.to_torch(np.asarray(leaf if layer is None else leaf[layer], np.float32))
 
-class _TreeTensors:
-    def __init__(self, leaves: Mapping[str, Any], slots: Mapping[str, tuple[Rule, int | None]], like: Tensors) -> None:
-        self._leaves, self._slots, self._like = leaves, slots, like
-        self.specs = like.specs
-
-    def read(self, name: str) -> np.ndarray:
-        if name not in self._slots:
-            return self._like.read(name)
-        rule, layer = self._slots[name]
-        leaf = self._leaves[rule.path]
-        value = np.asarray(leaf if layer is None else leaf[layer])
-        return rule.to_torch(round_to(name, value, self.specs[name].dtype))
+        return {name: functools.partial(fetch, *slot) for name, slot in self._slots.items()}

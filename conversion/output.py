@@ -49,7 +49,10 @@ class Output:
         if self.path.is_file():
             raise InputError(f"{self.path} exists and is a file. Choose another --out.")
         if self.path.exists() and not self._overwrite and not _is_empty(self.path):
-            raise InputError(f"{self.path} exists already. Choose another --out, or pass --overwrite.")
+            whose = "" if (self.path / RECORD_FILE).exists() else ", and frism did not write it"
+            raise InputError(
+                f"{self.path} exists already{whose}. Choose another --out; --overwrite deletes everything in it."
+            )
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
@@ -68,7 +71,7 @@ class Output:
             yield self.partial
             self._publish()
         except BaseException:
-            if self.work.exists() and all(path.name == "lock" for path in self.work.iterdir()):
+            if self.work.exists() and all(path.is_dir() or path.name == "lock" for path in self.work.rglob("*")):
                 shutil.rmtree(self.partial)
             raise
         finally:

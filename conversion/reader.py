@@ -114,9 +114,9 @@ class Checkpoint:
 
 
 def _open_files(source: Source) -> dict[str, TensorFile]:
-    """The file of each tensor. Where there is an index it rules, and other files are ignored."""
+    """The file of each tensor. As in transformers, model.safetensors rules, then the index; strays are ignored."""
     index = source.folder / INDEX_FILE
-    if not index.exists():
+    if (source.folder / SINGLE_FILE).exists() or not index.exists():
         source.fetch([SINGLE_FILE])
         if not (source.folder / SINGLE_FILE).exists():
             raise InputError(

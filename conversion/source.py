@@ -86,6 +86,8 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
 
     try:
         return Path(str(snapshot_download(repo, revision=revision, allow_patterns=patterns)))
+    except errors.IncompleteSnapshotError as error:
+        return Path(error.snapshot_path)  # Offline. Whoever needs a file that is absent will name it.
     except errors.GatedRepoError as error:
         raise InputError(f"{repo} is gated. Accept its terms on the Hub, then run 'hf auth login'.") from error
     except errors.RevisionNotFoundError as error:

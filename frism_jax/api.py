@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from conversion.output import Output, write_record
 from conversion.reader import Checkpoint
 from conversion.source import locate
-from frism_jax.merging.export import write_model
+from frism_jax.merging.export import export_model
 from frism_jax.models.loading import identify, load_model
 from frism_jax.models.model import Model
 
@@ -23,17 +23,14 @@ def load(model: str | os.PathLike[str], *, mesh: Mesh | None = None) -> Model:
     return load_model(Checkpoint(source), mesh)
 
 
-def save(model: Model, out: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-    """Writes a Hugging Face folder with the names, dtypes and side files that the model was loaded with."""
-    source = model.checkpoint.source
-    tensors = model.table.from_tree(model.params, model.checkpoint)
+def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = None, overwrite: bool = False) -> Path:
+    """Writes a Hugging Face folder with the names and side files that the model was loaded with.
+
+    Each tensor is rounded to the dtype that it had, or to `out_dtype`.
+    """
+    source, export = model.checkpoint.source, export_model(model, out_dtype)
     output = Output(out, [source.folder], overwrite)
     with output.writing() as folder:
-        write_model(
-            folder,
-            tensors,
-            source,
-            "These weights were saved with frism-jax and may differ from the original's.",
-        )
+        export.write(folder, "These weights were saved with frism-jax and may differ from the original's.")
         write_record(folder, "save", inputs={"model": source.pinned})
     return output.path

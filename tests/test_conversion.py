@@ -6,6 +6,7 @@ import types
 
 import httpx2
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 import torch
@@ -53,6 +54,32 @@ def test_save_refuses_a_tree_that_is_not_the_models(models, tmp_path):
     with pytest.raises(InputError, match="stray"):
         frism_jax.save(model.replace(params=model.params | {"stray": np.zeros(1)}), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_save_warns_when_rounding_erases_the_change_and_float32_keeps_it(models, tmp_path, caplog):
+    model = frism_jax.load(models.base)
+    nudged = jax.tree.map(lambda leaf: leaf * 1.0001, model)
+    name = "model.norm.weight"
+    kept = tensors_of(frism_jax.save(nudged, tmp_path / "wide", out_dtype="float32"))[name]
+    torch.testing.assert_close(kept, tensors_of(models.base)[name].float() * 1.0001)
+    assert "rounding" not in caplog.text
+    frism_jax.save(nudged, tmp_path / "narrow")
+    assert "Only 0% of the change outlives rounding" in caplog.text
+
+
+def test_a_single_file_rules_over_a_stale_index_as_in_transformers(models, tmp_path):
+    folder = shutil.copytree(models.vlm, tmp_path / "vlm")
+    save_file({name: 2 * value for name, value in tensors_of(folder).items()}, folder / "model.safetensors")
+    expected = oracle.load_vlm(folder).lm_head.weight.detach().T
+    np.testing.assert_array_equal(frism_jax.load(folder).params["decoder"]["head"]["kernel"], expected)
+
+
+def test_an_incomplete_hub_cache_serves_offline(models, monkeypatch):
+    def offline(*args, **kwargs):
+        raise errors.IncompleteSnapshotError("README.md is missing", str(models.base))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    assert frism_jax.load("owner/model").config.decoder.depth == 3
 
 
 def test_shards_with_transposed_odd_and_scalar_tensors(tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import datasets
 import numpy as np
@@ -80,6 +81,13 @@ def test_a_folder_gives_each_image_a_short_and_a_long_question(folder):
     assert [question in scenes.DESCRIBE for question, _ in found] == [False, True] * 8
 
 
+def test_a_folders_metadata_is_read_and_a_stray_table_is_not(folder):
+    (folder / "stray.parquet").write_text("")
+    assert len(read_examples(str(folder), 100)) == 16
+    (folder / "metadata.jsonl").write_text('{"file_name": "pictures/3.png", "question": "Mine"}')
+    assert seen(read_examples(str(folder), 100)) == [("Mine", [3])]
+
+
 @pytest.fixture
 def dataset(folder):
     """A data set in the Hub's layout."""
@@ -94,7 +102,8 @@ def dataset(folder):
 def test_a_data_set_on_disk(dataset):
     assert seen(read_examples(str(dataset), 10)) == [("a", [0]), ("b", [1])]
     assert seen(read_examples(str(dataset), 10, split="test")) == [("c", [2])]
-    assert seen(read_examples(str(dataset / "data/train-00000.parquet"), 1)) == [("a", [0])]
+    table = shutil.copy(dataset / "data/train-00000.parquet", dataset.parent / "copy[1].parquet")
+    assert seen(read_examples(str(table), 1)) == [("a", [0])]
     with pytest.raises(InputError, match="one of: train, test"):
         read_examples(str(dataset), 10, split="dev")
 
@@ -109,6 +118,22 @@ def test_a_hub_data_set_is_streamed(dataset, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", from_disk)
     assert seen(read_examples("owner/set@v1", 1, config="small")) == [("a", [0])]
     assert calls == [("owner/set", {"revision": "v1", "name": "small", "streaming": True})]
+
+
+def test_a_hub_data_set_may_name_its_own_files_only(monkeypatch):
+    image = Picture.of(noise_image(4)).content
+    monkeypatch.setattr(datasets.utils.file_utils, "xopen", lambda address, mode: io.BytesIO(image))
+
+    def read(address):
+        table = datasets.Dataset.from_dict({"image": [{"bytes": None, "path": address}], "question": ["a"]})
+        splits = {"validation": table.cast_column("image", datasets.Image()).to_iterable_dataset()}
+        monkeypatch.setattr(datasets, "load_dataset", lambda **options: splits)
+        return seen(read_examples("owner/set", 1))
+
+    assert read("hf://datasets/owner/set/a.png") == read("zip://a.png::hf://datasets/owner/set/b.zip") == [("a", [4])]
+    for address in ("private.png", "zip://a.png::private.zip"):
+        with pytest.raises(InputError, match="not fetched"):
+            read(address)
 
 
 def _reopened(image, kind="PNG", **options):

@@ -9,6 +9,8 @@ import scipy.stats
 from frism_jax import stats
 from frism_jax.evaluate.free_running import Behaviour, behaviour, regressions
 from frism_jax.evaluate.scorers import number_is_right, word_is_right
+from frism_jax.jobs.demo import _compare
+from frism_jax.jobs.demo.scoring import Scores
 
 
 def test_without_clusters_a_ratio_has_the_t_interval():
@@ -77,3 +79,30 @@ def test_a_model_that_loops_is_caught():
     assert looping == Behaviour(stop_rate=0.5, repetition=pytest.approx(0.3), mean_length=5)
     assert len(regressions(sound, looping)) == 2
     assert not regressions(looping, sound)
+
+
+def _demo_row(right, perception, kl):
+    accuracy = {"image_arithmetic": right / 100, "perception": perception}
+    estimates = {name: stats.Estimate(value, None, None) for name, value in accuracy.items()}
+    return Scores({}, {"image_arithmetic": [n < right for n in range(100)]}, estimates, stats.Estimate(kl, None, None))
+
+
+def test_the_demo_compares_with_the_least_drifting_scale_that_is_not_worse():
+    scores = {
+        "The VLM": _demo_row(2, 0.9, 0),
+        "weak": _demo_row(10, 0.9, 0.05),
+        "close": _demo_row(37, 0.8, 0.2),
+        "strong": _demo_row(50, 0.6, 0.5),
+        "FRISM as published": _demo_row(20, 0.7, 0.1),
+        "FRISM with the donor objective": _demo_row(40, 0.88, 0.02),
+    }
+    assert _compare(scores) == {
+        "best": "FRISM with the donor objective",
+        "against_vlm": {"won": 38, "lost": 0, "p_value": pytest.approx(2**-37)},
+        "perception_change": pytest.approx(-0.02),
+        "rival": "close",
+        "rival_matches": True,
+        "kl_ratio": pytest.approx(0.1),
+    }
+    del scores["close"], scores["strong"]
+    assert (_compare(scores)["rival"], _compare(scores)["rival_matches"]) == ("weak", False)

@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import frism_jax
+from conversion.reader import TensorFile
+from frism_jax.data.scenes import calibration_scenes
 from frism_jax.jobs.merge.examples import gather_examples
 from frism_jax.recipes import MergeRecipe, make_recipe
 from tests import oracle, tiny
@@ -96,13 +98,39 @@ def test_saved_gates_and_the_saved_recipe_give_the_same_weights(merged, tmp_path
     assert not oracle.changed_tensors(tmp_path / "recipe", merged[0])
 
 
+@pytest.mark.parametrize("changes", [{}, {"seed": 5}, {"kl_budget": 0.02}])
+def test_saved_gates_are_never_measured_on_images_that_they_were_trained_on(merged, keys, tmp_path, changes):
+    trained = {e.group for e in gather_examples(make_recipe(MergeRecipe, keys), trains=True).splits.train}
+    rows = []
+    for index, example in enumerate(calibration_scenes(keys["examples"], seed=0)):
+        (tmp_path / f"{index}.png").write_bytes(example.images[0].content)
+        rows.append({"image": f"{index}.png", "question": "seen" if example.group in trained else "fresh"})
+    (tmp_path / "data.json").write_text(json.dumps(rows))
+    frism_jax.merge(out=tmp_path / "out", gates=merged[0], data=tmp_path / "data.json", describe=0, **changes)
+    page = (tmp_path / "out/report.html").read_text()
+    assert "<td>fresh</td>" in page and "<td>seen</td>" not in page
+    assert set(record_of(tmp_path / "out")["inputs"]["trained_on"]) == trained
+
+
+def test_a_truncated_delta_is_not_called_whole(keys, tmp_path):
+    result = frism_jax.merge(out=tmp_path / "out", **keys, kl_budget=100, rank=2)
+    assert result["whole_delta_fits"] is False
+    assert any("higher rank" in warning for warning in result["warnings"])
+
+
+def test_a_run_that_fails_before_saving_any_state_leaves_nothing(keys, tmp_path):
+    with pytest.raises(frism_jax.InputError, match="not finite"):
+        frism_jax.merge(out=tmp_path / "out", **keys, loss=lambda terms: terms.kl / 0)
+    assert not list(tmp_path.iterdir())
+
+
 def test_gates_are_refused_for_another_donor_or_basis(merged, models, tmp_path):
     with pytest.raises(frism_jax.InputError, match="another donor"):
         frism_jax.merge(out=tmp_path / "out", gates=merged[0], donor=models.base, base=models.donor)
     copy = shutil.copytree(merged[0], tmp_path / "copy")
     stored = load_file(merged[0] / "frism/gates.safetensors")
     stored["layers.0.q_proj.vectors"] = torch.eye(32)
-    metadata = frism_jax.merging.gates.TensorFile(copy / "frism/gates.safetensors").metadata
+    metadata = TensorFile(copy / "frism/gates.safetensors").metadata
     for changes, message in [({}, "changed after training"), ({"format_version": "2"}, "Upgrade")]:
         save_file(stored, copy / "frism/gates.safetensors", metadata | changes)
         with pytest.raises(frism_jax.InputError, match=message):

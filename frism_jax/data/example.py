@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from frism_jax.cache import digest
 from frism_jax.data.images import Picture
 
 
@@ -14,6 +15,11 @@ class Example:
     """Where it came from, for messages: a file and a line."""
 
     @property
+    def keys(self) -> list[str]:
+        """What a split must keep to one side: digests of the images or, with none, of the question."""
+        return [image.key for image in self.images] or [digest(self.question)]
+
+    @property
     def group(self) -> str:
         """Examples of one group share their images, and so are not independent."""
-        return "+".join(image.key for image in self.images) or self.question
+        return "+".join(self.keys)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import os
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +32,8 @@ class Picture:
         return digest(self._bytes())
 
     def check_exists(self) -> None:
-        if isinstance(self.content, Path) and not self.content.is_file():
-            raise self._error("does not exist. Correct the path")
+        if isinstance(self.content, Path) and not os.path.isfile(self.content):
+            raise self._error("does not exist. Give the path of a local file")
 
     def open(self) -> Image.Image:
         data = self._bytes()
@@ -54,7 +55,7 @@ class Picture:
             raise self._error(f"cannot be read ({error.strerror}). Check its permissions") from error
 
     def _error(self, fault: str) -> InputError:
-        image = f"image {self.content}" if isinstance(self.content, Path) else "image"
+        image = f"image {str(self.content)[:300]}" if isinstance(self.content, Path) else "image"
         return InputError(f"{self.origin}: the {image} {fault}." if self.origin else f"The {image} {fault}.")
 
 
@@ -62,7 +63,9 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     """Applies the EXIF rotation, scales 16-bit values to 8, and puts transparency on white."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        values = np.asarray(image).clip(0, 65535)
+        is_8_bit = image.mode == "I" and values.max() < 256  # 32-bit integers have no natural range.
+        image = Image.fromarray((values if is_8_bit else values >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -1,6 +1,8 @@
 """Reads examples from JSON Lines, a folder of images, or a data set that `datasets` loads."""
 
+import glob
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,6 +18,7 @@ from frism_jax.data.images import Picture
 from frism_jax.data.scenes import DESCRIBE
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
+_FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt")
 _IMAGE_FIELDS = ("image", "images", "image_path", "file_name")
 _QUESTION_FIELDS = ("question", "prompt", "query")
 _FOLDER_QUESTIONS = (
@@ -34,21 +37,20 @@ Row = tuple[str, Any]
 def read_examples(data: str, limit: int, config: str | None = None, split: str | None = None) -> list[Example]:
     """All examples of a file or folder, or the first `limit` of a streamed data set."""
     path = Path(data).expanduser()
-    if path.is_dir() and not any(path.rglob("*.parquet")):
-        examples = _read_folder(path)
-    elif path.is_dir() or (path.is_file() and path.suffix.lower() == ".parquet"):
-        arguments = {"path": str(path)} if path.is_dir() else {"path": "parquet", "data_files": str(path)}
-        folder = path if path.is_dir() else path.parent
-        examples = [_example(*row, folder) for row in _dataset_rows(data, arguments, limit, config, split)]
+    if (path / "metadata.jsonl").is_file():
+        path /= "metadata.jsonl"
+    if path.is_dir() and not (path / "metadata.parquet").exists() and (images := _image_files(path)):
+        examples = _general_questions(images)
+    elif path.is_dir() and any(path.rglob("*.parquet")):
+        examples = [_example(*row, path) for row in _dataset_rows(data, {"path": str(path)}, limit, config, split)]
+    elif path.is_dir():
+        examples = []
+    elif path.is_file() and path.suffix.lower() == ".parquet":
+        table = {"path": "parquet", "data_files": glob.escape(str(path))}
+        examples = [_example(*row, path.parent) for row in _dataset_rows(data, table, limit, config, split)]
     elif path.is_file():
         examples = [_example(*row, path.parent) for row in _json_rows(path)]
-    elif (hub_id := split_hub_id(data)) and path.suffix.lower() not in (
-        ".json",
-        ".jsonl",
-        ".parquet",
-        ".csv",
-        ".txt",
-    ):
+    elif (hub_id := split_hub_id(data)) and path.suffix.lower() not in _FILE_SUFFIXES:
         hub = {"path": hub_id[0], "revision": hub_id[1]}
         examples = [_example(*row, None) for row in _dataset_rows(data, hub, limit, config, split)]
     else:
@@ -58,15 +60,18 @@ def read_examples(data: str, limit: int, config: str | None = None, split: str |
     return examples
 
 
-def _read_folder(folder: Path) -> list[Example]:
-    """Each image gets one general question, and one request to describe it."""
-    paths = [
+def _image_files(folder: Path) -> list[Path]:
+    return [
         path
         for path in sorted(folder.rglob("*"))
         if path.suffix.lower() in IMAGE_SUFFIXES
         and not path.is_dir()
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
+
+
+def _general_questions(paths: list[Path]) -> list[Example]:
+    """Each image gets one general question, and one request to describe it."""
     examples = []
     for index, path in enumerate(paths):
         images = (Picture(path),)
@@ -141,8 +146,8 @@ def _picture(origin: str, value: Any, folder: Path | None) -> Picture:
         return Picture(_hub_bytes(origin, value), origin)
     if folder is None or "://" in value:
         raise InputError(f"{origin}: the image {value[:200]} is not fetched. Download it and name it in JSON Lines.")
-    path = folder / Path(value).expanduser()
-    picture = Picture(path if path.exists() else folder / value.replace("\\", "/"), origin)
+    path = folder / os.path.expanduser(value)
+    picture = Picture(path if os.path.exists(path) else folder / value.replace("\\", "/"), origin)
     picture.check_exists()
     return picture
 

@@ -1,7 +1,7 @@
 """Splits examples so that no image is on both sides."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from conversion.errors import InputError
@@ -25,7 +25,7 @@ def image_groups(examples: Sequence[Example]) -> list[list[Example]]:
             key = parent[key]
         return key
 
-    keys = [[image.key for image in example.images] or [example.question] for example in examples]
+    keys = [example.keys for example in examples]
     for first, *others in keys:
         for other in others:
             parent[root(other)] = root(first)
@@ -35,17 +35,27 @@ def image_groups(examples: Sequence[Example]) -> list[list[Example]]:
     return list(groups.values())
 
 
-def split_by_image(examples: Sequence[Example], share: float, validate: bool, seed: int) -> Splits:
-    """Gives `share` of the images to the test split and, with `validate`, as many to validation."""
-    needed = 3 if validate else 2
-    if len(examples) < needed:
-        raise InputError(f"Calibration needs at least {needed} examples, and has {len(examples)}. Add more.")
+def split_by_image(
+    examples: Sequence[Example], share: float, validate: bool, seed: int, trained: Set[str] = frozenset()
+) -> Splits:
+    """Gives `share` of the images to the test split and, with `validate`, as many to validation.
+
+    What has a key in `trained` was trained on before, and is never held out.
+    """
+    held = 2 if validate else 1
+    if len(examples) <= held:
+        raise InputError(f"Calibration needs at least {held + 1} examples, and has {len(examples)}. Add more.")
     groups = image_groups(examples)
-    if len(groups) < needed:
+    if len(groups) <= held:
         progress.warn("There are too few images to hold any out, so the held-out KL is on seen images. Add more.")
-        groups = [[example] for example in examples]
+        groups, trained = [[example] for example in examples], frozenset()
     random.Random(seed).shuffle(groups)
-    size = min(max(1, round(share * len(groups))), (len(groups) - 1) // (needed - 1))
-    end = size * (needed - 1)
-    parts = (groups[end:], groups[size:end], groups[:size])
+    fresh: list[list[Example]] = []
+    seen: list[list[Example]] = []
+    for group in groups:
+        (fresh if all(trained.isdisjoint(example.keys) for example in group) else seen).append(group)
+    if len(fresh) < held:
+        raise InputError("The gates were trained on nearly all of these images. Give other --data to measure on.")
+    size = min(max(1, round(share * len(groups))), (len(groups) - 1) // held, len(fresh) // held)
+    parts = (fresh[size * held :] + seen, fresh[size : size * held], fresh[:size])
     return Splits(*([example for group in part for example in group] for part in parts))

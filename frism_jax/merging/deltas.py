@@ -1,5 +1,7 @@
 """Deltas between parameter trees."""
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
 
 from conversion.errors import InputError
@@ -22,6 +24,8 @@ def delta(donor: Tree, base: Tree) -> Tree:
 
     The result is a subtree of a model's parameters, with leaves of shape [layers, inputs, outputs].
     """
+    if not isinstance(donor, Mapping) or not isinstance(base, Mapping):
+        raise InputError("delta takes parameter trees. Pass donor.params and base.params.")
     new, old = projections(donor), projections(base)
     for name in PROJECTIONS:
         if new[name].shape != old[name].shape:

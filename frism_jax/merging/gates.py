@@ -43,6 +43,10 @@ class Gates:
         openness = {slot: z + np.float32(amount) * (1 - z) for slot, z in self.openness.items()}
         return dataclasses.replace(self, openness=openness)
 
+    def is_truncated(self) -> bool:
+        """Whether a rank limit dropped any direction."""
+        return any(side > rank for side, rank in (self.vectors(slot).shape for slot in self.values))
+
     def save(self, folder: Path) -> None:
         readers: dict[str, Callable[[], np.ndarray]] = {}
         specs, float32 = {}, np.dtype(np.float32)

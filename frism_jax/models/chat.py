@@ -48,6 +48,8 @@ class Chat:
         """Refuses what the model would misread."""
         if example.images and not self._sees_images:
             raise InputError(f"{self._name} is a language model and reads no images. Leave them out.")
+        if any("\ud800" <= character <= "\udfff" for character in example.question):
+            raise InputError(f"{example.origin}: the text has half an emoji, or a byte that is not UTF-8. Remove it.")
         for marker in self._markers:
             if marker in example.question:
                 raise InputError(

@@ -37,10 +37,10 @@ def merge_summary(result: Mapping[str, Any]) -> list[str]:
     else:
         lines.append("Drift from the VLM was not measured; pass --data (or --data builtin) for that.")
     if result["whole_delta_fits"]:
-        lines.append(f"The whole delta fits the KL budget of {result['kl_budget']:g}, so all of it went in, untrained.")
+        lines.append(f"The whole delta fits the KL budget of {result['kl_budget']:g}, so no direction was held back.")
     elif result["kl_budget"]:
         count = result["examples"]["validation"]
-        lines.append(f"The KL budget of {result['kl_budget']:g} was spent on {count} other examples.")
+        lines.append(f"The merge was fitted to its KL budget of {result['kl_budget']:g} on {count} other examples.")
     return lines
 
 

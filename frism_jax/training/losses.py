@@ -42,14 +42,19 @@ def token_losses(
     def join(x: Array) -> PerToken:
         return x.reshape(chunks, rows, size).swapaxes(0, 1).reshape(rows, -1)[:, :length]
 
+    def log_probabilities(states: Array) -> Array:
+        # Not log_softmax: on a CPU, XLA fuses that with the product into a kernel several times slower.
+        logits = unembed(states).astype(jnp.float32)
+        return logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+
     @jax.checkpoint
     def one_chunk(chunk: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
         states, wanted, teacher_states = chunk
-        log_q = jax.nn.log_softmax(unembed(states).astype(jnp.float32))
+        log_q = log_probabilities(states)
         cross_entropy = -jnp.take_along_axis(log_q, wanted[:, None], axis=-1)[:, 0]
         if teacher_states is None:
             return jnp.zeros_like(cross_entropy), cross_entropy
-        log_p = jax.nn.log_softmax(unembed(teacher_states).astype(jnp.float32))
+        log_p = log_probabilities(teacher_states)
         return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1), cross_entropy
 
     kl, cross_entropy = jax.lax.map(one_chunk, jax.tree.map(split, (student, labels, teacher)))

@@ -21,7 +21,7 @@ from frism_jax.jobs.demo.scoring import IMAGES, MAX_NEW_TOKENS, Exam, Scores
 from frism_jax.jobs.merge import merge
 from frism_jax.jobs.merge.examples import BUILT_IN
 from frism_jax.merging.alignment import Alignment, check_configs
-from frism_jax.merging.export import Merged, whole_delta
+from frism_jax.merging.export import export_merge
 from frism_jax.models.chat import Chat
 from frism_jax.models.loading import load_model
 from frism_jax.models.model import Model
@@ -125,7 +125,7 @@ def _merge(name: str, settings: DemoRecipe, vlm: Checkpoint, donor: Checkpoint, 
 
 
 def _task_arithmetic(vlm: Model, alignment: Alignment, scale: float) -> Model:
-    merged = Merged(alignment, whole_delta, scale)
+    merged = export_merge(alignment, None, scale)
     return vlm.with_tensors(merged, merged.changed)
 
 

@@ -9,7 +9,7 @@ from conversion.reader import Checkpoint
 from frism_jax.cache import Cache
 from frism_jax.data.arithmetic import problems
 from frism_jax.data.batching import Answered, Prompt
-from frism_jax.merging.export import write_model
+from frism_jax.merging.export import export_model
 from frism_jax.models.chat import Chat
 from frism_jax.models.loading import load_model
 from frism_jax.training.finetune import finetune
@@ -48,7 +48,7 @@ def make_donor(base: Checkpoint, steps: int, seed: int, cache: Cache) -> Path:
             state_folder=output.work / "state",
         )
         note = "The donor of the frism-jax demo: fine-tuned on worked two-digit arithmetic."
-        write_model(folder, donor.table.from_tree(donor.params, base), base.source, note)
+        export_model(donor).write(folder, note)
         (folder / "chat_template.jinja").write_text(_TEMPLATE, encoding="utf-8")
         write_record(folder, "demo", inputs={"base": base.source.pinned}, history=history)
     return path

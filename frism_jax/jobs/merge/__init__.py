@@ -13,13 +13,12 @@ from frism_jax.jobs.merge.calibration import Calibration, calibrate
 from frism_jax.jobs.merge.choosing import Choice, choose
 from frism_jax.jobs.merge.inputs import Inputs, open_inputs, resolve_recipe
 from frism_jax.jobs.merge.learning import Customs
-from frism_jax.merging.export import Merged, whole_delta, write_model
+from frism_jax.merging.export import export_merge
 from frism_jax.methods.frism import Gate, Loss
 from frism_jax.recipes import MergeRecipe, to_yaml
 from frism_jax.report.merge import merge_page
 
 RECIPE_FILE = "frism/recipe.yaml"
-_LEAST_SURVIVING = 0.5
 
 
 def merge(
@@ -70,7 +69,8 @@ def merge(
                 result=result,
                 history=choice.history,
             )
-            (folder / RECIPE_FILE).write_text(to_yaml(pinned), encoding="utf-8")
+            custom = "".join(f"# A custom {name} was used, which this file cannot hold.\n" for name in customs.names())
+            (folder / RECIPE_FILE).write_text(custom + to_yaml(pinned), encoding="utf-8")
     return result
 
 
@@ -78,19 +78,15 @@ def _export(
     folder: Path, inputs: Inputs, settings: MergeRecipe, choice: Choice, calibration: Calibration | None
 ) -> dict[str, Any]:
     """Checks the merged weights on the held-out examples, then writes them."""
-    merged = Merged(inputs.alignment, choice.gates or whole_delta, choice.scale, settings.out_dtype)
+    merged = export_merge(inputs.alignment, choice.gates, choice.scale, settings.out_dtype)
     checks = calibration.check(merged, settings.kl_budget) if calibration else {}
-    vlm = inputs.alignment.vlm.checkpoint.source
     note = (
         f"This model is a merge made with frism-jax (method `{settings.method}`, scale {choice.scale:.4g}). "
         f"`{RECIPE_FILE}` names its inputs, and `{REPORT_FILE}` shows what changed."
     )
-    write_model(folder, merged, vlm, note, settings.out_dtype)
+    energy = merged.write(folder, note) / inputs.survey.energy
     if choice.gates:
         choice.gates.save(folder)
-    energy, surviving = merged.shares()
-    if surviving < _LEAST_SURVIVING:
-        progress.warn(f"Only {surviving:.0%} of the update outlives rounding. Raise scale, or set out_dtype=float32.")
     return {
         "method": settings.method,
         "scale": choice.scale,

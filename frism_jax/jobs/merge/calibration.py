@@ -11,7 +11,7 @@ from frism_jax.data.example import Example
 from frism_jax.evaluate import free_running
 from frism_jax.evaluate.drift import measure_drift
 from frism_jax.jobs.merge.inputs import Inputs
-from frism_jax.merging.export import Merged
+from frism_jax.merging.export import Export
 from frism_jax.models.chat import Chat
 from frism_jax.models.generation import generate_all
 from frism_jax.models.loading import load_model
@@ -44,10 +44,10 @@ class Calibration:
     samples: list[Sample] = dataclasses.field(default_factory=list)
     """Held-out answers before and after, once `check` has run."""
 
-    def validation_kl(self, merged: Merged) -> float:
+    def validation_kl(self, merged: Export) -> float:
         return self.validation.drift(self.vlm.with_tensors(merged, merged.changed), "Probing the KL").value
 
-    def check(self, merged: Merged, budget: float | None) -> dict[str, Any]:
+    def check(self, merged: Export, budget: float | None) -> dict[str, Any]:
         """KL and free-running behaviour on the test split, with the weights as rounded for export."""
         model, stop = self.vlm.with_tensors(merged, merged.changed), self.chat.stop_tokens
         kl = self.test.drift(model, "Held-out KL")

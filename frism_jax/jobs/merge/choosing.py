@@ -8,7 +8,7 @@ from frism_jax.cache import Cache
 from frism_jax.jobs.merge.calibration import Calibration
 from frism_jax.jobs.merge.inputs import Inputs, trains
 from frism_jax.jobs.merge.learning import Customs, learn_gates
-from frism_jax.merging.export import Merged, whole_delta
+from frism_jax.merging.export import export_merge
 from frism_jax.merging.gates import Gates, open_gates
 from frism_jax.methods.budget import spend
 from frism_jax.recipes import MergeRecipe
@@ -59,7 +59,7 @@ def choose(
         return dataclasses.replace(choice, gates=trained, history=history, gate_count=count)
 
     def kl(candidate: Choice) -> float:
-        merged = Merged(inputs.alignment, candidate.gates or whole_delta, candidate.scale, settings.out_dtype)
+        merged = export_merge(inputs.alignment, candidate.gates, candidate.scale, settings.out_dtype)
         value = calibration.validation_kl(merged)
         progress.log.info("Validation KL %.4g at scale %.3g.", value, candidate.scale)
         return value
@@ -68,8 +68,11 @@ def choose(
         return learned(settings.scale) if trains(settings) else choice
     whole = choice.at(2)
     if (whole_kl := kl(whole)) <= budget:
-        progress.log.info("The whole delta fits the KL budget, so all of it goes in and nothing is trained.")
-        return dataclasses.replace(whole, whole_delta_fits=True)
+        if gates and gates.is_truncated():
+            progress.warn("Every direction that the rank keeps fits the KL budget. A higher rank would spend more.")
+        if unused := [*customs.names(), *(["donor_prompts"] if settings.donor_prompts and trains(settings) else [])]:
+            progress.warn(f"All gates open fit the KL budget, so nothing is trained. Unused: {', '.join(unused)}.")
+        return dataclasses.replace(whole, whole_delta_fits=not (gates and gates.is_truncated()))
 
     start = (budget / whole_kl) ** 0.5
     if trains(settings):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 from conversion.errors import InputError
@@ -33,7 +33,8 @@ class Examples:
         return digest([(example.question, example.group) for example in self.all()])
 
 
-def gather_examples(settings: MergeRecipe, trains: bool) -> Examples:
+def gather_examples(settings: MergeRecipe, trains: bool, trained: Set[str] = frozenset()) -> Examples:
+    """`trained` holds the keys of the examples that saved gates were trained on."""
     rng = random.Random(settings.seed)
     if settings.data in (None, BUILT_IN):
         if settings.data is None:
@@ -48,9 +49,11 @@ def gather_examples(settings: MergeRecipe, trains: bool) -> Examples:
         pictures = list(dict.fromkeys(image for example in examples for image in example.images))
         if not pictures:
             raise InputError(f'No example of {settings.data} has an image. Name each one in a field called "image".')
+        if (blind := sum(not example.images for example in read)) > len(read) / 2:
+            progress.warn(f'{blind} of the {len(read)} examples have no image. Check that the field is called "image".')
         for picture in progress.track(pictures, "Checking images"):
             picture.open()
-    splits = split_by_image(examples, settings.held_out, settings.kl_budget is not None, settings.seed)
+    splits = split_by_image(examples, settings.held_out, settings.kl_budget is not None, settings.seed, trained)
     drawn = settings.steps * settings.batch_size if trains else 0
     donor = _sample(_donor_prompts(settings), min(drawn, settings.examples), rng) if trains else []
     return Examples(splits._replace(train=splits.train[:drawn]), donor)

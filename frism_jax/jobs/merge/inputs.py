@@ -19,8 +19,9 @@ from frism_jax.models.chat import Chat
 from frism_jax.models.loading import identify
 from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
 
-_INHERITED = ("vlm", "donor", "base", "out_dtype", "max_pixels", "min_pixels", "split_images")
-_TRAINING_ONLY = ("rank", "alpha", "donor_prompts")
+_INHERITED: tuple[str, ...] = ("vlm", "donor", "base", "out_dtype", "max_pixels", "min_pixels", "split_images")
+_INHERITED += ("seed", "examples", "held_out", "describe", "max_new_tokens")
+_TRAINING_ONLY = ("rank", "alpha", "beta", "gating", "donor_prompts", "steps", "batch_size", "learning_rate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Inputs:
     alignment: Alignment
     survey: Survey
     saved_gates: Gates | None
+    trained: frozenset[str]
+    """The keys of the examples that the gates are, or were, trained on."""
     examples: Examples | None
     """None where nothing is trained or measured, and so no model is run."""
     chat: Chat | None
@@ -46,6 +49,7 @@ class Inputs:
         return {
             "vlm": self.alignment.vlm.checkpoint.fingerprint,
             "delta": self.survey.fingerprint,
+            "trained_on": sorted(self.trained),
             "data": self.examples.fingerprint() if self.examples else None,
         }
 
@@ -77,9 +81,8 @@ def resolve_recipe(
     if not trains(settings):
         if customs:
             raise InputError(f"This merge trains nothing, so it cannot use a custom {' or '.join(customs)}.")
-        for key in _TRAINING_ONLY:
-            if getattr(settings, key) is not None:
-                progress.warn(f"{key} has no effect: this merge trains nothing.")
+        if unused := [key for key in _TRAINING_ONLY if getattr(settings, key) != getattr(MergeRecipe, key)]:
+            progress.warn(f"This merge trains nothing, so these keys have no effect: {', '.join(unused)}.")
     return settings
 
 
@@ -107,9 +110,15 @@ def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
     for donor, base in zip(settings.donor, settings.base, strict=True):
         check_pair(vlm, sources[donor], sources[base])
 
+    if "vision_config" not in vlm.config and "visual" not in vlm.config:
+        progress.warn(f"{vlm.name} seems to have no vision tower. Check that --vlm and --donor are not swapped.")
+
+    earlier = read_record(paths["gates"])["inputs"] if settings.gates else {}
+    trained = frozenset(earlier.get("trained_on", ()))
     examples = chat = donor_chat = None
     if trains(settings) or settings.data or settings.kl_budget:
-        examples = gather_examples(settings, trains(settings))
+        examples = gather_examples(settings, trains(settings), trained)
+        trained |= {key for example in examples.splits.train for key in example.keys}
         output.protect(examples.files())
         chat = _vlm_chat(vlm, examples)
         if examples.donor:
@@ -124,11 +133,11 @@ def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
     saved_gates = None
     if settings.gates:
         saved_gates = load_gates(paths["gates"], alignment, surveyed.fingerprint)
-        if read_record(paths["gates"])["inputs"]["vlm"] != alignment.vlm.checkpoint.fingerprint:
+        if earlier["vlm"] != alignment.vlm.checkpoint.fingerprint:
             progress.warn(
                 f"The gates were trained for another VLM, or another copy, than {vlm.name}. Pass --data to measure."
             )
-    return Inputs(alignment, surveyed, saved_gates, examples, chat, donor_chat)
+    return Inputs(alignment, surveyed, saved_gates, trained, examples, chat, donor_chat)
 
 
 def _vlm_chat(vlm: Source, examples: Examples) -> Chat:

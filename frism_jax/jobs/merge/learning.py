@@ -44,6 +44,8 @@ class Customs:
     def __post_init__(self) -> None:
         if self.gate is not None and not isinstance(self.gate, frism.Gate):
             raise InputError("gate must be a frism_jax.Gate. Wrap your function: Gate(lambda logits, values: ...).")
+        if self.loss is not None and not callable(self.loss):
+            raise InputError("loss must be a function from frism_jax.Terms to a scalar.")
 
     def names(self) -> list[str]:
         return [name for name in ("gate", "loss") if getattr(self, name)]
