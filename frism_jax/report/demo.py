@@ -18,8 +18,8 @@ _SAMPLES = 6
 def demo_table(result: Mapping[str, Any]) -> Table:
     header = [
         "Model",
-        *(f"{title}, % of {result['items'][key]}" for key, title in _MEASURES.items()),
-        "Held-out KL a token",
+        *(f"{title}\n% of {result['items'][key]}" for key, title in _MEASURES.items()),
+        "Held-out KL\nnats a token",
     ]
     rows = [
         [
