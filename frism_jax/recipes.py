@@ -93,15 +93,15 @@ class DemoRecipe:
     vlm: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     base: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     split: Literal["test", "validation"] = "test"
-    items: Count = 120
+    items: Count = 100
     scales: tuple[float, ...] = (0.25, 0.5, 0.75, 1.0)
     donor_steps: Count = 140
     examples: Count = 192
     steps: Count = 40
-    learning_rate: Positive = 0.2
+    learning_rate: Positive = 0.3
     alpha: Weight = 2.0
-    donor_alpha: Weight = 0.5
-    beta: Weight = 2.0
+    donor_alpha: Weight = 0.15
+    beta: Weight = 1.5
     seed: Whole = 0
 
 
