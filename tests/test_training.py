@@ -1,6 +1,7 @@
 """The losses, the loop and the budget search."""
 
 import logging
+import types
 
 import jax
 import jax.numpy as jnp
@@ -100,8 +101,13 @@ def test_a_custom_loss_is_known_by_what_it_closes_over():
 
 def test_the_budget_loss_is_least_at_the_budget():
     factors = np.linspace(0.01, 1, 2000)
-    terms = frism.Terms(0.8 * factors**2, 0.3 * factors**2, 0, *[None] * 4)
-    assert terms.kl[np.argmin(frism.budget_loss(0.05, 0)(terms))] == pytest.approx(0.05, rel=0.02)
+    batch = types.SimpleNamespace(distilled=np.array([[True, True, False]]))
+
+    def loss(factor):
+        token_kl = factor**2 * jnp.array([[1.0, 2.2, 50.0]])  # 0.8 a token over an average batch of four.
+        return frism.budget_loss(0.05, 0, 4)(frism.Terms(None, 0.3 * factor**2, 0, None, None, token_kl, batch))
+
+    assert 0.8 * factors[np.argmin(jax.vmap(loss)(factors))] ** 2 == pytest.approx(0.05, rel=0.02)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -90,13 +90,21 @@ def weighted_loss(alpha: float, beta: float) -> Loss:
     return lambda terms: terms.kl - alpha * terms.energy + beta * terms.donor
 
 
-def budget_loss(budget: float, beta: float) -> Loss:
+def budget_loss(budget: float, beta: float, batch_tokens: float) -> Loss:
     """A loss that settles near KL = `budget`, with no controller that could wind up.
 
     KL and energy both grow as the square of a common factor on the gates, so along that factor
     KL - budget · log(energy) is least where KL = budget. It acts as alpha = budget / energy.
+
+    The KL is divided by `batch_tokens`, the answer tokens of an average batch, and not by the batch's own. So
+    each token weighs as it does in the budget, also in a batch of one-word answers.
     """
-    return lambda terms: terms.kl - budget * jnp.log(terms.energy + 1e-12) + beta * terms.donor
+
+    def loss(terms: Terms) -> Scalar:
+        kl = jnp.sum(terms.token_kl, where=terms.batch.distilled) / batch_tokens
+        return kl - budget * jnp.log(terms.energy + 1e-12) + beta * terms.donor
+
+    return loss
 
 
 def make_objective(decoder: Decoder, gate: Gate, loss: Loss) -> Objective:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -32,6 +33,7 @@ from frism_jax.training.state import History
 from frism_jax.training.teacher import own_answers
 
 DEFAULT_ALPHA = 1.0
+_RUN_KEYS = ("gating", "alpha", "beta", "kl_budget", "steps", "batch_size", "learning_rate", "seed")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,32 +80,13 @@ def learn_gates(
     history: History = []
     if settings.steps:
         rows = [(item.prompt.key, item.answer) for part in sets for item in part]
-        keys = [
-            getattr(settings, key)
-            for key in (
-                "gating",
-                "alpha",
-                "beta",
-                "kl_budget",
-                "steps",
-                "batch_size",
-                "learning_rate",
-                "seed",
-            )
-        ]
-        run = digest(
-            keys,
-            scale,
-            rows,
-            vlm.checkpoint.fingerprint,
-            gates.delta,
-            gates.checksum(),
-            customs.fingerprint(),
-        )
+        keys = [getattr(settings, key) for key in _RUN_KEYS]
+        weights = vlm.checkpoint.fingerprint, gates.delta, gates.checksum()
+        run = digest(keys, scale, rows, weights, customs.fingerprint())
         if any(state.name != f"state-{run}" for state in work.glob("state-*")):
             progress.log.info("An interrupted run with other settings or inputs was found; it is not resumed.")
         params, history = train(
-            frism.make_objective(vlm.decoder, gate, customs.loss or _loss(settings)),
+            frism.make_objective(vlm.decoder, gate, customs.loss or _loss(settings, sets[0])),
             params,
             (vlm.params["decoder"], basis, jnp.float32(scale)),
             training_batches(vlm, sets, settings.batch_size, settings.seed),
@@ -118,9 +101,10 @@ def learn_gates(
     return dataclasses.replace(gates, openness=openness), history, sum(map(np.size, jax.tree.leaves(params)))
 
 
-def _loss(settings: MergeRecipe) -> frism.Loss:
+def _loss(settings: MergeRecipe, items: Sequence[Answered]) -> frism.Loss:
     if settings.kl_budget and settings.alpha is None:
-        return frism.budget_loss(settings.kl_budget, settings.beta)
+        batch_tokens = settings.batch_size * sum(len(item.answer) for item in items) / len(items)
+        return frism.budget_loss(settings.kl_budget, settings.beta, batch_tokens)
     return frism.weighted_loss(DEFAULT_ALPHA if settings.alpha is None else settings.alpha, settings.beta)
 
 
