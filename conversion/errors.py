@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the fix; the command line exits with 2."""
 
 
+class Misfit(InputError):
+    """Models that are sound, but do not fit together."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, or all of them when none is near."""
     choices = sorted(known)

@@ -10,7 +10,7 @@ import numpy as np
 from flax import traverse_util
 
 from conversion.errors import InputError, some
-from conversion.reader import Tensors
+from conversion.reader import BUFFERS, Tensors
 from conversion.writer import round_to
 
 Tree = dict[str, Any]
@@ -19,8 +19,6 @@ LINEAR = (1, 0)
 """[out, in] to [in, out]."""
 CONV = (2, 3, 1, 0)
 """[out, in, height, width] to [height, width, in, out]."""
-_BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids")
-"""Derived values that old checkpoints store. They are carried along and never loaded."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +61,7 @@ class NameTable:
     def check(self, tensors: Tensors, label: str) -> None:
         """Refuses a checkpoint with tensors missing, left over or of the wrong shape."""
         missing = [name for name in self._slots if name not in tensors.specs]
-        extra = [name for name in tensors.specs if name not in self._slots and not name.endswith(_BUFFERS)]
+        extra = [name for name in tensors.specs if name not in self._slots and not name.endswith(BUFFERS)]
         wrong = [
             f"{name} is {tensors.specs[name].shape}, not {self._torch_shape(name)}"
             for name in self._slots

@@ -1,4 +1,4 @@
-"""Reads safetensors checkpoints one tensor at a time, without torch."""
+"""Reads safetensors checkpoints a tensor or a few rows at a time, without torch."""
 
 import dataclasses
 import functools
@@ -18,6 +18,9 @@ from conversion.source import Source
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids", ".attn.bias", ".attention.bias", ".masked_bias")
+"""Derived values that old checkpoints store. They are carried along, and never loaded or merged."""
+_ALIGNMENT = 64
 FLOAT_DTYPES = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype("<f2"),
@@ -46,6 +49,18 @@ class TensorSpec:
     @property
     def is_float(self) -> bool:
         return self.dtype in FLOAT_DTYPES.values()
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """The shape as rows and columns: a vector is one row, and further axes count as rows."""
+        return math.prod(self.shape[:-1]), self.shape[-1] if self.shape else 1
+
+    def chunks(self, entries: int) -> list[range]:
+        """Runs of rows with at most `entries` entries each, or one row. They are equally long if that costs little."""
+        rows, columns = self.matrix
+        most = max(1, min(rows, entries // max(1, columns)))
+        size = next((size for size in range(most, most // 2, -1) if rows % size == 0), most)
+        return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 class Tensors(Protocol):
@@ -77,8 +92,19 @@ class TensorFile:
 
     def read(self, name: str) -> np.ndarray:
         spec = self.specs[name]
-        data = np.fromfile(self.path, np.uint8, count=spec.nbytes, offset=self._offsets[name])
-        return data.view(spec.dtype).reshape(spec.shape)
+        return self.read_rows(name, range(spec.matrix[0])).reshape(spec.shape)
+
+    def read_rows(self, name: str, rows: range) -> np.ndarray:
+        """Some rows of the tensor as a matrix, aligned in memory so that JAX on a CPU need not copy them."""
+        spec = self.specs[name]
+        row_bytes = spec.matrix[1] * spec.dtype.itemsize
+        room = np.empty(len(rows) * row_bytes + _ALIGNMENT, np.uint8)
+        data = room[-room.ctypes.data % _ALIGNMENT :][: len(rows) * row_bytes]
+        with self.path.open("rb") as file:
+            file.seek(self._offsets[name] + rows.start * row_bytes)
+            if file.readinto(data.data) != len(data):
+                raise InputError(f"{self.path} was cut short while it was being read. Get it again.")
+        return data.view(spec.dtype).reshape(len(rows), spec.matrix[1])
 
 
 def _validate(path: Path) -> None:
@@ -104,7 +130,19 @@ class Checkpoint:
         self.specs = {name: file.specs[name] for name, file in self._files.items()}
 
     def read(self, name: str) -> np.ndarray:
-        return self._files[name].read(name)
+        spec = self.specs[name]
+        return self.read_rows(name, range(spec.matrix[0])).reshape(spec.shape)
+
+    def read_rows(self, name: str, rows: range) -> np.ndarray:
+        return self._files[name].read_rows(name, rows)
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def pinned(self) -> str:
+        return self.source.pinned
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from conversion.errors import InputError, first_line
 from conversion.files import read_json
 
+ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack"),
     *("*.gguf", "*.onnx", "*.onnx_data", "*.ot", "*.tflite"),
@@ -36,9 +37,17 @@ class Source:
     def config(self) -> dict[str, Any]:
         return read_json(self.folder / "config.json")
 
+    @functools.cached_property
+    def is_adapter(self) -> bool:
+        """Whether this is a PEFT adapter. Trainers often leave a config.json beside one, but no model weights."""
+        if not (self.folder / ADAPTER_CONFIG).is_file():
+            return False
+        self.fetch(["model.safetensors"])
+        return not any(self.folder.glob("model.safetensors*"))
+
     def side_files(self) -> list[Path]:
         """The files beside the weights: configs, tokenizer, templates, licence."""
-        skipped = (*_WEIGHT_FILES, "*.index.json", ".*")
+        skipped = (*_WEIGHT_FILES, "*.index.json", ADAPTER_CONFIG, ".*")
         paths = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
         return sorted(p for p in paths if p.is_file() and not any(fnmatch.fnmatch(p.name, s) for s in skipped))
 
@@ -54,7 +63,12 @@ def split_hub_id(name: str) -> tuple[str, str | None] | None:
     return (match["repo"], match["revision"]) if match else None
 
 
-def locate(model: str | os.PathLike[str]) -> Source:
+def same_model(first: str | None, second: str | None) -> bool:
+    """Whether two names are one Hub id or spell one folder."""
+    return bool(first and second) and len({os.path.realpath(os.path.expanduser(n or "")) for n in (first, second)}) == 1
+
+
+def locate(model: str | os.PathLike[str], adapters: bool = False) -> Source:
     """Resolves a folder, or a Hub id with an optional `@revision`, and checks that we can read it."""
     name = os.fspath(model)
     path = Path(name).expanduser()
@@ -67,14 +81,15 @@ def locate(model: str | os.PathLike[str]) -> Source:
         source = Source(hub_id[0], folder, folder.name)
     else:
         raise InputError(f"There is no folder '{name}'. Give a model folder or a Hub id (owner/name).")
-    _check_kind(source)
+    if not (adapters and source.is_adapter):
+        _check_kind(source)
     return source
 
 
 def _check_kind(source: Source) -> None:
+    if source.is_adapter:
+        raise InputError(f"{source.name} is a PEFT adapter, which can only be a donor. Name a whole model.")
     if not (source.folder / "config.json").is_file():
-        if (source.folder / "adapter_config.json").is_file():
-            raise InputError(f"{source.name} is a PEFT adapter. Fold it into its base model and use that.")
         raise InputError(f"{source.name} has no config.json. Give a full-precision Hugging Face model.")
     if source.config.get("quantization_config"):
         raise InputError(f"{source.name} is quantised. Use the full-precision model that it was made from.")

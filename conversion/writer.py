@@ -1,81 +1,134 @@
-"""Writes Hugging Face folders, holding one tensor at a time."""
+"""Writes Hugging Face folders, holding a few tensors at a time."""
 
+import contextlib
+import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from conversion.errors import InputError
 from conversion.files import write_json
 from conversion.output import REPORT_FILE
-from conversion.reader import DTYPES, INDEX_FILE, SINGLE_FILE, Tensors, TensorSpec
+from conversion.reader import DTYPES, INDEX_FILE, SINGLE_FILE, TensorSpec
 from conversion.source import Source
+from conversion.workers import MEMORY_BYTES, side_by_side
 
 SHARD_BYTES = 5 * 10**9
+_SYNC_BYTES = 1 << 26
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Stream(Protocol):
+    """Named tensors that arrive in pieces. Several may be asked for at once, from different threads."""
+
+    @property
+    def specs(self) -> Mapping[str, TensorSpec]: ...
+
+    def pieces(self, name: str) -> Iterable[np.ndarray]:
+        """Arrays whose entries, one after another, are the tensor's."""
+
+    @property
+    def memory(self) -> int:
+        """About how many bytes it takes to make one tensor, at most."""
+
+
+@dataclasses.dataclass(frozen=True)
+class InTurn:
+    """A `Stream` of tensors that are made whole, one at a time and in order."""
+
+    specs: Mapping[str, TensorSpec]
+    read: Callable[[str], np.ndarray]
+    memory: int = MEMORY_BYTES
+
+    def pieces(self, name: str) -> Iterable[np.ndarray]:
+        return [self.read(name)]
 
 
 def round_to(name: str, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`value` in `dtype`. Refuses a result that is not finite."""
     with np.errstate(over="ignore"):
         rounded = value.astype(dtype, copy=False)
-    if not np.isfinite(rounded).all():
-        if np.isfinite(value).all():
-            raise InputError(f"{name} overflows {dtype.name}. Use a smaller scale or a wider out_dtype.")
-        raise InputError(f"{name} holds NaN or infinity. Check the weights that it comes from.")
+    if not is_finite(rounded):
+        raise not_finite(name, dtype, overflow=is_finite(value))
     return rounded
+
+
+def not_finite(name: str, dtype: np.dtype, overflow: bool) -> InputError:
+    if overflow:
+        return InputError(f"{name} overflows {dtype.name}. Use a smaller scale or a wider out_dtype.")
+    return InputError(f"{name} holds NaN or infinity. Check the weights that it comes from.")
+
+
+def is_finite(value: np.ndarray) -> bool:
+    if value.dtype.itemsize != 2:
+        return bool(np.isfinite(value).all())
+    # NumPy has no fast test for 16-bit floats. Without the sign, their bits sort as their magnitudes do.
+    return bool((value.view(np.uint16) & 0x7FFF).max(initial=0) < np.array(np.inf, value.dtype).view(np.uint16))
 
 
 def write_tensor_file(
     path: Path,
-    specs: Mapping[str, TensorSpec],
-    read: Callable[[str], np.ndarray],
+    tensors: Stream,
     metadata: Mapping[str, str],
+    names: Iterable[str] | None = None,
+    on_bytes: Callable[[int], None] = lambda count: None,
 ) -> None:
-    """Streams one safetensors file. The library's own writer needs every tensor in memory at once."""
-    names = sorted(specs, key=lambda name: -specs[name].dtype.itemsize)  # Keeps each tensor aligned.
+    """Streams one safetensors file. The library's own writer needs every tensor in memory at once.
+
+    Each tensor's place is known from the header, so several are read, computed and written side by side.
+    """
+    specs = {name: tensors.specs[name] for name in (tensors.specs if names is None else names)}
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     offset = 0
-    for name in names:
+    for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):  # Keeps each tensor aligned.
         spec = specs[name]
         span = [offset, offset + spec.nbytes]
         header[name] = {"dtype": _DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": span}
         offset += spec.nbytes
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
+
+    def write(name: str) -> Iterator[int]:
+        start, end = (8 + len(encoded) + place for place in header[name]["data_offsets"])
+        with path.open("r+b") as file:
+            file.seek(start)
+            for piece in tensors.pieces(name):
+                if piece.dtype != specs[name].dtype or file.tell() + piece.nbytes > end:
+                    raise ValueError(f"{name} has a piece {piece.dtype}{piece.shape}, but is {specs[name]}")
+                yield file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+            if file.tell() != end:
+                raise ValueError(f"{name} has fewer entries than {specs[name]}")
+
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for name in names:
-            value = read(name)
-            if TensorSpec(value.shape, value.dtype) != specs[name]:
-                raise ValueError(f"{name} is {value.dtype}{value.shape}, not {specs[name]}")
-            file.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
         file.flush()
+        unsynced = 0
+        with contextlib.closing(side_by_side(write, list(specs), tensors.memory)) as written:
+            for count in written:
+                on_bytes(count)
+                if (unsynced := unsynced + count) >= _SYNC_BYTES:
+                    os.fsync(file.fileno())  # The disk works while the other threads compute.
+                    unsynced = 0
         os.fsync(file.fileno())
 
 
 def write_weights(
     folder: Path,
-    tensors: Tensors,
+    tensors: Stream,
     shard_bytes: int = SHARD_BYTES,
-    on_tensor: Callable[[], None] = lambda: None,
+    on_bytes: Callable[[int], None] = lambda count: None,
 ) -> None:
     """Writes `model.safetensors`, or numbered shards and their index."""
-
-    def read(name: str) -> np.ndarray:
-        value = tensors.read(name)
-        on_tensor()
-        return value
-
     shards = _split(tensors.specs, shard_bytes)
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_tensor_file(folder / file, {name: tensors.specs[name] for name in names}, read, {"format": "pt"})
+        write_tensor_file(folder / file, tensors, {"format": "pt"}, names, on_bytes)
         weight_map |= dict.fromkeys(names, file)
     if len(shards) > 1:
         total = sum(spec.nbytes for spec in tensors.specs.values())
@@ -103,7 +156,7 @@ def copy_side_files(source: Source, folder: Path, note: str, dtype: str | None =
             shutil.copyfile(path, target)
     if dtype and (config := _with_dtype(source.config, dtype)) != source.config:
         write_json(folder / "config.json", config)
-    _add_to_card(folder / "README.md", note)
+    add_to_card(folder / "README.md", note)
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
@@ -115,7 +168,7 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return {key: rewrite(key, value) for key, value in config.items()}
 
 
-def _add_to_card(path: Path, note: str) -> None:
+def add_to_card(path: Path, note: str) -> None:
     """Puts `note` above the original card, whose licence and credits still apply."""
     card = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
     front = ""

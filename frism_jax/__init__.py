@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from conversion.errors import InputError
+    from frism_jax import algebra
     from frism_jax.api import load, save
     from frism_jax.jobs.demo import demo
     from frism_jax.jobs.generate import generate
+    from frism_jax.jobs.inspect import inspect
     from frism_jax.jobs.merge import merge
+    from frism_jax.jobs.merge.customs import Tensor
     from frism_jax.merging.deltas import delta
     from frism_jax.merging.spectra import Basis, decompose, inject
     from frism_jax.methods.frism import Gate, Terms
@@ -22,12 +25,15 @@ __all__ = [
     "Gate",
     "InputError",
     "Model",
+    "Tensor",
     "Terms",
+    "algebra",
     "decompose",
     "delta",
     "demo",
     "generate",
     "inject",
+    "inspect",
     "load",
     "merge",
     "save",
@@ -38,12 +44,14 @@ _HOMES = {
     "Gate": "frism_jax.methods.frism",
     "InputError": "conversion.errors",
     "Model": "frism_jax.models.model",
+    "Tensor": "frism_jax.jobs.merge.customs",
     "Terms": "frism_jax.methods.frism",
     "decompose": "frism_jax.merging.spectra",
     "delta": "frism_jax.merging.deltas",
     "demo": "frism_jax.jobs.demo",
     "generate": "frism_jax.jobs.generate",
     "inject": "frism_jax.merging.spectra",
+    "inspect": "frism_jax.jobs.inspect",
     "load": "frism_jax.api",
     "merge": "frism_jax.jobs.merge",
     "save": "frism_jax.api",
@@ -51,6 +59,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "algebra":
+        return importlib.import_module("frism_jax.algebra")
     if name not in _HOMES:
         raise AttributeError(f"module 'frism_jax' has no attribute '{name}'")
     return getattr(importlib.import_module(_HOMES[name]), name)

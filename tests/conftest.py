@@ -25,6 +25,11 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def more(tmp_path_factory, models):
+    return tiny.build_more(tmp_path_factory.mktemp("more"), models)
+
+
+@pytest.fixture(scope="session")
 def keys(models):
     """Recipe keys of a quick merge of the tiny models."""
     return {

@@ -61,20 +61,25 @@ def test_transformers_answers_as_generate_does(merged):
 
 
 @torch.no_grad()
-def test_the_reported_kl_is_that_of_the_exported_weights(merged, models, keys):
-    teacher, student = oracle.load_vlm(models.vlm), oracle.load_vlm(merged[0])
-    processor = frism_jax.load(models.vlm).processor
+def their_kl(vlm, merged, examples):
+    teacher, student = oracle.load_vlm(vlm), oracle.load_vlm(merged)
+    processor = frism_jax.load(vlm).processor
     terms = []
-    for example in gather_examples(make_recipe(MergeRecipe, keys), trains=True).splits.test:
+    for example in examples:
         inputs = oracle.process(processor, [(example.question, [example.images[0].open()])], do_image_splitting=False)
-        (answer,) = oracle.their_tokens(teacher, inputs, keys["max_new_tokens"])
+        (answer,) = oracle.their_tokens(teacher, inputs, 8)
         inputs |= {"input_ids": np.append(inputs["input_ids"], [answer], axis=1)}
         del inputs["attention_mask"]
         p, q = (
             m(**oracle.as_torch(inputs)).logits[0, -len(answer) - 1 : -1].log_softmax(-1) for m in (teacher, student)
         )
         terms += (p.exp() * (p - q)).sum(-1).tolist()
-    assert merged[1]["held_out_kl"]["value"] == pytest.approx(np.mean(terms), rel=1e-3)
+    return np.mean(terms)
+
+
+def test_the_reported_kl_is_that_of_the_exported_weights(merged, models, keys):
+    test = gather_examples(make_recipe(MergeRecipe, keys), trains=True).splits.test
+    assert merged[1]["held_out_kl"]["value"] == pytest.approx(their_kl(models.vlm, merged[0], test), rel=1e-3)
 
 
 def test_the_export_is_the_saved_gates_on_a_float64_svd(merged, models, tmp_path):
@@ -144,6 +149,36 @@ def test_task_arithmetic(models, tmp_path, donors):
     vlm, out = tensors_of(models.vlm), tensors_of(tmp_path / "out")
     for name, delta in oracle.deltas(models.donor, models.base).items():
         assert oracle.same_bits(out[name], (vlm[name].float() + 0.3 * (donors * delta)).bfloat16())
+
+
+def test_frism_with_two_donors_a_selection_and_a_scale_by_depth(keys, models, more, tmp_path):
+    """With a rate near zero and every example in the batch, training must measure the model that is exported."""
+    pairs = {"donor": [models.donor, more.donor], "base": [models.base, more.base], "weight": [1, 0.5]}
+    changes = {**pairs, "layers": "1-2", "modules": "v_proj,mlp", "scale": [0, 1], "out_dtype": "float32"}
+    uneven = frism_jax.Gate(lambda p, values: p + values / (values[..., :1] + 1e-9))
+    changes |= {"examples": 6, "batch_size": 24, "steps": 1, "learning_rate": 1e-9}
+    result = frism_jax.merge(out=tmp_path / "out", **keys | changes, gate=uneven)
+    assert result["gate_count"] == 2 * 2 * (16 + 3 * 32)
+    gates, deltas = (
+        gates_of(tmp_path / "out"),
+        [oracle.deltas(*pair) for pair in zip(pairs["donor"], pairs["base"], strict=True)],
+    )
+    for name, update in updates_of(tmp_path / "out", models).items():
+        *_, layer, _, module, _ = name.split(".")
+        expected = 0
+        for prefix, weight, delta in zip(("", "donors.1."), pairs["weight"], deltas, strict=True):
+            u, s, vt = np.linalg.svd(delta[name].double().numpy(), full_matrices=False)
+            expected += (
+                int(layer) / 2 * weight * (u * (gates.get(f"{prefix}layers.{layer}.{module}.gates", 0) * s)) @ vt
+            )
+        np.testing.assert_allclose(update, expected, atol=2e-5)
+    train = gather_examples(make_recipe(MergeRecipe, keys | changes), trains=True).splits.train
+    assert 24 % len(train) == 0
+    assert record_of(tmp_path / "out")["history"][0]["kl"] == pytest.approx(
+        their_kl(models.vlm, tmp_path / "out", train), rel=1e-3
+    )
+    frism_jax.merge(out=tmp_path / "again", gates=tmp_path / "out")
+    assert not oracle.changed_tensors(tmp_path / "again", tmp_path / "out")
 
 
 def test_training_lowers_the_kl_and_alpha_lets_energy_in(keys, tmp_path):

@@ -1,11 +1,14 @@
 """The real SmolVLM-256M and SmolLM2-135M against transformers, in float32."""
 
+import shutil
+
 import numpy as np
 import pytest
 import skimage.data
 from PIL import Image
 
 import frism_jax
+from frism_jax.methods.plain import PLAIN
 from tests import oracle
 
 pytestmark = pytest.mark.real
@@ -56,6 +59,16 @@ def test_open_gates_give_task_arithmetic_and_closed_gates_the_vlm(ours):
         weight = ours.checkpoint.read(name).astype(np.float32)
         np.testing.assert_allclose(opened[module]["kernel"][int(layer)].T, weight + delta.numpy(), atol=1e-5)
         np.testing.assert_array_equal(closed[module]["kernel"][int(layer)].T, weight)
+
+
+@pytest.mark.parametrize("method", sorted({*PLAIN, "ip_merging", "frank", "spectral_band"} - {"dare"}))
+def test_every_method_runs_and_transformers_loads_its_output(ours, tmp_path, method):
+    keys = {"vlm": VLM, "donor": DONOR, "base": BASE, "frank_k": 0.05, "band": "0-15", "ip_top": 0.5, "layers": "14-15"}
+    frism_jax.merge(out=tmp_path / "out", method=method, scale=1 if method == "model_stock" else 0.5, **keys)
+    changed = oracle.changed_tensors(tmp_path / "out", ours.checkpoint.source.folder)
+    assert len(changed) == (7 if method == "ip_merging" else 14) and all(map(oracle.is_merged, changed))
+    oracle.load_vlm(tmp_path / "out")
+    shutil.rmtree(tmp_path / "out")
 
 
 def test_transformers_loads_a_merge_and_answers_as_generate_does(ours, tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from conversion.errors import InputError
-from frism_jax.recipes import DemoRecipe, MergeRecipe, make_recipe, read_recipe, shipped_recipes, to_yaml
+from frism_jax.recipes import DemoRecipe, InspectRecipe, MergeRecipe, make_recipe, read_recipe, shipped_recipes, to_yaml
 
 
 def parsed(tmp_path, text):
@@ -33,7 +33,7 @@ def test_a_recipe_survives_being_written(tmp_path):
         ("steps: 1.5", "whole number"),
         ("scale: nan", "must be a number"),
         ("scale: 0,5", "must be a number"),
-        ("scale: [1]", "not a list"),
+        ("steps: [1]", "not a list"),
         ("kl_budget: 0", "above 0"),
         ("held_out: 0.9", "at most 0.4"),
         ("min_pixels: 9\nmax_pixels: 4", "above max_pixels"),
@@ -54,7 +54,9 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
         read_recipe("smolvlm-256")
 
 
-@pytest.mark.parametrize(("kind", "page"), [(MergeRecipe, "recipes.md"), (DemoRecipe, "demo.md")])
+@pytest.mark.parametrize(
+    ("kind", "page"), [(MergeRecipe, "recipes.md"), (DemoRecipe, "demo.md"), (InspectRecipe, "inspect.md")]
+)
 def test_every_key_is_documented(kind, page):
     text = (Path(__file__).parent.parent / "docs" / page).read_text(encoding="utf-8")
     assert {field.name for field in dataclasses.fields(kind)} <= set(re.findall(r"^\| `(\w+)`", text, re.MULTILINE))

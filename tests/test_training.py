@@ -13,6 +13,7 @@ from scipy.special import log_softmax, softmax
 import frism_jax
 from frism_jax.data.batching import bucket, by_length, draw
 from frism_jax.jobs.merge import learning
+from frism_jax.jobs.merge.customs import Customs
 from frism_jax.methods import frism
 from frism_jax.methods.budget import spend
 from frism_jax.parallel.mesh import make_mesh
@@ -95,7 +96,7 @@ def test_a_changed_recipe_does_not_resume(interrupted, keys, merged, caplog):
 
 
 def test_a_custom_loss_is_known_by_what_it_closes_over():
-    first, same, other = (learning.Customs(None, frism.weighted_loss(alpha, 0)).fingerprint() for alpha in (1, 1, 2))
+    first, same, other = (Customs(None, frism.weighted_loss(alpha, 0)).fingerprint() for alpha in (1, 1, 2))
     assert first == same != other
 
 

@@ -43,6 +43,15 @@ class Models(NamedTuple):
     base: Path
 
 
+class More(NamedTuple):
+    donor: Path
+    """A second donor, on the second `base`."""
+    base: Path
+    vlm_base: Path
+    sibling: Path
+    """A second fine-tune of the first base."""
+
+
 def _tokenizer(extra=()):
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     words = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *extra]
@@ -111,14 +120,28 @@ def reconfigured(source, folder, file="config.json", **changes):
     return folder
 
 
-def build(root):
+def tuned(source, folder, seed, size=0.04):
     def fine_tune(tensors):
-        generator = torch.Generator().manual_seed(2)
+        generator = torch.Generator().manual_seed(seed)
         for name, value in tensors.items():
-            tensors[name] = value + (0.04 * torch.randn(value.shape, generator=generator)).to(value.dtype)
+            tensors[name] = value + (size * torch.randn(value.shape, generator=generator)).to(value.dtype)
 
+    return edited(source, folder, fine_tune)
+
+
+def build(root):
     base = build_llm(root / "base")
-    return Models(build_vlm(root / "vlm"), edited(base, root / "donor", fine_tune), base)
+    return Models(build_vlm(root / "vlm"), tuned(base, root / "donor", 2), base)
+
+
+def build_more(root, models):
+    def near_the_vlm(tensors):
+        own = tensors_of(models.vlm)
+        tensors |= {name: own[name.replace("model.", "model.text_model.")] for name in tensors if "layers" in name}
+
+    base = build_llm(root / "base", seed=3)
+    vlm_base = tuned(edited(models.base, root / "tower", near_the_vlm), root / "vlm_base", 5, 0.05)
+    return More(tuned(base, root / "donor", 4), base, vlm_base, tuned(models.donor, root / "sibling", 6, 0.03))
 
 
 def tensors_of(folder):

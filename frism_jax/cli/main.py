@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 from typer import Argument, Option
@@ -10,6 +10,7 @@ from typer import Argument, Option
 from conversion.errors import InputError
 from frism_jax.cli.running import running
 from frism_jax.recipes import parse_setting
+from frism_jax.recipes.keys import MethodName
 
 app = typer.Typer(
     help="Make a vision-language model reason better by merging a reasoning LLM into it.",
@@ -22,6 +23,7 @@ Out = Annotated[Path, Option(help="The folder to write.", metavar="DIR")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output folder if it exists.")]
 Settings = Annotated[list[str] | None, Option("--set", help="Set any recipe key. May repeat.", metavar="KEY=VALUE")]
 CacheDir = Annotated[Path | None, Option(help="Default: $FRISM_CACHE, or ~/.cache/frism-jax.", metavar="DIR")]
+VlmBase = Annotated[str | None, Option(help="The VLM's own ancestor. Default: the donor's base.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
 _ARGUMENTS = ("recipe", "out", "overwrite", "cache_dir", "gate", "loss", "model", "prompt", "images")
@@ -37,17 +39,21 @@ def _keys(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
 
 @app.command()
 def merge(
-    recipe: Annotated[str | None, Argument(help="A YAML file, or a shipped recipe such as smolvlm-256m.")] = None,
+    recipe: Annotated[
+        str | None, Argument(help="A YAML file, ours or mergekit's, or a name such as smolvlm-256m.")
+    ] = None,
     vlm: Annotated[str | None, Option(help="The vision-language model: a Hub id or a folder.")] = None,
-    donor: Annotated[list[str] | None, Option(help="The reasoning LLM.")] = None,
-    base: Annotated[list[str] | None, Option(help="The model that the donor was fine-tuned from.")] = None,
-    method: Annotated[str | None, Option(help="frism (the default) or task_arithmetic.")] = None,
+    donor: Annotated[list[str] | None, Option(help="The reasoning LLM, or a LoRA adapter. May repeat.")] = None,
+    base: Annotated[list[str] | None, Option(help="The model that the donor was fine-tuned from. One a donor.")] = None,
+    vlm_base: VlmBase = None,
+    method: Annotated[str | None, Option(help=f"Default: frism. Or {', '.join(get_args(MethodName)[1:-1])}.")] = None,
     data: Annotated[
         str | None, Option(help="Calibration data: JSON Lines, a folder of images, a Hub data set, or builtin.")
     ] = None,
     scale: Annotated[float | None, Option(help="The factor on the delta; with a budget, its ceiling.")] = None,
     kl_budget: Annotated[float | None, Option(help="The drift from the VLM to accept, in nats a token.")] = None,
     gates: Annotated[str | None, Option(help="Export the gates of this earlier merge again.", metavar="DIR")] = None,
+    adapter_rank: Annotated[int | None, Option(help="Write a LoRA adapter of this rank, not a model.")] = None,
     out: Out = Path("merged"),
     overwrite: Overwrite = False,
     settings: Settings = None,
@@ -61,7 +67,9 @@ def merge(
             vlm=vlm,
             donor=donor,
             base=base,
+            vlm_base=vlm_base,
             method=method,
+            adapter_rank=adapter_rank,
             data=data,
             scale=scale,
             kl_budget=kl_budget,
@@ -71,8 +79,32 @@ def merge(
         from frism_jax.report.merge import merge_summary
 
         result = merge(recipe, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
-    lines = [*merge_summary(result), f"Model: {result['out']}", f"Report: {result['report']}"]
+    lines = [*merge_summary(result), f"Output: {result['out']}", f"Report: {result['report']}"]
     print(json.dumps(result) if as_json else "\n".join(lines))
+
+
+@app.command()
+def inspect(
+    vlm: Annotated[str, Option(help="The vision-language model: a Hub id or a folder.")],
+    donor: Annotated[str, Option(help="The reasoning LLM, or a LoRA adapter.")],
+    base: Annotated[list[str] | None, Option(help="A model that may be the donor's base. May repeat.")] = None,
+    vlm_base: VlmBase = None,
+    layers: Annotated[str | None, Option(help="The layers whose spectra to take, such as 0-3,20.")] = None,
+    out: Annotated[Path | None, Option(help="A folder for a report with plots.", metavar="DIR")] = None,
+    overwrite: Overwrite = False,
+    settings: Settings = None,
+    cache_dir: CacheDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tell whether models fit together, which base is the donor's, and what a merge would need."""
+    with running(cache_dir):
+        keys = _keys(settings, vlm=vlm, donor=donor, base=base, vlm_base=vlm_base, layers=layers)
+        from frism_jax.jobs.inspect import inspect
+        from frism_jax.report.inspection import inspection_summary
+
+        result = inspect(out=out, overwrite=overwrite, **keys)
+    last = f"Report: {result['report']}" if out else "Pass --out DIR for a report with plots by layer."
+    print(json.dumps(result) if as_json else "\n".join([*inspection_summary(result), last]))
 
 
 @app.command()

@@ -16,16 +16,20 @@ from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states, token_losses
 
 
-def measure_drift(model: Model, items: Sequence[Answered], groups: Sequence[Hashable], label: str) -> stats.Estimate:
-    """KL(teacher ‖ model) in nats, averaged over answer tokens. The model must keep the teacher's head."""
+def measure_drift(
+    teacher: Model, model: Model, items: Sequence[Answered], groups: Sequence[Hashable], label: str
+) -> stats.Estimate:
+    """KL(teacher ‖ model) in nats, averaged over answer tokens. The items hold the teacher's states."""
     totals = np.zeros(len(items))
     for indices, batch in forward_batches(model, items, label):
-        totals[indices] = np.asarray(_row_kl(model.decoder, model.params["decoder"], batch))[: len(indices)]
+        rows = _row_kl(model.decoder, teacher.params["decoder"], model.params["decoder"], batch)
+        totals[indices] = np.asarray(rows)[: len(indices)]
     return stats.ratio(totals.clip(min=0), [len(item.answer) for item in items], groups)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _row_kl(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, " batch"]:
+def _row_kl(decoder: Decoder, teacher: Tree, params: Tree, batch: Batch) -> Float[Array, " batch"]:
     bound = decoder.bind({"params": params})
-    kl, _ = token_losses(bound.unembed, answer_states(bound, batch), batch.labels, batch.teacher)
+    states, head = answer_states(bound, batch), decoder.bind({"params": teacher}).unembed
+    kl, _ = token_losses(bound.unembed, states, batch.labels, batch.teacher, teacher_unembed=head)
     return (kl * batch.distilled).sum(axis=1)

@@ -24,6 +24,12 @@ class GatedDelta(NamedTuple):
             return jnp.matmul(self.left * self.gates[..., None, :], self.right, precision=precision)
         return jnp.matmul(self.left, self.gates[..., None] * self.right, precision=precision)
 
+    def summed(self, count: int) -> "GatedDelta":
+        """A stack of `count` matrices, each the sum of a run of this stack's, with their factors side by side."""
+        inputs, rank = self.left.shape[1:]
+        left = self.left.reshape(count, -1, inputs, rank).swapaxes(1, 2).reshape(count, inputs, -1)
+        return GatedDelta(left, self.gates.reshape(count, -1), self.right.reshape(count, -1, self.right.shape[-1]))
+
 
 def should_fold(tokens: int, inputs: int, rank: int, outputs: int) -> bool:
     """Whether folding takes fewer multiplications than the factored form, forward and backward together.

@@ -1,126 +1,151 @@
-"""Lines up the decoders of a VLM, its donors and their bases, by tensor name. No Flax model is needed."""
+"""Lines up the tensors of a VLM, its donors and their bases, from names and headers. No Flax model is needed."""
 
-import dataclasses
-import re
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from conversion.errors import InputError
-from conversion.reader import Checkpoint
-from conversion.source import Source
+from conversion.errors import InputError, Misfit
+from conversion.layout import EMBEDDING, HEAD, Slot, find_slots
+from conversion.reader import Checkpoint, TensorSpec
+from conversion.tokens import token_clashes
+from conversion.writer import is_finite
 from frism_jax import progress
-from frism_jax.models.decoder import PROJECTIONS
+from frism_jax.merging.fit import ADVICE
+from frism_jax.merging.selection import select
+from frism_jax.recipes.schedules import Schedule, value_at
 
-_SIZES = (
-    "hidden_size",
-    "num_hidden_layers",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-_ADVICE = "The donor and its base must have the architecture of the VLM's language model."
+_EMBEDDING, _HEAD = Slot(EMBEDDING, "embedding"), Slot(HEAD, "head")
+
+Roles = tuple[tuple[tuple[int, int], ...], int]
+"""Places in `Alignment.models`: of each donor with its base, and of the VLM's base. The VLM is first."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """One matrix that is merged."""
-
-    layer: int
-    module: str
-
-    def name(self, prefix: str) -> str:
-        return f"{prefix}layers.{self.layer}.{PROJECTIONS[self.module]}.weight"
-
-
-def _text_config(source: Source) -> dict[str, Any]:
-    nested = source.config.get("text_config") or source.config.get("llm_config")
-    return nested if isinstance(nested, dict) else source.config
-
-
-def _rope_theta(config: dict[str, Any]) -> Any:
-    return config.get("rope_theta") or (config.get("rope_parameters") or {}).get("rope_theta")
-
-
-def check_configs(vlm: Source, others: Sequence[Source]) -> None:
-    """Refuses models that cannot fit, before their weights are downloaded."""
-    ours = _text_config(vlm)
-    for other in others:
-        theirs = _text_config(other)
-        clashes = [
-            f"{key} is {ours[key]} against {theirs[key]}"
-            for key in _SIZES
-            if ours.get(key) and theirs.get(key) and ours[key] != theirs[key]
-        ]
-        if clashes:
-            raise InputError(f"{vlm.name} and {other.name} do not fit: {', '.join(clashes)}. {_ADVICE}")
-
-
-def check_pair(vlm: Source, donor: Source, base: Source) -> None:
-    check_configs(vlm, [donor, base])
-    if donor.folder == base.folder:
-        raise nothing_to_inject(donor, base)
-    theta, own = _rope_theta(_text_config(donor)), _rope_theta(_text_config(vlm))
-    if theta and own and theta != own:
-        progress.warn(f"{donor.name} uses rope theta {theta} and the VLM {own}. The output keeps the VLM's.")
-
-
-def nothing_to_inject(donor: Source, base: Source) -> InputError:
-    return InputError(
-        f"The donor {donor.name} equals its base {base.name} in every merged matrix, so there is nothing "
-        "to inject. Give as --base the model that the donor was fine-tuned from."
-    )
-
-
-class DecoderWeights:
-    """The projections of a checkpoint's decoder, under whatever prefix they stand."""
+class Weights:
+    """A checkpoint's tensors by slot. A head that is not stored is read from the embedding."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        label = checkpoint.source.name
-        prefixes = [
-            name.removesuffix("embed_tokens.weight")
-            for name in checkpoint.specs
-            if name.endswith("embed_tokens.weight")
-        ]
-        block = re.compile(re.escape(prefixes[0]) + r"layers\.(\d+)\.") if len(prefixes) == 1 else None
-        layers = [int(match[1]) for name in checkpoint.specs if block and (match := block.match(name))]
-        if not layers:
-            raise InputError(f"{label} has no decoder in the Llama layout (embed_tokens, layers.N). {_ADVICE}")
-        self.depth = max(layers) + 1
-        slots = [Slot(layer, module) for layer in range(self.depth) for module in PROJECTIONS]
-        self.names = {slot: slot.name(prefixes[0]) for slot in slots}
-        for name in self.names.values():
-            if name not in checkpoint.specs:
-                raise InputError(f"{label} has no tensor {name}. Fused and expert layers cannot be merged.")
-            if not checkpoint.specs[name].is_float:
-                raise InputError(f"{name} of {label} is quantised. Use the full-precision model.")
+        self.names = find_slots(checkpoint.specs, checkpoint.name)
+        self.depth = 1 + max(slot.layer or 0 for slot in self.names)
 
-    def shape(self, slot: Slot) -> tuple[int, ...]:
-        return self.checkpoint.specs[self.names[slot]].shape
+    def name(self, slot: Slot) -> str | None:
+        return self.names.get(slot) or (self.names[_EMBEDDING] if slot.key == HEAD else None)
 
-    def read(self, slot: Slot) -> Float[np.ndarray, "outputs inputs"]:
-        return self.checkpoint.read(self.names[slot]).astype(np.float32)
+    def spec(self, slot: Slot) -> TensorSpec:
+        return self.checkpoint.specs[self.name(slot) or ""]
+
+    @functools.cached_property
+    def is_tied(self) -> bool:
+        """Whether the head is the embedding, or a stored copy of it as far as its first rows show."""
+        if self.spec(_HEAD) != self.spec(_EMBEDDING):
+            return False
+        rows = self.spec(_HEAD).chunks(1 << 16)[0]
+        return self.read(_HEAD, rows).tobytes() == self.read(_EMBEDDING, rows).tobytes()
+
+    def read(self, slot: Slot, rows: range | None = None) -> np.ndarray:
+        """Rows as they are stored. Rows past the tensor's end are zero."""
+        height = self.spec(slot).matrix[0]
+        rows = range(height) if rows is None else rows
+        there = range(min(rows.start, height), min(rows.stop, height))
+        value = self.checkpoint.read_rows(self.name(slot) or "", there)
+        return value if len(there) == len(rows) else np.pad(value, [(0, len(rows) - len(there)), (0, 0)])
 
 
 class Alignment:
-    """A VLM and its (donor, base) pairs, checked from their headers to have the same matrices."""
+    """A VLM, its (donor, base) pairs and its own base, checked to have the selected tensors in common."""
 
-    def __init__(self, vlm: Checkpoint, pairs: Sequence[tuple[Checkpoint, Checkpoint]]) -> None:
-        self.vlm = DecoderWeights(vlm)
-        self.pairs = [(DecoderWeights(donor), DecoderWeights(base)) for donor, base in pairs]
-        self.slots = list(self.vlm.names)
-        for other in (weights for pair in self.pairs for weights in pair):
-            both = f"{vlm.source.name} and {other.checkpoint.source.name} do not fit"
-            if other.depth != self.vlm.depth:
-                raise InputError(f"{both}: they have {self.vlm.depth} and {other.depth} layers. {_ADVICE}")
-            for slot, name in self.vlm.names.items():
-                if self.vlm.shape(slot) != other.shape(slot):
-                    raise InputError(f"{both}: {name} is {self.vlm.shape(slot)} against {other.shape(slot)}. {_ADVICE}")
+    def __init__(
+        self,
+        vlm: Checkpoint,
+        pairs: Sequence[tuple[Checkpoint, Checkpoint]],
+        vlm_base: Checkpoint | None = None,
+        modules: Sequence[str] = ("projections",),
+        layers: str | None = None,
+    ) -> None:
+        vlm_base = vlm_base or pairs[0][1]
+        distinct = list(dict.fromkeys([vlm, *(side for pair in pairs for side in pair), vlm_base]))
+        self.models = [Weights(checkpoint) for checkpoint in distinct]
+        """Each model once, however many roles it has."""
+        places = tuple((distinct.index(donor), distinct.index(base)) for donor, base in pairs)
+        self.roles: Roles = places, distinct.index(vlm_base)
+        self.vlm, self.vlm_base = self.models[0], self.models[self.roles[1]]
+        self.pairs = [(self.models[donor], self.models[base]) for donor, base in places]
+        own = [slot for slot in self.vlm.names if slot != _HEAD or not self.vlm.is_tied]
+        chosen = select(own, self.vlm.depth, modules, layers)
+        # Integer vectors are counters and indices. Integer matrices are quantised weights, and are refused below.
+        self.slots = [slot for slot in chosen if self.vlm.spec(slot).is_float or slot.kind == "projections"]
+        for other in self.models:
+            self._check(other)
+        self.targets = {self.vlm.names[slot]: slot for slot in self.slots}
+        """The slot that each changed tensor of the VLM is made from. A stored copy of a tied head stays a copy."""
+        if _EMBEDDING in self.slots and self.vlm.is_tied:
+            self.targets[self.vlm.name(_HEAD) or ""] = _EMBEDDING
+            if untied := [donor.checkpoint.name for donor, _ in self.pairs if not donor.is_tied]:
+                progress.warn(f"{vlm.name} ties its head to its embedding, so the head of {untied[0]} is not merged.")
+        self._foreign = self._foreign_tokens() if any(slot.has_token_rows for slot in self.slots) else []
 
-    def delta(self, slot: Slot) -> Float[np.ndarray, "outputs inputs"]:
-        """The sum over donors of `donor - base`, in the checkpoints' layout."""
-        first, *others = (donor.read(slot) - base.read(slot) for donor, base in self.pairs)
-        return sum(others, first)
+    def _check(self, other: Weights) -> None:
+        label = other.checkpoint.name
+        both = f"{self.vlm.checkpoint.name} and {label} do not fit"
+        if other.depth != self.vlm.depth:
+            raise Misfit(f"{both}: they have {self.vlm.depth} and {other.depth} layers. {ADVICE}")
+        for slot in self.slots:
+            name = self.vlm.names[slot]
+            if not other.name(slot):
+                advice = "To merge the decoder alone, pass --set modules=all." if slot.kind == "rest" else ADVICE
+                raise Misfit(f"{both}: the second has no tensor for {name}. {advice}")
+            if not other.spec(slot).is_float:
+                raise InputError(f"{other.name(slot)} of {label} is quantised. Use the full-precision model.")
+            ours, theirs = self.vlm.spec(slot).shape, other.spec(slot).shape
+            if ours[slot.has_token_rows :] != theirs[slot.has_token_rows :]:
+                raise Misfit(f"{both}: {name} is {ours} against {theirs}. {ADVICE}")
+        kinds = {slot.kind for slot in self.slots} - {"head", "rest"}
+        if extra := [name for slot, name in other.names.items() if slot.kind in kinds and slot not in self.vlm.names]:
+            raise Misfit(f"{both}: the first has no tensor for {extra[0]}. {ADVICE}")
+
+    def _foreign_tokens(self) -> list[int]:
+        """The ids that do not mean the same in all the models."""
+        ids: set[int] = set()
+        for source in dict.fromkeys(other.checkpoint.source for other in self.models[1:]):
+            clashes = token_clashes(self.vlm.checkpoint.source, source)
+            both = f"{self.vlm.checkpoint.name} and {source.name}"
+            if clashes is None:
+                progress.warn(f"The tokenizers of {both} cannot be compared. Their ids are taken to mean the same.")
+            elif used := [clash for clash in clashes if clash.first is not None and clash.second is not None]:
+                progress.warn(
+                    f"The tokenizers of {both} disagree on {len(used)} ids, such as {used[0].id} "
+                    f"({used[0].first!r} against {used[0].second!r}). Those rows are not merged."
+                )
+            ids.update(clash.id for clash in clashes or ())
+        return sorted(ids)
+
+    def unshared(self, slot: Slot, rows: range) -> Bool[np.ndarray, " rows"] | None:
+        """Rows of an embedding or head that stay the VLM's, as a model lacks them or has another token there."""
+        if not slot.has_token_rows:
+            return None
+        ids = np.arange(rows.start, rows.stop)
+        mask = (ids >= min(model.spec(slot).shape[0] for model in self.models)) | np.isin(ids, self._foreign)
+        return mask if mask.any() else None
+
+    def check_finite(self, slot: Slot, values: Sequence[np.ndarray]) -> None:
+        """`values` are rows of each of `models`."""
+        for model, value in zip(self.models, values, strict=True):
+            if not is_finite(value):
+                raise InputError(
+                    f"{model.name(slot)} of {model.checkpoint.name} holds NaN or infinity. Use an undamaged checkpoint."
+                )
+
+    def delta(self, slot: Slot, donor: int) -> Float[np.ndarray, "outputs inputs"]:
+        """One donor's `donor - base`, in the checkpoints' layout."""
+        new, old = (side.read(slot).astype(np.float32) for side in self.pairs[donor])
+        return new - old
+
+    def value(self, key: str, schedule: Schedule, slot: Slot) -> float:
+        """What the schedule of the recipe key `key` gives this tensor. Outside the blocks, that of the first."""
+        return value_at(key, schedule, self.vlm.names[slot], (slot.layer or 0) / max(1, self.vlm.depth - 1))
+
+    def by_donor(self, key: str, schedules: Sequence[Schedule], slot: Slot) -> list[float]:
+        values = [self.value(key, schedule, slot) for schedule in schedules]
+        return values * len(self.pairs) if len(values) == 1 else values

@@ -16,7 +16,7 @@ def in_projections(leaves: Tree) -> Tree:
 
 def projections(tree: Tree) -> Tree:
     """The inverse of `in_projections`."""
-    return {name: tree["decoder"]["layers"][name]["kernel"] for name in PROJECTIONS}
+    return {name: leaves["kernel"] for name, leaves in tree["decoder"]["layers"].items() if name in PROJECTIONS}
 
 
 def delta(donor: Tree, base: Tree) -> Tree:

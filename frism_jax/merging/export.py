@@ -1,25 +1,28 @@
-"""A changed checkpoint, computed a tensor at a time. It is measured and written through this one path."""
+"""A changed checkpoint, computed as it is asked for. It is measured and written through this one path."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Float
 
 from conversion import writer
 from conversion.errors import InputError, suggestion
 from conversion.reader import FLOAT_DTYPES, Checkpoint
 from frism_jax import progress
-from frism_jax.merging.alignment import Alignment, Slot
-from frism_jax.models.model import Model
+from frism_jax.merging.streaming import CHUNK_ENTRIES, Merger, Totals
+from frism_jax.recipes.schedules import Schedule
+
+if TYPE_CHECKING:
+    from frism_jax.models.model import Model
 
 _LEAST_SURVIVING = 0.5
 _DTYPES = {dtype.name: dtype for dtype in FLOAT_DTYPES.values()}
 
-Matrix = Float[np.ndarray, "outputs inputs"]
-Update = Callable[[Slot, Matrix], Matrix]
-"""What a method makes of one matrix's delta."""
+Change = Callable[[str, np.dtype], Iterable[tuple[np.ndarray, Totals]]]
+"""From a tensor's name and its output dtype to its new rows, in pieces."""
 
 
 def squared_norm(value: np.ndarray) -> float:
@@ -27,65 +30,74 @@ def squared_norm(value: np.ndarray) -> float:
 
 
 class Export:
-    """The tensors of `original`, with those in `names` replaced and each rounded once to its output dtype.
-
-    `exact` takes a tensor's name and its original value, and returns the new value, both in float32.
-    """
+    """The tensors of `original`, with those in `names` replaced. The others pass through as bytes."""
 
     def __init__(
-        self,
-        original: Checkpoint,
-        names: Collection[str],
-        exact: Callable[[str, np.ndarray], np.ndarray],
-        out_dtype: str | None,
+        self, original: Checkpoint, names: Collection[str], change: Change, out_dtype: str | None, memory: int
     ) -> None:
         if out_dtype and out_dtype not in _DTYPES:
             raise InputError(f"Unknown out_dtype '{out_dtype}'. {suggestion(out_dtype, _DTYPES)}")
-        self._original, self._names, self._exact, self._out_dtype = original, names, exact, out_dtype
-        self._energies: dict[str, tuple[float, float]] = {}
+        self._original, self._names, self._change, self._out_dtype = original, names, change, out_dtype
+        self.memory = memory
         self.specs = {
             name: dataclasses.replace(spec, dtype=_DTYPES[out_dtype]) if out_dtype and spec.is_float else spec
             for name, spec in original.specs.items()
         }
         self.changed = {name for name, spec in self.specs.items() if name in names or spec != original.specs[name]}
         """The names of the tensors that may differ from the original's."""
+        self.totals: dict[str, Totals] = {}
+        """Of each replaced tensor that has been read or written."""
+
+    def pieces(self, name: str) -> Iterator[np.ndarray]:
+        spec = self.specs[name]
+        if name in self._names:
+            totals = Totals()
+            for piece, part in self._change(name, spec.dtype):
+                totals = totals.plus(part)
+                yield piece
+            self.totals[name] = totals
+            return
+        for rows in spec.chunks(CHUNK_ENTRIES):
+            stored = self._original.read_rows(name, rows)
+            yield writer.round_to(name, stored, spec.dtype) if spec.is_float else stored
 
     def read(self, name: str) -> np.ndarray:
-        old, spec = self._original.read(name), self.specs[name]
-        if name not in self._names:
-            return writer.round_to(name, old, spec.dtype) if spec.is_float else old
-        old = old.astype(np.float32)
-        exact = self._exact(name, old)
-        rounded, update = writer.round_to(name, exact, spec.dtype), exact - old
-        self._energies[name] = squared_norm(update), squared_norm(update * (rounded.astype(np.float32) != old))
-        return rounded
+        return np.concatenate(list(self.pieces(name))).reshape(self.specs[name].shape)
 
-    def write(self, folder: Path, note: str) -> float:
-        """Writes a Hugging Face folder with `note` on its model card. Returns the squared norm of the change."""
-        with progress.task("Writing weights", len(self.specs)) as advance:
-            writer.write_weights(folder, self, on_tensor=lambda: advance(1))
+    @property
+    def total(self) -> Totals:
+        return functools.reduce(Totals.plus, (self.totals[name] for name in self._names), Totals())
+
+    def write(self, folder: Path, note: str) -> dict[str, Any]:
+        """Writes a Hugging Face folder with `note` on its model card. Returns what there is to report of it."""
+        with progress.task("Writing weights", sum(spec.nbytes for spec in self.specs.values())) as advance:
+            writer.write_weights(folder, self, on_bytes=advance)
         writer.copy_side_files(self._original.source, folder, note, self._out_dtype)
-        energy, surviving = map(sum, zip(*self._energies.values(), strict=True))
-        if surviving < _LEAST_SURVIVING * energy:
+        if (total := self.total).surviving < _LEAST_SURVIVING * total.update:
             progress.warn(
-                f"Only {surviving / energy:.0%} of the change outlives rounding. Raise scale, or set out_dtype=float32."
+                f"Only {total.surviving / total.update:.0%} of the change outlives rounding. "
+                "Raise scale, or set out_dtype=float32."
             )
-        return energy
+        return {}
 
 
-def export_merge(alignment: Alignment, update: Update | None, scale: float, out_dtype: str | None = None) -> Export:
-    """The VLM plus `scale · update(delta)`. With no `update` that is task arithmetic."""
-    slots = {name: slot for slot, name in alignment.vlm.names.items()}
+def export_merge(merger: Merger, scale: Schedule, out_dtype: str | None = None) -> Export:
+    """The VLM plus the method's update."""
+    alignment, slots = merger.alignment, merger.alignment.targets
 
-    def exact(name: str, weight: Matrix) -> Matrix:
-        delta = alignment.delta(slots[name])
-        change = np.float32(scale) * (update(slots[name], delta) if update else delta)
-        return weight - (0 - change)  # Unlike a sum, this keeps a weight of -0.0 where the change is zero.
+    def change(name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, Totals]]:
+        return merger.pieces(slots[name], alignment.value("scale", scale, slots[name]), dtype)
 
-    return Export(alignment.vlm.checkpoint, slots, exact, out_dtype)
+    return Export(alignment.vlm.checkpoint, slots, change, out_dtype, merger.memory)
 
 
-def export_model(model: Model, out_dtype: str | None = None) -> Export:
+def export_model(model: "Model", out_dtype: str | None = None) -> Export:
     """The model's parameters under the names and layouts of the checkpoint that it was loaded from."""
     readers = model.table.from_tree(model.params)
-    return Export(model.checkpoint, readers, lambda name, _: readers[name](), out_dtype)
+
+    def change(name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, Totals]]:
+        old, exact = model.checkpoint.read(name).astype(np.float32), readers[name]()
+        rounded, update = writer.round_to(name, exact, dtype), exact - old
+        return [(rounded, Totals(squared_norm(update), squared_norm(update * (rounded.astype(np.float32) != old))))]
+
+    return Export(model.checkpoint, readers, change, out_dtype, writer.MEMORY_BYTES)

@@ -37,6 +37,12 @@ class Basis(struct.PyTreeNode):
         """The orthonormal directions."""
         return self.left if self.left.shape[-2] <= self.right.shape[-1] else self.right.mT
 
+    @property
+    def input_directions(self) -> Float[Array, "*stack rank columns"]:
+        """The right singular vectors, as rows. That of a zero singular value is zero."""
+        norms = jnp.linalg.norm(self.right, axis=-1, keepdims=True)
+        return jnp.where(self.values[..., None] > 0, self.right / jnp.where(norms > 0, norms, 1), 0)
+
     def gated(self, gates: Float[Array, "*#stack #rank"] | float) -> GatedDelta:
         return GatedDelta(self.left, jnp.broadcast_to(jnp.asarray(gates, jnp.float32), self.values.shape), self.right)
 
@@ -115,3 +121,12 @@ def inject(params: Any, basis: Any, gates: Any, scale: float | Float[Array, ""] 
     if isinstance(params, Mapping):
         return {**params, **changed}
     return type(params)(changed.get(index, leaf) for index, leaf in enumerate(params))
+
+
+decompose_compiled = jax.jit(decompose, static_argnums=1)
+
+
+@jax.jit
+def fold_compiled(basis: Basis, gates: Float[Array, "*#stack #rank"]) -> Float[Array, "*stack rows columns"]:
+    """The gated delta alone."""
+    return basis.gated(gates).fold(_EXACT)

@@ -1,62 +1,53 @@
-"""One pass over the inputs, before any long work: are they finite, and is there a delta?"""
-
-import dataclasses
+"""Looks at the inputs before any long work: is there a delta, and is it a fine-tune's?"""
 
 import numpy as np
 import xxhash
-from jaxtyping import Float
 
-from conversion.errors import InputError
 from frism_jax import progress
-from frism_jax.merging.alignment import Alignment, DecoderWeights, Slot, nothing_to_inject
+from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.export import squared_norm
+from frism_jax.merging.fit import nothing_to_inject
+from frism_jax.merging.streaming import CHUNK_ENTRIES
 
-_UNRELATED = 0.7
+UNRELATED = 0.7
 """A delta above this share of the base's norm is hardly a fine-tune: unrelated weights give about 1.4."""
+_SAMPLES = 16
+_SAMPLE_ENTRIES = 1 << 16
 
 
-@dataclasses.dataclass(frozen=True)
-class Survey:
-    fingerprint: str
-    """A digest of the deltas' values. It does not depend on where the models are stored."""
-    energy: float
-    """The squared norm of the whole delta."""
-    relative_norms: dict[Slot, float]
-    """The norm of each matrix's delta over the norm of the VLM's weight."""
+def check_deltas(alignment: Alignment) -> None:
+    """Reads a few rows of a few tensors. It reads on only while a donor equals its base."""
+    slots = alignment.slots
+    for donor, base in alignment.pairs:
+        moved = size = 0.0
+        for slot in slots[:: -(-len(slots) // _SAMPLES)]:
+            rows = base.spec(slot).chunks(_SAMPLE_ENTRIES)[0]
+            new, old = (side.read(slot, rows).astype(np.float32) for side in (donor, base))
+            with np.errstate(invalid="ignore", over="ignore"):
+                moved, size = moved + squared_norm(new - old), size + squared_norm(old)
+        names = donor.checkpoint.name, base.checkpoint.name
+        if moved == 0 and all(
+            np.array_equal(donor.read(slot, rows).astype(np.float32), base.read(slot, rows).astype(np.float32))
+            for slot in slots
+            for rows in base.spec(slot).chunks(CHUNK_ENTRIES)
+        ):
+            raise nothing_to_inject(*names)
+        if UNRELATED**2 * size < moved < np.inf:
+            progress.warn(f"{names[0]} is very far from {names[1]}. Check that it was fine-tuned from it.")
 
 
-def _finite(weights: DecoderWeights, slot: Slot) -> Float[np.ndarray, "outputs inputs"]:
-    value = weights.read(slot)
-    if not np.isfinite(value).all():
-        name, model = weights.names[slot], weights.checkpoint.source.name
-        raise InputError(f"{name} of {model} holds NaN or infinity. Use an undamaged checkpoint.")
-    return value
+def survey(alignment: Alignment) -> str:
+    """Refuses NaN and infinity in any selected tensor, and returns a digest of the deltas' values.
 
-
-def survey(alignment: Alignment) -> Survey:
+    The digest does not depend on where or in which dtype the models are stored.
+    """
     digest = xxhash.xxh3_128()
-    energy, relative_norms = 0.0, {}
-    moved, size = np.zeros((2, len(alignment.pairs)))
     for slot in progress.track(alignment.slots, "Checking weights"):
-        weight = _finite(alignment.vlm, slot)
-        total = np.zeros_like(weight)
-        for index, (donor, base) in enumerate(alignment.pairs):
-            start = _finite(base, slot)
-            delta = _finite(donor, slot) - start
-            moved[index] += squared_norm(delta)
-            size[index] += squared_norm(start)
-            total += delta
-        digest.update(total.data)
-        energy += (own := squared_norm(total))
-        relative_norms[slot] = (own / (squared_norm(weight) or 1.0)) ** 0.5
-    for (donor, base), change, whole in zip(alignment.pairs, moved, size, strict=True):
-        sources = donor.checkpoint.source, base.checkpoint.source
-        if change == 0:
-            raise nothing_to_inject(*sources)
-        if change > _UNRELATED**2 * whole:
-            progress.warn(
-                f"{sources[0].name} is very far from {sources[1].name}. Check that it was fine-tuned from it."
-            )
-    if energy == 0:
-        raise InputError("The donors' deltas cancel, so there is nothing to inject. Check the order of the bases.")
-    return Survey(digest.hexdigest(), energy, relative_norms)
+        own = [xxhash.xxh3_128() for _ in alignment.pairs]
+        for rows in alignment.vlm.spec(slot).chunks(CHUNK_ENTRIES):
+            stored = [model.read(slot, rows) for model in alignment.models]
+            alignment.check_finite(slot, stored)
+            for part, (donor, base) in zip(own, alignment.roles[0], strict=True):
+                part.update((stored[donor].astype(np.float32) - stored[base].astype(np.float32)).data)
+        digest.update(slot.key.encode() + b"".join(part.digest() for part in own))
+    return digest.hexdigest()

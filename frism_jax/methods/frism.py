@@ -30,7 +30,10 @@ Scalar = Float[Array, ""]
 
 
 class Gate(NamedTuple):
-    """How gates are made from trained parameters. Both functions see one projection, all layers stacked."""
+    """How gates are made from trained parameters. Both functions see one projection, all layers stacked.
+
+    With several donors, each layer has a row for each of them.
+    """
 
     apply: Callable[[Any, Values], Values]
     """From the parameters and the singular values to the gates: 0 is closed and 1 is open."""
@@ -108,12 +111,17 @@ def budget_loss(budget: float, beta: float, batch_tokens: float) -> Loss:
 
 
 def make_objective(decoder: Decoder, gate: Gate, loss: Loss) -> Objective:
-    """The trainer's objective. Its frozen arrays are the decoder's parameters, the basis and the scale."""
+    """The trainer's objective. Its frozen arrays are the decoder's parameters, the basis and each matrix's scale.
 
-    def objective(params: Tree, frozen: tuple[Tree, Tree, Scalar], batch: Batch) -> tuple[Scalar, Metrics]:
-        weights, basis, scale = frozen
+    With several donors, a basis stacks each layer's donors before the next layer's.
+    """
+
+    def objective(params: Tree, frozen: tuple[Tree, Tree, Tree], batch: Batch) -> tuple[Scalar, Metrics]:
+        weights, basis, scales = frozen
         gates = gate_values(gate, params, basis)
-        deltas = jax.tree.map(lambda b, z: b.gated(scale * z), basis, gates, is_leaf=is_basis)
+        deltas = jax.tree.map(
+            lambda b, z, scale: b.gated(scale * z).summed(decoder.config.depth), basis, gates, scales, is_leaf=is_basis
+        )
         student = decoder.bind({"params": weights, DELTAS: deltas["decoder"]})
         kl, cross_entropy = token_losses(student.unembed, answer_states(student, batch), batch.labels, batch.teacher)
         metrics = {

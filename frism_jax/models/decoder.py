@@ -24,6 +24,8 @@ PROJECTIONS = {
     "down_proj": "mlp.down_proj",
 }
 """The seven matrices of a block: our name, and the checkpoints'."""
+PROBES = "probes"
+"""A variable collection. Where it is mutable, each block leaves its queries and keys in it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +95,8 @@ class Block(nn.Module):
             for name, heads in (("q_proj", c.heads), ("k_proj", c.kv_heads), ("v_proj", c.kv_heads))
         )
         query, key = rope.rotate(query, rotation), rope.rotate(key, rotation)
+        if not self.is_initializing():
+            self.sow(PROBES, "attention", (query, key))
         if cache is not None:
             cache = cache.written(layer, key, value)
             key, value = cache.keys[layer], cache.values[layer]
@@ -115,7 +119,7 @@ class Decoder(nn.Module):
         self.embed = nn.Embed(c.vocab_size, c.width)
         self.layers = nn.scan(
             nn.remat(Block, prevent_cse=False),
-            variable_axes={"params": 0, DELTAS: 0},
+            variable_axes={"params": 0, DELTAS: 0, PROBES: 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast, nn.broadcast),
         )(c)

@@ -25,7 +25,7 @@ def identify(source: Source) -> tuple[Family, ModelConfig]:
     if kind not in FAMILIES:
         raise InputError(
             f"{source.name} is of the family '{kind}', which frism-jax cannot run. "
-            f"It runs: {', '.join(FAMILIES)}. Task arithmetic without data runs no model, and may still apply."
+            f"It runs: {', '.join(FAMILIES)}. A merge that needs no data, such as ties, may still apply."
         )
     import transformers
 

@@ -1,41 +1,41 @@
-"""The report of one merge."""
+"""The report of one merge. Plots are drawn only for a merge that trained or has gates."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from conversion.layout import Slot
+from frism_jax.merging.streaming import Totals
+from frism_jax.recipes.schedules import in_words
+from frism_jax.report.page import Section, Table, render, with_interval
 
-from frism_jax.data.example import Example
-from frism_jax.merging.alignment import Slot
-from frism_jax.merging.gates import Gates
-from frism_jax.merging.survey import Survey
-from frism_jax.models.decoder import PROJECTIONS
-from frism_jax.recipes import MergeRecipe
-from frism_jax.report import plots
-from frism_jax.report.page import Figure, Section, Table, render, with_interval
-from frism_jax.training.state import History
-
-_SAMPLES = 12
-_CURVES = {"loss": "Loss", "kl": "KL a token", "energy": "Energy gated in", "donor": "Donor cross-entropy"}
-
-
-class Sample(NamedTuple):
-    example: Example
-    before: str
-    after: str
+if TYPE_CHECKING:
+    from frism_jax.merging.gates import Gates
+    from frism_jax.report.calibration import Sample
+    from frism_jax.training.state import History
 
 
 def merge_summary(result: Mapping[str, Any]) -> list[str]:
     """The result in a few sentences, for the report and the terminal."""
+    energy = "" if result["energy"] is None else f" and let in {_percent(result['energy'])} of the delta's energy"
     lines = [
-        f"Method {result['method']} at scale {result['scale']:.3g} let in {result['energy']:.1%} of the delta's energy."
+        f"Method {result['method']} at scale {in_words(result['scale'])} merged {result['tensors']} tensors{energy}."
     ]
+    if adapter := result.get("adapter"):
+        lines.append(
+            f"The adapter of rank {adapter['rank']} keeps {_percent(adapter['energy_kept'])} of the update's energy."
+        )
+    if found := result.get("ip_merging"):
+        lines.append(f"IP-Merging chose {' and '.join(str(len(own['chosen'])) for own in found)} of the matrices.")
+    if found := result.get("frank"):
+        how, shares = "fitted on images" if found["image_attention"] else "as given", found["vlm_share"]
+        lines.append(
+            f"With k = {found['k']:.3g}, {how}, the VLM's share runs from {shares[0]:.2f} to {shares[-1]:.2f}."
+        )
     if "held_out_kl" in result:
         kl, count = with_interval(result["held_out_kl"], ".3g"), result["examples"]["test"]
         lines.append(f"Held-out KL from the VLM is {kl} nats a token, on {count} examples.")
     else:
-        lines.append("Drift from the VLM was not measured; pass --data (or --data builtin) for that.")
+        lines.append("Drift was not measured. For a VLM that frism runs, --data (or --data builtin) measures it.")
     if result["whole_delta_fits"]:
         lines.append(f"The whole delta fits the KL budget of {result['kl_budget']:g}, so no direction was held back.")
     elif result["kl_budget"]:
@@ -44,69 +44,68 @@ def merge_summary(result: Mapping[str, Any]) -> list[str]:
     return lines
 
 
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else f"{100 * share:.2g}%"
+
+
 def merge_page(
-    recipe: MergeRecipe,
+    recipe: Mapping[str, Any],
     result: Mapping[str, Any],
-    history: History,
-    gates: Gates | None,
-    survey: Survey,
-    samples: Sequence[Sample],
+    history: "History",
+    gates: "Gates | None",
+    changes: Mapping[Slot, Totals],
+    samples: "Sequence[Sample]",
 ) -> str:
-    sections = []
-    if history:
-        series = {title: [step[key] for step in history] for key, title in _CURVES.items()}
-        shown = {title: values for title, values in series.items() if title != _CURVES["donor"] or any(values)}
-        text = f"{result['gate_count']:,} gate parameters, {len(history)} steps. Each point is one training batch."
-        sections.append(Section("Training", [text, plots.curves(shown)]))
-    if gates:
-        text = (
-            "A row is a layer, and a column one singular direction of the donor's delta. "
-            "Blue directions went in; red ones were kept out."
-        )
-        sections.append(Section("Gates", [text, plots.gate_maps(_by_module(gates.openness), _by_module(gates.values))]))
+    sections, lead = [], merge_summary(result)
+    if gates or samples:
+        from frism_jax.report import calibration
+
+        sections += calibration.sections(result, history, gates, samples, recipe["max_new_tokens"])
     if samples:
-        sections += [_free_running(result["free_running"], recipe.max_new_tokens), _answers(samples)]
-    norms = {name: values.tolist() for name, values in _by_module(survey.relative_norms).items()}
-    sections.append(Section("The donor's delta", [plots.layer_lines(norms, "norm, over the VLM weight's")]))
-    keys = [(key, _plain(value)) for key, value in dataclasses.asdict(recipe).items() if value is not None]
-    sections.append(Section("Recipe", [Table(("Key", "Value"), keys)]))
-    lead = [
-        *merge_summary(result),
-        "Intervals are at 95%, clustered by image. KL measures drift, not reasoning.",
+        lead.append("Intervals are at 95%, clustered by image. KL measures drift, not reasoning.")
+    if found := result.get("frank"):
+        sections.append(_frank(found))
+    sections += [
+        _ip_merging(found, donor) for found, donor in zip(result.get("ip_merging", ()), recipe["donor"], strict=False)
     ]
+    keys = [(key, _plain(value)) for key, value in recipe.items() if value is not None]
+    sections += [_changes(changes), Section("Recipe", [Table(("Key", "Value"), keys)])]
     return render("Merge report", lead, result["warnings"], sections)
 
 
-def _plain(value: object) -> str:
-    return ", ".join(value) if isinstance(value, tuple) else str(value)
+def _plain(value: Any) -> str:
+    if not isinstance(value, tuple):
+        return str(value)
+    return ", ".join(item if isinstance(item, str) else in_words(item) for item in value)
 
 
-def _by_module(by_slot: Mapping[Slot, Any]) -> dict[str, np.ndarray]:
-    return {name: np.stack([value for slot, value in by_slot.items() if slot.module == name]) for name in PROJECTIONS}
-
-
-def _free_running(behaviours: Mapping[str, Mapping[str, float]], limit: int) -> Section:
-    rows = [
-        (title, f"{b['stop_rate']:.0%}", f"{b['repetition']:.1%}", f"{b['mean_length']:.1f}")
-        for title, b in (("The VLM", behaviours["vlm"]), ("Merged", behaviours["merged"]))
+def _changes(changes: Mapping[Slot, Totals]) -> Section:
+    sums: dict[tuple[int | None, str], Totals] = {}
+    for slot, totals in changes.items():
+        place = slot.layer, slot.module if slot.kind == "projections" else slot.kind
+        sums[place] = sums.get(place, Totals()).plus(totals)
+    cells = {place: f"{100 * (t.update / t.weight) ** 0.5:.2f}" if t.weight else "" for place, t in sums.items()}
+    columns = sorted({column for layer, column in cells if layer is not None})
+    layers = sorted({layer for layer, _ in cells if layer is not None})
+    outside = [(column, cell) for (layer, column), cell in cells.items() if layer is None]
+    tables = [
+        Table(("Layer", *columns), [(str(n), *(cells.get((n, column), "") for column in columns)) for n in layers]),
+        Table(("Outside the blocks", "Change"), outside),
     ]
-    text = f"Both models answered the held-out prompts on their own, greedily, in at most {limit} tokens."
-    return Section(
-        "Free-running check",
-        [text, Table(("Model", "Ended in time", "Repeated 4-grams", "Mean tokens"), rows)],
-    )
+    text = "The norm of what was added, in percent of the norm of the weight that it was added to."
+    return Section("What changed", [text, *(table for table in tables if table.rows)])
 
 
-def _answers(samples: Sequence[Sample]) -> Section:
-    changed = sum(sample.before != sample.after for sample in samples)
+def _frank(found: Mapping[str, Any]) -> Section:
+    attention = [f"{share:.3f}" for share in found["image_attention"] or ()]
     rows = [
-        (
-            [Figure.thumbnail(image.open()) for image in example.images],
-            example.question,
-            before.strip(),
-            after.strip(),
-        )
-        for example, before, after in samples[:_SAMPLES]
+        (str(layer), f"{share:.3f}", *attention[layer : layer + 1]) for layer, share in enumerate(found["vlm_share"])
     ]
-    text = f"{changed} of the {len(samples)} held-out answers changed. These are the first {len(rows)}, changed or not."
-    return Section("Answers before and after", [text, Table(("Image", "Question", "The VLM", "Merged"), rows)])
+    return Section("FRANK", [Table(("Layer", "The VLM's share", "Attention on images")[: len(rows[0])], rows)])
+
+
+def _ip_merging(found: Mapping[str, Any], donor: str) -> Section:
+    rows = [(name, f"{found['similarity'][name]:.3f}") for name in found["chosen"]]
+    scores = found["similarity"].values()
+    text = f"For {donor}, the highest similarity of a matrix runs from {min(scores):.3f} to {max(scores):.3f}."
+    return Section("IP-Merging's matrices", [text, *([Table(("Chosen", "Similarity"), rows)] if rows else [])])

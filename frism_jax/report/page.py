@@ -4,10 +4,12 @@ import base64
 import dataclasses
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
-from PIL import Image
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Figure:
     description: str
 
     @classmethod
-    def thumbnail(cls, image: Image.Image) -> "Figure":
+    def thumbnail(cls, image: "Image.Image") -> "Figure":
         image.thumbnail((112, 112))
         buffer = io.BytesIO()
         image.save(buffer, "PNG")

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 import matplotlib.figure
 import numpy as np
 from jaxtyping import Float
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
 from frism_jax.report.page import Figure
@@ -48,6 +50,8 @@ def gate_maps(
         )
         axes.set(title=name, xscale="log", xlabel="direction, largest first", ylabel="layer")
         axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    for spare in maps[len(gates) :]:
+        spare.remove()
     canvas.colorbar(mesh, ax=canvas.axes, label="gate: 0 closed, 1 open", shrink=0.8)
 
     z, s = (np.concatenate([array.ravel() for array in arrays.values()]) for arrays in (gates, values))
@@ -60,11 +64,25 @@ def gate_maps(
     return _finish(canvas, "Gates by layer and singular direction")
 
 
-def layer_lines(series: Mapping[str, Sequence[float]], quantity: str) -> Figure:
+def spectra(values: Mapping[str, Mapping[int, Float[np.ndarray, " rank"]]]) -> Figure:
+    """A panel for each module, with a line for each layer."""
+    rows = -(-len(values) // 4)
+    canvas = _canvas(2.7 * rows)
+    depth = ScalarMappable(Normalize(0, max(1, *(max(layers) for layers in values.values()))), "viridis")
+    for index, (name, layers) in enumerate(values.items(), 1):
+        axes = canvas.add_subplot(rows, min(4, len(values)), index)
+        for layer, own in layers.items():
+            axes.plot(np.arange(1, len(own) + 1), own, color=depth.to_rgba(np.array(layer)), linewidth=0.8)
+        axes.set(title=name, xscale="log", xlabel="direction, largest first", ylim=(0, None))
+    canvas.colorbar(depth, ax=canvas.axes, label="layer", shrink=0.8)
+    return _finish(canvas, "Singular values by module and layer")
+
+
+def layer_lines(series: Mapping[str, Mapping[int, float]], quantity: str) -> Figure:
     canvas = _canvas(3.0)
     axes = canvas.subplots()
     for name, values in series.items():
-        axes.plot(values, label=name, marker=".")
+        axes.plot(list(values), list(values.values()), label=name, marker=".")
     axes.set(xlabel="layer", ylabel=quantity, ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)

@@ -12,6 +12,7 @@ from frism_jax.models.decoder import Decoder
 _CHUNK_TOKENS = 256
 
 PerToken = Float[Array, "batch answer"]
+Unembed = Callable[[Float[Array, "tokens width"]], Float[Array, "tokens vocab"]]
 
 
 def answer_states(decoder: Decoder, batch: Batch) -> Float[Array, "batch answer width"]:
@@ -22,11 +23,12 @@ def answer_states(decoder: Decoder, batch: Batch) -> Float[Array, "batch answer 
 
 
 def token_losses(
-    unembed: Callable[[Float[Array, "tokens width"]], Float[Array, "tokens vocab"]],
+    unembed: Unembed,
     student: Float[Array, "batch answer width"],
     labels: Int[Array, "batch answer"],
     teacher: Float[Array, "batch answer width"] | None = None,
     chunk_tokens: int = _CHUNK_TOKENS,
+    teacher_unembed: Unembed | None = None,
 ) -> tuple[PerToken, PerToken]:
     """KL(teacher ‖ student) over the whole vocabulary (zero with no teacher), and the labels' cross-entropy."""
     rows, length = labels.shape
@@ -42,19 +44,19 @@ def token_losses(
     def join(x: Array) -> PerToken:
         return x.reshape(chunks, rows, size).swapaxes(0, 1).reshape(rows, -1)[:, :length]
 
-    def log_probabilities(states: Array) -> Array:
+    def log_probabilities(logits: Array) -> Array:
         # Not log_softmax: on a CPU, XLA fuses that with the product into a kernel several times slower.
-        logits = unembed(states).astype(jnp.float32)
+        logits = logits.astype(jnp.float32)
         return logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
 
     @jax.checkpoint
     def one_chunk(chunk: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
         states, wanted, teacher_states = chunk
-        log_q = log_probabilities(states)
+        log_q = log_probabilities(unembed(states))
         cross_entropy = -jnp.take_along_axis(log_q, wanted[:, None], axis=-1)[:, 0]
         if teacher_states is None:
             return jnp.zeros_like(cross_entropy), cross_entropy
-        log_p = log_probabilities(teacher_states)
+        log_p = log_probabilities((teacher_unembed or unembed)(teacher_states))
         return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1), cross_entropy
 
     kl, cross_entropy = jax.lax.map(one_chunk, jax.tree.map(split, (student, labels, teacher)))

@@ -20,12 +20,15 @@ from frism_jax.jobs.demo.donor import make_donor
 from frism_jax.jobs.demo.scoring import IMAGES, MAX_NEW_TOKENS, Exam, Scores
 from frism_jax.jobs.merge import merge
 from frism_jax.jobs.merge.examples import BUILT_IN
-from frism_jax.merging.alignment import Alignment, check_configs
+from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.export import export_merge
+from frism_jax.merging.fit import check_configs
+from frism_jax.merging.streaming import Merger
+from frism_jax.methods.plain import plain_method
 from frism_jax.models.chat import Chat
 from frism_jax.models.loading import load_model
 from frism_jax.models.model import Model
-from frism_jax.recipes import DemoRecipe, make_recipe
+from frism_jax.recipes import DemoRecipe, MergeRecipe, make_recipe
 from frism_jax.report.demo import demo_page
 
 CAVEAT = (
@@ -125,7 +128,7 @@ def _merge(name: str, settings: DemoRecipe, vlm: Checkpoint, donor: Checkpoint, 
 
 
 def _task_arithmetic(vlm: Model, alignment: Alignment, scale: float) -> Model:
-    merged = export_merge(alignment, None, scale)
+    merged = export_merge(Merger(alignment, plain_method(MergeRecipe(method="task_arithmetic"), alignment)), scale)
     return vlm.with_tensors(merged, merged.changed)
 
 

@@ -55,7 +55,7 @@ class Exam:
             for index, scene in enumerate(seen)
             for example in (scene[index // 3 % 3], Example(scenes.DESCRIBE[index % 4], scene[0].images))
         ][: settings.items]
-        self._chat, self._cache = chat, cache
+        self._vlm, self._chat, self._cache = vlm, chat, cache
         self._prompts = {
             name: encode_prompts(vlm, chat, m.examples, IMAGES, cache) for name, m in self.measures.items()
         }
@@ -68,7 +68,9 @@ class Exam:
         entry = self._cache.entry("demo-scores", key, asked, [item.prompt.key for item in self._taught])
         if not entry.exists():
             model = load()
-            kl = measure_drift(model, self._taught, [example.group for example in self._drift], f"{label}: KL")
+            kl = measure_drift(
+                self._vlm, model, self._taught, [example.group for example in self._drift], f"{label}: KL"
+            )
             answers = {name: self._replies(model, name, label) for name in self.measures}
             entry.write(kl=np.array(dataclasses.astuple(kl), float), **answers)
         replies = {name: entry.read(name).tolist() for name in self.measures}

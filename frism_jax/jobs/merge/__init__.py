@@ -1,24 +1,36 @@
-"""`frism merge`: a VLM, a donor and the donor's base in, a Hugging Face folder out."""
+"""`frism merge`: a VLM, donors and their bases in, a Hugging Face folder or a LoRA adapter out.
+
+What runs a model or decomposes a matrix is imported when it is needed: Flax and transformers take longer to
+import than a small merge takes to stream.
+"""
 
 import dataclasses
+import functools
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from conversion.output import REPORT_FILE, Output, write_record
 from frism_jax import progress
 from frism_jax.cache import Cache
-from frism_jax.jobs.merge.calibration import Calibration, calibrate
 from frism_jax.jobs.merge.choosing import Choice, choose
-from frism_jax.jobs.merge.inputs import Inputs, open_inputs, resolve_recipe
-from frism_jax.jobs.merge.learning import Customs
-from frism_jax.merging.export import export_merge
-from frism_jax.methods.frism import Gate, Loss
+from frism_jax.jobs.merge.customs import Customs
+from frism_jax.jobs.merge.inputs import open_inputs
+from frism_jax.jobs.merge.methods import prepare
+from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe
+from frism_jax.merging.alignment import Alignment
+from frism_jax.merging.export import Export, export_merge
+from frism_jax.merging.streaming import Merger, Method
 from frism_jax.recipes import MergeRecipe, to_yaml
+from frism_jax.recipes.schedules import in_words
 from frism_jax.report.merge import merge_page
 
+if TYPE_CHECKING:
+    from frism_jax.methods.frism import Gate, Loss
+
 RECIPE_FILE = "frism/recipe.yaml"
+_NEXT_TO_NONE = 1e-3
 
 
 def merge(
@@ -27,72 +39,94 @@ def merge(
     out: str | os.PathLike[str],
     overwrite: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
-    gate: Gate | None = None,
-    loss: Loss | None = None,
+    gate: "Gate | None" = None,
+    loss: "Loss | None" = None,
     **keys: Any,
 ) -> dict[str, Any]:
     """Merges, writes the model and its report to `out`, and returns what `frism merge --json` prints.
 
     Args:
-        recipe: A YAML file or the name of a shipped recipe.
+        recipe: A YAML file, ours or in mergekit's format, or the name of a shipped recipe.
         gate: Your own gate function, in place of the recipe's `gating`.
         loss: Your own function from `Terms` to a scalar, in place of FRISM's loss.
-        **keys: Recipe keys, which override the recipe.
+        **keys: Recipe keys, which override the recipe. `method` may also be your own function from a `Tensor`
+            to what should be added to it at scale 1.
 
     Raises:
         InputError: The recipe, a model, the data or `out` cannot be used.
     """
     began = time.monotonic()
-    customs = Customs(gate, loss)
+    customs = Customs(gate, loss, keys["method"] if callable(keys.get("method")) else None)
     with progress.kept_warnings() as warnings:
-        settings = resolve_recipe(recipe, keys, customs.names())
+        settings = resolve_recipe(recipe, keys | ({"method": "custom"} if customs.method else {}), customs.names())
         cache = Cache(cache_dir)
         output = Output(out, [Path(recipe)] if recipe and Path(recipe).is_file() else [], overwrite)
         output.protect([cache.root], "the cache")
         inputs = open_inputs(settings, output)
         with output.writing() as folder:
-            calibration = calibrate(inputs, settings, cache)
-            choice = choose(inputs, settings, calibration, customs, cache, output.work)
+            calibration = prepared = None
+            if inputs.examples:
+                from frism_jax.jobs.merge.calibration import calibrate
+
+                calibration = calibrate(inputs, settings, cache)
+            if settings.method != "frism":
+                prepared = prepare(settings, inputs.alignment, customs, calibration)
+            export = functools.partial(_export, inputs.alignment, settings, prepared.method if prepared else None)
+            choice = choose(inputs, settings, calibration, customs, export, cache, output.work)
+            merged = export(choice)
+            checks = calibration.check(merged, settings.kl_budget) if calibration else {}
+
             result: dict[str, Any] = {"out": str(output.path), "report": str(output.path / REPORT_FILE)}
-            result |= _export(folder, inputs, settings, choice, calibration)
+            result |= _write(folder, merged, settings, choice) | checks | (prepared.findings() if prepared else {})
             result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
-            pinned = inputs.pin(settings)
+            pinned = dataclasses.asdict(inputs.pinned)
+            shown = {key: value for key, value in pinned.items() if key not in idle_keys(settings)}
+            changes = {slot: merged.totals[inputs.alignment.vlm.names[slot]] for slot in inputs.alignment.slots}
             samples = calibration.samples if calibration else []
-            page = merge_page(pinned, result, choice.history, choice.gates, inputs.survey, samples)
+            page = merge_page(shown, result, choice.history, choice.gates, changes, samples)
             (folder / REPORT_FILE).write_text(page, encoding="utf-8")
-            write_record(
-                folder,
-                "merge",
-                recipe=dataclasses.asdict(pinned),
-                custom=customs.names(),
-                inputs=inputs.fingerprints(),
-                result=result,
-                history=choice.history,
-            )
+            record = {"recipe": pinned, "custom": customs.names(), "inputs": inputs.fingerprints()}
+            write_record(folder, "merge", **record, result=result, history=choice.history)
             custom = "".join(f"# A custom {name} was used, which this file cannot hold.\n" for name in customs.names())
-            (folder / RECIPE_FILE).write_text(custom + to_yaml(pinned), encoding="utf-8")
+            (folder / RECIPE_FILE).write_text(custom + to_yaml(inputs.pinned), encoding="utf-8")
     return result
 
 
-def _export(
-    folder: Path, inputs: Inputs, settings: MergeRecipe, choice: Choice, calibration: Calibration | None
-) -> dict[str, Any]:
-    """Checks the merged weights on the held-out examples, then writes them."""
-    merged = export_merge(inputs.alignment, choice.gates, choice.scale, settings.out_dtype)
-    checks = calibration.check(merged, settings.kl_budget) if calibration else {}
+def _export(alignment: Alignment, settings: MergeRecipe, method: Method | None, choice: Choice) -> Export:
+    if choice.gates:
+        method = choice.gates.method(functools.partial(alignment.by_donor, "weight", settings.weight))
+    assert method
+    if not settings.adapter_rank:
+        return export_merge(Merger(alignment, method), choice.scale, settings.out_dtype)
+    from frism_jax.merging.low_rank import AdapterExport
+
+    return AdapterExport(Merger(alignment, method), choice.scale, settings.adapter_rank)
+
+
+def _write(folder: Path, merged: Export, settings: MergeRecipe, choice: Choice) -> dict[str, Any]:
     note = (
-        f"This model is a merge made with frism-jax (method `{settings.method}`, scale {choice.scale:.4g}). "
+        f"This model is a merge made with frism-jax (method `{settings.method}`, scale {in_words(choice.scale)}). "
         f"`{RECIPE_FILE}` names its inputs, and `{REPORT_FILE}` shows what changed."
     )
-    energy = merged.write(folder, note) / inputs.survey.energy
+    written = merged.write(folder, note)
     if choice.gates:
         choice.gates.save(folder)
+    total = merged.total
+    energy = total.update / total.delta if total.delta else None
+    if settings.method == "ip_merging" and (energy or 0) < _NEXT_TO_NONE:
+        progress.warn(
+            "IP-Merging let in next to none of the delta. Check --vlm-base; lower ip_threshold, or set ip_top, "
+            "to choose more matrices; lower ip_power to let more through."
+        )
+    elif not total.update:
+        progress.warn("The merge adds nothing to any tensor. Check scale, weight and the order of the bases.")
     return {
         "method": settings.method,
         "scale": choice.scale,
         "energy": energy,
+        "tensors": len(merged.totals),
         "kl_budget": settings.kl_budget,
         "whole_delta_fits": choice.whole_delta_fits,
         "gate_count": choice.gate_count,
-        **checks,
+        **written,
     }

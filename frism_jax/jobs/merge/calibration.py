@@ -4,11 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from jaxtyping import Float
+
 from frism_jax import progress, stats
 from frism_jax.cache import Cache
 from frism_jax.data.batching import Answered
 from frism_jax.data.example import Example
 from frism_jax.evaluate import free_running
+from frism_jax.evaluate.attention import image_attention
 from frism_jax.evaluate.drift import measure_drift
 from frism_jax.jobs.merge.inputs import Inputs
 from frism_jax.merging.export import Export
@@ -18,7 +22,7 @@ from frism_jax.models.loading import load_model
 from frism_jax.models.model import Model
 from frism_jax.models.prompts import encode_prompts
 from frism_jax.recipes import MergeRecipe
-from frism_jax.report.merge import Sample
+from frism_jax.report.calibration import Sample
 from frism_jax.training.teacher import teach
 
 
@@ -29,8 +33,8 @@ class Part:
     examples: Sequence[Example]
     items: Sequence[Answered]
 
-    def drift(self, model: Model, label: str) -> stats.Estimate:
-        return measure_drift(model, self.items, [example.group for example in self.examples], label)
+    def drift(self, teacher: Model, model: Model, label: str) -> stats.Estimate:
+        return measure_drift(teacher, model, self.items, [example.group for example in self.examples], label)
 
 
 @dataclasses.dataclass
@@ -45,12 +49,15 @@ class Calibration:
     """Held-out answers before and after, once `check` has run."""
 
     def validation_kl(self, merged: Export) -> float:
-        return self.validation.drift(self.vlm.with_tensors(merged, merged.changed), "Probing the KL").value
+        return self.validation.drift(self.vlm, self.vlm.with_tensors(merged, merged.changed), "Probing the KL").value
+
+    def image_attention(self) -> Float[np.ndarray, " layers"]:
+        return image_attention(self.vlm, self.train.items)
 
     def check(self, merged: Export, budget: float | None) -> dict[str, Any]:
         """KL and free-running behaviour on the test split, with the weights as rounded for export."""
         model, stop = self.vlm.with_tensors(merged, merged.changed), self.chat.stop_tokens
-        kl = self.test.drift(model, "Held-out KL")
+        kl = self.test.drift(self.vlm, model, "Held-out KL")
         if budget and (kl.value if kl.low is None else kl.low) > budget:
             progress.warn(f"The held-out KL, {kl.value:.3g}, is over the budget of {budget:g}. Use more examples.")
         before = [item.answer for item in self.test.items]
@@ -70,9 +77,8 @@ class Calibration:
         }
 
 
-def calibrate(inputs: Inputs, settings: MergeRecipe, cache: Cache) -> Calibration | None:
-    if not inputs.examples or not inputs.chat:
-        return None
+def calibrate(inputs: Inputs, settings: MergeRecipe, cache: Cache) -> Calibration:
+    assert inputs.examples and inputs.chat
     vlm, splits = load_model(inputs.alignment.vlm.checkpoint), inputs.examples.splits
     examples = [example for split in splits for example in split]
     prompts = encode_prompts(vlm, inputs.chat, examples, settings, cache)

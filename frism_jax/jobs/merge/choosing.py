@@ -1,18 +1,24 @@
 """Chooses the gates and the scale to export, within the KL budget if there is one."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from frism_jax import progress
 from frism_jax.cache import Cache
-from frism_jax.jobs.merge.calibration import Calibration
-from frism_jax.jobs.merge.inputs import Inputs, trains
-from frism_jax.jobs.merge.learning import Customs, learn_gates
-from frism_jax.merging.export import export_merge
-from frism_jax.merging.gates import Gates, open_gates
+from frism_jax.jobs.merge.customs import Customs
+from frism_jax.jobs.merge.inputs import Inputs
+from frism_jax.jobs.merge.settings import trains
+from frism_jax.merging.export import Export
 from frism_jax.methods.budget import spend
 from frism_jax.recipes import MergeRecipe
-from frism_jax.training.state import History
+from frism_jax.recipes.schedules import Schedule, in_words, times
+
+if TYPE_CHECKING:
+    from frism_jax.jobs.merge.calibration import Calibration
+    from frism_jax.merging.gates import Gates
+    from frism_jax.training.state import History
 
 _HEADROOM = 4
 """Training runs at this multiple of the scale that the ungated delta is allowed. Gates start half open,
@@ -21,10 +27,10 @@ so that leaves the harmless directions room to grow while the harmful ones close
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    gates: Gates | None
-    """None for task arithmetic."""
-    scale: float
-    history: History = dataclasses.field(default_factory=list)
+    gates: "Gates | None"
+    """None for every method but FRISM."""
+    scale: Schedule
+    history: "History" = dataclasses.field(default_factory=list)
     gate_count: int = 0
     whole_delta_fits: bool | None = None
 
@@ -35,33 +41,37 @@ class Choice:
         """
         if amount > 1 and self.gates:
             return dataclasses.replace(self, gates=self.gates.opened(amount - 1))
-        return dataclasses.replace(self, scale=self.scale * min(amount, 1))
+        return dataclasses.replace(self, scale=times(self.scale, min(amount, 1)))
 
 
 def choose(
     inputs: Inputs,
     settings: MergeRecipe,
-    calibration: Calibration | None,
+    calibration: "Calibration | None",
     customs: Customs,
+    export: Callable[[Choice], Export],
     cache: Cache,
     work: Path,
 ) -> Choice:
     gates = inputs.saved_gates
     if trains(settings):
-        gates = open_gates(inputs.alignment, inputs.survey.fingerprint, settings.rank, cache)
+        from frism_jax.merging.gates import open_gates
+
+        gates = open_gates(inputs.alignment, inputs.delta, settings.rank, cache)
     choice = Choice(gates, settings.scale)
     if calibration is None:
         return choice
 
-    def learned(scale: float) -> Choice:
+    def learned(scale: Schedule) -> Choice:
+        from frism_jax.jobs.merge.learning import learn_gates
+
         assert gates
         trained, history, count = learn_gates(gates, scale, inputs, settings, calibration, customs, cache, work)
         return dataclasses.replace(choice, gates=trained, history=history, gate_count=count)
 
     def kl(candidate: Choice) -> float:
-        merged = export_merge(inputs.alignment, candidate.gates, candidate.scale, settings.out_dtype)
-        value = calibration.validation_kl(merged)
-        progress.log.info("Validation KL %.4g at scale %.3g.", value, candidate.scale)
+        value = calibration.validation_kl(export(candidate))
+        progress.log.info("Validation KL %.4g at scale %s.", value, in_words(candidate.scale))
         return value
 
     if (budget := settings.kl_budget) is None:
@@ -70,7 +80,7 @@ def choose(
     if (whole_kl := kl(whole)) <= budget:
         if gates and gates.is_truncated():
             progress.warn("Every direction that the rank keeps fits the KL budget. A higher rank would spend more.")
-        if unused := [*customs.names(), *(["donor_prompts"] if settings.donor_prompts and trains(settings) else [])]:
+        if trains(settings) and (unused := customs.names() + ["donor_prompts"] * bool(settings.donor_prompts)):
             progress.warn(f"All gates open fit the KL budget, so nothing is trained. Unused: {', '.join(unused)}.")
         return dataclasses.replace(whole, whole_delta_fits=not (gates and gates.is_truncated()))
 
@@ -79,7 +89,7 @@ def choose(
         if _HEADROOM * start < 1:
             start = spend(lambda amount: kl(whole.at(amount)), budget, start, limit=1, least=0.5) or start
         start = min(1, float(f"{_HEADROOM * start:.2g}"))  # Rounded, so that a resumed run finds its state.
-        choice = learned(settings.scale * start)
+        choice = learned(times(settings.scale, start))
     amount = spend(lambda amount: kl(choice.at(amount)), budget, start, limit=2 if gates else 1)
     if amount == 0:
         progress.warn("No scale stays within the KL budget, so nothing is merged. Raise kl_budget.")

@@ -6,15 +6,20 @@ from collections.abc import Sequence, Set
 from pathlib import Path
 
 from conversion.errors import InputError
+from conversion.source import Source
 from frism_jax import progress
 from frism_jax.cache import digest
 from frism_jax.data.example import Example
 from frism_jax.data.readers import read_examples
 from frism_jax.data.scenes import DESCRIBE, calibration_scenes
 from frism_jax.evaluate.splits import Splits, split_by_image
+from frism_jax.jobs.merge.settings import fits_decay
+from frism_jax.models.chat import Chat
+from frism_jax.models.loading import identify
 from frism_jax.recipes import MergeRecipe
 
 BUILT_IN = "builtin"
+_DECAY_EXAMPLES = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +59,23 @@ def gather_examples(settings: MergeRecipe, trains: bool, trained: Set[str] = fro
         for picture in progress.track(pictures, "Checking images"):
             picture.open()
     splits = split_by_image(examples, settings.held_out, settings.kl_budget is not None, settings.seed, trained)
-    drawn = settings.steps * settings.batch_size if trains else 0
+    drawn = settings.steps * settings.batch_size if trains else _DECAY_EXAMPLES * fits_decay(settings)
     donor = _sample(_donor_prompts(settings), min(drawn, settings.examples), rng) if trains else []
     return Examples(splits._replace(train=splits.train[:drawn]), donor)
+
+
+def checked_chat(source: Source, examples: Sequence[Example], needs_vision: bool) -> Chat:
+    """The model's template, once it is known that the model runs and can be asked every example."""
+    sees_images = identify(source)[0].vision is not None
+    if needs_vision and not sees_images:
+        raise InputError(
+            f"{source.name} is a language model, and this merge shows it images. Pass the vision-language model "
+            "as --vlm, or use a method that needs no data."
+        )
+    chat = Chat(source, sees_images)
+    for example in examples:
+        chat.check(example)
+    return chat
 
 
 def _sample(examples: list[Example], count: int, rng: random.Random) -> list[Example]:

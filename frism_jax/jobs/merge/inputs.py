@@ -1,149 +1,186 @@
 """Opens and checks everything that a merge reads, cheapest check first, before anything is written."""
 
 import dataclasses
-import os
-from collections.abc import Mapping, Sequence
+import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from conversion.adapter import Adapted, adapter_base, adapter_config
 from conversion.errors import InputError
 from conversion.output import Output, read_record
 from conversion.reader import Checkpoint
 from conversion.source import Source, locate
 from frism_jax import progress
-from frism_jax.jobs.merge.examples import Examples, gather_examples
-from frism_jax.merging.alignment import Alignment, check_pair
-from frism_jax.merging.gates import Gates, load_gates
-from frism_jax.merging.survey import Survey, survey
-from frism_jax.models.chat import Chat
-from frism_jax.models.loading import identify
-from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
+from frism_jax.jobs.merge.settings import on_weights, runs_model, trains
+from frism_jax.merging.alignment import Alignment
+from frism_jax.merging.fit import check_configs, note_rope, nothing_to_inject
+from frism_jax.merging.survey import check_deltas, survey
+from frism_jax.methods.plain import PLAIN
+from frism_jax.recipes import MergeRecipe
+from frism_jax.recipes.schedules import as_rules
 
-_INHERITED: tuple[str, ...] = ("vlm", "donor", "base", "out_dtype", "max_pixels", "min_pixels", "split_images")
-_INHERITED += ("seed", "examples", "held_out", "describe", "max_new_tokens")
-_TRAINING_ONLY = ("rank", "alpha", "beta", "gating", "donor_prompts", "steps", "batch_size", "learning_rate")
+if TYPE_CHECKING:  # These import Flax and transformers, which a merge that runs no model does without.
+    from frism_jax.jobs.merge.examples import Examples
+    from frism_jax.merging.gates import Gates
+    from frism_jax.models.chat import Chat
+
+_SPECTRAL = ("frism", "ip_merging", "spectral_band")
+_ROUTED = re.compile(r"expert|router|\.gate\.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     alignment: Alignment
-    survey: Survey
-    saved_gates: Gates | None
+    pinned: MergeRecipe
+    """The recipe with Hub commits and absolute paths, so that it finds the same inputs again."""
+    delta: str
+    """A digest of the deltas. It is empty for a merge that reads its inputs only as it writes."""
+    saved_gates: "Gates | None"
     trained: frozenset[str]
     """The keys of the examples that the gates are, or were, trained on."""
-    examples: Examples | None
+    examples: "Examples | None"
     """None where nothing is trained or measured, and so no model is run."""
-    chat: Chat | None
-    donor_chat: Chat | None
-
-    def pin(self, settings: MergeRecipe) -> MergeRecipe:
-        """The recipe with Hub commits and absolute paths, so that it finds the same inputs again."""
-        donor, base = zip(
-            *([side.checkpoint.source.pinned for side in pair] for pair in self.alignment.pairs), strict=True
-        )
-        paths: dict[str, Any] = {key: str(path.resolve()) for key, path in _local_paths(settings).items()}
-        vlm = self.alignment.vlm.checkpoint.source.pinned
-        return dataclasses.replace(settings, vlm=vlm, donor=donor, base=base, **paths)
+    chat: "Chat | None"
+    donor_chats: "list[Chat]"
 
     def fingerprints(self) -> dict[str, Any]:
         return {
-            "vlm": self.alignment.vlm.checkpoint.fingerprint,
-            "delta": self.survey.fingerprint,
+            "vlm": self.alignment.vlm.checkpoint.fingerprint if self.delta else None,
+            "delta": self.delta or None,
             "trained_on": sorted(self.trained),
             "data": self.examples.fingerprint() if self.examples else None,
         }
 
 
-def _local_paths(settings: MergeRecipe) -> dict[str, Path]:
-    named = {"data": settings.data, "donor_prompts": settings.donor_prompts, "gates": settings.gates}
-    paths = {key: Path(name).expanduser() for key, name in named.items() if name}
-    return {key: path for key, path in paths.items() if path.exists()}
+@dataclasses.dataclass(frozen=True)
+class _Sources:
+    vlm: Source
+    pairs: list[tuple[Source, Source]]
+    vlm_base: Source | None
+
+    def all(self) -> list[Source]:
+        return [self.vlm, *(side for pair in self.pairs for side in pair), *filter(None, [self.vlm_base])]
 
 
-def resolve_recipe(
-    recipe: str | os.PathLike[str] | None, keys: Mapping[str, Any], customs: Sequence[str]
-) -> MergeRecipe:
-    values = {**read_recipe(recipe), **keys}
-    settings = make_recipe(MergeRecipe, values)
-    if settings.gates:
-        settings = make_recipe(MergeRecipe, _inherited(settings) | values)
-    for key in ("vlm", "donor", "base"):
-        if not getattr(settings, key):
-            raise InputError(f"No {key} is named. Pass --vlm, --donor and --base, or a recipe such as smolvlm-256m.")
-    if len(settings.donor) != len(settings.base):
-        raise InputError(
-            f"{len(settings.donor)} donors and {len(settings.base)} bases are named. Give each donor its base."
+def _locate(settings: MergeRecipe) -> _Sources:
+    found: dict[tuple[str, bool], Source] = {}
+
+    def once(name: str, adapters: bool = False) -> Source:
+        if (name, adapters) not in found:
+            found[name, adapters] = locate(name, adapters)
+        return found[name, adapters]
+
+    def own_base(donor: Source) -> str:
+        if donor.is_adapter:
+            return adapter_base(donor)
+        if on_weights(settings):
+            return settings.vlm or ""
+        raise InputError(f"No base is named for {donor.name}. Pass the model that it was fine-tuned from as --base.")
+
+    vlm, donors = once(settings.vlm or ""), [once(name, adapters=True) for name in settings.donor]
+    bases = [once(name) for name in settings.base or map(own_base, donors)]
+    return _Sources(vlm, list(zip(donors, bases, strict=True)), once(settings.vlm_base) if settings.vlm_base else None)
+
+
+def _check_sources(sources: _Sources, settings: MergeRecipe) -> None:
+    vlm, others = sources.vlm, sources.all()[1:]
+    check_configs(vlm, [source for source in others if not source.is_adapter])
+    for donor, base in sources.pairs:
+        if donor.is_adapter:
+            adapter_config(donor)
+        elif donor.folder == base.folder and not (on_weights(settings) and len(sources.pairs) > 1):
+            raise nothing_to_inject(donor.name, base.name)
+        note_rope(vlm, base if donor.is_adapter else donor)
+    is_llm_merge = any(source.folder == vlm.folder for source in others)
+    if not is_llm_merge and "vision_config" not in vlm.config and "visual" not in vlm.config:
+        progress.warn(f"{vlm.name} seems to have no vision tower. Check that --vlm and --donor are not swapped.")
+
+
+def _align(sources: _Sources, settings: MergeRecipe) -> Alignment:
+    opened: dict[Path, Checkpoint] = {}
+
+    def weights(source: Source) -> Checkpoint:
+        if source.folder not in opened:
+            opened[source.folder] = Checkpoint(source)
+        return opened[source.folder]
+
+    vlm = weights(sources.vlm)
+    pairs = [
+        (
+            Adapted(donor, weights(base)) if donor.is_adapter else weights(donor),
+            vlm if on_weights(settings) else weights(base),
         )
-    if settings.method == "frism" and len(settings.donor) > 1:
-        raise InputError("FRISM takes one donor. Merge them one after another, or use task_arithmetic.")
-    if settings.method != "frism" and settings.gates:
-        raise InputError(f"The method {settings.method} has no gates. Leave out --gates.")
-    if not trains(settings):
-        if customs:
-            raise InputError(f"This merge trains nothing, so it cannot use a custom {' or '.join(customs)}.")
-        if unused := [key for key in _TRAINING_ONLY if getattr(settings, key) != getattr(MergeRecipe, key)]:
-            progress.warn(f"This merge trains nothing, so these keys have no effect: {', '.join(unused)}.")
-    return settings
+        for donor, base in sources.pairs
+    ]
+    vlm_base = weights(sources.vlm_base) if sources.vlm_base else None
+    alignment = Alignment(vlm, pairs, vlm_base, settings.modules, settings.layers)
+    _check_selection(alignment, settings)
+    if not on_weights(settings):
+        check_deltas(alignment)
+    return alignment
 
 
-def _inherited(settings: MergeRecipe) -> dict[str, Any]:
-    """What exporting saved gates takes from the merge that trained them."""
-    folder = Path(settings.gates or "").expanduser()
-    record = read_record(folder)
-    if record.get("command") != "merge":
-        raise InputError(f"{folder} is not the output of 'frism merge'. Name the folder of a FRISM merge.")
-    scale = {} if settings.kl_budget else {"scale": record["result"]["scale"]}
-    return {key: record["recipe"][key] for key in _INHERITED} | scale
-
-
-def trains(settings: MergeRecipe) -> bool:
-    return settings.method == "frism" and not settings.gates
+def _check_selection(alignment: Alignment, settings: MergeRecipe) -> None:
+    if settings.depth not in (None, alignment.vlm.depth):
+        raise InputError(
+            f"The recipe is for {settings.depth} layers (its depth, or the layer_range of its slices), but the models "
+            f"have {alignment.vlm.depth}. Layers cannot be cut out or stacked."
+        )
+    schedules = [settings.scale, *settings.weight, *settings.density, *settings.gamma, *settings.epsilon]
+    filters = {rule["filter"] for schedule in schedules for rule in as_rules(schedule)} - {"*"}
+    if idle := sorted(text for text in filters if not any(text in name for name in alignment.targets)):
+        progress.warn(f"These filters match no merged tensor's name: {', '.join(idle)}.")
+    for name, slot in alignment.targets.items():
+        alignment.value("scale", settings.scale, slot)
+        alignment.by_donor("weight", settings.weight, slot)
+        is_matrix = slot.kind == "projections" and len(alignment.vlm.spec(slot).shape) == 2
+        fix = "Name the others in modules." if slot.kind == "projections" else "Pass --set modules=projections."
+        if settings.method in _SPECTRAL and not is_matrix:
+            raise InputError(f"{settings.method} merges only the blocks' matrices, not {name}. {fix}")
+        if settings.method == "frank" and slot.layer is None:
+            raise InputError(f"frank merges only tensors inside the blocks, not {name}. {fix}")
+        if settings.adapter_rank and not (is_matrix and name.endswith(".weight") and not _ROUTED.search(name)):
+            raise InputError(f"An adapter holds only the blocks' linear layers, not {name}. {fix}")
 
 
 def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
-    paths = _local_paths(settings)
+    named = {"data": settings.data, "donor_prompts": settings.donor_prompts, "gates": settings.gates}
+    paths = {key: path for key, name in named.items() if name and (path := Path(name).expanduser()).exists()}
     output.protect(paths.values())
-    names = dict.fromkeys([settings.vlm or "", *settings.donor, *settings.base])
-    sources = {name: locate(name) for name in names}
-    output.protect(source.folder for source in sources.values())
-    vlm, donors = sources[settings.vlm or ""], [sources[name] for name in settings.donor]
-    for donor, base in zip(settings.donor, settings.base, strict=True):
-        check_pair(vlm, sources[donor], sources[base])
-
-    if "vision_config" not in vlm.config and "visual" not in vlm.config:
-        progress.warn(f"{vlm.name} seems to have no vision tower. Check that --vlm and --donor are not swapped.")
+    sources = _locate(settings)
+    output.protect(source.folder for source in sources.all())
+    _check_sources(sources, settings)
 
     earlier = read_record(paths["gates"])["inputs"] if settings.gates else {}
     trained = frozenset(earlier.get("trained_on", ()))
-    examples = chat = donor_chat = None
-    if trains(settings) or settings.data or settings.kl_budget:
+    examples = chat = None
+    donor_chats = []
+    if runs_model(settings):
+        from frism_jax.jobs.merge.examples import checked_chat, gather_examples
+
         examples = gather_examples(settings, trains(settings), trained)
         trained |= {key for example in examples.splits.train for key in example.keys}
         output.protect(examples.files())
-        chat = _vlm_chat(vlm, examples)
+        chat = checked_chat(sources.vlm, examples.all(), needs_vision=True)
         if examples.donor:
-            donor_chat = Chat(donors[0], identify(donors[0])[0].vision is not None)
-            for example in examples.donor:
-                donor_chat.check(example)
+            speakers = [base if donor.is_adapter else donor for donor, base in sources.pairs]
+            donor_chats = [checked_chat(source, examples.donor, needs_vision=False) for source in speakers]
 
-    weights = {name: Checkpoint(source) for name, source in sources.items()}
-    pairs = [(weights[donor], weights[base]) for donor, base in zip(settings.donor, settings.base, strict=True)]
-    alignment = Alignment(weights[settings.vlm or ""], pairs)
-    surveyed = survey(alignment)
+    alignment = _align(sources, settings)
+    is_quick = settings.method in (*PLAIN, "custom") and not examples and not settings.adapter_rank
+    delta = "" if is_quick else survey(alignment)
     saved_gates = None
     if settings.gates:
-        saved_gates = load_gates(paths["gates"], alignment, surveyed.fingerprint)
+        from frism_jax.merging.gates import load_gates
+
+        saved_gates = load_gates(paths["gates"], alignment, delta)
         if earlier["vlm"] != alignment.vlm.checkpoint.fingerprint:
             progress.warn(
-                f"The gates were trained for another VLM, or another copy, than {vlm.name}. Pass --data to measure."
+                f"The gates were trained for another VLM, or another copy, than {sources.vlm.name}. "
+                "Pass --data to measure."
             )
-    return Inputs(alignment, surveyed, saved_gates, trained, examples, chat, donor_chat)
-
-
-def _vlm_chat(vlm: Source, examples: Examples) -> Chat:
-    if not identify(vlm)[0].vision:
-        raise InputError(f"{vlm.name} is a language model. Pass the vision-language model as --vlm.")
-    chat = Chat(vlm, sees_images=True)
-    for example in examples.all():
-        chat.check(example)
-    return chat
+    donor, base = zip(*((donor.pinned, base.pinned) for donor, base in sources.pairs), strict=True)
+    places: dict[str, Any] = {key: str(path.resolve()) for key, path in paths.items()}
+    places |= {"vlm": sources.vlm.pinned, "vlm_base": sources.vlm_base and sources.vlm_base.pinned}
+    pinned = dataclasses.replace(settings, donor=donor, base=base, **places)
+    return Inputs(alignment, pinned, delta, saved_gates, trained, examples, chat, donor_chats)

@@ -2,68 +2,46 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from conversion.errors import InputError
 from conversion.names import Tree
 from frism_jax import progress
 from frism_jax.cache import Cache, digest
 from frism_jax.data.batching import Answered
+from frism_jax.data.example import Example
 from frism_jax.jobs.merge.calibration import Calibration
+from frism_jax.jobs.merge.customs import Customs
 from frism_jax.jobs.merge.inputs import Inputs
-from frism_jax.merging.alignment import Alignment, Slot
+from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.deltas import in_projections, projections
-from frism_jax.merging.gates import Gates
+from frism_jax.merging.gates import Delta, Gates
 from frism_jax.merging.spectra import project
 from frism_jax.methods import frism
-from frism_jax.models.decoder import PROJECTIONS
+from frism_jax.models.chat import Chat
 from frism_jax.models.loading import load_model
+from frism_jax.models.model import Model
 from frism_jax.models.prompts import encode_prompts
 from frism_jax.parallel.sharding import shard
 from frism_jax.recipes import MergeRecipe
+from frism_jax.recipes.schedules import Schedule
 from frism_jax.training.batches import training_batches
 from frism_jax.training.loop import train
 from frism_jax.training.state import History
 from frism_jax.training.teacher import own_answers
 
 DEFAULT_ALPHA = 1.0
-_RUN_KEYS = ("gating", "alpha", "beta", "kl_budget", "steps", "batch_size", "learning_rate", "seed")
-
-
-@dataclasses.dataclass(frozen=True)
-class Customs:
-    """A user's own pieces of the method."""
-
-    gate: frism.Gate | None
-    loss: frism.Loss | None
-
-    def __post_init__(self) -> None:
-        if self.gate is not None and not isinstance(self.gate, frism.Gate):
-            raise InputError("gate must be a frism_jax.Gate. Wrap your function: Gate(lambda logits, values: ...).")
-        if self.loss is not None and not callable(self.loss):
-            raise InputError("loss must be a function from frism_jax.Terms to a scalar.")
-
-    def names(self) -> list[str]:
-        return [name for name in ("gate", "loss") if getattr(self, name)]
-
-    def fingerprint(self) -> str | None:
-        """Covers the functions' code and what they close over, so that an edited one does not resume."""
-        if not self.names():
-            return None
-        from datasets.fingerprint import Hasher
-
-        return Hasher.hash([*(self.gate or ()), self.loss])
+_RUN_KEYS = ("weight", "gating", "alpha", "beta", "kl_budget", "steps", "batch_size", "learning_rate", "seed")
 
 
 def learn_gates(
     gates: Gates,
-    scale: float,
+    scale: Schedule,
     inputs: Inputs,
     settings: MergeRecipe,
     calibration: Calibration,
@@ -72,9 +50,16 @@ def learn_gates(
     work: Path,
 ) -> tuple[Gates, History, int]:
     """Trained gates on the basis of `gates`, each step's metrics, and the number of trained parameters."""
-    vlm = calibration.vlm
+    vlm, alignment = calibration.vlm, inputs.alignment
+
+    def factor(delta: Delta) -> np.ndarray:
+        slot, donor = delta
+        weight = alignment.by_donor("weight", settings.weight, slot)[donor]
+        return np.array([alignment.value("scale", scale, slot) * weight], np.float32)
+
     sets = [part for part in (calibration.train.items, _donor_rows(inputs, settings, calibration, cache)) if part]
-    basis = _stacked_basis(inputs.alignment, gates, vlm.mesh)
+    order = _stack_order(alignment)
+    basis = _stacked(order, lambda delta: _project(alignment.delta(*delta).T, gates.vectors(delta)), vlm.mesh)
     gate = customs.gate or frism.GATINGS[settings.gating]
     params = frism.init_gates(gate, basis)
     history: History = []
@@ -88,7 +73,7 @@ def learn_gates(
         params, history = train(
             frism.make_objective(vlm.decoder, gate, customs.loss or _loss(settings, sets[0])),
             params,
-            (vlm.params["decoder"], basis, jnp.float32(scale)),
+            (vlm.params["decoder"], basis, _stacked(order, factor, vlm.mesh)),
             training_batches(vlm, sets, settings.batch_size, settings.seed),
             optimizer=frism.make_optimizer(settings.learning_rate),
             steps=settings.steps,
@@ -97,8 +82,13 @@ def learn_gates(
             label="Training gates",
         )
     stacked = jax.device_get(projections(frism.gate_values(gate, params, basis)))
-    openness = {slot: stacked[slot.module][slot.layer] for slot in inputs.alignment.slots}
-    return dataclasses.replace(gates, openness=openness), history, sum(map(np.size, jax.tree.leaves(params)))
+    openness = {delta: z for name in order for delta, z in zip(order[name], stacked[name], strict=True) if delta}
+    count = sum(
+        leaf[0].size * sum(map(bool, order[name])) if leaf.shape[:1] == (len(order[name]),) else leaf.size
+        for name, own in projections(jax.tree.map(np.asarray, params)).items()
+        for leaf in jax.tree.leaves(own)
+    )
+    return dataclasses.replace(gates, openness=openness), history, count
 
 
 def _loss(settings: MergeRecipe, items: Sequence[Answered]) -> frism.Loss:
@@ -108,12 +98,26 @@ def _loss(settings: MergeRecipe, items: Sequence[Answered]) -> frism.Loss:
     return frism.weighted_loss(DEFAULT_ALPHA if settings.alpha is None else settings.alpha, settings.beta)
 
 
-def _stacked_basis(alignment: Alignment, gates: Gates, mesh: Mesh) -> Tree:
+def _stack_order(alignment: Alignment) -> dict[str, list[Delta | None]]:
+    """For each merged projection, its deltas by layer and then by donor. None is a layer that is not selected."""
+    slots = {(slot.module, slot.layer): slot for slot in alignment.slots}
+    return {
+        module: [
+            (slots[module, layer], donor) if (module, layer) in slots else None
+            for layer in range(alignment.vlm.depth)
+            for donor in range(len(alignment.pairs))
+        ]
+        for module in dict.fromkeys(slot.module for slot in alignment.slots)
+    }
+
+
+def _stacked(order: dict[str, list[Delta | None]], make: Callable[[Delta], Any], mesh: Mesh) -> Tree:
+    """`make` of each delta, stacked for each projection, with zeros for the layers that are not selected."""
     stacks = {}
-    for module in PROJECTIONS:
-        slots = [Slot(layer, module) for layer in range(alignment.vlm.depth)]
-        layers = [jax.device_get(_project(alignment.delta(slot).T, gates.vectors(slot))) for slot in slots]
-        stack = jax.tree.map(lambda *parts: np.stack(parts), *layers)
+    for module, deltas in order.items():
+        made = {delta: jax.device_get(make(delta)) for delta in deltas if delta}
+        blank = jax.tree.map(np.zeros_like, next(iter(made.values())))
+        stack = jax.tree.map(lambda *parts: np.stack(parts), *(made[delta] if delta else blank for delta in deltas))
         stacks[module] = shard({"kernel": stack}, mesh)["kernel"]
     return in_projections(stacks)
 
@@ -122,28 +126,33 @@ _project = jax.jit(project)
 
 
 def _donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration, cache: Cache) -> list[Answered]:
-    """The donor's own answers, in the VLM's template.
+    """The donors' own answers, in the VLM's template. Several donors take the prompts in turn.
 
     Each prompt follows an unrelated calibration image. Without one, the gates can learn to reason only
     when there is no image.
     """
-    if not inputs.examples or not (donor_chat := inputs.donor_chat):
-        return []
-    examples, chat = inputs.examples.donor, calibration.chat
-    donor = load_model(inputs.alignment.pairs[0][0].checkpoint, calibration.vlm.mesh)
-    asked = encode_prompts(donor, donor_chat, examples, settings, cache)
-    answers = own_answers(
-        donor, asked, settings.donor_max_new_tokens, donor_chat.stop_tokens, cache, "The donor's answers"
-    )
-    finished = [answer[-1] in donor_chat.stop_tokens for answer in answers]
+    prompts, count = inputs.examples.donor if inputs.examples else [], len(inputs.donor_chats)
+    pictures = itertools.cycle([example.images[:1] for example in calibration.train.examples if example.images] or [()])
+    rows = []
+    for index, donor_chat in enumerate(inputs.donor_chats[: len(prompts)]):
+        examples, checkpoint = prompts[index::count], inputs.alignment.pairs[index][0].checkpoint
+        answers = _answers(load_model(checkpoint, calibration.vlm.mesh), donor_chat, examples, settings, cache)
+        pictured = [dataclasses.replace(example, images=next(pictures)) for example in examples]
+        asked = encode_prompts(calibration.vlm, calibration.chat, pictured, settings, cache)
+        rows += [
+            Answered(prompt, calibration.chat.answer_ids(example.question, *answer))
+            for example, prompt, answer in zip(examples, asked, answers, strict=True)
+        ]
+    return [row for row in rows if row.answer]
+
+
+def _answers(
+    donor: Model, chat: Chat, examples: Sequence[Example], settings: MergeRecipe, cache: Cache
+) -> list[tuple[str, bool]]:
+    """Each answer's text, and whether it ended."""
+    asked = encode_prompts(donor, chat, examples, settings, cache)
+    answers = own_answers(donor, asked, settings.donor_max_new_tokens, chat.stop_tokens, cache, "The donor's answers")
+    finished = [answer[-1] in chat.stop_tokens for answer in answers]
     if sum(finished) < len(finished) / 2:
         progress.warn(f"Only {sum(finished)} of the donor's {len(finished)} answers ended. Raise donor_max_new_tokens.")
-
-    pictures = itertools.cycle([example.images[:1] for example in calibration.train.examples if example.images] or [()])
-    pictured = [dataclasses.replace(example, images=next(pictures)) for example in examples]
-    prompts = encode_prompts(calibration.vlm, chat, pictured, settings, cache)
-    rows = [
-        Answered(prompt, chat.answer_ids(example.question, donor_chat.decode(answer).strip(), ended))
-        for example, prompt, answer, ended in zip(examples, prompts, answers, finished, strict=True)
-    ]
-    return [row for row in rows if row.answer]
+    return [(chat.decode(answer).strip(), ended) for answer, ended in zip(answers, finished, strict=True)]

@@ -1,0 +1,1 @@
+"""Speed, memory and agreement, measured on whole processes. docs/benchmarks.md has the commands and results."""

@@ -1,0 +1,67 @@
+"""Compares tokenizers by their files, without loading them."""
+
+import filecmp
+from typing import NamedTuple
+
+from conversion.errors import InputError
+from conversion.files import read_json
+from conversion.source import Source
+
+_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "added_tokens.json", "tokenizer_config.json")
+
+
+class Clash(NamedTuple):
+    """An id that means different things in two models. None is an id that a tokenizer does not use."""
+
+    id: int
+    first: str | None
+    second: str | None
+
+
+def token_clashes(first: Source, second: Source) -> list[Clash] | None:
+    """None if the files do not tell."""
+
+    def same(file: str) -> bool:
+        a, b = first.folder / file, second.folder / file
+        return a.is_file() and b.is_file() and filecmp.cmp(a, b, shallow=False)
+
+    if all(same(file) or not (first.folder / file).exists() for file in _FILES) and any(map(same, _FILES[:3])):
+        return []
+    ours, theirs = _vocabulary(first), _vocabulary(second)
+    if ours is None or theirs is None:
+        if not same("tokenizer.model"):
+            return None
+        ours, theirs = _added(first), _added(second)
+    return [Clash(id, ours.get(id), theirs.get(id)) for id in sorted(ours | theirs) if ours.get(id) != theirs.get(id)]
+
+
+def _vocabulary(source: Source) -> dict[int, str] | None:
+    try:
+        if (path := source.folder / "tokenizer.json").is_file():
+            content = read_json(path)
+            words = content["model"]["vocab"]
+            pairs = words.items() if isinstance(words, dict) else ((w, id) for id, (w, _) in enumerate(words))
+            added = {int(token["id"]): token["content"] for token in content.get("added_tokens") or ()}
+        elif (path := source.folder / "vocab.json").is_file():
+            pairs, added = read_json(path).items(), {}
+        else:
+            return None
+        return {int(id): word for word, id in pairs} | _added(source) | added
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} holds no vocabulary that can be read. Restore the file.") from error
+
+
+def _added(source: Source) -> dict[int, str]:
+    added: dict[int, str] = {}
+    try:
+        if (path := source.folder / "added_tokens.json").is_file():
+            added |= {int(id): word for word, id in read_json(path).items()}
+        if (path := source.folder / "tokenizer_config.json").is_file():
+            added |= {int(id): t["content"] for id, t in (read_json(path).get("added_tokens_decoder") or {}).items()}
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"The added tokens in {path} cannot be read. Restore the file.") from error
+    return added

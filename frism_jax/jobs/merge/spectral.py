@@ -1,0 +1,87 @@
+"""The training-free methods that decompose each matrix: a spectral band, and IP-Merging."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from conversion.errors import InputError
+from conversion.layout import Slot
+from frism_jax import progress
+from frism_jax.merging.algebra.combine import add_up
+from frism_jax.merging.algebra.window import Matrix, Window
+from frism_jax.merging.alignment import Alignment
+from frism_jax.merging.spectra import Basis, decompose_compiled, fold_compiled
+from frism_jax.merging.streaming import Method, Operands, read_operands
+from frism_jax.methods import ip_merging
+from frism_jax.recipes import MergeRecipe
+from frism_jax.recipes.schedules import indices
+
+
+def band_method(settings: MergeRecipe, alignment: Alignment) -> Method:
+    """Each donor's delta, with only the singular directions in `band`."""
+    band = settings.band or ""
+    most = max(min(alignment.vlm.spec(slot).shape) for slot in alignment.slots)
+    if not indices(band, most):
+        raise InputError(f"The band {band} is empty: no merged matrix has directions past {most - 1}. Lower it.")
+
+    def update(operands: Operands, scale: Array, slot: Slot, window: Window) -> Matrix:
+        if not (chosen := indices(band, min(operands.weight.shape))):
+            return jnp.zeros_like(operands.weight)
+        gates = np.isin(np.arange(chosen[-1] + 1), chosen).astype(np.float32)
+        weights = alignment.by_donor("weight", settings.weight, slot)
+        return add_up(
+            fold_compiled(decompose_compiled(delta, len(gates)), scale * weight * gates)
+            for weight, delta in zip(weights, operands.deltas, strict=True)
+        )
+
+    return Method(update, lambda slot: slot, whole=True)
+
+
+def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Callable[[], dict[str, Any]]]:
+    """The method, and its findings. A threshold is applied as the merge goes; a top share needs a pass first."""
+    donors = range(len(alignment.pairs))
+    scores: list[dict[Slot, float]] = [{} for _ in donors]
+    sharpness = ip_merging.Sharpness(settings.ip_temperature, settings.ip_power)
+
+    def scored(operands: Operands, slot: Slot) -> Iterator[tuple[int, Basis, Basis]]:
+        own = decompose_compiled(operands.vlm_delta, settings.ip_rank)
+        for donor, delta in enumerate(operands.deltas):
+            theirs = decompose_compiled(delta, settings.ip_rank)
+            scores[donor][slot] = float(ip_merging.similarities(own, theirs).max())
+            yield donor, own, theirs
+
+    top: list[set[Slot]] = []
+    if settings.ip_top is not None:
+        for slot in progress.track(alignment.slots, "Comparing subspaces"):
+            for operands in read_operands(alignment, slot, whole=True):
+                list(scored(operands, slot))
+        top = [ip_merging.top_share(own, settings.ip_top) for own in scores]
+
+    def is_chosen(donor: int, slot: Slot) -> bool:
+        return slot in top[donor] if top else scores[donor][slot] >= settings.ip_threshold
+
+    def update(operands: Operands, scale: Array, slot: Slot, window: Window) -> Matrix:
+        weights, updates = alignment.by_donor("weight", settings.weight, slot), []
+        if slot not in scores[-1] or any(is_chosen(donor, slot) for donor in donors):
+            updates = [
+                scale * weights[donor] * ip_merging.projected(own, theirs, sharpness)
+                for donor, own, theirs in scored(operands, slot)
+                if is_chosen(donor, slot)
+            ]
+        return add_up(updates) if updates else jnp.zeros_like(operands.weight)
+
+    def findings() -> dict[str, Any]:
+        names = {slot: alignment.vlm.names[slot] for slot in alignment.slots}
+        by_donor = [
+            {
+                "chosen": [name for slot, name in names.items() if is_chosen(donor, slot)],
+                "similarity": {name: scores[donor][slot] for slot, name in names.items()},
+            }
+            for donor in donors
+        ]
+        return {"ip_merging": by_donor}
+
+    return Method(update, lambda slot: slot, whole=True), findings

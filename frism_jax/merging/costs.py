@@ -1,0 +1,33 @@
+"""Estimates of the memory and disk that a merge needs, from shapes alone."""
+
+import math
+
+from conversion.workers import thread_count
+from frism_jax.merging.alignment import Alignment
+from frism_jax.merging.streaming import job_bytes
+
+_PROCESS = 450 * 10**6
+"""Python, JAX and the compiled programs."""
+_TRAINER = 1200 * 10**6
+"""The same with Flax and transformers, and a batch of a few short examples."""
+
+
+def costs(alignment: Alignment) -> dict[str, dict[str, int]]:
+    """In bytes, on a CPU. docs/inspect.md sets them beside measurements."""
+    specs = alignment.vlm.checkpoint.specs.values()
+    shapes = [alignment.vlm.spec(slot).matrix for slot in alignment.slots]
+    merged, vectors = sum(map(math.prod, shapes)), sum(min(shape) ** 2 for shape in shapes)
+    donors, parameters = len(alignment.pairs), sum(math.prod(spec.shape) for spec in specs)
+    chunked, whole = (job_bytes(alignment, whole) for whole in (False, True))
+    return {
+        "disk": {
+            "model": sum(spec.nbytes for spec in specs),
+            "gates": 4 * donors * (vectors + 2 * sum(map(min, shapes))),
+        },
+        "memory": {
+            "chunked": _PROCESS + chunked * thread_count(chunked),
+            "whole_matrix": _PROCESS + whole * thread_count(whole),
+            # The VLM in float32, and the bases, which outweigh the merged copy that takes their place afterwards.
+            "frism": _TRAINER + 4 * (parameters + donors * (merged + vectors)),
+        },
+    }

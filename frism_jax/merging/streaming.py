@@ -1,0 +1,184 @@
+"""The executor: applies a method to one tensor, in row chunks, with one compiled program a pass."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from conversion.errors import InputError
+from conversion.layout import Slot
+from conversion.writer import is_finite, not_finite, round_to
+from frism_jax.merging.algebra.combine import add_up
+from frism_jax.merging.algebra.window import Matrix, Window
+from frism_jax.merging.alignment import Alignment, Roles
+
+CHUNK_ENTRIES = 1 << 20
+_FLOAT32 = np.dtype(np.float32)
+
+
+class Operands(NamedTuple):
+    """One tensor of every model, in float32 and in the checkpoints' layout."""
+
+    weight: Matrix
+    """The VLM's."""
+    deltas: list[Matrix]
+    """Each donor's, less its base's."""
+    vlm_delta: Matrix
+    """The VLM's, less that of its own base."""
+
+
+class Method(NamedTuple):
+    update: Callable[[Operands, Float[Array, ""], Any, Window], Matrix]
+    """What to add to the VLM's weight, from the operands, the scale, the tensor's numbers and the window.
+
+    Methods that are equal share compiled programs.
+    """
+    numbers: Callable[[Slot], Any]
+    """The method's parameters for one tensor."""
+    whole: bool = False
+    """Whether `update` needs the whole matrix. It is then called as it is, and its numbers may be anything."""
+
+
+class Totals(NamedTuple):
+    """Squared norms over a tensor or a part of it."""
+
+    update: Any = 0.0
+    surviving: Any = 0.0
+    """Of the update, at the entries that rounding did not put back."""
+    delta: Any = 0.0
+    """Of the sum of the donors' deltas."""
+    weight: Any = 0.0
+
+    def plus(self, other: "Totals") -> "Totals":
+        return Totals(*(float(a) + float(b) for a, b in zip(self, other, strict=True)))
+
+
+def _operands(stored: Sequence[Array], roles: Roles) -> Operands:
+    values = [value.astype(jnp.float32) for value in stored]
+    return Operands(values[0], [values[donor] - values[base] for donor, base in roles[0]], values[0] - values[roles[1]])
+
+
+def _settle(stored: Sequence[Array], update: Matrix, roles: Roles, dtype: np.dtype | None) -> tuple[Array, Totals]:
+    """The new weight, rounded once to `dtype`, or with no dtype the update itself."""
+    weight, deltas, _ = _operands(stored, roles)
+    exact, limits = weight + update, jnp.finfo(_FLOAT32 if dtype is None else dtype)
+    moved = jax.lax.reduce_precision(exact, limits.nexp, limits.nmant) != weight
+    totals = Totals(*(jnp.square(x).sum() for x in (update, jnp.where(moved, update, 0), add_up(deltas), weight)))
+    if dtype is None:
+        return update, totals
+    # Where nothing is added the stored bits are kept, since a sum would turn -0.0 into 0.0.
+    return jnp.where(update == 0, stored[0].astype(dtype), exact.astype(dtype)), totals
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _pass(
+    update: Callable[..., Matrix],
+    roles: Roles,
+    dtype: np.dtype | None,
+    height: int,
+    stored: Sequence[Array],
+    start: Array,
+    scale: Array,
+    numbers: Any,
+    known: Sequence[Any],
+) -> tuple[Any, tuple[Array, Totals] | None]:
+    """Either this chunk's part of the next sums, or its result."""
+    window = Window(height, start, known)
+    change = update(_operands(stored, roles), scale, numbers, window)
+    if len(stored[0]) < height and (wanted := window.wanted()) is not None:
+        return wanted, None
+    return None, _settle(stored, change, roles, dtype)
+
+
+_whole_operands = jax.jit(_operands, static_argnums=1)
+_whole_settle = jax.jit(_settle, static_argnums=(2, 3))
+
+
+def job_bytes(alignment: Alignment, whole: bool) -> int:
+    """About what the largest tensor takes to merge: each model's rows as stored, and float32 intermediates."""
+    largest = max(math.prod(alignment.vlm.spec(slot).shape) for slot in alignment.slots)
+    entries = largest if whole else min(largest, CHUNK_ENTRIES)
+    return entries * (2 * len(alignment.models) + 8 * len(alignment.pairs) + 16)
+
+
+def _read(alignment: Alignment, slot: Slot, rows: range) -> list[np.ndarray]:
+    stored = [model.read(slot, rows) for model in alignment.models]
+    if (unshared := alignment.unshared(slot, rows)) is not None:
+        for value in stored:
+            value[unshared] = 0
+    return stored
+
+
+def read_operands(alignment: Alignment, slot: Slot, whole: bool) -> Iterator[Operands]:
+    """A tensor's operands, whole or in chunks, for work that looks at the models without merging them."""
+    spec = alignment.vlm.spec(slot)
+    for rows in [range(spec.matrix[0])] if whole else spec.chunks(CHUNK_ENTRIES):
+        stored = _read(alignment, slot, rows)
+        alignment.check_finite(slot, stored)
+        yield _whole_operands(stored, alignment.roles)
+
+
+@dataclasses.dataclass(frozen=True)
+class Merger:
+    alignment: Alignment
+    method: Method
+
+    @property
+    def memory(self) -> int:
+        return job_bytes(self.alignment, self.method.whole)
+
+    def pieces(self, slot: Slot, scale: float, dtype: np.dtype | None) -> Iterator[tuple[np.ndarray, Totals]]:
+        """The merged tensor's rows in `dtype`, a chunk at a time. With no dtype, the update's in float32."""
+        alignment = self.alignment
+        narrow = _FLOAT32 if dtype is not None and dtype.itemsize == 8 else dtype  # JAX has no float64 by default.
+        # The totals show NaN in any model, but for a base of the VLM that has no other role.
+        unseen = {alignment.roles[1]} - {0, *(place for pair in alignment.roles[0] for place in pair)}
+        results = self._whole if self.method.whole else self._chunked
+        for rows, stored, (result, totals) in results(slot, np.float32(scale), narrow):
+            piece, totals = np.asarray(result), Totals().plus(totals)
+            if not (math.isfinite(sum(totals)) and is_finite(piece) and all(is_finite(stored[n]) for n in unseen)):
+                alignment.check_finite(slot, stored)
+                if math.isnan(totals.update):
+                    raise InputError(f"The method gives NaN for {alignment.vlm.names[slot]}. Check its settings.")
+                raise not_finite(alignment.vlm.names[slot], piece.dtype, overflow=True)
+            if dtype is not None and (unshared := alignment.unshared(slot, rows)) is not None:
+                own = round_to(alignment.vlm.names[slot], alignment.vlm.read(slot, rows), dtype)
+                piece = np.where(unshared[:, None], own, piece)
+            yield (piece if dtype is None else piece.astype(dtype, copy=False)), totals
+
+    def _chunked(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[Any]:
+        spec, numbers = self.alignment.vlm.spec(slot), self.method.numbers(slot)
+        fixed = self.method.update, self.alignment.roles, dtype, spec.matrix[0]
+        known: list[Any] = []
+        while True:
+            sums = None
+            for rows in spec.chunks(CHUNK_ENTRIES):
+                stored = _read(self.alignment, slot, rows)
+                parts, result = _pass(*fixed, stored, np.int32(rows.start), scale, numbers, known)
+                if result is not None:
+                    yield rows, stored, result
+                else:
+                    parts = jax.tree.map(_widened, parts)
+                    sums = parts if sums is None else jax.tree.map(np.add, sums, parts)
+            if sums is None:
+                return
+            known.append(sums)
+
+    def _whole(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[Any]:
+        rows, roles = range(self.alignment.vlm.spec(slot).matrix[0]), self.alignment.roles
+        stored = _read(self.alignment, slot, rows)
+        self.alignment.check_finite(slot, stored)
+        arguments = jnp.asarray(scale), self.method.numbers(slot), Window(len(rows))
+        update = self.method.update(_whole_operands(stored, roles), *arguments)
+        yield rows, stored, _whole_settle(stored, update, roles, dtype)
+
+
+def _widened(part: Array) -> np.ndarray:
+    """Float sums over many chunks are added up in float64."""
+    return np.asarray(part, np.float64 if part.dtype == _FLOAT32 else None)

@@ -1,0 +1,18 @@
+"""Recipes: YAML, checked against frozen dataclasses."""
+
+from frism_jax.recipes.files import parse_setting, read_recipe, shipped_recipes, to_yaml
+from frism_jax.recipes.keys import DemoRecipe, GenerateRecipe, ImageOptions, InspectRecipe, MergeRecipe
+from frism_jax.recipes.values import make_recipe
+
+__all__ = [
+    "DemoRecipe",
+    "GenerateRecipe",
+    "ImageOptions",
+    "InspectRecipe",
+    "MergeRecipe",
+    "make_recipe",
+    "parse_setting",
+    "read_recipe",
+    "shipped_recipes",
+    "to_yaml",
+]

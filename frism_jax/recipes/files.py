@@ -1,0 +1,70 @@
+"""Recipes as YAML text: files, shipped recipes and `--set`."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from conversion.errors import InputError, suggestion
+from conversion.files import read_text
+from frism_jax.recipes.mergekit import from_mergekit, is_mergekit
+
+
+def read_recipe(recipe: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """The keys of a file or of a shipped recipe, not yet checked. mergekit's keys are translated to ours."""
+    if recipe is None:
+        return {}
+    path = Path(recipe).expanduser()
+    if not path.is_file():
+        shipped = shipped_recipes()
+        if (name := os.fspath(recipe).removesuffix(".yaml")) not in shipped:
+            raise InputError(f"'{recipe}' is neither a file nor a shipped recipe. {suggestion(name, shipped)}")
+        path = shipped[name]
+    values = _parse(read_text(path), str(path)) or {}
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold lines of the form 'key: value'.")
+    return from_mergekit(values, str(path)) if is_mergekit(values) else values
+
+
+def shipped_recipes() -> dict[str, Path]:
+    package = Path(__file__).parent.parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in folder.glob("*.yaml")}
+
+
+def parse_setting(setting: str) -> tuple[str, Any]:
+    """The key and value of `--set key=value`."""
+    key, equals, value = (part.strip() for part in setting.partition("="))
+    if not equals or not key:
+        raise InputError(f"--set takes key=value, not '{setting}'.")
+    return key, _parse(value, f"--set {key}") if value.startswith("[") else value
+
+
+def to_yaml(recipe: Any) -> str:
+    plain = json.loads(json.dumps(dataclasses.asdict(recipe)))  # Or values that are shared would become aliases.
+    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every scalar as text for its key's type to convert, so that `1e-4` is a number and `007` a name."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: {error.problem}. Correct the YAML.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{where} is not readable YAML. Save it as plain UTF-8 text.") from error

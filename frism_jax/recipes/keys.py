@@ -1,0 +1,147 @@
+"""Each command's keys, with their types and defaults."""
+
+import dataclasses
+from typing import Literal
+
+from conversion.errors import InputError
+from frism_jax.recipes.values import (
+    Band,
+    Count,
+    DonorShares,
+    DonorWeights,
+    Positive,
+    Ranges,
+    Scale,
+    Share,
+    SmallShare,
+    Weight,
+    Whole,
+    Words,
+)
+
+MethodName = Literal[
+    "frism",
+    "task_arithmetic",
+    "linear",
+    "slerp",
+    "model_stock",
+    "ties",
+    "dare",
+    "dare_linear",
+    "dare_ties",
+    "della",
+    "della_linear",
+    "breadcrumbs",
+    "breadcrumbs_ties",
+    "ip_merging",
+    "frank",
+    "spectral_band",
+    "custom",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageOptions:
+    """How images are read. None leaves the choice to the model's processor."""
+
+    max_pixels: Count | None = None
+    min_pixels: Count | None = None
+    split_images: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise InputError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels}). Lower it.")
+
+    @property
+    def image_options(self) -> "ImageOptions":
+        """These keys alone, from a recipe that has more."""
+        return ImageOptions(self.max_pixels, self.min_pixels, self.split_images)
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerateRecipe(ImageOptions):
+    max_new_tokens: Count = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class MergeRecipe(ImageOptions):
+    """The keys of `frism merge`; docs/recipes.md explains each."""
+
+    vlm: str | None = None
+    donor: tuple[str, ...] = ()
+    base: tuple[str, ...] = ()
+    vlm_base: str | None = None
+    method: MethodName = "frism"
+    scale: Scale = 1.0
+    weight: DonorWeights = (1.0,)
+    layers: Ranges | None = None
+    modules: Words = ("projections",)
+    depth: Count | None = None
+    kl_budget: Positive | None = None
+    out_dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    adapter_rank: Count | None = None
+    seed: Whole = 0
+
+    density: DonorShares = (0.5,)
+    gamma: DonorShares = (0.01,)
+    epsilon: DonorShares = (0.15,)
+    normalize: bool | None = None
+    rescale: Literal["l1", "density", "off"] | None = None
+    vlm_role: Literal["anchor", "voter", "member"] | None = None
+    band: Band | None = None
+    frank_k: float | None = None
+    ip_threshold: Share = 0.4
+    ip_top: Share | None = None
+    ip_rank: Count = 1024
+    ip_temperature: Weight = 32.0
+    ip_power: Weight = 2.0
+
+    data: str | None = None
+    data_config: str | None = None
+    data_split: str | None = None
+    examples: Count = 256
+    held_out: SmallShare = 0.2
+    describe: Share = 0.25
+    max_new_tokens: Count = 64
+
+    gates: str | None = None
+    gating: Literal["spectral", "matrix"] = "spectral"
+    rank: Count | None = None
+    alpha: Weight | None = None
+    donor_prompts: str | None = None
+    beta: Weight = 2.0
+    donor_max_new_tokens: Count = 256
+    steps: Whole = 60
+    batch_size: Count = 4
+    learning_rate: Positive = 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class InspectRecipe:
+    """The keys of `frism inspect`; docs/inspect.md explains each."""
+
+    vlm: str | None = None
+    donor: str | None = None
+    base: tuple[str, ...] = ()
+    vlm_base: str | None = None
+    layers: Ranges | None = None
+    directions: Count = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class DemoRecipe:
+    """The keys of `frism demo`; docs/demo.md explains each."""
+
+    vlm: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    base: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    split: Literal["test", "validation"] = "test"
+    items: Count = 100
+    scales: tuple[float, ...] = (0.25, 0.5, 0.75, 1.0)
+    donor_steps: Count = 140
+    examples: Count = 192
+    steps: Count = 40
+    learning_rate: Positive = 0.3
+    alpha: Weight = 2.0
+    donor_alpha: Weight = 0.15
+    beta: Weight = 1.5
+    seed: Whole = 0

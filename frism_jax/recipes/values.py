@@ -1,0 +1,114 @@
+"""The types of recipe values, and the conversion of text or Python values to them."""
+
+import dataclasses
+import math
+import os
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from conversion.errors import InputError, suggestion
+from frism_jax.recipes.schedules import Schedule, parse_band, parse_ranges, parse_schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class _Range:
+    words: str
+    low: float
+    high: float = math.inf
+
+
+Count = Annotated[int, _Range("1 or more", 1)]
+Whole = Annotated[int, _Range("0 or more", 0)]
+Weight = Annotated[float, _Range("0 or more", 0)]
+Positive = Annotated[float, _Range("above 0", math.ulp(0))]
+Share = Annotated[float, _Range("from 0 to 1", 0, 1)]
+SmallShare = Annotated[float, _Range("above 0 and at most 0.4", math.ulp(0), 0.4)]
+
+_Parser = Callable[[str, Any], Any]
+
+
+def _schedule(number: Any) -> _Parser:
+    return lambda key, value: parse_schedule(key, value, lambda item: convert(key, item, number))
+
+
+def _by_donor(number: Any) -> _Parser:
+    """One schedule for all donors, or a list with one for each."""
+
+    def parse(key: str, value: Any) -> tuple[Schedule, ...]:
+        listed = isinstance(value, list | tuple) and value and not any(isinstance(item, Mapping) for item in value)
+        return tuple(_schedule(number)(key, item) for item in (value if listed else [value]))
+
+    return parse
+
+
+def _words(key: str, value: Any) -> tuple[str, ...]:
+    return tuple(word.strip() for text in convert(key, value, tuple[str, ...]) for word in text.split(","))
+
+
+Scale = Annotated[Schedule, _schedule(float)]
+DonorWeights = Annotated[tuple[Schedule, ...], _by_donor(float)]
+DonorShares = Annotated[tuple[Schedule, ...], _by_donor(Share)]
+Ranges = Annotated[str, parse_ranges]
+Band = Annotated[str, parse_band]
+Words = Annotated[tuple[str, ...], _words]
+
+R = TypeVar("R")
+
+
+def make_recipe(kind: type[R], values: Mapping[str, Any]) -> R:
+    """Checks each key's name, type and range."""
+    hints = typing.get_type_hints(kind, include_extras=True)
+    for key in values:
+        if key not in hints:
+            raise InputError(f"Unknown recipe key '{key}'. {suggestion(key, hints)}")
+    return kind(**{key: convert(key, value, hints[key]) for key, value in values.items()})
+
+
+_NULLS = ("", "~", "null", "none")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS |= {"1": True, "1.0": True, "0": False, "0.0": False}
+_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def convert(key: str, value: Any, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        is_null = value is None or (isinstance(value, str) and value.lower() in _NULLS)
+        return None if is_null else convert(key, value, arguments[0])
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(convert(key, item, arguments[0]) for item in items)
+    if origin is Literal:
+        word = convert(key, value, str)
+        if word not in arguments:
+            raise InputError(f"Unknown {key} '{word}'. {suggestion(word, arguments)}")
+        return word
+    if origin is Annotated and callable(arguments[1]):
+        return arguments[1](key, value)
+    if origin is Annotated:
+        number, limits = convert(key, value, arguments[0]), arguments[1]
+        if not limits.low <= number <= limits.high:
+            raise InputError(f"{key} must be {limits.words}, not {value}.")
+        return number
+    if isinstance(value, list | tuple | Mapping):
+        raise InputError(f"{key} must be {_WORDS[hint]}, not a list or a mapping.")
+    try:
+        return _scalar(value, hint)
+    except (KeyError, ValueError) as error:
+        raise InputError(f"{key} must be {_WORDS[hint]}, not '{value}'.") from error
+
+
+def _scalar(value: Any, kind: type) -> Any:
+    text = str(value)
+    if kind is str:
+        if not isinstance(value, str | os.PathLike):
+            raise ValueError(text)
+        return text
+    if kind is bool:
+        return _BOOLEANS[text.lower()]
+    number = float(text)
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError(text)
+    return int(text) if kind is int and text.isdecimal() else kind(number)
