@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +17,8 @@ Tree = dict[str, Any]
 
 LINEAR = (1, 0)
 """[out, in] to [in, out]."""
-CONV = (2, 3, 1, 0)
-"""[out, in, height, width] to [height, width, in, out]."""
+CONV = (1, 2, 3, 0)
+"""[out, in, height, width] to [in, height, width, out]."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +28,15 @@ class Rule:
     name: str
     path: str
     axes: tuple[int, ...] | None = None
+    ones: int = 0
+    """How many axes of length 1 the checkpoint puts first."""
 
     def to_flax(self, value: np.ndarray) -> np.ndarray:
+        value = value.reshape(value.shape[self.ones :])
         return value.transpose(self.axes) if self.axes else value
 
     def to_torch(self, value: np.ndarray) -> np.ndarray:
-        return value.transpose(np.argsort(self.axes)) if self.axes else value
+        return (value.transpose(np.argsort(self.axes)) if self.axes else value)[(None,) * self.ones]
 
 
 def linear(name: str, path: str, axes: tuple[int, ...] = LINEAR) -> list[Rule]:
@@ -44,28 +47,42 @@ def norm(name: str, path: str) -> list[Rule]:
     return [Rule(f"{name}.weight", f"{path}/scale"), Rule(f"{name}.bias", f"{path}/bias")]
 
 
+def as_stored(rules: Sequence[Rule], older: Mapping[str, Sequence[str]], stored: Collection[str]) -> list[Rule]:
+    """The rules under the names that a checkpoint has. `older` gives, for a prefix, others to try."""
+
+    def renamed(rule: Rule) -> Rule:
+        tried = [old + rule.name.removeprefix(new) for new in older if rule.name.startswith(new) for old in older[new]]
+        name = next((name for name in (rule.name, *tried) if name.format(0) in stored), rule.name)
+        return dataclasses.replace(rule, name=name)
+
+    return [renamed(rule) for rule in rules]
+
+
 class NameTable:
     """Rules bound to one model's tree of shapes. Rules for leaves that the model lacks are dropped."""
 
-    def __init__(self, rules: Sequence[Rule], shapes: Tree) -> None:
+    def __init__(self, rules: Sequence[Rule], shapes: Tree, unused: Sequence[str] = ()) -> None:
+        self._unused = unused
         self._shapes = traverse_util.flatten_dict(shapes, sep="/")
         by_path = {rule.path: rule for rule in rules}
         self._names: dict[Rule, list[str]] = {}
-        self._slots: dict[str, tuple[Rule, int | None]] = {}
+        self.slots: dict[str, tuple[Rule, int | None]] = {}
+        """By tensor name: its rule, and its layer."""
         for path, leaf in self._shapes.items():
             rule = by_path[path]
             layers: Sequence[int | None] = range(leaf.shape[0]) if "{}" in rule.name else [None]
             self._names[rule] = [rule.name.format(layer) for layer in layers]
-            self._slots |= {rule.name.format(layer): (rule, layer) for layer in layers}
+            self.slots |= {rule.name.format(layer): (rule, layer) for layer in layers}
 
     def check(self, tensors: Tensors, label: str) -> None:
         """Refuses a checkpoint with tensors missing, left over or of the wrong shape."""
-        missing = [name for name in self._slots if name not in tensors.specs]
-        extra = [name for name in tensors.specs if name not in self._slots and not name.endswith(BUFFERS)]
+        missing = [name for name in self.slots if name not in tensors.specs]
+        extra = [name for name in tensors.specs if name not in self.slots and not name.endswith(BUFFERS)]
+        extra = [name for name in extra if not any(part in name for part in self._unused)]
         wrong = [
-            f"{name} is {tensors.specs[name].shape}, not {self._torch_shape(name)}"
-            for name in self._slots
-            if name in tensors.specs and tensors.specs[name].shape != self._torch_shape(name)
+            f"{name} is {tensors.specs[name].shape}, not {self.torch_shape(name)}"
+            for name in self.slots
+            if name in tensors.specs and tensors.specs[name].shape != self.torch_shape(name)
         ]
         kinds = {"missing": missing, "left over": extra, "wrong shape": wrong}
         if faults := [f"{kind}: {some(names)}" for kind, names in kinds.items() if names]:
@@ -74,8 +91,8 @@ class NameTable:
                 "Check that the config and the weights come from the same model."
             )
 
-    def _torch_shape(self, name: str) -> tuple[int, ...]:
-        rule, layer = self._slots[name]
+    def torch_shape(self, name: str) -> tuple[int, ...]:
+        rule, layer = self.slots[name]
         shape = self._shapes[rule.path].shape[0 if layer is None else 1 :]
         return rule.to_torch(np.broadcast_to(0, shape)).shape
 
@@ -105,4 +122,4 @@ class NameTable:
             leaf = leaves[rule.path]
             return rule.to_torch(np.asarray(leaf if layer is None else leaf[layer], np.float32))
 
-        return {name: functools.partial(fetch, *slot) for name, slot in self._slots.items()}
+        return {name: functools.partial(fetch, *slot) for name, slot in self.slots.items()}

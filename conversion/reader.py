@@ -21,6 +21,7 @@ INDEX_FILE = "model.safetensors.index.json"
 BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids", ".attn.bias", ".attention.bias", ".masked_bias")
 """Derived values that old checkpoints store. They are carried along, and never loaded or merged."""
 _ALIGNMENT = 64
+ORBAX_MANIFEST = "orbax/manifest.json"
 FLOAT_DTYPES = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype("<f2"),
@@ -35,6 +36,7 @@ DTYPES = FLOAT_DTYPES | {
     "I32": np.dtype("<i4"),
     "I64": np.dtype("<i8"),
 }
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +74,16 @@ class Tensors(Protocol):
     def read(self, name: str) -> np.ndarray: ...
 
 
+class Store(Protocol):
+    """Where some of a checkpoint's tensors are kept."""
+
+    specs: dict[str, TensorSpec]
+
+    def read_rows(self, name: str, rows: range) -> np.ndarray: ...
+
+    def paths(self) -> list[Path]: ...
+
+
 class TensorFile:
     """One safetensors file. Tensors are read into fresh arrays, so none stays mapped in memory."""
 
@@ -79,8 +91,10 @@ class TensorFile:
         self.path = path
         _validate(path)
         with path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(size))
+            size = int.from_bytes(start := file.read(8), "little")
+            self.header = start + file.read(size)
+            """All that comes before the tensors."""
+        header = json.loads(self.header[8:])
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         self.specs: dict[str, TensorSpec] = {}
         self._offsets: dict[str, int] = {}
@@ -89,6 +103,12 @@ class TensorFile:
                 raise InputError(f"{name} in {path} is {entry['dtype']}. Use the full-precision model.")
             self.specs[name] = TensorSpec(tuple(entry["shape"]), DTYPES[entry["dtype"]])
             self._offsets[name] = 8 + size + entry["data_offsets"][0]
+
+    def in_order(self) -> list[str]:
+        return sorted(self.specs, key=self._offsets.__getitem__)
+
+    def paths(self) -> list[Path]:
+        return [self.path]
 
     def read(self, name: str) -> np.ndarray:
         spec = self.specs[name]
@@ -122,19 +142,22 @@ def _validate(path: Path) -> None:
 
 
 class Checkpoint:
-    """The weights of a Hugging Face model. Opening it downloads them if need be and reads only headers."""
+    """The weights of a Hugging Face model, or of one converted to Orbax.
+
+    Opening it downloads them if need be and reads only headers.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._files = _open_files(source)
-        self.specs = {name: file.specs[name] for name, file in self._files.items()}
+        self.files = _open_files(source)
+        self.specs = {name: file.specs[name] for name, file in self.files.items()}
 
     def read(self, name: str) -> np.ndarray:
         spec = self.specs[name]
         return self.read_rows(name, range(spec.matrix[0])).reshape(spec.shape)
 
     def read_rows(self, name: str, rows: range) -> np.ndarray:
-        return self._files[name].read_rows(name, rows)
+        return self.files[name].read_rows(name, rows)
 
     @property
     def name(self) -> str:
@@ -147,12 +170,17 @@ class Checkpoint:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes whenever the weights or a side file does: the Hub commit, or a digest of the folder."""
-        weights = sorted({file.path for file in self._files.values()})
+        weights = sorted(path for file in set(self.files.values()) for path in file.paths())
         return self.source.revision or hash_files([*weights, *self.source.side_files()])
 
 
-def _open_files(source: Source) -> dict[str, TensorFile]:
+def _open_files(source: Source) -> Mapping[str, Store]:
     """The file of each tensor. As in transformers, model.safetensors rules, then the index; strays are ignored."""
+    if (source.folder / ORBAX_MANIFEST).exists():
+        from conversion.orbax import OrbaxFolder
+
+        converted = OrbaxFolder(source.folder)
+        return dict.fromkeys(converted.specs, converted)
     index = source.folder / INDEX_FILE
     if (source.folder / SINGLE_FILE).exists() or not index.exists():
         source.fetch([SINGLE_FILE])

@@ -14,13 +14,12 @@ import numpy as np
 from conversion.errors import InputError
 from conversion.files import write_json
 from conversion.output import REPORT_FILE
-from conversion.reader import DTYPES, INDEX_FILE, SINGLE_FILE, TensorSpec
+from conversion.reader import DTYPE_NAMES, INDEX_FILE, SINGLE_FILE, TensorSpec
 from conversion.source import Source
 from conversion.workers import MEMORY_BYTES, side_by_side
 
 SHARD_BYTES = 5 * 10**9
 _SYNC_BYTES = 1 << 26
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Stream(Protocol):
@@ -88,7 +87,7 @@ def write_tensor_file(
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):  # Keeps each tensor aligned.
         spec = specs[name]
         span = [offset, offset + spec.nbytes]
-        header[name] = {"dtype": _DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": span}
+        header[name] = {"dtype": DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": span}
         offset += spec.nbytes
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
@@ -147,13 +146,17 @@ def _split(specs: Mapping[str, TensorSpec], shard_bytes: int) -> Sequence[list[s
     return shards
 
 
+def copy_as_they_are(source: Source, folder: Path) -> None:
+    for path in source.side_files():
+        target = folder / path.relative_to(source.folder)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
+
+
 def copy_side_files(source: Source, folder: Path, note: str, dtype: str | None = None) -> None:
     """Copies side files byte for byte, but for `note` on the model card and a changed `dtype` in the config."""
-    for path in source.side_files():
-        if path.name != REPORT_FILE:
-            target = folder / path.relative_to(source.folder)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, target)
+    copy_as_they_are(source, folder)
+    (folder / REPORT_FILE).unlink(missing_ok=True)
     if dtype and (config := _with_dtype(source.config, dtype)) != source.config:
         write_json(folder / "config.json", config)
     add_to_card(folder / "README.md", note)

@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from conversion.errors import InputError
     from frism_jax import algebra
     from frism_jax.api import load, save
+    from frism_jax.jobs.convert import convert
     from frism_jax.jobs.demo import demo
     from frism_jax.jobs.generate import generate
     from frism_jax.jobs.inspect import inspect
     from frism_jax.jobs.merge import merge
     from frism_jax.jobs.merge.customs import Tensor
+    from frism_jax.jobs.verify import verify
     from frism_jax.merging.deltas import delta
     from frism_jax.merging.spectra import Basis, decompose, inject
     from frism_jax.methods.frism import Gate, Terms
@@ -28,6 +30,7 @@ __all__ = [
     "Tensor",
     "Terms",
     "algebra",
+    "convert",
     "decompose",
     "delta",
     "demo",
@@ -37,6 +40,7 @@ __all__ = [
     "load",
     "merge",
     "save",
+    "verify",
 ]
 
 _HOMES = {
@@ -46,6 +50,7 @@ _HOMES = {
     "Model": "frism_jax.models.model",
     "Tensor": "frism_jax.jobs.merge.customs",
     "Terms": "frism_jax.methods.frism",
+    "convert": "frism_jax.jobs.convert",
     "decompose": "frism_jax.merging.spectra",
     "delta": "frism_jax.merging.deltas",
     "demo": "frism_jax.jobs.demo",
@@ -55,6 +60,7 @@ _HOMES = {
     "load": "frism_jax.api",
     "merge": "frism_jax.jobs.merge",
     "save": "frism_jax.api",
+    "verify": "frism_jax.jobs.verify",
 }
 
 

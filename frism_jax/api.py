@@ -1,10 +1,13 @@
 """Load and save models."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from jax.sharding import Mesh
 
+from conversion.memory import InMemory
 from conversion.output import Output, write_record
 from conversion.reader import Checkpoint
 from conversion.source import locate
@@ -13,14 +16,17 @@ from frism_jax.models.loading import identify, load_model
 from frism_jax.models.model import Model
 
 
-def load(model: str | os.PathLike[str], *, mesh: Mesh | None = None) -> Model:
-    """Loads a Hub id (`owner/name`, or `owner/name@revision`) or a Hugging Face folder, in float32.
+def load(
+    model: str | os.PathLike[str], *, state_dict: Mapping[str, Any] | None = None, mesh: Mesh | None = None
+) -> Model:
+    """Loads a Hub id (`owner/name`, or `owner/name@revision`) or a folder, Hugging Face or converted, in float32.
 
+    With a `state_dict` of torch tensors or NumPy arrays, `model` supplies only the config and the processor.
     `mesh` has the axes "data", "fsdp" and "tensor"; by default the weights are spread over all devices.
     """
     source = locate(model)
     identify(source)  # Refuses an unknown family before its weights are downloaded.
-    return load_model(Checkpoint(source), mesh)
+    return load_model(Checkpoint(source) if state_dict is None else InMemory(source, state_dict), mesh)
 
 
 def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = None, overwrite: bool = False) -> Path:

@@ -1,3 +1,4 @@
+import functools
 import os
 
 # Set before JAX is imported, and inherited by subprocesses: no test may look for a TPU's metadata server.
@@ -8,7 +9,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import jax
 import pytest
 
-from tests import tiny
+from tests import families, tiny
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,6 +28,17 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def more(tmp_path_factory, models):
     return tiny.build_more(tmp_path_factory.mktemp("more"), models)
+
+
+@pytest.fixture(scope="session")
+def vlms(tmp_path_factory):
+    """From a family's name to the folder of its tiny VLM."""
+    return functools.cache(lambda family: families.BUILDERS[family](tmp_path_factory.mktemp("vlm")))
+
+
+@pytest.fixture(scope="session")
+def original(vlms, tmp_path_factory):
+    return families.original_internvl(vlms("internvl"), tmp_path_factory.mktemp("original") / "model")
 
 
 @pytest.fixture(scope="session")

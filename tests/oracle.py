@@ -4,13 +4,15 @@ import numpy as np
 import torch
 import transformers
 
+import frism_jax
 from frism_jax.cache import Cache
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
+from frism_jax.jobs.merge.examples import gather_examples
 from frism_jax.models.chat import Chat
 from frism_jax.models.generation import generate_all
 from frism_jax.models.prompts import encode_prompts
-from frism_jax.recipes import ImageOptions
+from frism_jax.recipes import ImageOptions, MergeRecipe, make_recipe
 from tests.tiny import tensors_of
 
 
@@ -56,11 +58,36 @@ def their_tokens(theirs, inputs, limit):
     return [row[: row.index(stop) + 1] if stop in row else row for row in answers]
 
 
-def our_tokens(ours, cases, limit, **options):
-    chat = Chat(ours.checkpoint.source, sees_images=True)
+def _chat(ours):
+    return Chat(ours.checkpoint.source, ours.family, ours.config)
+
+
+def our_prompts(ours, cases, **options):
     examples = [Example(question, tuple(map(Picture.of, images))) for question, images in cases]
-    prompts = encode_prompts(ours, chat, examples, ImageOptions(**options), Cache())
-    return generate_all(ours, prompts, limit, chat.stop_tokens)
+    return encode_prompts(ours, _chat(ours), examples, ImageOptions(**options), Cache())
+
+
+def our_tokens(ours, cases, limit, **options):
+    return generate_all(ours, our_prompts(ours, cases, **options), limit, _chat(ours).stop_tokens)
+
+
+def splits(keys):
+    return gather_examples(make_recipe(MergeRecipe, keys), trains=True).splits
+
+
+@torch.no_grad()
+def their_kl(vlm, merged, examples, limit, **options):
+    """KL(VLM ‖ merged) a token, on the VLM's own answers."""
+    teacher, student, processor, terms = load_vlm(vlm), load_vlm(merged), frism_jax.load(vlm).processor, []
+    for example in examples:
+        inputs = process(processor, [(example.question, [example.images[0].open()])], **options)
+        (answer,) = their_tokens(teacher, inputs, limit)
+        del inputs["attention_mask"]
+        for name, more in (("input_ids", answer), ("mm_token_type_ids", [0] * len(answer))):
+            inputs |= {name: np.append(inputs[name], [more], axis=1)} if name in inputs else {}
+        p, q = (m(**as_torch(inputs)).logits[0, -len(answer) - 1 : -1].log_softmax(-1) for m in (teacher, student))
+        terms += (p.exp() * (p - q)).sum(-1).tolist()
+    return np.mean(terms)
 
 
 def is_merged(name):

@@ -13,8 +13,6 @@ from safetensors.torch import load_file, save_file
 import frism_jax
 from conversion.reader import TensorFile
 from frism_jax.data.scenes import calibration_scenes
-from frism_jax.jobs.merge.examples import gather_examples
-from frism_jax.recipes import MergeRecipe, make_recipe
 from tests import oracle, tiny
 from tests.tiny import tensors_of
 
@@ -60,26 +58,11 @@ def test_transformers_answers_as_generate_does(merged):
     assert answer["text"] == processor.decode(expected, skip_special_tokens=True)
 
 
-@torch.no_grad()
-def their_kl(vlm, merged, examples):
-    teacher, student = oracle.load_vlm(vlm), oracle.load_vlm(merged)
-    processor = frism_jax.load(vlm).processor
-    terms = []
-    for example in examples:
-        inputs = oracle.process(processor, [(example.question, [example.images[0].open()])], do_image_splitting=False)
-        (answer,) = oracle.their_tokens(teacher, inputs, 8)
-        inputs |= {"input_ids": np.append(inputs["input_ids"], [answer], axis=1)}
-        del inputs["attention_mask"]
-        p, q = (
-            m(**oracle.as_torch(inputs)).logits[0, -len(answer) - 1 : -1].log_softmax(-1) for m in (teacher, student)
-        )
-        terms += (p.exp() * (p - q)).sum(-1).tolist()
-    return np.mean(terms)
-
-
 def test_the_reported_kl_is_that_of_the_exported_weights(merged, models, keys):
-    test = gather_examples(make_recipe(MergeRecipe, keys), trains=True).splits.test
-    assert merged[1]["held_out_kl"]["value"] == pytest.approx(their_kl(models.vlm, merged[0], test), rel=1e-3)
+    test = oracle.splits(keys).test
+    assert merged[1]["held_out_kl"]["value"] == pytest.approx(
+        oracle.their_kl(models.vlm, merged[0], test, 8, do_image_splitting=False), rel=1e-3
+    )
 
 
 def test_the_export_is_the_saved_gates_on_a_float64_svd(merged, models, tmp_path):
@@ -105,7 +88,7 @@ def test_saved_gates_and_the_saved_recipe_give_the_same_weights(merged, tmp_path
 
 @pytest.mark.parametrize("changes", [{}, {"seed": 5}, {"kl_budget": 0.02}])
 def test_saved_gates_are_never_measured_on_images_that_they_were_trained_on(merged, keys, tmp_path, changes):
-    trained = {e.group for e in gather_examples(make_recipe(MergeRecipe, keys), trains=True).splits.train}
+    trained = {e.group for e in oracle.splits(keys).train}
     rows = []
     for index, example in enumerate(calibration_scenes(keys["examples"], seed=0)):
         (tmp_path / f"{index}.png").write_bytes(example.images[0].content)
@@ -172,10 +155,10 @@ def test_frism_with_two_donors_a_selection_and_a_scale_by_depth(keys, models, mo
                 int(layer) / 2 * weight * (u * (gates.get(f"{prefix}layers.{layer}.{module}.gates", 0) * s)) @ vt
             )
         np.testing.assert_allclose(update, expected, atol=2e-5)
-    train = gather_examples(make_recipe(MergeRecipe, keys | changes), trains=True).splits.train
+    train = oracle.splits(keys | changes).train
     assert 24 % len(train) == 0
     assert record_of(tmp_path / "out")["history"][0]["kl"] == pytest.approx(
-        their_kl(models.vlm, tmp_path / "out", train), rel=1e-3
+        oracle.their_kl(models.vlm, tmp_path / "out", train, 8, do_image_splitting=False), rel=1e-3
     )
     frism_jax.merge(out=tmp_path / "again", gates=tmp_path / "out")
     assert not oracle.changed_tensors(tmp_path / "again", tmp_path / "out")

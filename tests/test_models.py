@@ -9,6 +9,7 @@ import transformers
 import frism_jax
 from frism_jax.layers.attention import attend
 from frism_jax.models.chat import Chat
+from frism_jax.models.family import Views
 from tests import oracle, tiny
 from tests.tiny import noise_image
 
@@ -34,7 +35,7 @@ def theirs(models):
 def test_image_features(ours, theirs):
     tiles = np.random.default_rng(0).normal(size=(3, 3, 34, 34)).astype(np.float32)
     expected = theirs.model.connector(theirs.model.vision_model(torch.tensor(tiles)).last_hidden_state)
-    np.testing.assert_allclose(ours.embed_images(tiles), expected.reshape(-1, 32), atol=1e-4)
+    np.testing.assert_allclose(ours.embed_images(Views(tiles)), expected.reshape(-1, 32), atol=1e-4)
 
 
 @torch.no_grad()
@@ -133,7 +134,7 @@ def test_images_and_tokens_must_agree(ours):
     ("change", "message"),
     [
         ({"model_type": "mamba"}, "family 'mamba'"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "rope type 'linear'"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "rope type 'yarn'"),
         ({"hidden_act": "tanh"}, "activation 'tanh'"),
         ({"quantization_config": {"quant_method": "awq"}}, "full-precision"),
         ({"num_hidden_layers": 4}, "missing: model.layers.3"),
@@ -148,6 +149,6 @@ def test_what_cannot_be_run_is_refused_by_name(models, tmp_path, change, message
 
 
 def test_an_answer_is_tokenised_as_the_model_would_write_it(ours):
-    chat = Chat(ours.checkpoint.source, sees_images=True)
+    chat = Chat(ours.checkpoint.source, ours.family, ours.config)
     assert chat.tokenizer.decode(chat.answer_ids("Why?", "So.")) == " So.<end_of_utterance>"
     assert chat.tokenizer.decode(chat.answer_ids("Why?", "So", finished=False)) == " So"

@@ -5,7 +5,18 @@ from pathlib import Path
 import pytest
 
 from conversion.errors import InputError
-from frism_jax.recipes import DemoRecipe, InspectRecipe, MergeRecipe, make_recipe, read_recipe, shipped_recipes, to_yaml
+from frism_jax.recipes import (
+    DemoRecipe,
+    GenerateRecipe,
+    ImageOptions,
+    InspectRecipe,
+    MergeRecipe,
+    VerifyRecipe,
+    make_recipe,
+    read_recipe,
+    shipped_recipes,
+    to_yaml,
+)
 
 
 def parsed(tmp_path, text):
@@ -55,8 +66,17 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "page"), [(MergeRecipe, "recipes.md"), (DemoRecipe, "demo.md"), (InspectRecipe, "inspect.md")]
+    ("kind", "page"),
+    [
+        (MergeRecipe, "recipes.md"),
+        (DemoRecipe, "demo.md"),
+        (InspectRecipe, "inspect.md"),
+        (GenerateRecipe, "generation.md"),
+        (VerifyRecipe, "convert.md"),
+    ],
 )
 def test_every_key_is_documented(kind, page):
     text = (Path(__file__).parent.parent / "docs" / page).read_text(encoding="utf-8")
-    assert {field.name for field in dataclasses.fields(kind)} <= set(re.findall(r"^\| `(\w+)`", text, re.MULTILINE))
+    shared = {field.name for field in dataclasses.fields(ImageOptions) if f"`{field.name}`" in text}
+    rows = set(re.findall(r"^\| `(\w+)`", text, re.MULTILINE))
+    assert {field.name for field in dataclasses.fields(kind)} <= rows | shared

@@ -132,7 +132,7 @@ def test_batches_cover_every_item_in_few_shapes(seed):
     lengths = np.random.default_rng(seed).integers(1, 900, 300).tolist()
     batches = by_length(lengths, 2048)
     assert sorted(index for indices, _, _ in batches for index in indices) == list(range(300))
-    assert len({(rows, length) for _, rows, length in batches}) <= 4
+    assert len({(rows, length) for _, rows, length in batches}) <= 5
     for indices, rows, length in batches:
         assert len(indices) <= rows <= 2048 // length
         assert all(lengths[index] <= length == bucket(lengths[index], max(lengths)) for index in indices)

@@ -52,7 +52,7 @@ class More(NamedTuple):
     """A second fine-tune of the first base."""
 
 
-def _tokenizer(extra=()):
+def tokenizer(extra=(), **options):
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     words = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *extra]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
@@ -60,11 +60,11 @@ def _tokenizer(extra=()):
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens([*special, *extra])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<|im_start|>", eos_token="<|im_end|>", pad_token="<|im_end|>"
+        tokenizer_object=core, bos_token="<|im_start|>", eos_token="<|im_end|>", pad_token="<|im_end|>", **options
     )
 
 
-def _randomise(model, seed):
+def randomise(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -77,30 +77,32 @@ def _randomise(model, seed):
     return model.to(torch.bfloat16)
 
 
-def build_llm(folder, seed=1, **config):
+def build_llm(folder, seed=1, kind="llama", **config):
     settings = {**DECODER, "vocab_size": 260, "tie_word_embeddings": True, "eos_token_id": 2, **config}
-    _randomise(transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings)), seed).save_pretrained(folder)
-    tokenizer = _tokenizer()
-    tokenizer.chat_template = LLM_TEMPLATE
-    tokenizer.save_pretrained(folder)
+    randomise(
+        transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings)), seed
+    ).save_pretrained(folder)
+    words = tokenizer()
+    words.chat_template = LLM_TEMPLATE
+    words.save_pretrained(folder)
     return folder
 
 
 def build_vlm(folder):
     places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
-    tokenizer = _tokenizer(["<global-img>", *places, "<fake_token_around_image>", "<image>", "<end_of_utterance>"])
+    words = tokenizer(["<global-img>", *places, "<fake_token_around_image>", "<image>", "<end_of_utterance>"])
     tower = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 3}
     config = transformers.Idefics3Config(
         text_config={**DECODER, "model_type": "llama", "vocab_size": 320},
         vision_config={**tower, "image_size": 34, "patch_size": 8},  # Two pixels are left over, as in SmolVLM-2B.
-        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        image_token_id=words.convert_tokens_to_ids("<image>"),
         scale_factor=2,
     )
-    model = _randomise(transformers.Idefics3ForConditionalGeneration(config), 0)
-    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids("<end_of_utterance>")
+    model = randomise(transformers.Idefics3ForConditionalGeneration(config), 0)
+    model.generation_config.eos_token_id = words.convert_tokens_to_ids("<end_of_utterance>")
     model.save_pretrained(folder, max_shard_size="60KB")
     images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 68}, max_image_size={"longest_edge": 34})
-    transformers.Idefics3Processor(images, tokenizer, 4, VLM_TEMPLATE).save_pretrained(folder)
+    transformers.Idefics3Processor(images, words, 4, VLM_TEMPLATE).save_pretrained(folder)
     return folder
 
 

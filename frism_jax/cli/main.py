@@ -1,6 +1,7 @@
 """The `frism` command. Jobs are imported inside the commands, so that `--help` does not load JAX."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -23,10 +24,12 @@ Out = Annotated[Path, Option(help="The folder to write.", metavar="DIR")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output folder if it exists.")]
 Settings = Annotated[list[str] | None, Option("--set", help="Set any recipe key. May repeat.", metavar="KEY=VALUE")]
 CacheDir = Annotated[Path | None, Option(help="Default: $FRISM_CACHE, or ~/.cache/frism-jax.", metavar="DIR")]
+Model = Annotated[str, Argument(help="A Hub id or a folder.")]
+Images = Annotated[list[Path] | None, Option(help="An image to put before the question. May repeat.")]
 VlmBase = Annotated[str | None, Option(help="The VLM's own ancestor. Default: the donor's base.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
-_ARGUMENTS = ("recipe", "out", "overwrite", "cache_dir", "gate", "loss", "model", "prompt", "images")
+_ARGUMENTS = ("recipe", "out", "overwrite", "cache_dir", "gate", "loss", "model", "prompt", "images", "on_text")
 
 
 def _keys(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
@@ -108,22 +111,79 @@ def inspect(
 
 
 @app.command()
+def convert(
+    source: Model,
+    out: Annotated[Path, Argument(help="The folder to write.")],
+    to: Annotated[str, Option(help="orbax or hf.")],
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Convert a model from Hugging Face's format to Orbax, or back."""
+    with running(None):
+        from frism_jax.jobs.convert import convert
+
+        result = convert(source, out, to=to, overwrite=overwrite)
+    print(json.dumps(result) if as_json else f"Wrote {result['tensors']} tensors to {result['out']}.")
+
+
+@app.command()
+def verify(
+    model: Model,
+    prompt: Annotated[str | None, Option(help="The question. Default: a built-in one.")] = None,
+    image: Images = None,
+    blockwise: Annotated[bool | None, Option("--blockwise/--whole", help="Default: by the model's size.")] = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare our logits with transformers' on a checkpoint. Needs torch. Exits with 1 if they disagree."""
+    with running(None):
+        keys = _keys(settings, blockwise=blockwise) | ({"prompt": prompt} if prompt else {})
+        from frism_jax.jobs.verify import verify
+        from frism_jax.report.verification import verification_summary
+
+        result = verify(model, image or (), **keys)
+    print(json.dumps(result) if as_json else "\n".join(verification_summary(result)))
+    raise typer.Exit(0 if result["agrees"] else 1)
+
+
+@app.command()
 def generate(
-    model: Annotated[str, Argument(help="A Hub id or a folder.")],
-    prompt: Annotated[str, Option(help="The question.")],
-    image: Annotated[list[Path] | None, Option(help="An image to put before the question. May repeat.")] = None,
-    max_new_tokens: Annotated[int | None, Option(help="The longest answer. Default: 256.")] = None,
+    model: Model,
+    prompt: Annotated[str, Option(help="The question.")] = "",
+    image: Images = None,
+    data: Annotated[str | None, Option(help="Answer every row of this file, folder or data set instead.")] = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="The longest answer. Default: the model's, or 256.")] = None,
+    sample: Annotated[bool, Option("--sample", help="Sample, as the model's generation config says.")] = False,
+    temperature: Annotated[float | None, Option(help="Sample at this temperature.")] = None,
+    seed: Annotated[int | None, Option(help="Seeds the sampling. Default: 0.")] = None,
     settings: Settings = None,
     cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Answer one prompt, greedily."""
+    """Answer a prompt, greedily by default. The answer is printed as it comes."""
+    stdout, began = sys.stdout, False
+
+    def show(text: str) -> None:
+        nonlocal began
+        print(text := text if began else text.lstrip(), end="", file=stdout, flush=True)
+        began = began or bool(text)
+
     with running(cache_dir):
-        keys = _keys(settings, max_new_tokens=max_new_tokens)
+        flags = {"max_new_tokens": max_new_tokens, "sample": sample or None, "temperature": temperature, "seed": seed}
+        keys = _keys(settings, system=system, **flags)
+        if "data" in keys:
+            raise InputError("'data' is not a recipe key of generate. Pass --data.")
         from frism_jax.jobs.generate import generate
 
-        result = generate(model, prompt, image or (), cache_dir=cache_dir, **keys)
-    print(json.dumps(result) if as_json else result["text"].strip())
+        stream = None if as_json else show
+        result = generate(model, prompt, image or (), data=data, on_text=stream, cache_dir=cache_dir, **keys)
+    if as_json or data:
+        print("\n".join(map(json.dumps, [result] if as_json else result["answers"])))
+    else:
+        print()
+        if not result["stopped"]:
+            print("The answer was cut short. Raise --max-new-tokens.", file=sys.stderr)
 
 
 @app.command()

@@ -1,11 +1,15 @@
 """Pads prompts and answers to a few fixed shapes, so that a data set costs few compilations."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
+
+_FORWARD_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
+"""A forward pass compiles faster than a training step, so it can afford another length."""
 
 Stored = Callable[[], Float[np.ndarray, "tokens width"]]
 """Reads an array from the cache when a batch needs it, so that memory does not grow with the data."""
@@ -18,6 +22,8 @@ class Prompt:
     images: tuple[Stored, ...] = ()
     key: str = ""
     """A digest of the tokens and the images."""
+    positions: Int[np.ndarray, "length 3"] | None = None
+    """Rope's coordinates, where they are not the tokens' indices."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -40,7 +46,8 @@ class Inputs(NamedTuple):
     token_ids: Int[Array, "batch length"]
     visible: Bool[Array, "batch length"]
     is_image: Bool[Array, "batch length"]
-    image_features: Float[Array, "batch length width"]
+    image_features: Float[Array, "batch length features"]
+    positions: Int[Array, "batch length 3"]
 
 
 class Batch(NamedTuple):
@@ -54,48 +61,47 @@ class Batch(NamedTuple):
     teacher: Float[Array, "batch answer width"]
 
 
-def bucket(length: int, longest: int) -> int:
-    """The padded length: `longest`, or its half, quarter or eighth where that is enough, in steps of 8."""
-    sizes = [-(-longest // (8 * part)) * 8 for part in (8, 4, 2, 1)]
+def bucket(length: int, longest: int, shares: Sequence[float] = (1 / 8, 1 / 4, 1 / 2, 1)) -> int:
+    """The padded length: `longest`, or the least of these `shares` of it that is enough, in steps of 8."""
+    sizes = [math.ceil(longest * share / 8) * 8 for share in shares]
     return next(size for size in sizes if size >= length)
 
 
-def by_length(lengths: Sequence[int], tokens: int, extra: int = 0) -> list[tuple[list[int], int, int]]:
-    """Batches of at most `tokens`, as (indices, rows, padded length), with one shape a bucket.
-
-    `extra` is room that each row needs beyond its length.
-    """
+def by_length(lengths: Sequence[int], tokens: int, most_rows: int | None = None) -> list[tuple[list[int], int, int]]:
+    """Batches of at most `tokens`, as (indices, rows, padded length), with one shape a bucket."""
     longest = max(lengths, default=0)
     buckets: dict[int, list[int]] = {}
     for index, length in enumerate(lengths):
-        buckets.setdefault(bucket(length, longest), []).append(index)
+        buckets.setdefault(bucket(length, longest, _FORWARD_SHARES), []).append(index)
     batches = []
     for length, members in buckets.items():
-        count = -(-len(members) // max(1, tokens // (length + extra)))
+        count = -(-len(members) // max(1, min(tokens // length, most_rows or tokens)))
         rows = -(-len(members) // count)
         batches += [(members[start : start + rows], rows, length) for start in range(0, len(members), rows)]
     return batches
 
 
-def stack_prompts(prompts: Sequence[Prompt], rows: int, length: int, width: int, left: bool = False) -> Inputs:
-    """Pads on the right, or for generation on the `left`. Rows past the prompts are empty."""
+def stack_prompts(prompts: Sequence[Prompt], rows: int, length: int, feature_width: int) -> Inputs:
+    """Pads on the right, where the positions count on. Rows past the prompts are empty."""
     token_ids = np.zeros((rows, length), np.int32)
     visible, is_image = np.zeros((2, rows, length), bool)
-    features = np.zeros((rows, length, width), np.float32)
+    features = np.zeros((rows, length, feature_width), np.float32)
+    positions = np.tile(np.arange(length, dtype=np.int32)[:, None], (rows, 1, 3))
     for row, prompt in enumerate(prompts):
-        span = slice(length - len(prompt), length) if left else slice(len(prompt))
-        token_ids[row, span], visible[row, span], is_image[row, span] = (
-            prompt.token_ids,
-            True,
-            prompt.is_image,
-        )
+        end = len(prompt)
+        token_ids[row, :end], visible[row, :end], is_image[row, :end] = prompt.token_ids, True, prompt.is_image
         if prompt.images:
             features[row, is_image[row]] = np.concatenate([read() for read in prompt.images])
-    return Inputs(token_ids, visible, is_image, features)  # type: ignore[arg-type]
+        if prompt.positions is not None:
+            positions[row, :end] = prompt.positions
+            positions[row, end:] += prompt.positions.max() + 1 - end
+    return Inputs(token_ids, visible, is_image, features, positions)  # type: ignore[arg-type]
 
 
-def stack_answered(items: Sequence[Answered], rows: int, length: int, answer_length: int, width: int) -> Batch:
-    inputs = stack_prompts([item.prompt for item in items], rows, length, width)
+def stack_answered(
+    items: Sequence[Answered], rows: int, length: int, answer_length: int, width: int, feature_width: int
+) -> Batch:
+    inputs = stack_prompts([item.prompt for item in items], rows, length, feature_width)
     positions, labels = np.zeros((2, rows, answer_length), np.int32)
     distilled, imitated = np.zeros((2, rows, answer_length), bool)
     teacher = np.zeros((rows, answer_length, width), np.float32)

@@ -128,6 +128,8 @@ def _example(origin: str, record: Any, folder: Path | None) -> Example:
     question = next((fields[key] for key in _QUESTION_FIELDS if key in fields), None)
     if not isinstance(question, str) or not question.strip():
         raise InputError(f'{origin}: no "question" text among the fields {", ".join(map(str, record))}. Add one.')
+    if videos := [key for key in ("video", "videos", "video_path") if key in fields]:
+        raise InputError(f'{origin}: Video input ("{videos[0]}") is not implemented. Name frames under "image".')
     named: Any = next((fields[key] for key in _IMAGE_FIELDS if key in fields), [])
     images = tuple(_picture(origin, item, folder) for item in (named if isinstance(named, list) else [named]))
     return Example(question.strip(), images, origin=origin)

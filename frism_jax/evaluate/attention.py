@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from conversion.errors import InputError
 from conversion.names import Tree
 from frism_jax.data.batching import Answered, Batch
-from frism_jax.layers.attention import attend, causal_mask
+from frism_jax.layers.attention import attend
 from frism_jax.models.decoder import PROBES, Decoder
 from frism_jax.models.model import Model
 from frism_jax.training.batches import forward_batches
@@ -30,12 +30,12 @@ def image_attention(model: Model, items: Sequence[Answered]) -> Float[np.ndarray
 @functools.partial(jax.jit, static_argnums=0)
 def _sums(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, " layers"]:
     _, probes = decoder.apply({"params": params}, batch, method=answer_states, mutable=PROBES)
-    (queries, keys), mask = probes[PROBES]["layers"]["attention"][0], causal_mask(batch.inputs.visible)
 
-    def one_layer(layer: tuple[Array, Array]) -> Array:
+    def one_layer(layer: tuple[Array, Array, Array]) -> Array:
+        queries, keys, mask = layer
         # With values of 1 at the image and 0 elsewhere, attention returns the image's share.
-        marks = jnp.broadcast_to(batch.inputs.is_image[:, None, :, None], layer[1].shape).astype(jnp.float32)
-        shares = attend(*layer, marks, mask)[..., 0].mean(axis=1)
+        marks = jnp.broadcast_to(batch.inputs.is_image[:, None, :, None], keys.shape).astype(jnp.float32)
+        shares = attend(queries, keys, marks, mask)[..., 0].mean(axis=1)
         return jnp.sum(jnp.take_along_axis(shares, batch.positions, axis=1), where=batch.distilled)
 
-    return jax.lax.map(one_layer, (queries, keys))
+    return jax.lax.map(one_layer, probes[PROBES]["layers"]["attention"][0])

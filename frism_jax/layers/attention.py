@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 _LARGE_SCORES = 512 * 512
 
@@ -11,7 +11,7 @@ def attend(
     query: Float[Array, "batch heads queries size"],
     key: Float[Array, "batch kv_heads keys size"],
     value: Float[Array, "batch kv_heads keys size"],
-    mask: Bool[Array, "#batch queries keys"] | None = None,
+    mask: Bool[Array, "#batch #queries keys"] | None = None,
 ) -> Float[Array, "batch heads queries size"]:
     """softmax(q kᵀ / √size) v. A query with every key masked gets a finite, meaningless result."""
     batch, _, queries, size = query.shape
@@ -41,6 +41,9 @@ def join_heads(x: Float[Array, "batch heads length size"]) -> Float[Array, "batc
     return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
 
 
-def causal_mask(visible: Bool[Array, "batch length"]) -> Bool[Array, "batch length length"]:
-    """Each position sees itself and the visible positions before it."""
-    return jnp.tri(visible.shape[1], dtype=bool) & visible[:, None, :]
+def causal_mask(
+    queries: Int[Array, "#batch queries"], keys: int, window: int | None = None
+) -> Bool[Array, "#batch queries keys"]:
+    """The query at each index sees the keys up to its own, or the last `window` of them."""
+    distance = queries[..., None] - jnp.arange(keys)
+    return (distance >= 0) & (distance < window) if window else distance >= 0

@@ -3,18 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jinja2
+
 from conversion.errors import InputError, first_line
 from conversion.files import read_json
 from conversion.source import Source
 from frism_jax.data.example import Example
+from frism_jax.models.family import Family, ModelConfig
+from frism_jax.models.processor import read_tokenizer
 
 
-def load_processor(source: Source, sees_images: bool) -> Any:
+def load_processor(source: Source, family: Family, config: ModelConfig) -> Any:
     import transformers
 
-    loader = transformers.AutoProcessor if sees_images else transformers.AutoTokenizer
     try:
-        return loader.from_pretrained(source.folder, trust_remote_code=False)
+        if not family.vision:
+            return read_tokenizer(source)
+        if family.vision.processor:
+            return family.vision.processor(source, config)
+        return transformers.AutoProcessor.from_pretrained(source.folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise InputError(
             f"Cannot load the tokenizer or processor of {source.name} ({first_line(error)}). "
@@ -34,15 +41,23 @@ def generation_settings(source: Source) -> dict[str, Any]:
 class Chat:
     """One user turn and its answer. A language model without a template gets the bare text."""
 
-    def __init__(self, source: Source, sees_images: bool) -> None:
-        self.processor = load_processor(source, sees_images)
+    def __init__(self, source: Source, family: Family, config: ModelConfig, system: str | None = None) -> None:
+        sees_images, self._system = family.vision is not None, system
+        self.processor = load_processor(source, family, config)
         self.tokenizer = self.processor.tokenizer if sees_images else self.processor
         self._name, self._sees_images = source.name, sees_images
         if sees_images and not self.processor.chat_template:
             raise InputError(f"{source.name} has no chat template. Use the model's Instruct variant.")
         stop = generation_settings(source).get("eos_token_id")
         self.stop_tokens: tuple[int, ...] = () if stop is None else (stop,) if isinstance(stop, int) else tuple(stop)
-        self._markers = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        if end_of_turn := getattr(self.processor, "end_of_turn", None):
+            self.stop_tokens = (self.tokenizer.convert_tokens_to_ids(end_of_turn), *self.stop_tokens)
+        added = self.tokenizer.added_tokens_decoder.items()
+        self._markers = [token.content for id, token in added if token.special or id == config.image_token_id]
+        if system:
+            self.check(Example(system, origin="The system prompt"))
+            if system.strip() not in self._render(""):
+                raise InputError(f"The chat template of {source.name} has no system prompt. Put it in the question.")
 
     def check(self, example: Example) -> None:
         """Refuses what the model would misread."""
@@ -88,4 +103,8 @@ class Chat:
             return {"role": role, "content": parts if self._sees_images else text}
 
         turns = [turn("user", question, images), *([] if answer is None else [turn("assistant", answer)])]
-        return self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=answer is None)
+        turns = [turn("system", self._system), *turns] if self._system else turns
+        try:
+            return self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=answer is None)
+        except jinja2.TemplateError as error:
+            raise InputError(f"The chat template of {self._name} refuses the prompt: {first_line(error)}") from error

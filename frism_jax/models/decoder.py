@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from conversion import names
+from frism_jax.data.batching import Inputs
 from frism_jax.layers import rope
 from frism_jax.layers.activations import activation
 from frism_jax.layers.attention import attend, causal_mask, join_heads, split_heads
 from frism_jax.layers.gated_delta import DELTAS, GatedLinear
+from frism_jax.layers.rope import Rope
 
 PROJECTIONS = {
     "q_proj": "self_attn.q_proj",
@@ -25,7 +27,7 @@ PROJECTIONS = {
 }
 """The seven matrices of a block: our name, and the checkpoints'."""
 PROBES = "probes"
-"""A variable collection. Where it is mutable, each block leaves its queries and keys in it."""
+"""A variable collection. Where it is mutable, each block leaves its queries, keys and mask in it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,39 +40,55 @@ class DecoderConfig:
     head_size: int
     mlp_width: int
     max_length: int
-    rope_theta: float
+    rope: Rope
     norm_epsilon: float
     activation: str = "silu"
-    attention_bias: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
     mlp_bias: bool = False
+    head_norms: bool = False
+    """Whether each head's queries and keys are normalised."""
+    window: int | None = None
+    """How many of the latest keys a query sees."""
+    deep_layers: int = 0
+    """After this many of the first layers, further features of the images are added."""
     tied: bool = False
+
+    @property
+    def feature_width(self) -> int:
+        """Of an image token: its embedding, and then what it adds after each of `deep_layers`."""
+        return self.width * (1 + self.deep_layers)
 
 
 class KVCache(NamedTuple):
-    """Keys and values of every layer. The next ones are written at `length`."""
+    """Keys and values of every layer. Each row's next ones are written at its `length`."""
 
     keys: Float[Array, "depth batch kv_heads capacity size"]
     values: Float[Array, "depth batch kv_heads capacity size"]
-    length: Int[Array, ""]
+    length: Int[Array, " batch"]
 
     @classmethod
     def empty(cls, config: DecoderConfig, batch: int, capacity: int, dtype: jnp.dtype) -> "KVCache":
         zeros = jnp.zeros((config.depth, batch, config.kv_heads, capacity, config.head_size), dtype)
-        return cls(zeros, zeros, jnp.zeros((), jnp.int32))
+        return cls(zeros, zeros, jnp.zeros(batch, jnp.int32))
 
     def grown(self, extra: int) -> "KVCache":
         padding = ((0, 0), (0, 0), (0, 0), (0, extra), (0, 0))
         return KVCache(jnp.pad(self.keys, padding), jnp.pad(self.values, padding), self.length)
 
     def written(self, layer: Int[Array, ""], key: Array, value: Array) -> "KVCache":
-        start = (layer, 0, 0, self.length, 0)
-        return self._replace(
-            keys=jax.lax.dynamic_update_slice(self.keys, key[None], start),
-            values=jax.lax.dynamic_update_slice(self.values, value[None], start),
-        )
+        """Takes one token for each row, or whole prompts into an empty cache."""
+
+        def put(old: Array, new: Array) -> Array:
+            if new.shape[2] > 1:
+                return jax.lax.dynamic_update_slice(old, new[None], (layer, 0, 0, 0, 0))
+            return old.at[layer, jnp.arange(len(new)), :, self.length].set(new[:, :, 0], mode="drop")
+
+        return self._replace(keys=put(self.keys, key), values=put(self.values, value))
 
 
-Carry = tuple[Float[Array, "batch length width"], KVCache | None]
+States = Float[Array, "batch length width"]
+Carry = tuple[States, KVCache | None]
 
 
 class Block(nn.Module):
@@ -85,27 +103,35 @@ class Block(nn.Module):
         layer: Int[Array, ""],
         rotation: rope.Rotation,
         mask: Bool[Array, "#batch length keys"],
+        additions: Float[Array, "layers batch length width"] | None,
     ) -> tuple[Carry, None]:
         c = self.config
         x, cache = carry
 
         h = nn.RMSNorm(c.norm_epsilon, name="attention_norm")(x)
         query, key, value = (
-            split_heads(GatedLinear(heads * c.head_size, c.attention_bias, name=name)(h), heads)
+            split_heads(GatedLinear(heads * c.head_size, c.qkv_bias, name=name)(h), heads)
             for name, heads in (("q_proj", c.heads), ("k_proj", c.kv_heads), ("v_proj", c.kv_heads))
         )
+        if c.head_norms:
+            query, key = (
+                nn.RMSNorm(c.norm_epsilon, name="q_norm")(query),
+                nn.RMSNorm(c.norm_epsilon, name="k_norm")(key),
+            )
         query, key = rope.rotate(query, rotation), rope.rotate(key, rotation)
         if not self.is_initializing():
-            self.sow(PROBES, "attention", (query, key))
+            self.sow(PROBES, "attention", (query, key, mask))
         if cache is not None:
             cache = cache.written(layer, key, value)
             key, value = cache.keys[layer], cache.values[layer]
-        x += GatedLinear(c.width, c.attention_bias, name="o_proj")(join_heads(attend(query, key, value, mask)))
+        x += GatedLinear(c.width, c.output_bias, name="o_proj")(join_heads(attend(query, key, value, mask)))
 
         h = nn.RMSNorm(c.norm_epsilon, name="mlp_norm")(x)
         gate = activation(c.activation)(GatedLinear(c.mlp_width, c.mlp_bias, name="gate_proj")(h))
         up = GatedLinear(c.mlp_width, c.mlp_bias, name="up_proj")(h)
         x += GatedLinear(c.width, c.mlp_bias, name="down_proj")(gate * up)
+        if additions is not None and len(additions):
+            x += jnp.where(layer < len(additions), additions[jnp.minimum(layer, len(additions) - 1)], 0)
         return (x, cache), None
 
 
@@ -121,7 +147,7 @@ class Decoder(nn.Module):
             nn.remat(Block, prevent_cse=False),
             variable_axes={"params": 0, DELTAS: 0, PROBES: 0},
             split_rngs={"params": True},
-            in_axes=(0, nn.broadcast, nn.broadcast),
+            in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
         )(c)
         self.norm = nn.RMSNorm(c.norm_epsilon)
         if not c.tied:
@@ -130,31 +156,45 @@ class Decoder(nn.Module):
     def embed_text(self, token_ids: Int[Array, "*batch"]) -> Float[Array, "*batch width"]:
         return self.embed(token_ids)
 
-    def embed_mixed(
-        self,
-        token_ids: Int[Array, "batch length"],
-        is_image: Bool[Array, "batch length"],
-        image_features: Float[Array, "batch length width"],
-    ) -> Float[Array, "batch length width"]:
-        return jnp.where(is_image[..., None], image_features, self.embed(token_ids))
+    def embed_inputs(self, inputs: Inputs) -> tuple[States, Float[Array, "deep_layers batch length width"]]:
+        """The embeddings with the images' in their places, and what the images add after the first layers."""
+        shape = (*inputs.token_ids.shape, 1 + self.config.deep_layers, self.config.width)
+        features = jnp.moveaxis(jnp.where(inputs.is_image[..., None], inputs.image_features, 0).reshape(shape), 2, 0)
+        return jnp.where(inputs.is_image[..., None], features[0], self.embed(inputs.token_ids)), features[1:]
 
     def unembed(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
         return self.embed.attend(hidden) if self.config.tied else self.head(hidden)
 
+    def read(self, inputs: Inputs, cache: KVCache | None = None) -> Carry:
+        """The final hidden states of whole prompts."""
+        x, additions = self.embed_inputs(inputs)
+        return self(x, inputs.positions, inputs.visible, cache, additions)
+
     def __call__(
         self,
-        x: Float[Array, "batch length width"],
-        positions: Int[Array, "#batch length"] | None = None,
-        mask: Bool[Array, "#batch length keys"] | None = None,
+        x: States,
+        positions: Int[Array, "#batch length 3"] | None = None,
+        visible: Bool[Array, "batch keys"] | None = None,
         cache: KVCache | None = None,
+        additions: Float[Array, "layers batch length width"] | None = None,
     ) -> Carry:
-        """By default the positions count from 0 and the mask is causal, which suits right-padded rows."""
+        """Attention is causal, over the keys that are `visible`. By default the positions count from 0."""
+        x, cache = self.blocks(x, positions, visible, cache, additions)
+        return self.final_norm(x), cache
+
+    def final_norm(self, x: States) -> States:
+        return self.norm(x)
+
+    def blocks(
+        self, x: States, positions: Array | None, visible: Array | None, cache: KVCache | None, additions: Array | None
+    ) -> Carry:
         c, length = self.config, x.shape[1]
-        positions = jnp.arange(length)[None] if positions is None else positions
-        mask = causal_mask(jnp.ones((1, length), bool)) if mask is None else mask
-        rotation = rope.rotation(positions, c.head_size, c.rope_theta)
-        (x, cache), _ = self.layers((x, cache), jnp.arange(c.depth), rotation, mask)
-        return self.norm(x), None if cache is None else cache._replace(length=cache.length + length)
+        places = jnp.arange(length)[None] + (0 if cache is None else cache.length[:, None])
+        mask = causal_mask(places, length if cache is None else cache.keys.shape[3], c.window)
+        mask = mask if visible is None else mask & visible[:, None]
+        rotation = c.rope.rotation(places[..., None].repeat(3, -1) if positions is None else positions)
+        (x, cache), _ = self.layers((x, cache), jnp.arange(c.depth), rotation, mask, additions)
+        return x, None if cache is None else cache._replace(length=cache.length + length)
 
 
 def decoder_rules(prefix: str, head: str = "lm_head") -> list[names.Rule]:
@@ -164,6 +204,8 @@ def decoder_rules(prefix: str, head: str = "lm_head") -> list[names.Rule]:
         names.Rule(f"{prefix}embed_tokens.weight", "decoder/embed/embedding"),
         *names.norm(f"{block}input_layernorm", "decoder/layers/attention_norm"),
         *names.norm(f"{block}post_attention_layernorm", "decoder/layers/mlp_norm"),
+        *names.norm(f"{block}self_attn.q_norm", "decoder/layers/q_norm"),
+        *names.norm(f"{block}self_attn.k_norm", "decoder/layers/k_norm"),
         *names.norm(f"{prefix}norm", "decoder/norm"),
         *names.linear(head, "decoder/head"),
     ]

@@ -1,6 +1,8 @@
 """A loaded model: a Flax module, its parameters, and where they came from."""
 
 import functools
+import inspect
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -14,9 +16,11 @@ from jaxtyping import Array, Float, Int
 from conversion.errors import InputError
 from conversion.names import NameTable, Tree
 from conversion.reader import Checkpoint, Tensors
+from frism_jax.data.batching import Inputs
 from frism_jax.models.chat import load_processor
 from frism_jax.models.decoder import Decoder
-from frism_jax.models.family import Family, LanguageModel, ModelConfig, Tiles
+from frism_jax.models.family import Family, LanguageModel, ModelConfig, Views
+from frism_jax.models.positions import grid_positions
 from frism_jax.parallel.mesh import whole_batch
 from frism_jax.parallel.sharding import shard_batch, shardings
 
@@ -45,8 +49,8 @@ class Model(struct.PyTreeNode):
 
     @functools.cached_property
     def processor(self) -> Any:
-        """transformers' processor, or for a language model its tokenizer. Read on first use."""
-        return load_processor(self.checkpoint.source, self.family.vision is not None)
+        """The processor, or for a language model its tokenizer. Read on first use."""
+        return load_processor(self.checkpoint.source, self.family, self.config)
 
     def logits(
         self,
@@ -55,31 +59,56 @@ class Model(struct.PyTreeNode):
         **image_inputs: Any,
     ) -> Float[Array, "batch length vocab"]:
         """Logits for what the processor returns. Pixels are sorted on the host, so they cannot be traced."""
-        features = None
-        if image_inputs := {name: value for name, value in image_inputs.items() if value is not None}:
-            if not self.family.vision:
-                raise InputError(f"{self.checkpoint.source.name} reads no images, but got {', '.join(image_inputs)}.")
-            features = self.embed_images(self.family.vision.tiles(self.config, **image_inputs))
-            if not isinstance(input_ids, jax.core.Tracer):
-                slots = int(np.sum(np.asarray(input_ids) == self.config.image_token_id))
-                if slots != len(features):
-                    raise InputError(f"The text has {slots} image tokens, but the images give {len(features)}.")
-        return _apply(self.module, "__call__", self.params, input_ids, attention_mask, features)
+        return _apply(self.module, "__call__", self.params, self.inputs(input_ids, attention_mask, **image_inputs))
 
-    def embed_images(self, tiles: Tiles) -> Float[Array, "tokens width"]:
-        """Features of the tiles, one tile a device at a time: one compilation serves every image."""
-        group = whole_batch(1, self.mesh)
-        padded = np.pad(tiles, [(0, -len(tiles) % group), (0, 0), (0, 0), (0, 0)])
-        parts = [
-            _apply(
-                self.module,
-                "embed_images",
-                self.params,
-                shard_batch(padded[start : start + group], self.mesh),
+    def inputs(self, input_ids: Any, attention_mask: Any = None, **image_inputs: Any) -> Inputs:
+        """What the decoder reads, for what the processor returns. This runs the vision tower."""
+        config, (rows, length) = self.config.decoder, input_ids.shape
+        if length > config.max_length:
+            raise InputError(f"The input has {length} tokens, and the model reads {config.max_length}. Shorten it.")
+        visible = np.ones((rows, length), bool) if attention_mask is None else attention_mask != 0
+        positions = np.tile(np.arange(length, dtype=np.int32)[:, None], (rows, 1, 3))
+        is_image, features = np.zeros((rows, length), bool), jnp.zeros((rows, length, config.feature_width))
+        if views := self.views(**image_inputs):
+            is_image, tokens = (
+                input_ids == self.config.image_token_id,
+                jnp.concatenate([*map(self.embed_images, views)]),
             )
-            for start in range(0, len(padded), group)
-        ]
-        return jnp.concatenate(parts)[: len(tiles)].reshape(-1, self.config.decoder.width)
+            if not isinstance(is_image, jax.core.Tracer) and is_image.sum() != len(tokens):
+                raise InputError(f"The text has {is_image.sum()} image tokens, but the images give {len(tokens)}.")
+            features = tokens[jnp.cumsum(is_image).reshape(rows, length) - 1]
+            if grids := [own.grid for own in views if own.grid]:
+                left = iter(grids)
+                for row, (marks, shown) in enumerate(zip(np.asarray(is_image), np.asarray(visible), strict=True)):
+                    positions[row, shown] = grid_positions(marks[shown], left)
+        return Inputs._make([input_ids, visible, is_image, features, positions])
+
+    def views(self, **image_inputs: Any) -> list[Views]:
+        """The processor's image outputs, sorted into what the tower is run on."""
+        given = {name: value for name, value in image_inputs.items() if value is not None}
+        given.pop("mm_token_type_ids", None)
+        if video := [name for name in given if "video" in name or name == "second_per_grid_ts"]:
+            raise InputError(f"Video input ({', '.join(video)}) is not implemented. Pass frames as images.")
+        if not given:
+            return []
+        if not self.family.vision:
+            raise InputError(f"{self.checkpoint.source.name} reads no images, but got {', '.join(given)}.")
+        try:
+            inspect.signature(self.family.vision.views).bind(self.config, **given)
+        except TypeError as error:
+            raise InputError(f"The image inputs do not fit ({error}). Pass what the processor returns.") from error
+        return self.family.vision.views(self.config, **given)
+
+    def embed_images(self, views: Views) -> Float[Array, "tokens features"]:
+        """The images' tokens. The tower takes one view a device at a time, so one compilation serves any number."""
+        group, count = whole_batch(1, self.mesh), len(jax.tree.leaves(views.pixels)[0])
+        parts = []
+        for start in range(0, count, group):
+            chosen = np.arange(start, start + group).clip(max=count - 1)
+            pixels = shard_batch(jax.tree.map(operator.itemgetter(chosen), views.pixels), self.mesh)
+            parts.append(_apply(self.module, "embed_images", self.params, pixels))
+        rows = jnp.concatenate(parts)[:count].reshape(-1, self.config.decoder.feature_width)
+        return rows if views.order is None else rows[views.order]
 
     def with_tensors(self, tensors: Tensors, names: Collection[str]) -> "Model":
         """This model with the named checkpoint tensors read from `tensors`; the other leaves are shared."""

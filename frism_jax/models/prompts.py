@@ -13,6 +13,7 @@ from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.models.chat import Chat
 from frism_jax.models.model import Model
+from frism_jax.models.positions import grid_positions
 from frism_jax.recipes import ImageOptions
 
 
@@ -33,26 +34,35 @@ def encode_prompts(
 
 def _encode_image(model: Model, chat: Chat, picture: Picture, options: ImageOptions, entry: Entry) -> None:
     assert model.family.vision
-    token_ids, pixels = model.family.vision.prepare(chat.processor, picture.open(), options)
-    features = model.embed_images(model.family.vision.tiles(model.config, pixels[None]))
-    entry.write(token_ids=token_ids, features=features)
+    token_ids, inputs = model.family.vision.prepare(model.config, chat.processor, picture.open(), options)
+    (views,) = model.views(**inputs)
+    features = model.embed_images(views)
+    if (count := np.sum(np.equal(token_ids, model.config.image_token_id))) != len(features):
+        raise InputError(
+            f"The processor of {model.checkpoint.name} gives an image {count} tokens, and its tower {len(features)}. "
+            "Copy the processor's files from the original model."
+        )
+    entry.write(token_ids=token_ids, features=features, grid=views.grid or ())
 
 
 def _prompt(model: Model, chat: Chat, example: Example, images: Sequence[Entry]) -> Prompt:
     spans = (entry.read("token_ids") for entry in images)
     image_token = model.config.image_token_id
-    parts = [
-        next(spans) if token == image_token else [token] for token in chat.prompt_ids(example.question, len(images))
-    ]
+    plain = chat.prompt_ids(example.question, len(images))
+    if sum(token == image_token for token in plain) != len(images):
+        raise InputError(f"The chat template of {model.checkpoint.name} does not place images. Restore the template.")
+    parts = [next(spans) if token == image_token else [token] for token in plain]
     token_ids = np.concatenate(parts).astype(np.int32)
     if len(token_ids) >= model.config.decoder.max_length:
         raise InputError(
             f"{example.origin}: the prompt has {len(token_ids)} tokens, and the model reads "
             f"{model.config.decoder.max_length}. Shorten it, lower max_pixels or set split_images=false."
         )
+    grids = [entry.read("grid") for entry in images] if model.config.decoder.rope.axes else []
     return Prompt(
         token_ids,
         is_image=token_ids == image_token,
         images=tuple(functools.partial(entry.read, "features") for entry in images),
         key=digest(token_ids, [entry.path.name for entry in images]),
+        positions=grid_positions(token_ids == image_token, iter(grids)) if grids else None,
     )

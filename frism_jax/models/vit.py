@@ -1,18 +1,25 @@
-"""The one vision transformer: square tiles in, a feature for each patch out."""
+"""The one vision transformer: square tiles or the patches of a whole image in, a feature for each patch out."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import flax.linen as nn
-from jaxtyping import Array, Float
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
-from conversion import names
+from frism_jax.layers import rope
 from frism_jax.layers.activations import activation
 from frism_jax.layers.attention import attend, join_heads, split_heads
+from frism_jax.layers.rope import Rope
+
+States = Float[Array, "count patches width"]
 
 
 @dataclasses.dataclass(frozen=True)
 class ViTConfig:
-    image_size: int
+    image_size: int | None
+    """The side that the learned positions were made for; None if there are none."""
     patch_size: int
     width: int
     depth: int
@@ -20,59 +27,158 @@ class ViTConfig:
     mlp_width: int
     norm_epsilon: float
     activation: str
+    rms_norm: bool = False
+    class_token: bool = False
+    patch_bias: bool = True
+    first_norm: bool = False
+    last_norm: bool = True
+    fused_qkv: bool = False
+    qkv_bias: bool = True
+    qk_norms: bool = False
+    gated_mlp: bool = False
+    layer_scale: bool = False
+    taps: tuple[int, ...] = ()
+    """States to return beside the last: 0 is the first block's input, and n the n-th block's output."""
+    frames: int | None = None
+    """If set, the input is `Patches`, each of which repeats its pixels this often."""
+    rope: Rope | None = None
+    group: int = 1
+    """`Patches` come in runs of this many."""
+    windowed: tuple[bool, ...] = ()
+    """For each block, whether a patch sees only its own run."""
+
+    def blank(self) -> Any:
+        """The smallest input."""
+        if not self.frames:
+            return jnp.zeros((1, 3, self.image_size, self.image_size))
+        places = jnp.zeros((1, self.group, 2), jnp.int32)
+        pixels = jnp.zeros((1, self.group, 3 * self.frames * self.patch_size**2))
+        return Patches(pixels, places, jnp.ones((1, self.group), bool), jnp.ones((1, 2), jnp.int32))
 
 
-def _layer_norm(config: ViTConfig, name: str) -> nn.Module:
+class Patches(NamedTuple):
+    """Images of any shape, each as a padded list of patches."""
+
+    pixels: Float[Array, "count patches values"]
+    places: Int[Array, "count patches 2"]
+    """Row and column."""
+    real: Bool[Array, "count patches"]
+    shape: Int[Array, "count 2"]
+    """Each image's rows and columns."""
+
+
+def norm_layer(config: ViTConfig, name: str | None = None) -> nn.Module:
+    return nn.RMSNorm(config.norm_epsilon, name=name) if config.rms_norm else layer_norm(config.norm_epsilon, name)
+
+
+def layer_norm(epsilon: float, name: str | None = None) -> nn.Module:
     # The fast variance, E[x²] - E[x]², loses digits on the large activations of trained towers.
-    return nn.LayerNorm(config.norm_epsilon, use_fast_variance=False, name=name)
+    return nn.LayerNorm(epsilon, use_fast_variance=False, name=name)
 
 
 class ViTBlock(nn.Module):
     config: ViTConfig
 
     @nn.compact
-    def __call__(self, x: Float[Array, "tiles patches width"]) -> tuple[Float[Array, "tiles patches width"], None]:
+    def __call__(
+        self,
+        carry: tuple[States, list[States]],
+        layer: Int[Array, ""],
+        rotation: rope.Rotation | None,
+        real: Bool[Array, "count patches"] | None,
+    ) -> tuple[tuple[States, list[States]], None]:
         c = self.config
-        h = _layer_norm(c, "attention_norm")(x)
-        heads = [split_heads(nn.Dense(c.width, name=f"{part}_proj")(h), c.heads) for part in "qkv"]
-        x += nn.Dense(c.width, name="o_proj")(join_heads(attend(*heads)))
-        h = nn.Dense(c.mlp_width, name="fc1")(_layer_norm(c, "mlp_norm")(x))
-        return x + nn.Dense(c.width, name="fc2")(activation(c.activation)(h)), None
+        x, tapped = carry
+
+        def scaled(name: str, y: States) -> States:
+            return y * self.param(name, nn.initializers.ones, (c.width,)) if c.layer_scale else y
+
+        h = norm_layer(c, "attention_norm")(x)
+        if c.fused_qkv:
+            q, k, v = jnp.split(nn.Dense(3 * c.width, c.qkv_bias, name="qkv_proj")(h), 3, axis=-1)
+        else:
+            q, k, v = (nn.Dense(c.width, c.qkv_bias, name=f"{part}_proj")(h) for part in "qkv")
+        if c.qk_norms:
+            q, k = nn.RMSNorm(1e-6, name="q_norm")(q), nn.RMSNorm(1e-6, name="k_norm")(k)
+        q, k, v = (split_heads(part, c.heads) for part in (q, k, v))
+        if rotation is not None:
+            q, k = rope.rotate(q, rotation), rope.rotate(k, rotation)
+        x += scaled("attention_scale", nn.Dense(c.width, name="o_proj")(_attention(c, layer, q, k, v, real)))
+
+        h = norm_layer(c, "mlp_norm")(x)
+        inner = activation(c.activation)(nn.Dense(c.mlp_width, name="fc1")(h))
+        if c.gated_mlp:
+            inner *= nn.Dense(c.mlp_width, name="up_proj")(h)
+        x += scaled("mlp_scale", nn.Dense(c.width, name="fc2")(inner))
+        return (x, [jnp.where(layer + 1 == tap, x, kept) for tap, kept in zip(c.taps, tapped, strict=True)]), None
+
+
+def _attention(c: ViTConfig, layer: Array, q: Array, k: Array, v: Array, real: Array | None) -> States:
+    count, heads, patches, size = q.shape
+
+    def in_runs(run: int) -> States:
+        parts = [x.reshape(count, heads, -1, run, size).swapaxes(1, 2).reshape(-1, heads, run, size) for x in (q, k, v)]
+        mask = None if real is None else real.reshape(-1, 1, run)
+        return join_heads(attend(parts[0], parts[1], parts[2], mask)).reshape(count, patches, -1)
+
+    if not any(c.windowed):
+        return in_runs(patches)
+    return jax.lax.cond(jnp.array(c.windowed)[layer], lambda: in_runs(c.group), lambda: in_runs(patches))
+
+
+def _interpolated(table: Float[Array, "places width"], patches: Patches) -> States:
+    """Bilinear in a square table whose corners lie on the image's."""
+    side = round(len(table) ** 0.5)
+    at = patches.places * (side - 1) / jnp.maximum(patches.shape[:, None] - 1, 1)
+    low = jnp.floor(at).astype(jnp.int32)
+    ends = [(low, 1 - (at - low)), (jnp.minimum(low + 1, side - 1), at - low)]
+    terms = [
+        table[rows[..., 0] * side + columns[..., 1]] * (down[..., :1] * across[..., 1:])
+        for rows, down in ends
+        for columns, across in ends
+    ]
+    return sum(terms[1:], terms[0])
+
+
+class PatchEmbedding(nn.Module):
+    config: ViTConfig
+
+    @nn.compact
+    def __call__(self, pixels: Float[Array, "count patches values"]) -> States:
+        c = self.config
+        shape = (3, *([c.frames] if c.frames else []), c.patch_size, c.patch_size, c.width)
+        x = pixels @ self.param("kernel", nn.initializers.normal(), shape).reshape(-1, c.width)
+        return x + self.param("bias", nn.initializers.zeros, (c.width,)) if c.patch_bias else x
 
 
 class ViT(nn.Module):
     config: ViTConfig
 
     @nn.compact
-    def __call__(self, tiles: Float[Array, "tiles 3 size size"]) -> Float[Array, "tiles patches width"]:
-        c = self.config
-        patch = (c.patch_size, c.patch_size)
-        x = nn.Conv(c.width, patch, strides=patch, padding="VALID", name="patches")(tiles.transpose(0, 2, 3, 1))
-        x = x.reshape(x.shape[0], -1, c.width)
-        x += self.param("positions", nn.initializers.normal(), ((c.image_size // c.patch_size) ** 2, c.width))
+    def __call__(self, images: Float[Array, "tiles 3 size size"] | Patches) -> tuple[States, list[States]]:
+        """The last states, and those of `taps`."""
+        c, patch = self.config, self.config.patch_size
+        side = (c.image_size or 0) // patch
+        table = self.param("positions", nn.initializers.normal(), (side**2 + c.class_token, c.width)) if side else None
+        embed, rotation, real = PatchEmbedding(c, name="patches"), None, None
+        if isinstance(images, Patches):
+            assert c.rope
+            rotation, real = c.rope.rotation(images.places), images.real
+            x = embed(images.pixels) + (0 if table is None else _interpolated(table, images))
+        else:
+            grid = images[..., : side * patch, : side * patch].reshape(-1, 3, side, patch, side, patch)
+            x = embed(grid.transpose(0, 2, 4, 1, 3, 5).reshape(len(grid), side * side, -1))
+            if c.class_token:
+                first = self.param("class_token", nn.initializers.normal(), (c.width,))
+                x = jnp.concatenate([jnp.broadcast_to(first, (len(x), 1, c.width)), x], axis=1)
+            x += table
+        if c.first_norm:
+            x = layer_norm(c.norm_epsilon, "first_norm")(x)
         blocks = nn.scan(
             nn.remat(ViTBlock, prevent_cse=False),
             variable_axes={"params": 0},
             split_rngs={"params": True},
-            length=c.depth,
+            in_axes=(0, nn.broadcast, nn.broadcast),
         )
-        x, _ = blocks(c, name="layers")(x)
-        return _layer_norm(c, "norm")(x)
-
-
-def siglip_rules(prefix: str) -> list[names.Rule]:
-    """The names of a SigLIP tower that stands under `prefix` in a checkpoint."""
-    block = prefix + "encoder.layers.{}."
-    return [
-        *names.linear(f"{prefix}embeddings.patch_embedding", "vision/patches", names.CONV),
-        names.Rule(f"{prefix}embeddings.position_embedding.weight", "vision/positions"),
-        *names.norm(f"{block}layer_norm1", "vision/layers/attention_norm"),
-        *names.linear(f"{block}self_attn.q_proj", "vision/layers/q_proj"),
-        *names.linear(f"{block}self_attn.k_proj", "vision/layers/k_proj"),
-        *names.linear(f"{block}self_attn.v_proj", "vision/layers/v_proj"),
-        *names.linear(f"{block}self_attn.out_proj", "vision/layers/o_proj"),
-        *names.norm(f"{block}layer_norm2", "vision/layers/mlp_norm"),
-        *names.linear(f"{block}mlp.fc1", "vision/layers/fc1"),
-        *names.linear(f"{block}mlp.fc2", "vision/layers/fc2"),
-        *names.norm(f"{prefix}post_layernorm", "vision/norm"),
-    ]
+        (x, tapped), _ = blocks(c, name="layers")((x, [x] * len(c.taps)), jnp.arange(c.depth), rotation, real)
+        return layer_norm(c.norm_epsilon, "norm")(x) if c.last_norm else x, tapped

@@ -12,6 +12,7 @@ from frism_jax.recipes.values import (
     Positive,
     Ranges,
     Scale,
+    Seed,
     Share,
     SmallShare,
     Weight,
@@ -60,7 +61,27 @@ class ImageOptions:
 
 @dataclasses.dataclass(frozen=True)
 class GenerateRecipe(ImageOptions):
-    max_new_tokens: Count = 256
+    """The keys of `frism generate`; docs/generation.md explains each. None leaves a value to the checkpoint."""
+
+    system: str | None = None
+    max_new_tokens: Count | None = None
+    min_new_tokens: Whole | None = None
+    repetition_penalty: Positive | None = None
+    sample: bool | None = None
+    temperature: Weight | None = None
+    top_k: Whole | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    seed: Seed = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class VerifyRecipe(ImageOptions):
+    """The keys of `frism verify`; docs/convert.md explains each."""
+
+    prompt: str = "Describe what you see, then add 17 and 25."
+    blockwise: bool | None = None
+    tolerance: Positive = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,7 @@ class _Range:
 
 Count = Annotated[int, _Range("1 or more", 1)]
 Whole = Annotated[int, _Range("0 or more", 0)]
+Seed = Annotated[int, _Range("from 0 to 2147483647", 0, 2**31 - 1)]
 Weight = Annotated[float, _Range("0 or more", 0)]
 Positive = Annotated[float, _Range("above 0", math.ulp(0))]
 Share = Annotated[float, _Range("from 0 to 1", 0, 1)]

@@ -12,15 +12,19 @@ _FORWARD_TOKENS = 1024
 
 
 def _place(model: Model, items: Sequence[Answered], rows: int, length: int, answer_length: int) -> Batch:
-    rows, width = whole_batch(rows, model.mesh), model.config.decoder.width
-    return shard_batch(stack_answered(items, rows, length, min(answer_length, length), width), model.mesh)
+    rows, config = whole_batch(rows, model.mesh), model.config.decoder
+    batch = stack_answered(items, rows, length, min(answer_length, length), config.width, config.feature_width)
+    return shard_batch(batch, model.mesh)
 
 
 def forward_batches(model: Model, items: Sequence[Answered], label: str) -> Iterator[tuple[list[int], Batch]]:
     """Every item once, grouped by length, with the indices of each batch's rows."""
-    answer_length = max((len(item.answer) for item in items), default=0)
-    for indices, rows, length in progress.track(by_length([len(item) for item in items], _FORWARD_TOKENS), label):
-        yield indices, _place(model, [items[index] for index in indices], rows, length, answer_length)
+    batches = by_length([len(item) for item in items], _FORWARD_TOKENS)
+    answers: dict[int, int] = {}
+    for indices, _, length in batches:
+        answers[length] = max(answers.get(length, 0), *(len(items[index].answer) for index in indices))
+    for indices, rows, length in progress.track(batches, label):
+        yield indices, _place(model, [items[index] for index in indices], rows, length, answers[length])
 
 
 def training_batches(model: Model, sets: Sequence[Sequence[Answered]], size: int, seed: int) -> Callable[[int], Batch]:

@@ -17,8 +17,7 @@ Unembed = Callable[[Float[Array, "tokens width"]], Float[Array, "tokens vocab"]]
 
 def answer_states(decoder: Decoder, batch: Batch) -> Float[Array, "batch answer width"]:
     """The final hidden states that predict each answer token. `decoder` is bound to its variables."""
-    inputs = batch.inputs
-    hidden, _ = decoder(decoder.embed_mixed(inputs.token_ids, inputs.is_image, inputs.image_features))
+    hidden, _ = decoder.read(batch.inputs)
     return jnp.take_along_axis(hidden, batch.positions[..., None], axis=1)
 
 

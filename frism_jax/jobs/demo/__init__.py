@@ -26,7 +26,7 @@ from frism_jax.merging.fit import check_configs
 from frism_jax.merging.streaming import Merger
 from frism_jax.methods.plain import plain_method
 from frism_jax.models.chat import Chat
-from frism_jax.models.loading import load_model
+from frism_jax.models.loading import identify, load_model
 from frism_jax.models.model import Model
 from frism_jax.recipes import DemoRecipe, MergeRecipe, make_recipe
 from frism_jax.report.demo import demo_page
@@ -58,7 +58,7 @@ def demo(
     output.protect([cache.root], "the cache")
     output.protect(source.folder for source in sources)
     check_configs(sources[0], [sources[1]])
-    chat = Chat(sources[0], sees_images=True)
+    chat = Chat(sources[0], *identify(sources[0]))
     vlm, base = (Checkpoint(source) for source in sources)
     progress.log.info("%s Each step is cached in %s.", CAVEAT, cache.root)
 

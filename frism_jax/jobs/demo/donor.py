@@ -11,7 +11,7 @@ from frism_jax.data.arithmetic import problems
 from frism_jax.data.batching import Answered, Prompt
 from frism_jax.merging.export import export_model
 from frism_jax.models.chat import Chat
-from frism_jax.models.loading import load_model
+from frism_jax.models.loading import identify, load_model
 from frism_jax.training.finetune import finetune
 
 _BATCH_SIZE = 8
@@ -30,7 +30,7 @@ def make_donor(base: Checkpoint, steps: int, seed: int, cache: Cache) -> Path:
     path = cache.folder("demo-donor", base.fingerprint, lessons, _TEMPLATE, _LEARNING_RATE, seed)
     if path.exists():
         return path
-    chat = Chat(base.source, sees_images=False)
+    chat = Chat(base.source, *identify(base.source))
     chat.processor.chat_template = _TEMPLATE
     items = []
     for question, working in lessons:

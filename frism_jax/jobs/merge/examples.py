@@ -66,13 +66,13 @@ def gather_examples(settings: MergeRecipe, trains: bool, trained: Set[str] = fro
 
 def checked_chat(source: Source, examples: Sequence[Example], needs_vision: bool) -> Chat:
     """The model's template, once it is known that the model runs and can be asked every example."""
-    sees_images = identify(source)[0].vision is not None
-    if needs_vision and not sees_images:
+    family, config = identify(source)
+    if needs_vision and not family.vision:
         raise InputError(
             f"{source.name} is a language model, and this merge shows it images. Pass the vision-language model "
             "as --vlm, or use a method that needs no data."
         )
-    chat = Chat(source, sees_images)
+    chat = Chat(source, family, config)
     for example in examples:
         chat.check(example)
     return chat

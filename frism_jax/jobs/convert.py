@@ -1,0 +1,53 @@
+"""`frism convert`: between a Hugging Face folder and Orbax, a layer at a time."""
+
+import os
+from typing import Any
+
+from conversion.errors import InputError
+from conversion.orbax import OrbaxFolder, Place, write_orbax
+from conversion.output import Output, write_record
+from conversion.reader import ORBAX_MANIFEST, Checkpoint
+from conversion.source import locate
+from conversion.writer import copy_as_they_are
+from frism_jax import progress
+
+
+def convert(
+    model: str | os.PathLike[str], out: str | os.PathLike[str], *, to: str, overwrite: bool = False
+) -> dict[str, Any]:
+    """Writes `model` to `out` in the format `to`, "orbax" or "hf", and returns what `frism convert --json` prints."""
+    if to not in ("orbax", "hf"):
+        raise InputError(f"Cannot convert to '{to}'. Choose orbax or hf.")
+    output, source = Output(out, overwrite=overwrite), locate(model)
+    output.protect([source.folder])
+    if (source.folder / ORBAX_MANIFEST).exists() == (to == "orbax"):
+        raise InputError(f"{source.name} is in the {to} format already. Pass the other one as --to.")
+    if to == "orbax":
+        from frism_jax.models.loading import identify, plan_model
+
+        identify(source)  # Refuses an unknown family before its weights are downloaded.
+        plan = plan_model(checkpoint := Checkpoint(source))
+        places = {
+            name: _place(rule.path, layer, rule.axes, rule.ones) for name, (rule, layer) in plan.table.slots.items()
+        }
+    else:
+        checkpoint = Checkpoint(source)
+    size = sum(spec.nbytes for spec in checkpoint.specs.values())
+    with output.writing() as folder, progress.task("Converting", size) as advance:
+        if to == "orbax":
+            write_orbax(folder, checkpoint, places, advance)
+        else:
+            OrbaxFolder(source.folder).restore_files(folder, advance)
+        copy_as_they_are(source, folder)
+        write_record(folder, "convert", inputs={"model": source.pinned}, format=to)
+    return {"out": str(output.path), "format": to, "tensors": len(checkpoint.specs), "bytes": size}
+
+
+def _place(path: str, layer: int | None, axes: tuple[int, ...] | None, ones: int) -> Place:
+    """A layer is a part, such as `decoder.layers.3`. So are the embedding, the head and what each module has left."""
+    top, _, rest = path.partition("/")
+    if layer is not None:
+        return Place(f"{top}.layers.{layer}", rest.removeprefix("layers/"), axes, ones)
+    if path.startswith(("decoder/embed/", "decoder/head/")):
+        return Place(".".join(path.split("/")[:2]), path.split("/", 2)[2], axes, ones)
+    return Place(top, rest or top, axes, ones)

@@ -1,0 +1,48 @@
+"""Our forward pass with one decoder block in memory at a time."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from conversion.names import Tree
+from frism_jax import progress
+from frism_jax.data.batching import Inputs
+from frism_jax.models.decoder import Decoder
+from frism_jax.models.loading import name_table, shapes_of
+from frism_jax.models.model import Model
+from frism_jax.parallel.sharding import shardings
+
+
+def our_stages(plan: Model, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """What enters the first block and what leaves each, and the logits. `plan` holds shapes only."""
+    decoder, checkpoint = dataclasses.replace(plan.config.decoder, depth=1), plan.checkpoint
+    module = plan.family.module(dataclasses.replace(plan.config, decoder=decoder))
+    table, shapes = name_table(plan.family, module, checkpoint), shapes_of(module)
+    params = table.to_tree(checkpoint, shardings(shapes, plan.mesh))
+    model = plan.replace(params=params, module=module, table=table)
+    rules = {name: rule for name, (rule, _) in table.slots.items() if rule.path.startswith("decoder/layers/")}
+
+    def read(layer: int, name: str) -> np.ndarray:
+        return checkpoint.read(rules[name].name.format(layer))
+
+    prompt = model.inputs(**inputs)
+    x, additions = model.decoder.apply({"params": params["decoder"]}, prompt, method="embed_inputs")
+    stages = {"embeddings": np.asarray(x)}
+    for layer in progress.track(range(plan.config.decoder.depth), "Our blocks"):
+        tensors: Any = types.SimpleNamespace(read=functools.partial(read, layer))
+        x = _block(model.decoder, model.with_tensors(tensors, rules).params["decoder"], x, prompt)
+        stages[f"block {layer}"] = np.asarray(x)
+        x = x + additions[layer] if layer < len(additions) else x
+    bound = model.decoder.bind({"params": params["decoder"]})
+    return stages | {"logits": np.asarray(bound.unembed(bound.final_norm(x)))}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _block(decoder: Decoder, params: Tree, x: Array, prompt: Inputs) -> Array:
+    return decoder.bind({"params": params}).blocks(x, prompt.positions, prompt.visible, None, None)[0]

@@ -1,0 +1,76 @@
+"""SmolVLM (Idefics3): a SigLIP tower, a pixel shuffle and a Llama decoder."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import numpy as np
+from jaxtyping import Array, Float, Int
+from PIL import Image
+
+from conversion import names
+from conversion.errors import InputError
+from frism_jax.models import family
+from frism_jax.models.decoder import decoder_rules
+from frism_jax.models.families.text import decoder_config
+from frism_jax.models.families.towers import plain_tower, tower_rules
+from frism_jax.models.family import ImageInputs, ModelConfig, Views
+from frism_jax.recipes import ImageOptions
+
+
+class SmolVLM(family.LanguageModel):
+    def setup(self) -> None:
+        super().setup()
+        self.projector = nn.Dense(self.config.decoder.width, use_bias=False)
+
+    def embed_images(self, pixels: Float[Array, "tiles 3 size size"]) -> Float[Array, "tiles tokens width"]:
+        return self.projector(family.pixel_shuffle(self.vision(pixels)[0], self.config.projector.shuffle))
+
+
+def _config(config: Any) -> ModelConfig:
+    decoder = decoder_config(config.text_config, config.tie_word_embeddings)
+    projector = family.ProjectorConfig(config.scale_factor)
+    return ModelConfig(decoder, plain_tower(config.vision_config), config.image_token_id, projector)
+
+
+def _prepare(
+    config: ModelConfig, processor: Any, image: Image.Image, options: ImageOptions
+) -> tuple[Sequence[int], ImageInputs]:
+    """The processor scales every image to one longest edge, so the pixel limits move that edge."""
+    edge = processor.image_processor.size["longest_edge"]
+    aspect = max(image.size) / min(image.size)
+    if options.min_pixels:
+        edge = max(edge, math.ceil(math.sqrt(options.min_pixels * aspect)))
+    if options.max_pixels:
+        edge = min(edge, math.floor(math.sqrt(options.max_pixels * aspect)))
+    settings: dict[str, Any] = {"size": {"longest_edge": edge}, "input_data_format": "channels_first"}
+    if options.split_images is not None:
+        settings["do_image_splitting"] = options.split_images
+    settings |= {"add_special_tokens": False, "return_tensors": "np"}
+    inputs = processor(text=[processor.image_token], images=[[image]], **settings)
+    return inputs["input_ids"][0], {"pixel_values": inputs["pixel_values"]}
+
+
+def _views(
+    config: ModelConfig,
+    pixel_values: Float[np.ndarray, "batch tiles 3 size size"],
+    pixel_attention_mask: Int[np.ndarray, "batch tiles size size"] | None = None,
+) -> list[Views]:
+    """Drops the all-zero tiles with which the processor pads a batch."""
+    real = np.asarray(pixel_values).any(axis=(-1, -2, -3))
+    if pixel_attention_mask is not None and not np.asarray(pixel_attention_mask)[real].all():
+        raise InputError("Tiles must be whole, with no masked pixels. Use the model's own processor.")
+    return [Views(family.whole_tiles(config, np.asarray(pixel_values)[real]))]
+
+
+FAMILY = family.Family(
+    SmolVLM,
+    _config,
+    [
+        *decoder_rules("model.text_model."),
+        *tower_rules("model.vision_model."),
+        *names.linear("model.connector.modality_projection.proj", "projector"),
+    ],
+    family.Vision(_prepare, _views),
+)
