@@ -32,7 +32,7 @@ def measure(command: Sequence[object], out: Path) -> Cost:
     with tempfile.TemporaryDirectory() as scratch:
         peak, environment = Path(scratch, "peak"), os.environ | {"FRISM_CACHE": scratch, "JAX_PLATFORMS": "cpu"}
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-        launch = [sys.executable, "-S", "-c", _LAUNCHER, peak, *map(str, command)]
+        launch = [sys.executable, "-S", "-c", _LAUNCHER, str(peak), *map(str, command)]
         began = time.perf_counter()
         done = subprocess.run(launch, env=environment, capture_output=True, text=True, check=False)
         seconds = time.perf_counter() - began

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from conversion.errors import InputError
+from conversion.layout import HEAD
 from conversion.reader import DTYPES, Checkpoint, TensorSpec
 from conversion.source import Source
 
@@ -21,7 +22,10 @@ class InMemory(Checkpoint):
         if not isinstance(tensors, Mapping):
             raise InputError("state_dict must map names to tensors. Pass model.state_dict().")
         self.source, self._tensors, self.files, self.specs = source, dict(tensors), {}, {}
+        places = [value.data_ptr() for value in tensors.values() if hasattr(value, "data_ptr")]
         for name, value in tensors.items():
+            if name.endswith(HEAD) and hasattr(value, "data_ptr") and places.count(value.data_ptr()) > 1:
+                continue  # A tied head is the embedding itself, which files store once.
             dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
             if dtype not in _BY_NAME or getattr(value, "is_meta", False):
                 raise InputError(f"{name} in the state dict is {dtype}, or has no data. Pass full-precision tensors.")

@@ -5,6 +5,7 @@ Each layer is an Orbax checkpoint of its own under `orbax/`, so that converting 
 
 import base64
 import dataclasses
+import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -38,6 +39,12 @@ def write_orbax(
     import orbax.checkpoint as ocp
     from flax.traverse_util import unflatten_dict
 
+    files = {file.path.name: file for file in checkpoint.files.values() if isinstance(file, TensorFile)}
+    if strays := [name for file in files.values() for name in file.specs if checkpoint.files.get(name) is not file]:
+        raise InputError(
+            f"A shard of {checkpoint.name} holds {strays[0]}, which its index does not list there. Mend it."
+        )
+    logging.getLogger("absl").addFilter(_is_news)
     placed = {name: places.get(name) or Place("unused", str(n)) for n, name in enumerate(checkpoint.specs)}
     with ocp.Checkpointer(
         ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, use_compression=False)
@@ -57,11 +64,6 @@ def write_orbax(
         spec = checkpoint.specs[name]
         return dataclasses.asdict(placed[name]) | {"shape": spec.shape, "dtype": DTYPE_NAMES[spec.dtype]}
 
-    files = {file.path.name: file for file in checkpoint.files.values() if isinstance(file, TensorFile)}
-    if strays := [name for file in files.values() for name in file.specs if checkpoint.files.get(name) is not file]:
-        raise InputError(
-            f"A shard of {checkpoint.name} holds {strays[0]}, which its index does not list there. Mend it."
-        )
     index = checkpoint.source.folder / INDEX_FILE
     manifest = {
         "format_version": ORBAX_VERSION,
@@ -72,6 +74,11 @@ def write_orbax(
         manifest["files"][INDEX_FILE] = {"start": _text(index.read_bytes()), "tensors": []}  # type: ignore[index]
     (folder / ORBAX_MANIFEST).parent.mkdir(exist_ok=True)
     write_json(folder / ORBAX_MANIFEST, manifest)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns of each checkpoint that it is not in the format that we turned off."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def _text(content: bytes) -> str:
@@ -126,9 +133,9 @@ class OrbaxFolder:
 
     def read_rows(self, name: str, rows: range) -> np.ndarray:
         """Each thread keeps the tensor that it is part way through."""
-        held, value = getattr(self._latest, "tensor", (None, None))
-        value = value if held == name else self._read(name)
-        self._latest.tensor = (name, value) if rows.stop < len(value) else (None, None)
+        held = getattr(self._latest, "held", {})
+        value = held[name] if name in held else self._read(name)
+        self._latest.held = {name: value} if rows.stop < len(value) else {}
         return np.array(value[rows.start : rows.stop], order="C")
 
     def restore_files(self, folder: Path, on_bytes: Callable[[int], None]) -> None:

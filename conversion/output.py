@@ -34,7 +34,7 @@ class Output:
         self._check_free()
         ancestor = next(parent for parent in self.path.parents if parent.exists())
         if not ancestor.is_dir() or not os.access(ancestor, os.W_OK):
-            raise InputError(f"Cannot create {self.path}: {ancestor} is not a writable folder. Choose another --out.")
+            raise InputError(f"Cannot create {self.path}: {ancestor} is not a writable folder. Choose another output.")
         if self.partial.exists() and not self.work.is_dir() and not _is_empty(self.partial):
             raise InputError(f"{self.partial} is in the way and is not an interrupted run. Move it.")
 
@@ -43,15 +43,15 @@ class Output:
         for path in paths:
             for spelling in (path.absolute(), path.resolve()):
                 if spelling.is_relative_to(self.path) or spelling.is_relative_to(self.partial):
-                    raise InputError(f"Writing {self.path} would replace {what} ({path}). Choose another --out.")
+                    raise InputError(f"Writing {self.path} would replace {what} ({path}). Choose another output.")
 
     def _check_free(self) -> None:
         if self.path.is_file():
-            raise InputError(f"{self.path} exists and is a file. Choose another --out.")
+            raise InputError(f"{self.path} exists and is a file. Choose another output.")
         if self.path.exists() and not self._overwrite and not _is_empty(self.path):
             whose = "" if (self.path / RECORD_FILE).exists() else ", and frism did not write it"
             raise InputError(
-                f"{self.path} exists already{whose}. Choose another --out; --overwrite deletes everything in it."
+                f"{self.path} exists already{whose}. Choose another output; --overwrite deletes everything in it."
             )
 
     @contextlib.contextmanager
@@ -62,7 +62,7 @@ class Output:
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout as error:
-            raise InputError(f"Another run is writing {self.path}. Wait for it, or choose another --out.") from error
+            raise InputError(f"Another run is writing {self.path}. Wait for it, or choose another output.") from error
         try:
             self._check_free()
             for stale in self.partial.iterdir():

@@ -62,7 +62,17 @@ class TensorSpec:
         rows, columns = self.matrix
         most = max(1, min(rows, entries // max(1, columns)))
         size = next((size for size in range(most, most // 2, -1) if rows % size == 0), most)
-        return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
+        return runs(rows, size)
+
+
+def runs(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Empty memory that JAX on a CPU can use without copying it."""
+    room = np.empty(count + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:count]
 
 
 class Tensors(Protocol):
@@ -115,11 +125,10 @@ class TensorFile:
         return self.read_rows(name, range(spec.matrix[0])).reshape(spec.shape)
 
     def read_rows(self, name: str, rows: range) -> np.ndarray:
-        """Some rows of the tensor as a matrix, aligned in memory so that JAX on a CPU need not copy them."""
+        """Some rows of the tensor as a matrix."""
         spec = self.specs[name]
         row_bytes = spec.matrix[1] * spec.dtype.itemsize
-        room = np.empty(len(rows) * row_bytes + _ALIGNMENT, np.uint8)
-        data = room[-room.ctypes.data % _ALIGNMENT :][: len(rows) * row_bytes]
+        data = aligned_bytes(len(rows) * row_bytes)
         with self.path.open("rb") as file:
             file.seek(self._offsets[name] + rows.start * row_bytes)
             if file.readinto(data.data) != len(data):

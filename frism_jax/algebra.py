@@ -57,7 +57,7 @@ def _by_matrix(function: Callable[[list[Matrix], Window, Key], Matrix], trees: S
         rows, columns = (1, 1, *shape)[-2:]
         stacks = [jnp.asarray(leaf, jnp.float32).reshape(-1, rows, columns) for leaf in leaves]
         keys = np.stack([sparsify.random_key(0, f"{seed}{name}", index) for index in range(len(stacks[0]))])
-        return jax.lax.map(lambda item: function(item[0], Window(rows), item[1]), (stacks, keys)).reshape(shape)
+        return jax.lax.map(lambda item: function(item[0], Window(), item[1]), (stacks, keys)).reshape(shape)
 
     return jax.tree.map_with_path(on_leaf, *_listed(trees))
 

@@ -58,17 +58,17 @@ def their_tokens(theirs, inputs, limit):
     return [row[: row.index(stop) + 1] if stop in row else row for row in answers]
 
 
-def _chat(ours):
+def chat_of(ours):
     return Chat(ours.checkpoint.source, ours.family, ours.config)
 
 
 def our_prompts(ours, cases, **options):
     examples = [Example(question, tuple(map(Picture.of, images))) for question, images in cases]
-    return encode_prompts(ours, _chat(ours), examples, ImageOptions(**options), Cache())
+    return encode_prompts(ours, chat_of(ours), examples, ImageOptions(**options), Cache())
 
 
 def our_tokens(ours, cases, limit, **options):
-    return generate_all(ours, our_prompts(ours, cases, **options), limit, _chat(ours).stop_tokens)
+    return generate_all(ours, our_prompts(ours, cases, **options), limit, chat_of(ours).stop_tokens)
 
 
 def splits(keys):

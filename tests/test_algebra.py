@@ -11,6 +11,8 @@ from scipy import stats
 from frism_jax import InputError, algebra
 from tests import reference
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 def coarse(seed, shape=(12, 20)):
     """Multiples of a quarter, so that magnitudes and votes tie as those of bfloat16 deltas do."""

@@ -83,7 +83,7 @@ def _mismatched(models, folder):
 
 
 def _mismatched_heads(models, folder):
-    return {"base": tiny.build_llm(folder / "heads", head_dim=16)}, "q_proj.weight is (32, 32) against (64, 32)"
+    return {"base": tiny.build_llm(folder / "heads", head_dim=16)}, "k_proj.weight is (16, 32) against (32, 32)"
 
 
 def _same_folder(models, folder):

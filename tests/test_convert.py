@@ -85,6 +85,7 @@ def test_a_damaged_folder_is_refused(converted, tmp_path, damage, message):
 def test_a_state_dict_in_memory(vlms, tmp_path):
     theirs = oracle.load_vlm(vlms("qwen2_5_vl"))
     theirs.model.language_model.norm.weight.data *= 2
+    assert frism_jax.load(vlms("qwen2_5_vl"), state_dict=theirs.state_dict()).config.decoder.tied
     bare = shutil.copytree(vlms("qwen2_5_vl"), tmp_path / "bare", ignore=shutil.ignore_patterns("*safetensors*"))
     model = frism_jax.load(bare, state_dict={name: value.bfloat16() for name, value in theirs.state_dict().items()})
     assert (

@@ -83,6 +83,7 @@ def test_the_original_internvl_layout(vlms, original):
     inputs, plain = (oracle.process(model.processor, cases) for model in (ours, frism_jax.load(vlms("internvl"))))
     np.testing.assert_allclose(inputs["pixel_values"], plain["pixel_values"], atol=1e-6)
     text, rest = (ours.processor.decode(own["input_ids"][0]) for own in (inputs, plain))
+    assert "user\nHello<" in ours.processor.apply_chat_template([{"role": "user", "content": "Hello"}])
     assert text.startswith("<|im_start|>system\n你是书生") and text.endswith(f"<|im_end|>\n{rest}")
     assert oracle.logit_error(ours, theirs, inputs) < 1e-4
     assert oracle.our_tokens(ours, cases, 8) == oracle.their_tokens(theirs, inputs, 8)
@@ -111,6 +112,7 @@ def test_frism_from_end_to_end(vlms, original, family, tmp_path):
         ("qwen2_5_vl", {"min_pixels": 96 * 48 * 4}, 13 * 23),
         ("internvl", {"max_pixels": 2 * 16 * 16}, 12),
         ("internvl", {"split_images": False}, 4),
+        ("internvl", {"max_pixels": 10**7}, 7 * 4),
         ("llava_next", {"split_images": False}, 10),
         ("llava_next", {"max_pixels": 12 * 24}, 9 + 3 * 7),
     ],
@@ -125,6 +127,26 @@ def test_image_options_set_the_number_of_tokens(vlms, family, options, count):
 def test_very_thin_images_are_read(vlms, family):
     cases = [("What?", [tiny.noise_image(0, size)]) for size in ((500, 1), (3, 40))]
     assert all(prompt.is_image.any() for prompt in oracle.our_prompts(frism_jax.load(vlms(family)), cases))
+
+
+@pytest.mark.parametrize("size", [{"min_pixels": 64, "max_pixels": 512}, {"shortest_edge": 64, "longest_edge": 512}])
+def test_the_forms_of_qwens_pixel_limits(vlms, tmp_path, size):
+    folder = tiny.reconfigured(vlms("qwen2_vl"), tmp_path / "vlm", "preprocessor_config.json", size=size)
+    (prompt,) = oracle.our_prompts(frism_jax.load(folder), CASES["a large image"])
+    assert prompt.is_image.sum() == 6
+
+
+def test_an_answer_ends_where_its_text_does(vlms):
+    """LLaVA's template puts a space after it, and no stop token."""
+    chat = oracle.chat_of(frism_jax.load(vlms("llava")))
+    assert chat.tokenizer.decode(chat.answer_ids("Why?", "So.")) == " So.<|im_end|>"
+
+
+@pytest.mark.parametrize("template", ["{{ messages[0].content }}", "{{ 'a' + messages[0].content }}", " "])
+def test_a_template_that_knows_no_images_is_refused(vlms, tmp_path, template):
+    (tiny.reconfigured(vlms("qwen2_vl"), tmp_path / "vlm") / "chat_template.jinja").write_text(template)
+    with pytest.raises(frism_jax.InputError, match="chat template"):
+        frism_jax.generate(tmp_path / "vlm", "Why?")
 
 
 LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}

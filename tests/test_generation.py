@@ -25,7 +25,7 @@ def test_rows_are_refilled_and_a_long_answer_holds_up_no_other(vlms, monkeypatch
     monkeypatch.setattr(generation, "_FIRST_ROOM", 16)
     monkeypatch.setattr(generation, "_step", lambda *a: sizes.append(len(a[2].rows.token)) or step(*a))
     done = list(generation.generate_tokens(ours, oracle.our_prompts(ours, cases), limits, ()))
-    assert done[-1][0] == 0 and len(sizes) == 149 and sizes[-1] == 1 and sizes.count(8) < 20
+    assert done[-1][0] == 0 and len(sizes) == 149 and sizes[-1] == 2 and sizes.count(8) < 20
     theirs.generation_config.eos_token_id = None
     for index, tokens in done:
         assert [tokens] == oracle.their_tokens(theirs, oracle.process(ours.processor, [cases[index]]), limits[index])
@@ -56,7 +56,7 @@ def test_the_distribution_is_transformers(settings):
 
 def test_draws_follow_the_distribution_from_step_to_step():
     chances, count = np.array([0.5, 0.3, 0.2]), 5000
-    keys = jax.random.key(0)[None].repeat(count)
+    keys = jax.vmap(jax.random.key)(np.zeros(count, int))
     tokens = choose(np.tile(np.log(chances), (count, 1)), keys, np.arange(count), Sampling(True))
     assert stats.chisquare(np.bincount(tokens), count * chances).pvalue > 1e-3
 
@@ -97,6 +97,15 @@ def test_unsupported_fields_are_named(models, tmp_path, caplog):
             tiny.reconfigured(models.base, tmp_path / "m", "generation_config.json", **fields), "A", max_new_tokens=1
         )
     assert "not supported: num_beams, no_repeat_ngram_size." in caplog.text
+
+
+def test_rows_are_printed_in_order_with_their_special_tokens(models, tmp_path):
+    (data := tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"question": q}) for q in ("Why? " * 9, "How?")))
+    only = [token for token in range(320) if token != 1]
+    folder = tiny.reconfigured(models.vlm, tmp_path / "vlm", "generation_config.json", suppress_tokens=only)
+    done = frism("generate", folder, "--data", data, "--max-new-tokens", 2, "--set", "keep_special=true")
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(row["origin"][-6:], row["text"]) for row in rows] == [(f"line {n}", "<|im_start|>" * 2) for n in (1, 2)]
 
 
 def test_a_system_prompt(vlms):

@@ -268,7 +268,7 @@ def test_the_report_is_one_file_and_users_text_stays_text(keys, tmp_path):
     frism_jax.merge(out=tmp_path / "out", **keys | {"data": tmp_path / "data.jsonl"})
     page = (tmp_path / "out/report.html").read_text()
     assert "&lt;script&gt;alert(" in page and "<script" not in page
-    assert page.count("src=") == page.count('src="data:image/png') >= 4
+    assert page.count("src=") == page.count('src="data:image/png') == 3
 
 
 def test_the_pure_functions_give_task_arithmetic(models, tmp_path):

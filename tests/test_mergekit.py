@@ -22,8 +22,8 @@ from tests.reference import arrays
 from tests.test_cli import frism
 from tests.tiny import tensors_of
 
-RECIPES = yaml.safe_load((Path(__file__).parent / "mergekit/recipes.yaml").read_text())
-RECORDED = Path(__file__).parent / "mergekit/outputs.npz"
+RECIPES = yaml.safe_load((Path(__file__).parent / "recorded/mergekit.yaml").read_text())
+RECORDED = Path(__file__).parent / "recorded/mergekit.npz"
 
 
 def build(root):

@@ -11,7 +11,7 @@ import frism_jax
 from frism_jax.methods.plain import PLAIN
 from tests import oracle
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("optimised")]
 
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DONOR, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
@@ -19,7 +19,7 @@ CAT, COFFEE = Image.fromarray(skimage.data.chelsea()), Image.fromarray(skimage.d
 ONE_TILE = {"split_images": False}, {"do_image_splitting": False}
 CASES = {
     "text": ([("Name three planets.", [])], {}, {}),
-    "split photograph": ([("Describe this image.", [CAT])], {}, {}),
+    "split photograph": ([("Describe this image.", [CAT])], {"max_pixels": 697_600}, {"size": {"longest_edge": 1024}}),
     "two images": ([("What does each image show?", [CAT, COFFEE])], *ONE_TILE),
     "padded batch": (
         [("What animal is this?", [CAT]), ("Say hello.", []), ("Compare them.", [COFFEE, CAT])],
@@ -39,11 +39,11 @@ def theirs():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logits_and_greedy_tokens(ours, theirs, case):
+def test_logits_and_greedy_tokens(ours, theirs, case, record_property):
     cases, options, their_options = CASES[case]
     inputs = oracle.process(ours.processor, cases, **their_options)
     error = oracle.logit_error(ours, theirs, inputs)
-    print(f"{case}: largest logit difference {error:.1e}")
+    record_property("logit_error", float(error))
     assert error < 1e-3
     assert oracle.our_tokens(ours, cases, 20, **options) == oracle.their_tokens(theirs, inputs, 20)
 

@@ -13,10 +13,13 @@ import frism_jax
 from conversion import workers
 from conversion.reader import TensorFile, TensorSpec
 from frism_jax.merging import streaming
+from frism_jax.merging.alignment import Weights
 from tests import oracle, reference, tiny
 from tests.reference import arrays
 from tests.test_cli import flags, in_a_process
 from tests.tiny import tensors_of
+
+pytestmark = pytest.mark.usefixtures("optimised")
 
 EMBEDDING, HEAD = "model.text_model.embed_tokens.weight", "lm_head.weight"
 
@@ -32,7 +35,10 @@ def test_chunks_change_nothing_and_bound_every_read(plain, models, more, tmp_pat
     keys |= {"modules": "embedding,down_proj", "layers": 1, "out_dtype": "float32"}
     frism_jax.merge(**keys)
     monkeypatch.setattr(streaming, "CHUNK_ENTRIES", 7 * 48)
+    monkeypatch.setattr(streaming, "_ROW_CHUNKS", 1)
+    monkeypatch.setattr(streaming, "_HELD_CHUNKS", 8)
     monkeypatch.setattr("frism_jax.jobs.merge.inputs.check_deltas", lambda alignment: None)
+    monkeypatch.setattr(Weights, "is_tied", False)  # These two read a sample, which at this size is everything.
     reads, read_rows = [], TensorFile.read_rows
     monkeypatch.setattr(TensorFile, "read_rows", lambda *a: reads.append(a[1:]) or read_rows(*a))
     frism_jax.merge(**keys | {"out": tmp_path / "chunked"})

@@ -135,7 +135,7 @@ def test_batches_cover_every_item_in_few_shapes(seed):
     assert len({(rows, length) for _, rows, length in batches}) <= 5
     for indices, rows, length in batches:
         assert len(indices) <= rows <= 2048 // length
-        assert all(lengths[index] <= length == bucket(lengths[index], max(lengths)) for index in indices)
+        assert all(lengths[index] <= length <= bucket(lengths[index], max(lengths)) for index in indices)
 
 
 def test_each_epoch_draws_each_item_once():

@@ -1,5 +1,7 @@
 """The `frism` command. Jobs are imported inside the commands, so that `--help` does not load JAX."""
 
+import gc
+import io
 import json
 import sys
 from pathlib import Path
@@ -178,9 +180,9 @@ def generate(
 
         stream = None if as_json else show
         result = generate(model, prompt, image or (), data=data, on_text=stream, cache_dir=cache_dir, **keys)
-    if as_json or data:
-        print("\n".join(map(json.dumps, [result] if as_json else result["answers"])))
-    else:
+    if as_json:
+        print(json.dumps(result))
+    elif not data:
         print()
         if not result["stopped"]:
             print("The answer was cut short. Raise --max-new-tokens.", file=sys.stderr)
@@ -219,4 +221,12 @@ def demo(
 
 
 def main() -> None:
-    app(prog_name="frism")
+    # Importing JAX makes a great many objects that live on. Searching them for cycles, often and again at exit,
+    # took a tenth of a small merge's time.
+    gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An answer may have characters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="frism")
+    finally:
+        gc.freeze()

@@ -1,6 +1,7 @@
 """What every command does around its job: set the process up, and turn errors into exit codes."""
 
 import contextlib
+import ctypes
 import errno
 import logging
 import os
@@ -26,6 +27,7 @@ def running(cache_dir: Path | None) -> Iterator[None]:
     progress.log.propagate = False  # Orbax gives the root logger a handler, which would print each line again.
     try:
         _set_defaults(Cache(cache_dir).root, terminal.console.is_terminal)
+        _reuse_freed_memory()
         with progress.shown_on(terminal), contextlib.redirect_stdout(sys.stderr):
             yield
     except InputError as error:
@@ -42,6 +44,14 @@ def running(cache_dir: Path | None) -> Iterator[None]:
     finally:
         progress.log.removeHandler(terminal)
         progress.log.propagate = True
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands blocks of a few megabytes back to the kernel, which then faults in each page of the next one."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 128 << 20)
 
 
 def _set_defaults(cache: Path, is_terminal: bool) -> None:

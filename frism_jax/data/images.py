@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import io
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,16 @@ class Picture:
     def _error(self, fault: str) -> InputError:
         image = f"image {str(self.content)[:300]}" if isinstance(self.content, Path) else "image"
         return InputError(f"{self.origin}: the {image} {fault}." if self.origin else f"The {image} {fault}.")
+
+
+ImageLike = str | os.PathLike[str] | Image.Image
+
+
+def as_pictures(images: Sequence[ImageLike] | ImageLike) -> tuple[Picture, ...]:
+    listed = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
+    if not all(isinstance(image, str | os.PathLike | Image.Image) for image in listed):
+        raise InputError("An image must be a path or a Pillow image. For an array, use PIL.Image.fromarray.")
+    return tuple(Picture.of(i) if isinstance(i, Image.Image) else Picture(Path(i).expanduser()) for i in listed)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:

@@ -8,6 +8,8 @@ from frism_jax.merging.streaming import job_bytes
 
 _PROCESS = 450 * 10**6
 """Python, JAX and the compiled programs."""
+_SPECTRAL = 650 * 10**6
+"""The same with the libraries and programs that decompose."""
 _TRAINER = 1200 * 10**6
 """The same with Flax and transformers, and a batch of a few short examples."""
 
@@ -26,7 +28,7 @@ def costs(alignment: Alignment) -> dict[str, dict[str, int]]:
         },
         "memory": {
             "chunked": _PROCESS + chunked * thread_count(chunked),
-            "whole_matrix": _PROCESS + whole * thread_count(whole),
+            "whole_matrix": _SPECTRAL + whole * thread_count(whole),
             # The VLM in float32, and the bases, which outweigh the merged copy that takes their place afterwards.
             "frism": _TRAINER + 4 * (parameters + donors * (merged + vectors)),
         },

@@ -1,9 +1,11 @@
-"""The executor: applies a method to one tensor, in row chunks, with one compiled program a pass."""
+"""The executor: applies a method to one tensor, in chunks of rows, with one compiled program a pass."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +15,18 @@ from jaxtyping import Array, Float
 
 from conversion.errors import InputError
 from conversion.layout import Slot
+from conversion.reader import aligned_bytes, runs
 from conversion.writer import is_finite, not_finite, round_to
 from frism_jax.merging.algebra.combine import add_up
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment, Roles
 
-CHUNK_ENTRIES = 1 << 20
+CHUNK_ENTRIES = 1 << 19
+"""Chunks are padded with zeros to this many entries, so that tensors of every shape share one program a pass."""
+_ROW_CHUNKS = 8
+"""A method that needs true rows is compiled for each shape. Its chunks are this much larger, to save passes."""
+_HELD_CHUNKS = 16
+"""A tensor of up to this many chunks is held from pass to pass. A larger one is read again."""
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -43,6 +51,8 @@ class Method(NamedTuple):
     """The method's parameters for one tensor."""
     whole: bool = False
     """Whether `update` needs the whole matrix. It is then called as it is, and its numbers may be anything."""
+    by_row: bool = False
+    """Whether `update` needs the matrix's own rows. Otherwise entries come in any shape, padded with zeros."""
 
 
 class Totals(NamedTuple):
@@ -64,36 +74,49 @@ def _operands(stored: Sequence[Array], roles: Roles) -> Operands:
     return Operands(values[0], [values[donor] - values[base] for donor, base in roles[0]], values[0] - values[roles[1]])
 
 
-def _settle(stored: Sequence[Array], update: Matrix, roles: Roles, dtype: np.dtype | None) -> tuple[Array, Totals]:
-    """The new weight, rounded once to `dtype`, or with no dtype the update itself."""
+def _settle(stored: Sequence[Array], update: Matrix, roles: Roles, dtype: np.dtype | None) -> tuple[Array, Array]:
+    """The new weight, rounded once to `dtype`, or with no dtype the update itself; and its `Totals`."""
     weight, deltas, _ = _operands(stored, roles)
     exact, limits = weight + update, jnp.finfo(_FLOAT32 if dtype is None else dtype)
     moved = jax.lax.reduce_precision(exact, limits.nexp, limits.nmant) != weight
-    totals = Totals(*(jnp.square(x).sum() for x in (update, jnp.where(moved, update, 0), add_up(deltas), weight)))
+    totals = jnp.stack([jnp.square(x).sum() for x in (update, jnp.where(moved, update, 0), add_up(deltas), weight)])
     if dtype is None:
         return update, totals
     # Where nothing is added the stored bits are kept, since a sum would turn -0.0 into 0.0.
     return jnp.where(update == 0, stored[0].astype(dtype), exact.astype(dtype)), totals
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+class _Program(NamedTuple):
+    update: Callable[..., Matrix]
+    roles: Roles
+    dtype: np.dtype | None
+    alone: bool
+    """Whether the chunk is the whole tensor, so that one pass will do."""
+
+
+# Tensors already run side by side, so a CPU does not split each small loop over threads as well.
+@functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
 def _pass(
-    update: Callable[..., Matrix],
-    roles: Roles,
-    dtype: np.dtype | None,
-    height: int,
-    stored: Sequence[Array],
-    start: Array,
-    scale: Array,
-    numbers: Any,
-    known: Sequence[Any],
-) -> tuple[Any, tuple[Array, Totals] | None]:
-    """Either this chunk's part of the next sums, or its result."""
-    window = Window(height, start, known)
-    change = update(_operands(stored, roles), scale, numbers, window)
-    if len(stored[0]) < height and (wanted := window.wanted()) is not None:
-        return wanted, None
-    return None, _settle(stored, change, roles, dtype)
+    program: _Program, stored: Sequence[Array], start: Array, scale: Array, numbers: Any, known: Any, earlier: Array
+) -> tuple[Any, tuple[Array, Array] | None, Array | None]:
+    """Either this chunk's part of the next sums, or its result; and what it counted for the next chunk."""
+    window = Window() if program.alone else Window(start, known, earlier)
+    change = program.update(_operands(stored, program.roles), scale, numbers, window)
+    counted = jnp.stack(window.counted) if window.counted else None
+    if not program.alone and (wanted := window.wanted()) is not None:
+        return wanted, None, counted
+    return None, _settle(stored, change, program.roles, program.dtype), counted
+
+
+_compiling: dict[Hashable, "threading.Lock | None"] = {}
+
+
+@contextlib.contextmanager
+def _first_alone(program: Hashable) -> Iterator[None]:
+    """Holds other threads back until a program has been called once, or each of them would compile it."""
+    with _compiling.setdefault(program, threading.Lock()) or contextlib.nullcontext():
+        yield
+        _compiling[program] = None
 
 
 _whole_operands = jax.jit(_operands, static_argnums=1)
@@ -103,8 +126,10 @@ _whole_settle = jax.jit(_settle, static_argnums=(2, 3))
 def job_bytes(alignment: Alignment, whole: bool) -> int:
     """About what the largest tensor takes to merge: each model's rows as stored, and float32 intermediates."""
     largest = max(math.prod(alignment.vlm.spec(slot).shape) for slot in alignment.slots)
-    entries = largest if whole else min(largest, CHUNK_ENTRIES)
-    return entries * (2 * len(alignment.models) + 8 * len(alignment.pairs) + 16)
+    stored, intermediates = 2 * len(alignment.models), 8 * len(alignment.pairs) + 16
+    if whole:
+        return largest * (stored + intermediates)
+    return min(largest, _HELD_CHUNKS * CHUNK_ENTRIES) * stored + CHUNK_ENTRIES * intermediates
 
 
 def _read(alignment: Alignment, slot: Slot, rows: range) -> list[np.ndarray]:
@@ -113,6 +138,14 @@ def _read(alignment: Alignment, slot: Slot, rows: range) -> list[np.ndarray]:
         for value in stored:
             value[unshared] = 0
     return stored
+
+
+def _block(value: np.ndarray, entries: int) -> np.ndarray:
+    """The entries in a matrix whose shape depends on `entries` alone, followed by zeros."""
+    columns = math.gcd(entries, 1024)
+    block = aligned_bytes(entries * value.itemsize).view(value.dtype)
+    block[: value.size], block[value.size :] = value.reshape(-1), 0
+    return block.reshape(-1, columns)
 
 
 def read_operands(alignment: Alignment, slot: Slot, whole: bool) -> Iterator[Operands]:
@@ -141,7 +174,7 @@ class Merger:
         unseen = {alignment.roles[1]} - {0, *(place for pair in alignment.roles[0] for place in pair)}
         results = self._whole if self.method.whole else self._chunked
         for rows, stored, (result, totals) in results(slot, np.float32(scale), narrow):
-            piece, totals = np.asarray(result), Totals().plus(totals)
+            piece, totals = np.asarray(result), Totals(*np.asarray(totals).tolist())
             if not (math.isfinite(sum(totals)) and is_finite(piece) and all(is_finite(stored[n]) for n in unseen)):
                 alignment.check_finite(slot, stored)
                 if math.isnan(totals.update):
@@ -153,28 +186,40 @@ class Merger:
             yield (piece if dtype is None else piece.astype(dtype, copy=False)), totals
 
     def _chunked(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[Any]:
-        spec, numbers = self.alignment.vlm.spec(slot), self.method.numbers(slot)
-        fixed = self.method.update, self.alignment.roles, dtype, spec.matrix[0]
+        spec, numbers, by_row = self.alignment.vlm.spec(slot), self.method.numbers(slot), self.method.by_row
+        (height, columns), size = spec.matrix, _ROW_CHUNKS * CHUNK_ENTRIES if by_row else CHUNK_ENTRIES
+        chunks = spec.chunks(size) if by_row else runs(height, max(1, size // columns))
+        program = _Program(self.method.update, self.alignment.roles, dtype, by_row and len(chunks) == 1)
+
+        def read(rows: range) -> list[np.ndarray]:
+            stored = _read(self.alignment, slot, rows)
+            return stored if by_row else [_block(value, max(size, columns)) for value in stored]
+
+        held = functools.cache(read) if height * columns <= _HELD_CHUNKS * CHUNK_ENTRIES else read
         known: list[Any] = []
         while True:
-            sums = None
-            for rows in spec.chunks(CHUNK_ENTRIES):
-                stored = _read(self.alignment, slot, rows)
-                parts, result = _pass(*fixed, stored, np.int32(rows.start), scale, numbers, known)
+            sums, earlier = None, np.zeros(2 * len(self.alignment.pairs) + 2, np.int32)
+            for rows in chunks:
+                stored, start = held(rows), np.int32(rows.start * columns % 2**31)
+                with _first_alone((program, len(known), *((value.shape, value.dtype) for value in stored))):
+                    parts, result, counted = _pass(program, stored, start, scale, numbers, known, earlier)
+                if counted is not None:
+                    earlier = earlier + np.pad(counted, (0, len(earlier) - len(counted)))
                 if result is not None:
-                    yield rows, stored, result
+                    piece = np.asarray(result[0]).reshape(-1)[: len(rows) * columns].reshape(-1, columns)
+                    yield rows, stored, (piece, result[1])
                 else:
                     parts = jax.tree.map(_widened, parts)
                     sums = parts if sums is None else jax.tree.map(np.add, sums, parts)
             if sums is None:
                 return
-            known.append(sums)
+            known.append(jax.device_put(sums))
 
     def _whole(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[Any]:
         rows, roles = range(self.alignment.vlm.spec(slot).matrix[0]), self.alignment.roles
         stored = _read(self.alignment, slot, rows)
         self.alignment.check_finite(slot, stored)
-        arguments = jnp.asarray(scale), self.method.numbers(slot), Window(len(rows))
+        arguments = jnp.asarray(scale), self.method.numbers(slot), Window()
         update = self.method.update(_whole_operands(stored, roles), *arguments)
         yield rows, stored, _whole_settle(stored, update, roles, dtype)
 

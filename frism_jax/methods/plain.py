@@ -125,7 +125,7 @@ def steps_of(settings: MergeRecipe) -> Steps:
 def plain_method(settings: MergeRecipe, alignment: Alignment) -> Method:
     steps = steps_of(settings)
     numbers = {slot: _numbers(steps, settings, alignment, slot) for slot in alignment.slots}
-    return Method(steps, numbers.__getitem__)
+    return Method(steps, numbers.__getitem__, by_row=steps.mask == "ranked")
 
 
 def _numbers(steps: Steps, settings: MergeRecipe, alignment: Alignment, slot: Slot) -> list[dict[str, Any]]:

@@ -1,5 +1,7 @@
 """Text to tokens and back, in a model's own chat template."""
 
+import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +10,13 @@ import jinja2
 from conversion.errors import InputError, first_line
 from conversion.files import read_json
 from conversion.source import Source
+from frism_jax import progress
 from frism_jax.data.example import Example
 from frism_jax.models.family import Family, ModelConfig
 from frism_jax.models.processor import read_tokenizer
+
+_GROUNDING = re.compile(r"</?(ref|box|quad)>|<\|(object_ref|box|quad)_(start|end)\|>")
+"""Special tokens that users write themselves, to point at things."""
 
 
 def load_processor(source: Source, family: Family, config: ModelConfig) -> Any:
@@ -52,8 +58,17 @@ class Chat:
         self.stop_tokens: tuple[int, ...] = () if stop is None else (stop,) if isinstance(stop, int) else tuple(stop)
         if end_of_turn := getattr(self.processor, "end_of_turn", None):
             self.stop_tokens = (self.tokenizer.convert_tokens_to_ids(end_of_turn), *self.stop_tokens)
+        if not self.stop_tokens and self.tokenizer.eos_token_id is not None:
+            progress.warn(f"The configs of {source.name} name no stop token. The tokenizer's is used.")
+            self.stop_tokens = (self.tokenizer.eos_token_id,)
         added = self.tokenizer.added_tokens_decoder.items()
         self._markers = [token.content for id, token in added if token.special or id == config.image_token_id]
+        self._markers = [marker for marker in self._markers if not _GROUNDING.fullmatch(marker)]
+        if "probe" not in (probe := self._render("probe")) or "'probe'" in probe:
+            raise InputError(
+                f"The chat template of {source.name} does not write a question out. Use the model's Instruct variant, "
+                "with its chat_template.json or chat_template.jinja."
+            )
         if system:
             self.check(Example(system, origin="The system prompt"))
             if system.strip() not in self._render(""):
@@ -84,15 +99,21 @@ class Chat:
     def answer_ids(self, question: str, answer: str, finished: bool = True) -> list[int]:
         """`answer` as this model would write it after the prompt. Only a finished one gets a stop token."""
         prompt, whole = self._render(question), self._render(question, answer=answer)
-        ids = self.tokenizer.encode(
-            whole.removeprefix(prompt) if whole.startswith(prompt) else answer, add_special_tokens=False
-        )
-        end = next((index for index, token in enumerate(ids) if token in self.stop_tokens), len(ids))
-        stop = ids[end : end + 1] or list(self.stop_tokens[:1])
-        return ids[:end] + stop if finished else ids[:end]
+        written = whole.removeprefix(prompt) if whole.startswith(prompt) else answer
+        lead, _, after = written.partition(answer) if answer and answer in written else ("", "", written)
+        # Alone, a SentencePiece answer would get a space of its own.
+        start, ids = self._encode(prompt), self._encode(prompt + lead + answer)
+        ids = ids[len(start) :] if ids[: len(start)] == start else self._encode(lead + answer)
+        ids = list(itertools.takewhile(lambda token: token not in self.stop_tokens, ids))
+        stops = [token for token in self._encode(after) if token in self.stop_tokens] + list(self.stop_tokens)
+        return ids + stops[:1] if finished else ids
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(token_ids), skip_special_tokens=True)
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def decode(self, token_ids: Sequence[int], keep_special: bool = False) -> str:
+        shown = [token for token in token_ids if not keep_special or token not in self.stop_tokens]
+        return self.tokenizer.decode(shown, skip_special_tokens=not keep_special)
 
     def _render(self, question: str, images: int = 0, answer: str | None = None) -> str:
         if not self.processor.chat_template:
@@ -106,5 +127,5 @@ class Chat:
         turns = [turn("system", self._system), *turns] if self._system else turns
         try:
             return self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=answer is None)
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"The chat template of {self._name} refuses the prompt: {first_line(error)}") from error

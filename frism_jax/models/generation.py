@@ -32,7 +32,8 @@ class _Rows(NamedTuple):
     token: Int[Array, " rows"]
     """The newest token, which the cache does not hold yet."""
     position: Int[Array, " rows"]
-    count: Int[Array, " rows"]
+    made: Int[Array, " rows"]
+    """How many new tokens there are."""
     seen: Bool[Array, "rows vocab"]
     keys: PRNGKeyArray
 
@@ -135,10 +136,10 @@ def _empty(program: _Program, size: int, capacity: int) -> _Pool:
 
 
 def _next(program: _Program, logits: Array, rows: _Rows) -> _Rows:
-    logits = adjusted(logits, rows.seen, rows.count, program.how, program.stop)
-    token = choose(logits, rows.keys, rows.count, program.how)
+    logits = adjusted(logits, rows.seen, rows.made, program.how, program.stop)
+    token = choose(logits, rows.keys, rows.made, program.how)
     seen = rows.seen.at[jnp.arange(len(token)), token].set(True, mode="drop")
-    return _Rows(token, rows.position + 1, rows.count + 1, seen, rows.keys)
+    return _Rows(token, rows.position + 1, rows.made + 1, seen, rows.keys)
 
 
 @functools.partial(jax.jit, static_argnums=0)

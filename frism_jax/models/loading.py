@@ -36,6 +36,8 @@ def identify(source: Source) -> tuple[Family, ModelConfig]:
         return family, family.config(parsed)
     except InputError as error:
         raise InputError(f"Cannot run {source.name}: {error}.") from error
+    except KeyError as error:
+        raise InputError(f"The config.json of {source.name} lacks a key, or has an unknown value: {error}.") from error
     except Exception as error:  # transformers' validators raise errors of many kinds.
         raise InputError(f"The config.json of {source.name} is invalid: {first_line(error)}") from error
 

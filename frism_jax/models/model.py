@@ -63,7 +63,18 @@ class Model(struct.PyTreeNode):
 
     def inputs(self, input_ids: Any, attention_mask: Any = None, **image_inputs: Any) -> Inputs:
         """What the decoder reads, for what the processor returns. This runs the vision tower."""
-        config, (rows, length) = self.config.decoder, input_ids.shape
+        config = self.config.decoder
+        input_ids, attention_mask = (
+            x if x is None or isinstance(x, jax.Array) else np.asarray(x) for x in (input_ids, attention_mask)
+        )
+        if input_ids.ndim != 2:
+            raise InputError(f"input_ids has the shape {input_ids.shape}. Pass [batch, length].")
+        if (
+            not isinstance(input_ids, jax.core.Tracer)
+            and not 0 <= np.min(input_ids) <= np.max(input_ids) < config.vocab_size
+        ):
+            raise InputError(f"input_ids must lie from 0 to {config.vocab_size - 1}. Use the model's own tokenizer.")
+        rows, length = input_ids.shape
         if length > config.max_length:
             raise InputError(f"The input has {length} tokens, and the model reads {config.max_length}. Shorten it.")
         visible = np.ones((rows, length), bool) if attention_mask is None else attention_mask != 0

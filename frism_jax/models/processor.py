@@ -10,6 +10,7 @@ from PIL import Image
 from conversion.errors import InputError
 from conversion.files import read_json, read_text
 from conversion.source import Source
+from frism_jax.data.images import as_pictures
 from frism_jax.models.family import ImageInputs, ModelConfig
 from frism_jax.recipes import ImageOptions
 
@@ -56,8 +57,10 @@ class Processor:
         min_pixels: int | None = None,
         split_images: bool | None = None,
         **tokenizer_options: Any,
-    ) -> dict[str, Any]:
-        """`images` is an image, a list of them or a list for each text."""
+    ) -> Any:
+        """`images` is an image or a path, a list of them or a list for each text."""
+        from transformers import BatchFeature
+
         if videos is not None:
             raise InputError("Video input is not implemented. Pass frames as images.")
         if return_tensors != "np":
@@ -74,7 +77,7 @@ class Processor:
             is_image = result["input_ids"] == self.tokenizer.convert_tokens_to_ids(self.image_token)
             result["mm_token_type_ids"] = is_image.astype(np.int64)
         names = expanded[0][1] if expanded else ()
-        return result | {name: np.concatenate([inputs[name] for _, inputs in expanded]) for name in names}
+        return BatchFeature(result | {name: np.concatenate([inputs[name] for _, inputs in expanded]) for name in names})
 
     @staticmethod
     def prepare(
@@ -94,8 +97,13 @@ class Processor:
     def decode(self, token_ids: Any, **options: Any) -> str:
         return self.tokenizer.decode(token_ids, **options)
 
+    def batch_decode(self, token_ids: Any, **options: Any) -> list[str]:
+        return self.tokenizer.batch_decode(token_ids, **options)
+
 
 def _flat(images: Any) -> list[Image.Image]:
     if isinstance(images, list | tuple):
         return [image for item in images for image in _flat(item)]
-    return [] if images is None else [images if isinstance(images, Image.Image) else Image.fromarray(images)]
+    if isinstance(images, Image.Image):
+        return [images]
+    return [] if images is None else [picture.open() for picture in as_pictures([images])]

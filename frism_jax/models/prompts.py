@@ -37,7 +37,7 @@ def _encode_image(model: Model, chat: Chat, picture: Picture, options: ImageOpti
     token_ids, inputs = model.family.vision.prepare(model.config, chat.processor, picture.open(), options)
     (views,) = model.views(**inputs)
     features = model.embed_images(views)
-    if (count := np.sum(np.equal(token_ids, model.config.image_token_id))) != len(features):
+    if (count := list(token_ids).count(model.config.image_token_id or 0)) != len(features):
         raise InputError(
             f"The processor of {model.checkpoint.name} gives an image {count} tokens, and its tower {len(features)}. "
             "Copy the processor's files from the original model."
@@ -58,7 +58,7 @@ def _prompt(model: Model, chat: Chat, example: Example, images: Sequence[Entry])
             f"{example.origin}: the prompt has {len(token_ids)} tokens, and the model reads "
             f"{model.config.decoder.max_length}. Shorten it, lower max_pixels or set split_images=false."
         )
-    grids = [entry.read("grid") for entry in images] if model.config.decoder.rope.axes else []
+    grids = [entry.read("grid").tolist() for entry in images] if model.config.decoder.rope.axes else []
     return Prompt(
         token_ids,
         is_image=token_ids == image_token,

@@ -61,6 +61,12 @@ def decoding(stored: Mapping[str, Any], settings: GenerateRecipe, label: str) ->
         max_length = int(own["max_length"]) if own.get("max_length", 20) != 20 else None  # 20 is an old default.
     except (TypeError, ValueError) as error:
         raise InputError(f"The generation config of {label} is invalid: {error}") from error
-    values: dict[str, Any] = {"top_k": 50} | {key: getattr(checked, key) for key in wanted} | given
+    values: dict[str, Any] = {"top_k": 50} | {key: getattr(checked, key) for key in wanted} | given | lists
+    least = {"top_k": 1, "top_p": 0.01, "temperature": 0.01}
+    if narrow := [key for key in least if sample and key not in given and 0 < values.get(key, 1) <= least[key]]:
+        progress.warn(
+            f"The {' and '.join(narrow)} of {label} make sampling all but greedy. "
+            "Override them, as with --temperature 1 --set top_k=0 --set top_p=1."
+        )
     limit = values.pop("max_new_tokens", None)
-    return Decoding(Sampling(sample and values.get("temperature") != 0, **values, **lists), limit, max_length)
+    return Decoding(Sampling(sample and values.get("temperature") != 0, **values), limit, max_length)

@@ -171,7 +171,7 @@ class ViT(nn.Module):
             if c.class_token:
                 first = self.param("class_token", nn.initializers.normal(), (c.width,))
                 x = jnp.concatenate([jnp.broadcast_to(first, (len(x), 1, c.width)), x], axis=1)
-            x += table
+            x += 0 if table is None else table
         if c.first_norm:
             x = layer_norm(c.norm_epsilon, "first_norm")(x)
         blocks = nn.scan(

@@ -73,6 +73,9 @@ class GenerateRecipe(ImageOptions):
     top_p: Share | None = None
     min_p: Share | None = None
     seed: Seed = 0
+    keep_special: bool = False
+    data_config: str | None = None
+    data_split: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

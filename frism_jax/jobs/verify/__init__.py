@@ -5,9 +5,9 @@ import io
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from PIL import Image
 
@@ -15,7 +15,7 @@ from conversion.errors import InputError
 from conversion.reader import ORBAX_MANIFEST, Checkpoint
 from conversion.source import locate
 from frism_jax.data.example import Example
-from frism_jax.data.images import Picture
+from frism_jax.data.images import ImageLike, as_pictures
 from frism_jax.data.scenes import calibration_scenes
 from frism_jax.jobs.verify.blockwise import our_stages
 from frism_jax.models.chat import Chat
@@ -27,15 +27,14 @@ _WHOLE_BYTES = 6 * 10**9
 """A model that is larger than this in float32 is compared block by block."""
 
 
-def verify(model: str | os.PathLike[str], images: Sequence[str | os.PathLike[str]] = (), **keys: Any) -> dict[str, Any]:
+def verify(model: str | os.PathLike[str], images: Sequence[ImageLike] | ImageLike = (), **keys: Any) -> dict[str, Any]:
     """Returns what `frism verify --json` prints. A disagreement is a finding: `agrees` is false."""
     settings = make_recipe(VerifyRecipe, keys)
     if not importlib.util.find_spec("torch"):
         raise InputError('Comparing with transformers needs torch. In the checkout, run: pip install ".[torch]"')
     from frism_jax.jobs.verify.reference import their_stages
 
-    listed = [images] if isinstance(images, str | os.PathLike) else images
-    pictures, source = tuple(Picture(Path(image).expanduser()) for image in listed), locate(model)
+    pictures, source = as_pictures(images), locate(model)
     family, config = identify(source)
     if family.remote:
         raise InputError(
@@ -51,7 +50,10 @@ def verify(model: str | os.PathLike[str], images: Sequence[str | os.PathLike[str
     size = 4 * sum(math.prod(spec.shape) for spec in checkpoint.specs.values())
     blockwise = size > _WHOLE_BYTES if settings.blockwise is None else settings.blockwise
     theirs = their_stages(plan, inputs, streamed=blockwise or (source.folder / ORBAX_MANIFEST).exists())
-    ours = our_stages(plan, inputs) if blockwise else {"logits": np.asarray(load_model(checkpoint).logits(**inputs))}
+    with jax.default_matmul_precision("highest"):  # Accelerators multiply float32 in fewer bits by default.
+        ours = (
+            our_stages(plan, inputs) if blockwise else {"logits": np.asarray(load_model(checkpoint).logits(**inputs))}
+        )
     errors = {name: _relative_error(value, theirs[name]) for name, value in ours.items()}
     return {
         "model": source.name,

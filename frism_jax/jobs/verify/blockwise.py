@@ -32,14 +32,14 @@ def our_stages(plan: Model, inputs: Mapping[str, np.ndarray]) -> dict[str, np.nd
         return checkpoint.read(rules[name].name.format(layer))
 
     prompt = model.inputs(**inputs)
-    x, additions = model.decoder.apply({"params": params["decoder"]}, prompt, method="embed_inputs")
+    bound = model.decoder.bind({"params": params["decoder"]})
+    x, additions = bound.embed_inputs(prompt)
     stages = {"embeddings": np.asarray(x)}
     for layer in progress.track(range(plan.config.decoder.depth), "Our blocks"):
         tensors: Any = types.SimpleNamespace(read=functools.partial(read, layer))
         x = _block(model.decoder, model.with_tensors(tensors, rules).params["decoder"], x, prompt)
         stages[f"block {layer}"] = np.asarray(x)
         x = x + additions[layer] if layer < len(additions) else x
-    bound = model.decoder.bind({"params": params["decoder"]})
     return stages | {"logits": np.asarray(bound.unembed(bound.final_norm(x)))}
 
 

@@ -18,8 +18,13 @@ def add_up(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
+def _weighted(deltas: Sequence[Matrix], weights: Sequence[Scalar]) -> list[Matrix]:
+    """The minimum keeps XLA from fusing a product into a sum, where terms that should cancel would leave a rest."""
+    return [jnp.minimum(w * d, jnp.finfo(jnp.float32).max) for w, d in zip(weights, deltas, strict=True)]
+
+
 def weighted_sum(deltas: Sequence[Matrix], weights: Sequence[Scalar], normalize: bool) -> Matrix:
-    total = add_up(weight * delta for weight, delta in zip(weights, deltas, strict=True))
+    total = add_up(_weighted(deltas, weights))
     return total / _nonzero(add_up(map(jnp.asarray, weights))) if normalize else total
 
 
@@ -34,8 +39,7 @@ def elect(
 
     `normalize` divides by the weights of those that agree. `voters` count in the vote but add nothing.
     """
-    # The minimum keeps XLA from fusing product and sum, whose extra precision would decide exact ties.
-    weighted = [jnp.minimum(w * d, jnp.finfo(jnp.float32).max) for w, d in zip(weights, deltas, strict=True)]
+    weighted = _weighted(deltas, weights)
     positive = add_up([*weighted, *voters]) >= 0
     agrees = [jnp.where(positive, entries > 0, entries < 0) for entries in weighted]
     total = add_up(jnp.where(mask, entries, 0) for mask, entries in zip(agrees, weighted, strict=True))

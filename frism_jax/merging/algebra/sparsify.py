@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from frism_jax.merging.algebra.window import Matrix, Window
+from frism_jax.merging.algebra.window import Matrix, Window, indices
 
 Rescale = Literal["l1", "density", "off"]
 Mask = Bool[Array, "rows columns"]
@@ -17,6 +17,7 @@ Scalar = Float[Array, ""] | float
 Key = UInt32[Array | np.ndarray, " 2"]
 
 _LOW_BITS = 16
+_SHORT = 256
 
 
 def trim_counts(entries: int, density: float, gamma: float) -> tuple[int, int]:
@@ -35,8 +36,12 @@ def _magnitudes(delta: Matrix) -> Int[Array, "rows columns"]:
 
 def _find(counts: Int[Array, " bins"], wanted: Int[Array, ""]) -> tuple[Int[Array, ""], Int[Array, ""]]:
     """The bin in which the running count reaches `wanted`, and how many are still wanted from that bin."""
-    running = jnp.cumsum(counts)
-    before = running < wanted
+    if len(counts) > _SHORT:  # Running counts are slow, so a run of bins is found first.
+        runs = jnp.pad(counts, (0, -len(counts) % _SHORT)).reshape(-1, _SHORT)
+        run, wanted = _find(runs.sum(axis=1), wanted)
+        place, wanted = _find(runs[run], wanted)
+        return run * _SHORT + place, wanted
+    before = jnp.sum(jnp.tri(len(counts), dtype=jnp.int32) * counts, axis=1) < wanted
     return before.sum(), wanted - jnp.sum(counts, where=before)
 
 
@@ -45,23 +50,25 @@ def largest(delta: Matrix, count: Int[Array, ""] | int, window: Window) -> Mask:
 
     Nothing is sorted. Two histograms, of the magnitudes' high bits and then of the low ones, give the threshold.
     """
-    ranks = 0x7FFFFFFF - _magnitudes(delta)  # The largest entry comes first.
+    ranks, bins = 0x7FFFFFFF - _magnitudes(delta), 1 << _LOW_BITS  # The largest entry comes first.
 
-    def histogram(digits: Array, bins: int) -> Array:
-        return window.total(jnp.zeros(bins, jnp.int32).at[digits.ravel()].add(1, mode="promise_in_bounds"))
+    def histogram(digits: Array) -> Array:
+        counts = jnp.zeros(bins, jnp.int32).at[digits.ravel()].add(1, mode="drop", wrap_negative_indices=False)
+        return window.total(counts)
 
-    high, wanted = _find(histogram(ranks >> _LOW_BITS, 1 << (31 - _LOW_BITS)), jnp.asarray(count))
-    bins = 1 << _LOW_BITS
-    low, wanted = _find(histogram(jnp.where(ranks >> _LOW_BITS == high, ranks % bins, bins), bins + 1)[:-1], wanted)
-    threshold = (high << _LOW_BITS) | low
+    high, wanted = _find(histogram(ranks >> _LOW_BITS), jnp.asarray(count))
+    low, wanted = _find(histogram(ranks - high * bins), wanted)
+    threshold = high * bins + low
 
-    tied = ranks == threshold
-    by_row = jax.lax.dynamic_update_slice(jnp.zeros(window.rows, jnp.int32), tied.sum(axis=1), (window.start,))
-    last_row, wanted = _find(window.total(by_row), wanted)
-    # Only the chunk that holds the last row uses this; for the others the index is clamped.
-    in_last_row = jnp.cumsum(tied[jnp.clip(last_row - window.start, 0, len(delta) - 1)]) <= wanted
-    rows = window.row_numbers(delta)
-    return (ranks < threshold) | (tied & ((rows < last_row) | ((rows == last_row) & in_last_row)))
+    # Sums of floats are faster, and exact up to 2²⁴.
+    by_row = jnp.sum(ranks == threshold, axis=1, dtype=jnp.float32 if delta.shape[1] <= 2**24 else jnp.int32).astype(
+        int
+    )
+    wanted -= window.before(by_row.sum())
+    last_row, in_row = _find(by_row, wanted)
+    last_column, _ = _find((ranks[jnp.minimum(last_row, len(delta) - 1)] == threshold).astype(int), in_row)
+    end = jnp.where(wanted > by_row.sum(), delta.size, last_row * delta.shape[1] + last_column + (wanted > 0))
+    return ranks - (indices(delta) < end) < threshold  # One comparison an entry, which XLA vectorises.
 
 
 def between(delta: Matrix, dropped: Int[Array, ""] | int, kept: Int[Array, ""] | int, window: Window) -> Mask:
@@ -83,8 +90,7 @@ def _mix(x: Array) -> Array:
 
 def at_random(delta: Matrix, chance: Matrix | Scalar, key: Key, window: Window) -> Mask:
     """Each entry with its `chance`. A draw is a hash of the key and the entry's index, so chunks do not matter."""
-    columns = delta.shape[1]
-    index = window.row_numbers(delta).astype(jnp.uint32) * columns + jnp.arange(columns, dtype=jnp.uint32)
+    index = (window.start + indices(delta)).astype(jnp.uint32)
     draws = _mix(_mix(index + key[0]) ^ key[1]) >> 8
     return draws.astype(jnp.int32).astype(jnp.float32) * 2.0**-24 < chance
 

@@ -26,8 +26,9 @@ _SYSTEM = "你是书生·万象，英文名是InternVL，是由上海人工智�
 """The system prompt of the original checkpoints' conversation `internvl2_5`."""
 _TURNS = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\n{{ system }}<|im_end|>\n{% endif %}"
-    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{% for part in turn.content %}"
-    "{{ '<IMG_CONTEXT>\n' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
+    "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
+    "{{ '<IMG_CONTEXT>\n' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 
@@ -68,7 +69,7 @@ def _original_config(source: Source) -> ModelConfig:
 
     config = source.config
     tower = {"norm_type": "rms_norm", "layer_norm_eps": 1e-6, "hidden_act": "gelu"} | config["vision_config"]
-    expected = {"ps_version": "v2", "template": "internvl2_5", "use_thumbnail": True}
+    expected = {"ps_version": "v2", "template": "internvl2_5", "use_thumbnail": True, "dynamic_image_size": True}
     expected |= {"use_backbone_lora": 0, "use_llm_lora": 0, "force_image_size": tower["image_size"]}
     for key, value in expected.items():
         if config.get(key) not in (None, value):
@@ -98,7 +99,8 @@ def _expand(
     assert config.vision and config.vision.image_size
     own, tile = processor.image_processor, config.vision.image_size
     least = -(-options.min_pixels // tile**2) if options.min_pixels else own.min_patches
-    most = max(1, options.max_pixels // tile**2) if options.max_pixels else max(own.max_patches, least)
+    most = max(own.max_patches, least)
+    most = min(most, max(1, options.max_pixels // tile**2)) if options.max_pixels else most
     settings = {
         "crop_to_patches": options.split_images is not False,
         "min_patches": min(least, most),
@@ -129,7 +131,8 @@ def _original_processor(source: Source, config: ModelConfig) -> Processor:
         min_patches=source.config.get("min_dynamic_patch", 1),
         max_patches=source.config.get("max_dynamic_patch", 12),
     )
-    template = f"{{% set system = {json.dumps(_SYSTEM, ensure_ascii=False)} %}}{_TURNS}"
+    system = json.dumps(source.config.get("system_message") or _SYSTEM, ensure_ascii=False)
+    template = f"{{% set system = {system} %}}{_TURNS}"
     expand = functools.partial(_expand, config)
     return Processor(read_tokenizer(source), images, template, _IMAGE_TOKEN, expand, end_of_turn="<|im_end|>")
 

@@ -23,6 +23,7 @@ from frism_jax.models.vit import Patches, ViTConfig, norm_layer
 from frism_jax.recipes import ImageOptions
 
 _LONGEST_ASPECT = 200
+_MOST_PATCHES = 1 << 15
 
 
 class Merger(nn.Module):
@@ -132,14 +133,22 @@ def _expand(processor: Processor, image: Image.Image, options: ImageOptions) -> 
     if max(image.size) > _LONGEST_ASPECT * min(image.size):  # The image processor refuses these.
         least = -(-max(image.size) // _LONGEST_ASPECT)
         image = image.resize((max(image.width, least), max(image.height, least)))
-    inputs = dict(own(image, size=size, input_data_format="channels_first", return_tensors="np"))
+    inputs = dict(own(image, do_resize=True, size=size, input_data_format="channels_first", return_tensors="np"))
+    if len(inputs["pixel_values"]) > _MOST_PATCHES and not options.max_pixels:
+        raise InputError(
+            f"An image of {image.width} by {image.height} pixels gives {len(inputs['pixel_values']):,} patches, whose "
+            "attention needs over 8 GB. Set max_pixels, such as 1000000; a higher value lets the image through."
+        )
     return processor.image_token * (len(inputs["pixel_values"]) // own.merge_size**2), inputs
 
 
 def _processor(source: Source, config: ModelConfig) -> Processor:
     from transformers import Qwen2VLImageProcessorPil
 
-    tokenizer, images = read_tokenizer(source), Qwen2VLImageProcessorPil.from_pretrained(source.folder)
+    tokenizer, (stored, _) = read_tokenizer(source), Qwen2VLImageProcessorPil.get_image_processor_dict(source.folder)
+    if "max_pixels" in (stored.get("size") or {}):  # Some files have the limits there, under the outer keys' names.
+        stored = stored.pop("size") | stored
+    images = Qwen2VLImageProcessorPil.from_dict(stored)
     token = tokenizer.convert_ids_to_tokens(config.image_token_id)
     return Processor(tokenizer, images, read_template(source, tokenizer), token, _expand, marks_images=True)
 
