@@ -118,10 +118,6 @@ class Adapted(Checkpoint):
     def name(self) -> str:
         return self._adapter.name
 
-    @property
-    def pinned(self) -> str:
-        return self._adapter.pinned
-
     @functools.cached_property
     def fingerprint(self) -> str:
         return self._base.fingerprint + hash_files([self._file.path, self._adapter.folder / ADAPTER_CONFIG])

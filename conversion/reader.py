@@ -172,10 +172,6 @@ class Checkpoint:
     def name(self) -> str:
         return self.source.name
 
-    @property
-    def pinned(self) -> str:
-        return self.source.pinned
-
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes whenever the weights or a side file does: the Hub commit, or a digest of the folder."""

@@ -23,7 +23,7 @@ class AdapterExport(Export):
     def __init__(self, merger: Merger, scale: Schedule, rank: int) -> None:
         self._merger, self._scale, self._rank = merger, scale, rank
         self._vlm = merger.alignment.vlm
-        self._slots = {self._vlm.names[slot]: slot for slot in merger.alignment.slots}
+        self._slots = merger.alignment.targets
         self._uncut: dict[str, float] = {}
         super().__init__(self._vlm.checkpoint, self._slots, self._folded, "float32", writer.MEMORY_BYTES)
 

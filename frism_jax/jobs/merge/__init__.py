@@ -80,7 +80,8 @@ def merge(
             result |= _write(folder, merged, settings, choice) | checks | (prepared.findings() if prepared else {})
             result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
             pinned = dataclasses.asdict(inputs.pinned)
-            shown = {key: value for key, value in pinned.items() if key not in idle_keys(settings)}
+            idle = idle_keys(settings)
+            shown = {key: value for key, value in pinned.items() if key not in idle}
             changes = {slot: merged.totals[inputs.alignment.vlm.names[slot]] for slot in inputs.alignment.slots}
             samples = calibration.samples if calibration else []
             page = merge_page(shown, result, choice.history, choice.gates, changes, samples)

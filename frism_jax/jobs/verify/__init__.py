@@ -1,7 +1,6 @@
 """`frism verify`: compares our forward pass with transformers' on the user's own checkpoint."""
 
 import importlib.util
-import io
 import math
 import os
 from collections.abc import Sequence
@@ -69,9 +68,7 @@ def verify(model: str | os.PathLike[str], images: Sequence[ImageLike] | ImageLik
 
 def _sample_image() -> Image.Image:
     """A generated scene that is not square and spans several attention windows."""
-    content = calibration_scenes(1, seed=0)[0].images[0].content
-    assert isinstance(content, bytes)
-    return Image.open(io.BytesIO(content)).convert("RGB").resize((310, 200))
+    return calibration_scenes(1, seed=0)[0].images[0].open().resize((310, 200))
 
 
 def _inputs(plan: Model, chat: Chat, settings: VerifyRecipe, images: Sequence[Image.Image]) -> dict[str, np.ndarray]:

@@ -1,1 +1,1 @@
-"""Delta algebra: pure functions on one matrix or a chunk of it, and in `trees` the same on parameter trees."""
+"""Delta algebra: pure functions on one matrix or a chunk of it. `frism_jax.algebra` has them on trees."""
