@@ -6,10 +6,13 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 DELTAS = "deltas"
 """The variable collection that holds a `GatedDelta` at the path of each kernel that has one."""
+PRODUCT = "product"
+"""The name, for a remat policy, of each product of the tokens with a matrix."""
 
 
 class GatedDelta(NamedTuple):
@@ -56,7 +59,7 @@ class GatedLinear(nn.Module):
         elif should_fold(math.prod(x.shape[:-1]), x.shape[-1], delta.gates.size, self.features):
             y = rows @ (kernel + delta.fold())
         else:
-            y = rows @ kernel + (rows @ delta.left * delta.gates) @ delta.right
+            y = rows @ kernel + (checkpoint_name(rows @ delta.left, PRODUCT) * delta.gates) @ delta.right
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
-        return y.reshape(*x.shape[:-1], self.features)
+        return checkpoint_name(y, PRODUCT).reshape(*x.shape[:-1], self.features)

@@ -1,7 +1,8 @@
 """The one decoder: pre-norm blocks with rotary, grouped-query attention and a gated MLP."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -13,7 +14,7 @@ from frism_jax.data.batching import Inputs
 from frism_jax.layers import rope
 from frism_jax.layers.activations import activation
 from frism_jax.layers.attention import attend, causal_mask, join_heads, split_heads
-from frism_jax.layers.gated_delta import DELTAS, GatedLinear
+from frism_jax.layers.gated_delta import DELTAS, PRODUCT, GatedLinear
 from frism_jax.layers.rope import Rope
 
 PROJECTIONS = {
@@ -28,6 +29,7 @@ PROJECTIONS = {
 """The seven matrices of a block: our name, and the checkpoints'."""
 PROBES = "probes"
 """A variable collection. Where it is mutable, each block leaves its queries, keys and mask in it."""
+_KEPT_ENTRIES = 400 * 10**6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,6 +137,17 @@ class Block(nn.Module):
         return (x, cache), None
 
 
+def _remat_policy(c: DecoderConfig) -> Callable[..., bool]:
+    """A small batch keeps its products for the backward pass. A larger one keeps only each layer's input."""
+    most_tokens = _KEPT_ENTRIES // (c.depth * (2 * c.mlp_width + 9 * c.width))
+    is_product = jax.checkpoint_policies.save_only_these_names(PRODUCT)
+
+    def policy(primitive: Any, *values: Any, **parameters: Any) -> bool:
+        return is_product(primitive, *values, **parameters) and values[0].shape[0] <= most_tokens
+
+    return policy
+
+
 class Decoder(nn.Module):
     """Embeddings in, final hidden states out. Layers are stacked on axis 0 of each parameter and scanned."""
 
@@ -144,7 +157,7 @@ class Decoder(nn.Module):
         c = self.config
         self.embed = nn.Embed(c.vocab_size, c.width)
         self.layers = nn.scan(
-            nn.remat(Block, prevent_cse=False),
+            nn.remat(Block, prevent_cse=False, policy=_remat_policy(c)),
             variable_axes={"params": 0, DELTAS: 0, PROBES: 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
