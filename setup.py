@@ -9,6 +9,7 @@ setup(
     package_data={
         "frism_jax": ["py.typed"],
         "frism_jax.configs": ["*.yaml"],
+        "frism_jax.jobs.plan": ["*.json"],
         "frism_jax.report": ["*.jinja"],
     },
 )

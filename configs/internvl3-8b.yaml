@@ -10,5 +10,6 @@ examples: 1024
 max_new_tokens: 96
 steps: 150
 batch_size: 4
+max_length: 2048
 
 max_pixels: 802816  # At most four tiles and a thumbnail: 1,280 tokens.

@@ -9,6 +9,7 @@ kl_budget: 0.05
 examples: 1024
 max_new_tokens: 96
 steps: 150
-batch_size: 4
+batch_size: 16
+max_length: 2048
 
-max_pixels: 401408  # At most 512 tokens an image.
+max_pixels: 1003520  # At most 1,280 tokens an image.

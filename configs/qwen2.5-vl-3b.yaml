@@ -10,5 +10,6 @@ examples: 1024
 max_new_tokens: 96
 steps: 150
 batch_size: 4
+max_length: 1024
 
 max_pixels: 401408  # At most 512 tokens an image.

@@ -73,9 +73,9 @@ class Adapted(Checkpoint):
         self.source, self._adapter, self._base = base.source, adapter, base
         config = adapter_config(adapter)
         adapter.fetch([ADAPTER_FILE])
-        if not (adapter.folder / ADAPTER_FILE).exists():
+        if not (adapter.home / ADAPTER_FILE).exists():
             raise InputError(f"{adapter.name} has no {ADAPTER_FILE}. Save the adapter with safe_serialization=True.")
-        self._file, self._transposed = TensorFile(adapter.folder / ADAPTER_FILE), _is_transposed(base.source)
+        self._file, self._transposed = TensorFile(adapter.home / ADAPTER_FILE), _is_transposed(base.source)
         if others := [name for name in self._file.specs if not _FACTOR.fullmatch(name)]:
             raise InputError(f"The adapter {adapter.name} holds more than LoRA on matrices: {some(others)}. {_FOLD}")
 
@@ -155,7 +155,7 @@ def write_adapter(
     lower = {module: own for module, own in ranks.items() if own != most}
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": base.name if base.revision else str(base.folder),
+        "base_model_name_or_path": base.name if base.revision else base.pinned,
         "revision": base.revision,
         # A pattern, since peft reads a list as endings of names, which a vision tower's layers may share.
         "target_modules": "|".join(map(re.escape, ranks)),

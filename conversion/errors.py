@@ -12,6 +12,10 @@ class Misfit(InputError):
     """Models that are sound, but do not fit together."""
 
 
+class Terminated(KeyboardInterrupt):
+    """The system asked the job to stop, and it did so in good order."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, or all of them when none is near."""
     choices = sorted(known)

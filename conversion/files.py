@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+from conversion import storage
 from conversion.errors import InputError, first_line
 
 
@@ -17,7 +18,7 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not a UTF-8 text file. Check the path, or save it as UTF-8.") from error
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        raise InputError(f"Cannot read {path}: {error.strerror or 'no such file'}. Check the path.") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -37,10 +38,13 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def hash_files(paths: Iterable[Path]) -> str:
-    """A digest of the files' names and contents. It detects change; it is not a signature."""
+    """A digest of the files' names and contents, or remote files' versions. It detects change; it is no signature."""
     digest = xxhash.xxh3_128()
     for path in paths:
         digest.update(f"{path.name}:{path.stat().st_size}:".encode())
+        if storage.is_remote(path):
+            digest.update(storage.version(path).encode())
+            continue
         with path.open("rb") as file:
             while block := file.read(1 << 22):
                 digest.update(block)

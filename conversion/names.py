@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from flax import traverse_util
 
+from conversion import stacks
 from conversion.errors import InputError, some
 from conversion.reader import BUFFERS, Tensors
 from conversion.writer import round_to
@@ -58,6 +58,11 @@ def as_stored(rules: Sequence[Rule], older: Mapping[str, Sequence[str]], stored:
     return [renamed(rule) for rule in rules]
 
 
+def _read_layer(tensors: Tensors, rule: Rule, dtype: np.dtype, layer: int) -> np.ndarray:
+    name = rule.name.format(layer)
+    return rule.to_flax(round_to(name, tensors.read(name), dtype))
+
+
 class NameTable:
     """Rules bound to one model's tree of shapes. Rules for leaves that the model lacks are dropped."""
 
@@ -104,10 +109,11 @@ class NameTable:
             if only is not None and not any(name in only for name in names):
                 continue
             like = self._shapes[rule.path]
-            leaf = np.empty(like.shape, like.dtype)
-            for name, slot in zip(names, leaf if "{}" in rule.name else [leaf], strict=True):
-                slot[...] = rule.to_flax(round_to(name, tensors.read(name), like.dtype))
-            leaves[rule.path] = jax.block_until_ready(jax.device_put(leaf, placements[rule.path]))
+            read = functools.partial(_read_layer, tensors, rule, like.dtype)
+            if "{}" in rule.name:
+                leaves[rule.path] = stacks.stack(read, like, placements[rule.path])
+            else:
+                leaves[rule.path] = stacks.place(read(0), placements[rule.path]).block_until_ready()
         return traverse_util.unflatten_dict(leaves, sep="/")
 
     def from_tree(self, tree: Tree) -> dict[str, Callable[[], np.ndarray]]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from conversion import storage
 from conversion.errors import InputError, first_line
 from conversion.files import read_json, write_json
 from conversion.output import check_version
@@ -141,7 +142,7 @@ class OrbaxFolder:
     def restore_files(self, folder: Path, on_bytes: Callable[[int], None]) -> None:
         """Writes the weight files and the index that were converted, byte for byte."""
         for name, (start, tensors) in self._files.items():
-            with (folder / name).open("wb") as file:
+            with storage.staged(folder / name) as local, local.open("wb") as file:
                 file.write(start)
                 for tensor in tensors:
                     on_bytes(file.write(np.ascontiguousarray(self._read(tensor)).reshape(-1).view(np.uint8).data))

@@ -10,45 +10,59 @@ from typing import Any
 
 import filelock
 
+from conversion import hosts, storage
 from conversion.errors import InputError
 from conversion.files import read_json, write_json
 
 RECORD_VERSION = 1
 RECORD_FILE = "frism/record.json"
 REPORT_FILE = "report.html"
+LOGS = "logs"
+"""The folder, in `Output.work`, of a running job's metrics."""
 _WORK = ".frism-work"
+_PUBLISHING = "publishing"
 _LIBRARIES = ("frism-jax", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
 
 class Output:
-    """Checks a destination when built, and touches the disk only in `writing`."""
+    """Checks a destination when built, and touches it only in `writing`. `together` is for a job of several hosts."""
 
-    def __init__(self, path: str | os.PathLike[str], inputs: Iterable[Path] = (), overwrite: bool = False) -> None:
-        self.path = Path(path).expanduser().resolve()
-        self.partial = Path(f"{self.path}.partial")
+    def __init__(
+        self, path: str | os.PathLike[str], inputs: Iterable[Path] = (), overwrite: bool = False, together: bool = False
+    ) -> None:
+        if not together:
+            hosts.require_one("This job")
+        self._is_remote = storage.is_remote(path)
+        self.path = storage.as_path(path).resolve()
+        if self._is_remote and not self.path.name:
+            raise InputError(f"{self.path} is a whole bucket. Name a folder in it.")
+        self.partial = _partial(self.path)
         self.work = self.partial / _WORK
         """Run state. It outlives an interruption and is removed on success."""
         self._overwrite = overwrite
         self.protect([Path.cwd()], "the working directory")
         self.protect(inputs)
         self._check_free()
-        ancestor = next(parent for parent in self.path.parents if parent.exists())
-        if not ancestor.is_dir() or not os.access(ancestor, os.W_OK):
-            raise InputError(f"Cannot create {self.path}: {ancestor} is not a writable folder. Choose another output.")
+        if not self._is_remote:
+            ancestor = next(parent for parent in self.path.parents if parent.exists())
+            if not ancestor.is_dir() or not os.access(ancestor, os.W_OK):
+                raise InputError(
+                    f"Cannot create {self.path}: {ancestor} is not a writable folder. Choose another output."
+                )
         if self.partial.exists() and not self.work.is_dir() and not _is_empty(self.partial):
             raise InputError(f"{self.partial} is in the way and is not an interrupted run. Move it.")
 
     def protect(self, paths: Iterable[Path], what: str = "an input") -> None:
         """Refuses a destination that is, or holds, one of `paths`."""
         for path in paths:
-            for spelling in (path.absolute(), path.resolve()):
+            for spelling in (path.absolute(), path.resolve()) if storage.is_remote(path) == self._is_remote else ():
                 if spelling.is_relative_to(self.path) or spelling.is_relative_to(self.partial):
                     raise InputError(f"Writing {self.path} would replace {what} ({path}). Choose another output.")
 
     def _check_free(self) -> None:
         if self.path.is_file():
             raise InputError(f"{self.path} exists and is a file. Choose another output.")
-        if self.path.exists() and not self._overwrite and not _is_empty(self.path):
+        if self.path.exists() and not (self._overwrite or _is_empty(self.path) or is_half_published(self.path)):
             whose = "" if (self.path / RECORD_FILE).exists() else ", and frism did not write it"
             raise InputError(
                 f"{self.path} exists already{whose}. Choose another output; --overwrite deletes everything in it."
@@ -56,34 +70,76 @@ class Output:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
-        """Yields `DIR.partial`, emptied of all but run state, and renames it to `DIR` on success."""
+        """Yields `DIR.partial`, emptied of all but run state, and makes it `DIR` on success."""
+        with contextlib.ExitStack() as stack:
+            hosts.from_leader(lambda: stack.enter_context(self._claimed()))
+            hosts.check_shared(self.work, "Give an --out that all hosts share, such as gs://BUCKET/NAME.")
+            yield self.partial
+            hosts.gather(None)
+            hosts.from_leader(self._publish)
+
+    @contextlib.contextmanager
+    def _claimed(self) -> Iterator[None]:
+        with self._locked():
+            try:
+                self._check_free()
+                for stale in list(self.partial.iterdir()):
+                    if stale.name != _WORK:
+                        storage.remove(stale)
+                yield
+            except BaseException:
+                left = {path.relative_to(self.work).parts[0] for path in storage.files_under(self.work)}
+                if self.work.exists() and left <= {"lock", LOGS}:
+                    storage.remove(self.partial)
+                raise
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
         self.work.mkdir(parents=True, exist_ok=True)
+        if self._is_remote:  # A bucket has no locks. The file only makes the folder exist.
+            (self.work / "lock").write_bytes(b"")
+            yield
+            return
         lock = filelock.FileLock(self.work / "lock")
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout as error:
             raise InputError(f"Another run is writing {self.path}. Wait for it, or choose another output.") from error
         try:
-            self._check_free()
-            for stale in self.partial.iterdir():
-                if stale != self.work:
-                    shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-            yield self.partial
-            self._publish()
-        except BaseException:
-            if self.work.exists() and all(path.is_dir() or path.name == "lock" for path in self.work.rglob("*")):
-                shutil.rmtree(self.partial)
-            raise
+            yield
         finally:
             lock.release()
 
     def _publish(self) -> None:
         self._check_free()
+        if self._is_remote:
+            return self._publish_by_copy()
         if self.path.exists():
             shutil.rmtree(self.work / "replaced", ignore_errors=True)
             self.path.rename(self.work / "replaced")
         self.partial.rename(self.path)
         shutil.rmtree(self.path / _WORK, ignore_errors=True)
+
+    def _publish_by_copy(self) -> None:
+        """The record goes first and comes last, so a folder that has one is whole."""
+        (self.work / _PUBLISHING).write_bytes(b"")
+        storage.remove(self.path / RECORD_FILE)
+        storage.remove(self.path)
+        names = [str(path.relative_to(self.partial)) for path in storage.files_under(self.partial)]
+        made = [name for name in names if not name.startswith(_WORK)]
+        for name in sorted(made, key=lambda name: (name == RECORD_FILE, name == "config.json")):
+            storage.copy_file(self.partial / name, self.path / name)
+        for name in [*made, _WORK]:
+            storage.remove(self.partial / name)
+
+
+def _partial(path: Path) -> Path:
+    return path.parent / f"{path.name}.partial"
+
+
+def is_half_published(path: Path) -> bool:
+    """Whether a run was stopped while it copied its files to this folder of a bucket."""
+    return bool(path.name) and (_partial(path) / _WORK / _PUBLISHING).exists() and not (path / RECORD_FILE).exists()
 
 
 def _is_empty(path: Path) -> bool:

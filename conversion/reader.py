@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import json
 import math
+import tempfile
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
@@ -12,6 +14,7 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
+from conversion import storage
 from conversion.errors import InputError, first_line, some
 from conversion.files import hash_files, read_json
 from conversion.source import Source
@@ -21,6 +24,9 @@ INDEX_FILE = "model.safetensors.index.json"
 BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids", ".attn.bias", ".attention.bias", ".masked_bias")
 """Derived values that old checkpoints store. They are carried along, and never loaded or merged."""
 _ALIGNMENT = 64
+_LONGEST_HEADER = 10**8
+"""The safetensors library's own limit."""
+_READ_AHEAD = 1 << 25
 ORBAX_MANIFEST = "orbax/manifest.json"
 FLOAT_DTYPES = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -98,12 +104,9 @@ class TensorFile:
     """One safetensors file. Tensors are read into fresh arrays, so none stays mapped in memory."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        _validate(path)
-        with path.open("rb") as file:
-            size = int.from_bytes(start := file.read(8), "little")
-            self.header = start + file.read(size)
-            """All that comes before the tensors."""
+        self.path, self._is_remote, self._ahead = path, storage.is_remote(path), threading.local()
+        self.header = _checked_header(path)
+        """All that comes before the tensors."""
         header = json.loads(self.header[8:])
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         self.specs: dict[str, TensorSpec] = {}
@@ -112,7 +115,7 @@ class TensorFile:
             if entry["dtype"] not in DTYPES:
                 raise InputError(f"{name} in {path} is {entry['dtype']}. Use the full-precision model.")
             self.specs[name] = TensorSpec(tuple(entry["shape"]), DTYPES[entry["dtype"]])
-            self._offsets[name] = 8 + size + entry["data_offsets"][0]
+            self._offsets[name] = len(self.header) + entry["data_offsets"][0]
 
     def in_order(self) -> list[str]:
         return sorted(self.specs, key=self._offsets.__getitem__)
@@ -129,22 +132,57 @@ class TensorFile:
         spec = self.specs[name]
         row_bytes = spec.matrix[1] * spec.dtype.itemsize
         data = aligned_bytes(len(rows) * row_bytes)
-        with self.path.open("rb") as file:
-            file.seek(self._offsets[name] + rows.start * row_bytes)
-            if file.readinto(data.data) != len(data):
-                raise InputError(f"{self.path} was cut short while it was being read. Get it again.")
+        start = self._offsets[name] + rows.start * row_bytes
+        if self._is_remote:
+            count = self._fetch(data, start, self._offsets[name] + spec.nbytes if rows.start else 0)
+        else:
+            with self.path.open("rb") as file:
+                file.seek(start)
+                count = file.readinto(data.data)
+        if count != len(data):
+            raise InputError(f"{self.path} was cut short while it was being read. Get it again.")
         return data.view(spec.dtype).reshape(len(rows), spec.matrix[1])
 
+    def _fetch(self, data: np.ndarray, start: int, ahead_to: int) -> int:
+        """Requests are slow to start, so each thread reads ahead, and keeps that until it is used up."""
+        end, (first, block) = start + len(data), getattr(self._ahead, "block", (0, b""))
+        if not first <= start <= end <= first + len(block):
+            first, block = start, storage.read_range(self.path, start, max(end, min(ahead_to, start + _READ_AHEAD)))
+        self._ahead.block = (first, block) if end < first + len(block) else (0, b"")
+        found = np.frombuffer(block, np.uint8)[start - first : end - first]
+        data[: len(found)] = found
+        return len(found)
 
-def _validate(path: Path) -> None:
-    """Has the safetensors library check the header against the file's length."""
+
+def _checked_header(path: Path) -> bytes:
     if not path.is_file():
         raise InputError(f"{path} is missing. Download or copy it again.")
-    with path.open("rb") as file:
-        if file.read(40).startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not weights. Run 'git lfs pull' in its folder.")
+
+    def first(count: int) -> bytes:
+        if storage.is_remote(path):
+            return storage.read_range(path, 0, count)
+        with path.open("rb") as file:
+            return file.read(count)
+
+    if (start := first(40)).startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not weights. Run 'git lfs pull' in its folder.")
+    size = int.from_bytes(start[:8], "little")
+    header = first(8 + size) if size <= _LONGEST_HEADER else start
+    if not storage.is_remote(path):
+        _validate(path, path)
+        return header
+    with tempfile.NamedTemporaryFile() as hollow:  # As long as the real file, and sparse.
+        hollow.write(header)
+        hollow.truncate(path.stat().st_size)
+        hollow.flush()
+        _validate(Path(hollow.name), path)
+    return header
+
+
+def _validate(local: Path, path: Path) -> None:
+    """Has the safetensors library check the header against the file's length."""
     try:
-        with safetensors.safe_open(path, framework="numpy"):
+        with safetensors.safe_open(local, framework="numpy"):
             pass
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is cut short or damaged ({first_line(error)}). Get it again.") from error
@@ -187,14 +225,14 @@ def _open_files(source: Source) -> Mapping[str, Store]:
         converted = OrbaxFolder(source.folder)
         return dict.fromkeys(converted.specs, converted)
     index = source.folder / INDEX_FILE
-    if (source.folder / SINGLE_FILE).exists() or not index.exists():
+    if (source.home / SINGLE_FILE).exists() or not index.exists():
         source.fetch([SINGLE_FILE])
-        if not (source.folder / SINGLE_FILE).exists():
+        if not (source.home / SINGLE_FILE).exists():
             raise InputError(
                 f"{source.name} has neither {SINGLE_FILE} nor {INDEX_FILE}. If its weights are .bin files, "
                 "load it in transformers and call save_pretrained, which writes safetensors."
             )
-        file = TensorFile(source.folder / SINGLE_FILE)
+        file = TensorFile(source.home / SINGLE_FILE)
         return dict.fromkeys(sorted(file.specs), file)
 
     weight_map = read_json(index).get("weight_map")
@@ -204,7 +242,7 @@ def _open_files(source: Source) -> Mapping[str, Store]:
     if outside := [shard for shard in shards if Path(shard).name != shard]:
         raise InputError(f"{index} names {some(outside)}, outside its folder. Put the shards beside it.")
     source.fetch(shards)
-    files = {shard: TensorFile(source.folder / shard) for shard in shards}
+    files = {shard: TensorFile(source.home / shard) for shard in shards}
     for name, shard in weight_map.items():
         if name not in files[shard].specs:
             raise InputError(f"{index} puts {name} in {shard}, which lacks it. Get the model again.")

@@ -1,15 +1,20 @@
-"""Finds a model in a folder or on the Hub. Small files come first; weights only when asked for."""
+"""Finds a model in a folder, in a bucket or on the Hub. Small files come first; weights only when asked for."""
 
 import dataclasses
 import fnmatch
 import functools
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
+from conversion import storage
 from conversion.errors import InputError, first_line
 from conversion.files import read_json
+from conversion.output import is_half_published
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = (
@@ -27,11 +32,18 @@ class Source:
     name: str
     folder: Path
     revision: str | None = None
+    bucket: Path | None = None
+    """Where a remote model's weights stay. `folder` then holds copies of its other files."""
+
+    @property
+    def home(self) -> Path:
+        """The folder with the weights."""
+        return self.bucket or self.folder
 
     @property
     def pinned(self) -> str:
         """A name that finds the same files again, from any working directory."""
-        return f"{self.name}@{self.revision}" if self.revision else str(self.folder)
+        return f"{self.name}@{self.revision}" if self.revision else str(self.home)
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -43,7 +55,7 @@ class Source:
         if not (self.folder / ADAPTER_CONFIG).is_file():
             return False
         self.fetch(["model.safetensors"])
-        return not any(self.folder.glob("model.safetensors*"))
+        return not any(self.home.glob("model.safetensors*"))
 
     def side_files(self) -> list[Path]:
         """The files beside the weights: configs, tokenizer, templates, licence."""
@@ -69,11 +81,11 @@ def same_model(first: str | None, second: str | None) -> bool:
 
 
 def locate(model: str | os.PathLike[str], adapters: bool = False) -> Source:
-    """Resolves a folder, or a Hub id with an optional `@revision`, and checks that we can read it."""
-    name = os.fspath(model)
-    path = Path(name).expanduser()
+    """Resolves a folder, an address or a Hub id with an optional `@revision`, and checks that we can read it."""
+    path = storage.as_path(model)
+    name = str(path) if storage.is_remote(path) else os.fspath(model)
     if name and path.is_dir():
-        source = Source(name, path.resolve())
+        source = _in_bucket(path) if storage.is_remote(path) else Source(name, path.resolve())
     elif path.is_file():
         raise InputError(f"{name} is a file. Name the folder that holds config.json and the safetensors files.")
     elif hub_id := split_hub_id(name):
@@ -84,6 +96,25 @@ def locate(model: str | os.PathLike[str], adapters: bool = False) -> Source:
     if not (adapters and source.is_adapter):
         _check_kind(source)
     return source
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="frism-")
+
+
+def _in_bucket(bucket: Path) -> Source:
+    if is_half_published(bucket):
+        raise InputError(f"{bucket} is not complete. Run the command that was writing it again.")
+    if (bucket / "orbax").exists():
+        storage.require_local(bucket, "A model in the Orbax format")
+    folder = Path(_scratch().name) / xxhash.xxh3_64_hexdigest(str(bucket).encode())
+    storage.remove(folder)
+    folder.mkdir()
+    for path in [*bucket.iterdir(), *bucket.glob("additional_chat_templates/*")]:
+        if not any(fnmatch.fnmatch(path.name, pattern) for pattern in _WEIGHT_FILES) and path.is_file():
+            storage.copy_file(path, folder / str(path.relative_to(bucket)))
+    return Source(str(bucket), folder, bucket=bucket)
 
 
 def _check_kind(source: Source) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,9 +17,36 @@ _MOST_THREADS = 12
 
 
 def thread_count(job_bytes: int) -> int:
-    """One more than the cores, which then stay busy while a thread waits for the disk, if memory allows."""
+    """One more than the cores, which then stay busy while a thread waits for the disk, if memory allows.
+
+    Each accelerator of the host has a thread in any case.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores + 1, _MOST_THREADS, MEMORY_BYTES // max(1, job_bytes)))
+    jax = sys.modules.get("jax")
+    accelerators = jax.local_device_count() if jax and jax.default_backend() != "cpu" else 1
+    return max(accelerators, min(cores + 1, _MOST_THREADS, MEMORY_BYTES // max(1, job_bytes)))
+
+
+def on_devices(
+    work: Callable[[Job], Result],
+    jobs: Sequence[Job],
+    devices: Sequence[Any],
+    on_done: Callable[[int], None] = lambda count: None,
+) -> list[Result]:
+    """The jobs' results. Job n computes on device n modulo their number, and the devices work side by side."""
+    import jax
+
+    def run(first: int) -> Iterable[tuple[int, Result]]:
+        for place in range(first, len(jobs), len(devices)):
+            with jax.default_device(devices[first]):
+                result = work(jobs[place])
+            yield place, result
+
+    results = {}
+    for place, result in run(0) if len(devices) == 1 else side_by_side(run, range(len(devices)), 1):
+        results[place] = result
+        on_done(1)
+    return [results[place] for place in range(len(jobs))]
 
 
 def side_by_side(

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from conversion import hosts, storage
 from conversion.errors import InputError
 from conversion.files import write_json
 from conversion.output import REPORT_FILE
@@ -94,7 +94,7 @@ def write_tensor_file(
 
     def write(name: str) -> Iterator[int]:
         start, end = (8 + len(encoded) + place for place in header[name]["data_offsets"])
-        with path.open("r+b") as file:
+        with local.open("r+b") as file:
             file.seek(start)
             for piece in tensors.pieces(name):
                 if piece.dtype != specs[name].dtype or file.tell() + piece.nbytes > end:
@@ -103,7 +103,7 @@ def write_tensor_file(
             if file.tell() != end:
                 raise ValueError(f"{name} has fewer entries than {specs[name]}")
 
-    with path.open("wb") as file:
+    with storage.staged(path) as local, local.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         file.flush()
         unsynced = 0
@@ -119,17 +119,23 @@ def write_tensor_file(
 def write_weights(
     folder: Path,
     tensors: Stream,
-    shard_bytes: int = SHARD_BYTES,
+    shard_bytes: int | None = None,
     on_bytes: Callable[[int], None] = lambda count: None,
 ) -> None:
-    """Writes `model.safetensors`, or numbered shards and their index."""
-    shards = _split(tensors.specs, shard_bytes)
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_tensor_file(folder / file, tensors, {"format": "pt"}, names, on_bytes)
-        weight_map |= dict.fromkeys(names, file)
-    if len(shards) > 1:
+    """Writes `model.safetensors`, or numbered shards and their index. Each shard is made by one host."""
+    shards = _split(tensors.specs, shard_bytes or SHARD_BYTES)
+    files = {
+        SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors": names
+        for number, names in enumerate(shards, 1)
+    }
+
+    def write_own() -> None:
+        for file in hosts.share(list(files)):
+            write_tensor_file(folder / file, tensors, {"format": "pt"}, files[file], on_bytes)
+
+    hosts.in_step(write_own)
+    if len(shards) > 1 and hosts.is_leader():
+        weight_map = {name: file for file, names in files.items() for name in names}
         total = sum(spec.nbytes for spec in tensors.specs.values())
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
@@ -148,9 +154,7 @@ def _split(specs: Mapping[str, TensorSpec], shard_bytes: int) -> Sequence[list[s
 
 def copy_as_they_are(source: Source, folder: Path) -> None:
     for path in source.side_files():
-        target = folder / path.relative_to(source.folder)
-        target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, target)
+        storage.copy_file(path, folder / str(path.relative_to(source.folder)))
 
 
 def copy_side_files(source: Source, folder: Path, note: str, dtype: str | None = None) -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from frism_jax.jobs.inspect import inspect
     from frism_jax.jobs.merge import merge
     from frism_jax.jobs.merge.customs import Tensor
+    from frism_jax.jobs.plan import plan
     from frism_jax.jobs.verify import verify
     from frism_jax.merging.deltas import delta
     from frism_jax.merging.spectra import Basis, decompose, inject
@@ -39,6 +40,7 @@ __all__ = [
     "inspect",
     "load",
     "merge",
+    "plan",
     "save",
     "verify",
 ]
@@ -59,6 +61,7 @@ _HOMES = {
     "inspect": "frism_jax.jobs.inspect",
     "load": "frism_jax.api",
     "merge": "frism_jax.jobs.merge",
+    "plan": "frism_jax.jobs.plan",
     "save": "frism_jax.api",
     "verify": "frism_jax.jobs.verify",
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from conversion.errors import InputError
 from conversion.memory import InMemory
 from conversion.output import Output, write_record
 from conversion.reader import Checkpoint
@@ -17,16 +18,23 @@ from frism_jax.models.model import Model
 
 
 def load(
-    model: str | os.PathLike[str], *, state_dict: Mapping[str, Any] | None = None, mesh: Mesh | None = None
+    model: str | os.PathLike[str],
+    *,
+    state_dict: Mapping[str, Any] | None = None,
+    mesh: Mesh | None = None,
+    dtype: str = "float32",
 ) -> Model:
-    """Loads a Hub id (`owner/name`, or `owner/name@revision`) or a folder, Hugging Face or converted, in float32.
+    """Loads a Hub id (`owner/name`, or `owner/name@revision`) or a folder, Hugging Face or converted.
 
     With a `state_dict` of torch tensors or NumPy arrays, `model` supplies only the config and the processor.
     `mesh` has the axes "data", "fsdp" and "tensor"; by default the weights are spread over all devices.
+    `dtype`, "float32" or "bfloat16", is that of the parameters and of the arithmetic. Logits are float32.
     """
+    if dtype not in ("float32", "bfloat16"):
+        raise InputError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
     source = locate(model)
     identify(source)  # Refuses an unknown family before its weights are downloaded.
-    return load_model(Checkpoint(source) if state_dict is None else InMemory(source, state_dict), mesh)
+    return load_model(Checkpoint(source) if state_dict is None else InMemory(source, state_dict), mesh, dtype)
 
 
 def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = None, overwrite: bool = False) -> Path:
@@ -35,7 +43,7 @@ def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = N
     Each tensor is rounded to the dtype that it had, or to `out_dtype`.
     """
     source, export = model.checkpoint.source, export_model(model, out_dtype)
-    output = Output(out, [source.folder], overwrite)
+    output = Output(out, [source.home], overwrite)
     with output.writing() as folder:
         export.write(folder, "These weights were saved with frism-jax and may differ from the original's.")
         write_record(folder, "save", inputs={"model": source.pinned})

@@ -1,17 +1,20 @@
 """The cache that all commands share. Entries are keyed by their inputs and can be deleted between runs."""
 
 import dataclasses
+import io
 import json
 import os
 import tempfile
 import uuid
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from conversion import hosts, storage
 from conversion.errors import InputError
 
 _LAYOUT = "v1"
@@ -41,13 +44,17 @@ class Entry:
     path: Path
 
     def exists(self) -> bool:
-        return zipfile.is_zipfile(self.path)
+        return self.path.exists() if storage.is_remote(self.path) else zipfile.is_zipfile(self.path)
 
     def read(self, name: str) -> np.ndarray:
-        with np.load(self.path) as arrays:
+        with self.path.open("rb") as file, np.load(file) as arrays:
             return arrays[name]
 
     def write(self, **arrays: Any) -> None:
+        if storage.is_remote(self.path):  # An upload appears whole.
+            np.savez(buffer := io.BytesIO(), **arrays)
+            self.path.write_bytes(buffer.getvalue())
+            return
         self.path.parent.mkdir(parents=True, exist_ok=True)
         temporary = self.path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:
@@ -58,16 +65,31 @@ class Entry:
             temporary.unlink(missing_ok=True)
 
 
+def missing(entries: Sequence[Entry]) -> list[int]:
+    """The places of the entries that are yet to be written. Every host gets the same answer."""
+    found = hosts.share_out(lambda own: [entry.exists() for entry in own], entries)
+    return [place for place, exists in enumerate(found) if not exists]
+
+
+def default_root() -> Path:
+    return (Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "frism-jax").expanduser()
+
+
 class Cache:
     """Lives in `root`, else `$FRISM_CACHE`, else `frism-jax` in the user's cache folder."""
 
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "frism-jax"
-        self.root = Path(root or os.environ.get("FRISM_CACHE") or default).expanduser().resolve()
+        self.root = storage.as_path(root or os.environ.get("FRISM_CACHE") or default_root()).resolve()
+        if storage.is_remote(self.root):
+            return
         try:
             tempfile.TemporaryFile(dir=next(p for p in (self.root, *self.root.parents) if p.exists())).close()
         except OSError as error:
             raise InputError(f"Cannot keep the cache in {self.root}: {error.strerror}. Pass --cache-dir.") from error
+
+    def check_shared(self) -> None:
+        """Each host computes a part of the entries and reads the others'."""
+        hosts.check_shared(self.root, "Give a --cache-dir that all hosts share, such as gs://BUCKET/cache.")
 
     def folder(self, kind: str, *key: Any) -> Path:
         return self.root / _LAYOUT / kind / digest(*key)

@@ -20,7 +20,7 @@ _warnings: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("wa
 
 
 @contextlib.contextmanager
-def shown_on(display: Display) -> Iterator[None]:
+def shown_on(display: Display | None) -> Iterator[None]:
     token = _display.set(display)
     try:
         yield

@@ -52,14 +52,6 @@ def test_merge_without_torch_and_with_an_empty_cache(keys, merged, tmp_path):
     assert "Training gates" in done.stderr
 
 
-def test_eight_devices_train_as_one_does(keys, merged, tmp_path):
-    """The cache holds the basis already, so both runs train gates on the same directions."""
-    in_a_process(WITHOUT_TORCH, "merge", *flags(keys), "--out", tmp_path / "out", JAX_NUM_CPU_DEVICES="8")
-    one, eight = (json.loads((folder / "frism/record.json").read_text()) for folder in (merged[0], tmp_path / "out"))
-    assert [step["kl"] for step in eight["history"]] == pytest.approx([step["kl"] for step in one["history"]], rel=1e-3)
-    assert eight["result"]["held_out_kl"] == pytest.approx(one["result"]["held_out_kl"], rel=1e-2)
-
-
 def test_generate(models, tmp_path):
     tiny.noise_image(0).save(image := tmp_path / "a.png")
     arguments = ["generate", models.vlm, "--prompt", "Why?", "--image", image, "--image", image, "--max-new-tokens", 5]

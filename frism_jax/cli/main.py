@@ -3,6 +3,7 @@
 import gc
 import io
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -10,6 +11,7 @@ from typing import Annotated, Any, get_args
 import typer
 from typer import Argument, Option
 
+from conversion import hosts
 from conversion.errors import InputError
 from frism_jax.cli.running import running
 from frism_jax.recipes import parse_setting
@@ -22,16 +24,30 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Out = Annotated[Path, Option(help="The folder to write.", metavar="DIR")]
+Out = Annotated[str, Option(help="The folder to write.", metavar="DIR")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output folder if it exists.")]
 Settings = Annotated[list[str] | None, Option("--set", help="Set any recipe key. May repeat.", metavar="KEY=VALUE")]
-CacheDir = Annotated[Path | None, Option(help="Default: $FRISM_CACHE, or ~/.cache/frism-jax.", metavar="DIR")]
+CacheDir = Annotated[str | None, Option(help="Default: $FRISM_CACHE, or ~/.cache/frism-jax.", metavar="DIR")]
 Model = Annotated[str, Argument(help="A Hub id or a folder.")]
 Images = Annotated[list[Path] | None, Option(help="An image to put before the question. May repeat.")]
 VlmBase = Annotated[str | None, Option(help="The VLM's own ancestor. Default: the donor's base.")]
+MeshShape = Annotated[str | None, Option(help="Devices along the data, FSDP and tensor axes, such as 1x8x2.")]
+Distributed = Annotated[bool, Option("--distributed", help="Join the other hosts, which run this same command.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
-_ARGUMENTS = ("recipe", "out", "overwrite", "cache_dir", "gate", "loss", "model", "prompt", "images", "on_text")
+_ARGUMENTS: tuple[str, ...] = (
+    "recipe",
+    "out",
+    "overwrite",
+    "cache_dir",
+    "gate",
+    "loss",
+    "model",
+    "prompt",
+    "images",
+    "on_text",
+)
+_ARGUMENTS += ("topology", "estimate")
 
 
 def _keys(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
@@ -59,14 +75,17 @@ def merge(
     kl_budget: Annotated[float | None, Option(help="The drift from the VLM to accept, in nats a token.")] = None,
     gates: Annotated[str | None, Option(help="Export the gates of this earlier merge again.", metavar="DIR")] = None,
     adapter_rank: Annotated[int | None, Option(help="Write a LoRA adapter of this rank, not a model.")] = None,
-    out: Out = Path("merged"),
+    mesh: MeshShape = None,
+    distributed: Distributed = False,
+    profile: Annotated[bool, Option("--profile", help="Trace a few training steps, for XProf or Perfetto.")] = False,
+    out: Out = "merged",
     overwrite: Overwrite = False,
     settings: Settings = None,
     cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
     """Merge a donor into a VLM. Writes a Hugging Face folder and a report."""
-    with running(cache_dir):
+    with running(cache_dir, distributed):
         keys = _keys(
             settings,
             vlm=vlm,
@@ -79,6 +98,8 @@ def merge(
             scale=scale,
             kl_budget=kl_budget,
             gates=gates,
+            mesh=mesh,
+            profile=profile or None,
         )
         from frism_jax.jobs.merge import merge
         from frism_jax.report.merge import merge_summary
@@ -89,13 +110,35 @@ def merge(
 
 
 @app.command()
+def plan(
+    recipe: Annotated[str, Argument(help="A YAML file, or a name such as qwen2.5-vl-32b.")],
+    topology: Annotated[str, Option(help="Such as v5p:2x2x2, v6e:4x4, h100:8 or 80gb.")],
+    data: Annotated[str | None, Option(help="Take the sequence length from this calibration data.")] = None,
+    mesh: MeshShape = None,
+    estimate: Annotated[bool, Option("--estimate", help="Do not compile, even if the TPU library is there.")] = False,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tell whether a FRISM merge fits a TPU slice or some GPUs, without having them."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Planning takes no accelerator away from a job, and looks for none.
+    os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # Programs for absent devices cannot be loaded.
+    with running(None):
+        keys = _keys(settings, data=data, mesh=mesh)
+        from frism_jax.jobs.plan import plan
+        from frism_jax.report.plan import plan_summary
+
+        result = plan(recipe, topology=topology, estimate=estimate, **keys)
+    print(json.dumps(result) if as_json else "\n".join(plan_summary(result)))
+
+
+@app.command()
 def inspect(
     vlm: Annotated[str, Option(help="The vision-language model: a Hub id or a folder.")],
     donor: Annotated[str, Option(help="The reasoning LLM, or a LoRA adapter.")],
     base: Annotated[list[str] | None, Option(help="A model that may be the donor's base. May repeat.")] = None,
     vlm_base: VlmBase = None,
     layers: Annotated[str | None, Option(help="The layers whose spectra to take, such as 0-3,20.")] = None,
-    out: Annotated[Path | None, Option(help="A folder for a report with plots.", metavar="DIR")] = None,
+    out: Annotated[str | None, Option(help="A folder for a report with plots.", metavar="DIR")] = None,
     overwrite: Overwrite = False,
     settings: Settings = None,
     cache_dir: CacheDir = None,
@@ -115,7 +158,7 @@ def inspect(
 @app.command()
 def convert(
     source: Model,
-    out: Annotated[Path, Argument(help="The folder to write.")],
+    out: Annotated[str, Argument(help="The folder to write.")],
     to: Annotated[str, Option(help="orbax or hf.")],
     overwrite: Overwrite = False,
     as_json: AsJson = False,
@@ -159,26 +202,28 @@ def generate(
     sample: Annotated[bool, Option("--sample", help="Sample, as the model's generation config says.")] = False,
     temperature: Annotated[float | None, Option(help="Sample at this temperature.")] = None,
     seed: Annotated[int | None, Option(help="Seeds the sampling. Default: 0.")] = None,
+    mesh: MeshShape = None,
+    distributed: Distributed = False,
     settings: Settings = None,
     cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
     """Answer a prompt, greedily by default. The answer is printed as it comes."""
-    stdout, began = sys.stdout, False
+    began = False
 
     def show(text: str) -> None:
         nonlocal began
         print(text := text if began else text.lstrip(), end="", file=stdout, flush=True)
         began = began or bool(text)
 
-    with running(cache_dir):
+    with running(cache_dir, distributed) as stdout:
         flags = {"max_new_tokens": max_new_tokens, "sample": sample or None, "temperature": temperature, "seed": seed}
-        keys = _keys(settings, system=system, **flags)
+        keys = _keys(settings, system=system, mesh=mesh, **flags)
         if "data" in keys:
             raise InputError("'data' is not a recipe key of generate. Pass --data.")
         from frism_jax.jobs.generate import generate
 
-        stream = None if as_json else show
+        stream = None if as_json or not hosts.is_leader() else show
         result = generate(model, prompt, image or (), data=data, on_text=stream, cache_dir=cache_dir, **keys)
     if as_json:
         print(json.dumps(result))
@@ -190,7 +235,7 @@ def generate(
 
 @app.command()
 def demo(
-    out: Out = Path("demo"),
+    out: Out = "demo",
     overwrite: Overwrite = False,
     settings: Settings = None,
     cache_dir: CacheDir = None,

@@ -6,44 +6,90 @@ import errno
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn, TextIO
 
 import typer
 
-from conversion.errors import InputError
+from conversion import hosts, storage
+from conversion.errors import InputError, Terminated
 from frism_jax import progress
 from frism_jax.cli.display import Terminal
 
 
 @contextlib.contextmanager
-def running(cache_dir: Path | None) -> Iterator[None]:
-    """Exit 2 is bad input, 1 a failure of the machine and 130 an interruption. stdout is kept for the result."""
-    from frism_jax.cache import Cache
+def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO]:
+    """Exit 2 is bad input, 1 a failure of the machine, 130 and 143 interruptions. Yields stdout, which is for results.
+
+    Of several processes only the first shows progress and goes on to print. Errors are shown where they occur.
+    """
+    from frism_jax.cache import Cache, default_root
 
     terminal = Terminal()
     progress.log.addHandler(terminal)
     progress.log.setLevel(logging.INFO)
     progress.log.propagate = False  # Orbax gives the root logger a handler, which would print each line again.
     try:
-        _set_defaults(Cache(cache_dir).root, terminal.console.is_terminal)
+        root = Cache(cache_dir).root
+        _set_defaults(default_root() if storage.is_remote(root) else root, terminal.console.is_terminal)
         _reuse_freed_memory()
-        with progress.shown_on(terminal), contextlib.redirect_stdout(sys.stderr):
-            yield
+        if distributed:
+            from frism_jax.parallel.launch import join
+
+            _shield_stdout()
+            join()
+        if not hosts.is_leader():
+            terminal.setLevel(logging.ERROR)
+        stdout = sys.stdout
+        with progress.shown_on(terminal if hosts.is_leader() else None), contextlib.redirect_stdout(sys.stderr):
+            yield stdout
     except InputError as error:
         terminal.console.print(f"Error: {error}", style="red")
-        raise typer.Exit(2) from error
+        _exit(2)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-            raise
+            _crash(error)
         terminal.console.print(f"Error: {error}. Put that right and run the same command again.", style="red")
-        raise typer.Exit(1) from error
-    except KeyboardInterrupt as error:
+        _exit(1)
+    except Terminated as error:
+        if hosts.is_leader():
+            terminal.console.print(f"{error} Run the same command again to go on.")
+        raise typer.Exit(143) from error  # All hosts are here, so they can part in good order.
+    except KeyboardInterrupt:
         terminal.console.print("Interrupted. Run the same command again to go on.")
-        raise typer.Exit(130) from error
+        _exit(130)
+    except Exception as error:
+        _crash(error)
     finally:
         progress.log.removeHandler(terminal)
         progress.log.propagate = True
+    if not hosts.is_leader():
+        raise typer.Exit(0)
+
+
+def _shield_stdout() -> None:
+    """Gloo and NCCL print from C. Their descriptor is pointed at stderr, and Python's stdout gets another."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+        os.dup2(2, 1)
+
+
+def _exit(code: int) -> NoReturn:
+    """One of several processes leaves at once. JAX would wait at exit for the others, which are waiting for it."""
+    if hosts.count() == 1:
+        raise typer.Exit(code)
+    sys.stderr.flush()
+    os._exit(code)
+
+
+def _crash(error: Exception) -> NoReturn:
+    if hosts.count() == 1:
+        raise error
+    traceback.print_exception(error)
+    _exit(1)
 
 
 def _reuse_freed_memory() -> None:
@@ -58,6 +104,7 @@ def _set_defaults(cache: Path, is_terminal: bool) -> None:
     """The libraries read these when they are imported. The user's own settings win."""
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # Of a GPU. JAX would take three quarters.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +59,8 @@ class Batch(NamedTuple):
     distilled: Bool[Array, "batch answer"]
     imitated: Bool[Array, "batch answer"]
     teacher: Float[Array, "batch answer width"]
+    tokens: Float[Array, " 2"] | None = None
+    """In a part of a batch: how many positions are distilled, and how many imitated, in its average part."""
 
 
 def bucket(length: int, longest: int, shares: Sequence[float] = (1 / 8, 1 / 4, 1 / 2, 1)) -> int:
@@ -81,8 +83,13 @@ def by_length(lengths: Sequence[int], tokens: int, most_rows: int | None = None)
     return batches
 
 
-def stack_prompts(prompts: Sequence[Prompt], rows: int, length: int, feature_width: int) -> Inputs:
-    """Pads on the right, where the positions count on. Rows past the prompts are empty."""
+def stack_prompts(
+    prompts: Sequence[Prompt], rows: int, length: int, feature_width: int, own: Container[int] | None = None
+) -> Inputs:
+    """Pads on the right, where the positions count on. Rows past the prompts are empty.
+
+    Stored arrays are read only for the rows in `own`, by default all.
+    """
     token_ids = np.zeros((rows, length), np.int32)
     visible, is_image = np.zeros((2, rows, length), bool)
     features = np.zeros((rows, length, feature_width), np.float32)
@@ -90,7 +97,7 @@ def stack_prompts(prompts: Sequence[Prompt], rows: int, length: int, feature_wid
     for row, prompt in enumerate(prompts):
         end = len(prompt)
         token_ids[row, :end], visible[row, :end], is_image[row, :end] = prompt.token_ids, True, prompt.is_image
-        if prompt.images:
+        if prompt.images and (own is None or row in own):
             features[row, is_image[row]] = np.concatenate([read() for read in prompt.images])
         if prompt.positions is not None:
             positions[row, :end] = prompt.positions
@@ -99,9 +106,15 @@ def stack_prompts(prompts: Sequence[Prompt], rows: int, length: int, feature_wid
 
 
 def stack_answered(
-    items: Sequence[Answered], rows: int, length: int, answer_length: int, width: int, feature_width: int
+    items: Sequence[Answered],
+    rows: int,
+    length: int,
+    answer_length: int,
+    width: int,
+    feature_width: int,
+    own: Container[int] | None = None,
 ) -> Batch:
-    inputs = stack_prompts([item.prompt for item in items], rows, length, feature_width)
+    inputs = stack_prompts([item.prompt for item in items], rows, length, feature_width, own)
     positions, labels = np.zeros((2, rows, answer_length), np.int32)
     distilled, imitated = np.zeros((2, rows, answer_length), bool)
     teacher = np.zeros((rows, answer_length, width), np.float32)
@@ -111,7 +124,7 @@ def stack_answered(
         inputs.visible[row, start : len(item)] = True
         positions[row, :count], labels[row, :count] = np.arange(start - 1, len(item)), item.answer
         (distilled if item.teacher else imitated)[row, :count] = True
-        if item.teacher:
+        if item.teacher and (own is None or row in own):
             teacher[row, :count] = item.teacher()
     return Batch(inputs, positions, labels, distilled, imitated, teacher)  # type: ignore[arg-type]
 

@@ -1,9 +1,11 @@
 """The one type that every reader and generator of data returns."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from frism_jax.cache import digest
 from frism_jax.data.images import Picture
+from frism_jax.parallel.spread import spread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,3 +25,18 @@ class Example:
     def group(self) -> str:
         """Examples of one group share their images, and so are not independent."""
         return "+".join(self.keys)
+
+
+def check_images(examples: Sequence[Example]) -> None:
+    """Refuses an image that cannot be decoded. Each host reads a share of them, and tells the others their keys."""
+
+    def checked_key(picture: Picture) -> str:
+        picture.open()
+        return picture.key
+
+    pictures = [picture for example in examples for picture in example.images]
+    distinct = list({picture.content: picture for picture in reversed(pictures)}.values())[::-1]
+    keys = spread(checked_key, distinct, "Checking images" if len(examples) > 1 else None)
+    by_content = {picture.content: key for picture, key in zip(distinct, keys, strict=True)}
+    for picture in pictures:
+        picture.set_key(by_content[picture.content])

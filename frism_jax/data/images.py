@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from conversion import storage
 from conversion.errors import InputError, first_line
 from frism_jax.cache import digest
 
@@ -32,8 +33,12 @@ class Picture:
         """A digest of the content: copies of an image have one key."""
         return digest(self._bytes())
 
+    def set_key(self, key: str) -> None:
+        """Takes the key from another host, so that this one need not read the image."""
+        vars(self)["key"] = key
+
     def check_exists(self) -> None:
-        if isinstance(self.content, Path) and not os.path.isfile(self.content):
+        if not isinstance(self.content, bytes) and not is_file(self.content):
             raise self._error("does not exist. Give the path of a local file")
 
     def open(self) -> Image.Image:
@@ -56,8 +61,13 @@ class Picture:
             raise self._error(f"cannot be read ({error.strerror}). Check its permissions") from error
 
     def _error(self, fault: str) -> InputError:
-        image = f"image {str(self.content)[:300]}" if isinstance(self.content, Path) else "image"
+        image = "image" if isinstance(self.content, bytes) else f"image {str(self.content)[:300]}"
         return InputError(f"{self.origin}: the {image} {fault}." if self.origin else f"The {image} {fault}.")
+
+
+def is_file(path: Path) -> bool:
+    """False also for a text that is too long to be a path."""
+    return path.is_file() if storage.is_remote(path) else os.path.isfile(path)
 
 
 ImageLike = str | os.PathLike[str] | Image.Image

@@ -10,11 +10,12 @@ from typing import Any
 
 from PIL import Image
 
+from conversion import storage
 from conversion.errors import InputError, first_line
 from conversion.files import read_text
 from conversion.source import split_hub_id
 from frism_jax.data.example import Example
-from frism_jax.data.images import Picture
+from frism_jax.data.images import Picture, is_file
 from frism_jax.data.scenes import DESCRIBE
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
@@ -36,7 +37,7 @@ Row = tuple[str, Any]
 
 def read_examples(data: str, limit: int, config: str | None = None, split: str | None = None) -> list[Example]:
     """All examples of a file or folder, or the first `limit` of a streamed data set."""
-    path = Path(data).expanduser()
+    path = storage.as_path(data)
     if (path / "metadata.jsonl").is_file():
         path /= "metadata.jsonl"
     if path.is_dir() and not (path / "metadata.parquet").exists() and (images := _image_files(path)):
@@ -149,7 +150,7 @@ def _picture(origin: str, value: Any, folder: Path | None) -> Picture:
     if folder is None or "://" in value:
         raise InputError(f"{origin}: the image {value[:200]} is not fetched. Download it and name it in JSON Lines.")
     path = folder / os.path.expanduser(value)
-    picture = Picture(path if os.path.exists(path) else folder / value.replace("\\", "/"), origin)
+    picture = Picture(path if is_file(path) else folder / value.replace("\\", "/"), origin)
     picture.check_exists()
     return picture
 

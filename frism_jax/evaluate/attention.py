@@ -14,6 +14,7 @@ from frism_jax.data.batching import Answered, Batch
 from frism_jax.layers.attention import attend
 from frism_jax.models.decoder import PROBES, Decoder
 from frism_jax.models.model import Model
+from frism_jax.parallel.sharding import fetch
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states
 
@@ -23,7 +24,7 @@ def image_attention(model: Model, items: Sequence[Answered]) -> Float[np.ndarray
     if not (pictured := [item for item in items if item.prompt.is_image.any()]):
         raise InputError("No training example has an image, so attention to images cannot be measured. Add images.")
     batches = forward_batches(model, pictured, "Attention to images")
-    sums = sum(np.asarray(_sums(model.decoder, model.params["decoder"], batch), np.float64) for _, batch in batches)
+    sums = sum(fetch(_sums(model.decoder, model.params["decoder"], batch)).astype(float) for _, batch in batches)
     return np.asarray(sums) / sum(len(item.answer) for item in pictured)
 
 

@@ -12,6 +12,7 @@ from frism_jax import stats
 from frism_jax.data.batching import Answered, Batch
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.model import Model
+from frism_jax.parallel.sharding import fetch
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states, token_losses
 
@@ -22,13 +23,13 @@ def measure_drift(
     """KL(teacher ‖ model) in nats, averaged over answer tokens. The items hold the teacher's states."""
     totals = np.zeros(len(items))
     for indices, batch in forward_batches(model, items, label):
-        rows = _row_kl(model.decoder, teacher.params["decoder"], model.params["decoder"], batch)
-        totals[indices] = np.asarray(rows)[: len(indices)]
+        rows = row_kl(model.decoder, teacher.params["decoder"], model.params["decoder"], batch)
+        totals[indices] = fetch(rows)[: len(indices)]
     return stats.ratio(totals.clip(min=0), [len(item.answer) for item in items], groups)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _row_kl(decoder: Decoder, teacher: Tree, params: Tree, batch: Batch) -> Float[Array, " batch"]:
+def row_kl(decoder: Decoder, teacher: Tree, params: Tree, batch: Batch) -> Float[Array, " batch"]:
     bound = decoder.bind({"params": params})
     states, head = answer_states(bound, batch), decoder.bind({"params": teacher}).unembed
     kl, _ = token_losses(bound.unembed, states, batch.labels, batch.teacher, teacher_unembed=head)

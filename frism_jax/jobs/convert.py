@@ -8,6 +8,7 @@ from conversion.orbax import OrbaxFolder, Place, write_orbax
 from conversion.output import Output, write_record
 from conversion.reader import ORBAX_MANIFEST, Checkpoint
 from conversion.source import locate
+from conversion.storage import require_local
 from conversion.writer import copy_as_they_are
 from frism_jax import progress
 
@@ -18,8 +19,10 @@ def convert(
     """Writes `model` to `out` in the format `to`, "orbax" or "hf", and returns what `frism convert --json` prints."""
     if to not in ("orbax", "hf"):
         raise InputError(f"Cannot convert to '{to}'. Choose orbax or hf.")
+    if to == "orbax":
+        require_local(out, "A model in the Orbax format")
     output, source = Output(out, overwrite=overwrite), locate(model)
-    output.protect([source.folder])
+    output.protect([source.home])
     if (source.folder / ORBAX_MANIFEST).exists() == (to == "orbax"):
         raise InputError(f"{source.name} is in the {to} format already. Pass the other one as --to.")
     if to == "orbax":

@@ -12,12 +12,13 @@ from conversion.reader import Checkpoint
 from conversion.source import locate
 from frism_jax import progress
 from frism_jax.cache import Cache
-from frism_jax.data.example import Example
+from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import ImageLike, as_pictures
 from frism_jax.data.readers import read_examples
 from frism_jax.models.chat import Chat, generation_settings
 from frism_jax.models.generation import generate_tokens
-from frism_jax.models.loading import identify, load_model
+from frism_jax.models.loading import identify
+from frism_jax.models.placement import place
 from frism_jax.models.prompts import encode_prompts
 from frism_jax.models.settings import decoding
 from frism_jax.recipes import GenerateRecipe, make_recipe
@@ -42,11 +43,13 @@ def generate(
     settings = make_recipe(GenerateRecipe, keys)
     examples = _examples(prompt, images, data, settings)
     cache, source = Cache(cache_dir), locate(model)
-    chat = Chat(source, *identify(source), settings.system)
+    family, config = identify(source)
+    placement, chat = place(settings, config), Chat(source, family, config, settings.system)
+    cache.check_shared()
     for example in examples:
         chat.check(example)
     rules = decoding(generation_settings(source), settings, source.name)
-    loaded = load_model(Checkpoint(source))
+    loaded = placement.load(Checkpoint(source))
     prompts = encode_prompts(loaded, chat, examples, settings, cache)
     limits = [rules.limit(len(prompt)) for prompt in prompts]
 
@@ -89,8 +92,7 @@ def _examples(
         if data
         else [Example(prompt, pictures)]
     )
-    for picture in dict.fromkeys(picture for example in examples for picture in example.images):
-        picture.open()
+    check_images(examples)
     return examples
 
 

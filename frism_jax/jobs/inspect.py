@@ -43,7 +43,7 @@ def inspect(*, out: str | os.PathLike[str] | None = None, overwrite: bool = Fals
         bases = [locate(name) for name in dict.fromkeys(names)]
         vlm_base = locate(settings.vlm_base) if settings.vlm_base else None
         if output:
-            output.protect(source.folder for source in (vlm, donor, *bases, vlm_base) if source)
+            output.protect(source.home for source in (vlm, donor, *bases, vlm_base) if source)
         result: dict[str, Any] = {"vlm": vlm.name, "donor": donor.name, "fits": True, "problem": None}
         result |= {"bases": [], "base": None, "tokens": None, "matrices": [], "costs": None, "warnings": warnings}
         spectra: dict[Slot, comparison.Spectrum] = {}

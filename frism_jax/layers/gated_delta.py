@@ -16,16 +16,17 @@ PRODUCT = "product"
 
 
 class GatedDelta(NamedTuple):
-    """The matrix `left @ diag(gates) @ right`."""
+    """The matrix `left @ diag(gates) @ right`. The gates are float32 even where the factors are not."""
 
     left: Float[Array, "*stack inputs rank"]
     gates: Float[Array, "*stack rank"]
     right: Float[Array, "*stack rank outputs"]
 
     def fold(self, precision: jax.lax.Precision | None = None) -> Float[Array, "*stack inputs outputs"]:
-        if self.left.shape[-2] <= self.right.shape[-1]:  # Scale the smaller factor.
-            return jnp.matmul(self.left * self.gates[..., None, :], self.right, precision=precision)
-        return jnp.matmul(self.left, self.gates[..., None] * self.right, precision=precision)
+        left, gates, right = self
+        if left.shape[-2] <= right.shape[-1]:  # Scale the smaller factor.
+            return jnp.matmul((left * gates[..., None, :]).astype(left.dtype), right, precision=precision)
+        return jnp.matmul(left, (gates[..., None] * right).astype(right.dtype), precision=precision)
 
     def summed(self, count: int) -> "GatedDelta":
         """A stack of `count` matrices, each the sum of a run of this stack's, with their factors side by side."""
@@ -59,7 +60,10 @@ class GatedLinear(nn.Module):
         elif should_fold(math.prod(x.shape[:-1]), x.shape[-1], delta.gates.size, self.features):
             y = rows @ (kernel + delta.fold())
         else:
-            y = rows @ kernel + (checkpoint_name(rows @ delta.left, PRODUCT) * delta.gates) @ delta.right
+            y = (
+                rows @ kernel
+                + (checkpoint_name(rows @ delta.left, PRODUCT) * delta.gates).astype(x.dtype) @ delta.right
+            )
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return checkpoint_name(y, PRODUCT).reshape(*x.shape[:-1], self.features)

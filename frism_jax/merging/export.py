@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conversion import writer
+from conversion import hosts, writer
 from conversion.errors import InputError, suggestion
 from conversion.reader import FLOAT_DTYPES, Checkpoint
 from frism_jax import progress
@@ -68,11 +68,18 @@ class Export:
     def total(self) -> Totals:
         return functools.reduce(Totals.plus, (self.totals[name] for name in self._names), Totals())
 
+    def share_totals(self) -> None:
+        """Each host knows only of the tensors that it made."""
+        self.totals = {name: Totals(*own) for part in hosts.gather(self.totals) for name, own in part.items()}
+
     def write(self, folder: Path, note: str) -> dict[str, Any]:
         """Writes a Hugging Face folder with `note` on its model card. Returns what there is to report of it."""
-        with progress.task("Writing weights", sum(spec.nbytes for spec in self.specs.values())) as advance:
+        size = sum(spec.nbytes for spec in self.specs.values())
+        self.totals.clear()
+        with progress.task("Writing weights", size // hosts.count()) as advance:
             writer.write_weights(folder, self, on_bytes=advance)
-        writer.copy_side_files(self._original.source, folder, note, self._out_dtype)
+        hosts.from_leader(lambda: writer.copy_side_files(self._original.source, folder, note, self._out_dtype))
+        self.share_totals()
         if (total := self.total).surviving < _LEAST_SURVIVING * total.update:
             progress.warn(
                 f"Only {total.surviving / total.update:.0%} of the change outlives rounding. "

@@ -5,22 +5,23 @@ import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from conversion import hosts
 from conversion.errors import InputError
 from conversion.layout import Slot
 from conversion.output import check_version
 from conversion.reader import TensorFile, TensorSpec
 from conversion.writer import InTurn, write_tensor_file
-from frism_jax import progress
-from frism_jax.cache import Cache, digest
+from frism_jax.cache import Cache, digest, missing
 from frism_jax.merging.algebra.combine import add_up
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.spectra import decompose_compiled, fold_compiled, project
+from frism_jax.merging.exact import Exact
+from frism_jax.merging.spectra import decompose_compiled, fold, project
 from frism_jax.merging.streaming import Method, Operands
+from frism_jax.parallel.spread import spread
 
 GATES_FILE = "frism/gates.safetensors"
 GATES_VERSION = 1
@@ -39,13 +40,15 @@ class Gates:
     vectors: Callable[[Delta], Float[np.ndarray, "smaller rank"]]
     delta: str
     """The fingerprint of the delta that was decomposed."""
+    sides: dict[Delta, int]
+    """How long each one's vectors are."""
 
     def method(self, weights: Callable[[Slot], Sequence[float]]) -> Method:
         """The sum of the gated deltas, each times its donor's weight."""
 
         def update(operands: Operands, scale: Array, slot: Slot, window: Window) -> Matrix:
             return add_up(
-                _gated(delta, self.vectors((slot, donor)), self.openness[slot, donor], scale * weight)
+                gated(delta, self.vectors((slot, donor)), self.openness[slot, donor], scale * weight)
                 for donor, (delta, weight) in enumerate(zip(operands.deltas, weights(slot), strict=True))
             )
 
@@ -58,7 +61,7 @@ class Gates:
 
     def is_truncated(self) -> bool:
         """Whether a rank limit dropped any direction."""
-        return any(side > rank for side, rank in (self.vectors(key).shape for key in self.values))
+        return any(self.sides[key] > len(values) for key, values in self.values.items())
 
     def save(self, folder: Path) -> None:
         readers: dict[str, Callable[[], np.ndarray]] = {}
@@ -71,14 +74,16 @@ class Gates:
             }
             for part, read in parts.items():
                 readers[_name(key, part)] = functools.partial(read, key)
-                specs[_name(key, part)] = TensorSpec(read(key).shape, float32)
+                side = (self.sides[key],) if part == "vectors" else ()
+                specs[_name(key, part)] = TensorSpec(side + self.values[key].shape, float32)
         metadata = {"format_version": str(GATES_VERSION), "delta": self.delta, "checksum": self.checksum()}
-        (folder / GATES_FILE).parent.mkdir(exist_ok=True)
-        write_tensor_file(folder / GATES_FILE, InTurn(specs, lambda name: readers[name]()), metadata)
+        if hosts.is_leader():
+            (folder / GATES_FILE).parent.mkdir(exist_ok=True)
+            write_tensor_file(folder / GATES_FILE, InTurn(specs, lambda name: readers[name]()), metadata)
 
     def checksum(self) -> str:
         """Ties the gates to their basis."""
-        return digest([digest(self.openness[key], self.vectors(key)) for key in self.values])
+        return digest(spread(lambda key: digest(self.openness[key], self.vectors(key)), list(self.values)))
 
 
 def _name(delta: Delta, part: str) -> str:
@@ -90,9 +95,13 @@ def _deltas(alignment: Alignment) -> list[Delta]:
     return [(slot, donor) for slot in alignment.slots for donor in range(len(alignment.pairs))]
 
 
-@jax.jit
-def _gated(delta: Matrix, vectors: Float[Array, "smaller rank"], gates: Float[Array, " rank"], scale: Array) -> Matrix:
-    return fold_compiled(project(delta.T, vectors), scale * gates).T
+def _sides(alignment: Alignment) -> dict[Delta, int]:
+    return {key: min(alignment.vlm.spec(key[0]).shape) for key in _deltas(alignment)}
+
+
+@Exact
+def gated(delta: Matrix, vectors: Float[Array, "smaller rank"], gates: Float[Array, " rank"], scale: Array) -> Matrix:
+    return fold(project(delta.T, vectors), scale * gates).T
 
 
 def load_gates(folder: Path, alignment: Alignment, delta: str) -> Gates:
@@ -110,7 +119,7 @@ def load_gates(folder: Path, alignment: Alignment, delta: str) -> Gates:
         openness, values = (
             {key: file.read(_name(key, part)) for key in _deltas(alignment)} for part in ("gates", "values")
         )
-        gates = Gates(openness, values, lambda key: file.read(_name(key, "vectors")), delta)
+        gates = Gates(openness, values, lambda key: file.read(_name(key, "vectors")), delta, _sides(alignment))
         if gates.checksum() == file.metadata.get("checksum"):
             return gates
     raise InputError(f"The gates and basis in {path} were changed after training. Restore the file.")
@@ -119,9 +128,14 @@ def load_gates(folder: Path, alignment: Alignment, delta: str) -> Gates:
 def open_gates(alignment: Alignment, delta: str, rank: int | None, cache: Cache) -> Gates:
     """Decomposes each matrix's delta, or finds that in the cache, and returns the basis with all gates open."""
     entries = {key: cache.entry("bases", delta, rank, _name(key, "")) for key in _deltas(alignment)}
-    for key in progress.track([key for key, entry in entries.items() if not entry.exists()], "Decomposing"):
+
+    def decompose(key: Delta) -> None:
         basis = decompose_compiled(alignment.delta(*key).T, rank)
         entries[key].write(vectors=basis.vectors, values=basis.values)
-    values = {key: entry.read("values") for key, entry in entries.items()}
+
+    keys = list(entries)
+    spread(decompose, [keys[place] for place in missing(list(entries.values()))], "Decomposing")
+    read = spread(lambda key: entries[key].read("values").tolist(), keys)
+    values = {key: np.array(own, np.float32) for key, own in zip(keys, read, strict=True)}
     openness = {key: np.ones_like(value) for key, value in values.items()}
-    return Gates(openness, values, lambda key: entries[key].read("vectors"), delta)
+    return Gates(openness, values, lambda key: entries[key].read("vectors"), delta, _sides(alignment))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from conversion import writer
+from conversion import hosts, writer
 from conversion.adapter import write_adapter
 from frism_jax import progress
 from frism_jax.merging.export import Export, squared_norm
@@ -49,6 +49,13 @@ class AdapterExport(Export):
         return [(self._vlm.checkpoint.read(name).astype(dtype) + left @ right, self.totals[name])]
 
     def write(self, folder: Path, note: str) -> dict[str, Any]:
+        """An adapter is one file, so the first host makes it."""
+        self.totals.clear()
+        written = hosts.from_leader(lambda: self._write(folder, note))
+        self.share_totals()
+        return written
+
+    def _write(self, folder: Path, note: str) -> dict[str, Any]:
         source = self._vlm.checkpoint.source
         shapes = {name: self.specs[name].matrix for name in self._slots}
         with progress.task("Writing the adapter", len(shapes)) as advance:

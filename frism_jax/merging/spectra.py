@@ -10,11 +10,14 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
 from flax import struct
 from jaxtyping import Array, Float
 
 from conversion.errors import InputError
 from frism_jax.layers.gated_delta import GatedDelta
+from frism_jax.merging.exact import Exact
 
 _EXACT = jax.lax.Precision.HIGHEST
 
@@ -64,11 +67,17 @@ def project(delta: Float[Array, "*stack rows columns"], vectors: Float[Array, "*
     return Basis(left, right, jnp.linalg.norm(rest, axis=-1), jnp.square(wide).sum(axis=(-2, -1)))
 
 
-def _decompose_matrix(delta: Float[Array, "*stack rows columns"], rank: int | None) -> Basis:
+def _gram(delta: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack smaller smaller"]:
     wide = _wide(delta)
     peak = jnp.abs(wide).max(axis=(-2, -1), keepdims=True)
     unit = wide / jnp.where(peak > 0, peak, 1)  # The Gram matrix of tiny entries would underflow.
-    _, vectors = jnp.linalg.eigh(jnp.matmul(unit, unit.mT, precision=_EXACT))
+    return jnp.matmul(unit, unit.mT, precision=_EXACT)
+
+
+def _ordered(
+    delta: Float[Array, "*stack rows columns"], vectors: Float[Array, "*stack smaller smaller"], rank: int | None
+) -> Basis:
+    """The basis along the Gram matrix's eigenvectors, which come smallest first."""
     basis = project(delta, vectors[..., ::-1][..., :rank])
     # Small eigenvalues are noise and can be negative, so the order comes from the measured norms.
     order = jnp.argsort(basis.values, axis=-1, descending=True)
@@ -89,7 +98,7 @@ def decompose(delta: Any, rank: int | None = None) -> Any:
     """
     if rank is not None and rank < 1:
         raise InputError(f"rank must be 1 or more, not {rank}.")
-    return jax.tree.map(lambda matrix: _decompose_matrix(matrix, rank), delta)
+    return jax.tree.map(lambda matrix: _ordered(matrix, jnp.linalg.eigh(_gram(matrix))[1], rank), delta)
 
 
 def inject(params: Any, basis: Any, gates: Any, scale: float | Float[Array, ""] = 1.0) -> Any:
@@ -123,10 +132,20 @@ def inject(params: Any, basis: Any, gates: Any, scale: float | Float[Array, ""] 
     return type(params)(changed.get(index, leaf) for index, leaf in enumerate(params))
 
 
-decompose_compiled = jax.jit(decompose, static_argnums=1)
+_on_device, gram, ordered = Exact(decompose, static=(1,)), Exact(_gram), Exact(_ordered, static=(2,))
 
 
-@jax.jit
-def fold_compiled(basis: Basis, gates: Float[Array, "*#stack #rank"]) -> Float[Array, "*stack rows columns"]:
+def decompose_compiled(delta: Float[Array | np.ndarray, "rows columns"], rank: int | None) -> Basis:
+    """Beside a TPU the host finds the eigenvectors: the TPU's `eigh` is very slow to compile, for each size."""
+    if jax.default_backend() != "tpu":
+        return _on_device(delta, rank)
+    delta = jnp.asarray(delta)
+    return ordered(delta, scipy.linalg.eigh(np.asarray(gram(delta)), driver="evd")[1], rank)
+
+
+def fold(basis: Basis, gates: Float[Array, "*#stack #rank"]) -> Float[Array, "*stack rows columns"]:
     """The gated delta alone."""
     return basis.gated(gates).fold(_EXACT)
+
+
+fold_compiled = Exact(fold)

@@ -119,6 +119,16 @@ def _first_alone(program: Hashable) -> Iterator[None]:
         _compiling[program] = None
 
 
+def _on(device: Any, steps: Iterator[Any]) -> Iterator[Any]:
+    """Computes each of `steps` on `device`, without making that the default of whoever takes them."""
+    while True:
+        with jax.default_device(device):
+            step = next(steps, None)
+        if step is None:
+            return
+        yield step
+
+
 _whole_operands = jax.jit(_operands, static_argnums=1)
 _whole_settle = jax.jit(_settle, static_argnums=(2, 3))
 
@@ -173,7 +183,7 @@ class Merger:
         # The totals show NaN in any model, but for a base of the VLM that has no other role.
         unseen = {alignment.roles[1]} - {0, *(place for pair in alignment.roles[0] for place in pair)}
         results = self._whole if self.method.whole else self._chunked
-        for rows, stored, (result, totals) in results(slot, np.float32(scale), narrow):
+        for rows, stored, (result, totals) in _on(self._device(slot), results(slot, np.float32(scale), narrow)):
             piece, totals = np.asarray(result), Totals(*np.asarray(totals).tolist())
             if not (math.isfinite(sum(totals)) and is_finite(piece) and all(is_finite(stored[n]) for n in unseen)):
                 alignment.check_finite(slot, stored)
@@ -184,6 +194,11 @@ class Merger:
                 own = round_to(alignment.vlm.names[slot], alignment.vlm.read(slot, rows), dtype)
                 piece = np.where(unshared[:, None], own, piece)
             yield (piece if dtype is None else piece.astype(dtype, copy=False)), totals
+
+    def _device(self, slot: Slot) -> Any:
+        """The caller's choice, or the host's devices in turn."""
+        devices = jax.local_devices()
+        return jax.default_device.value or devices[self.alignment.slots.index(slot) % len(devices)]
 
     def _chunked(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[Any]:
         spec, numbers, by_row = self.alignment.vlm.spec(slot), self.method.numbers(slot), self.method.by_row
@@ -201,7 +216,14 @@ class Merger:
             sums, earlier = None, np.zeros(2 * len(self.alignment.pairs) + 2, np.int32)
             for rows in chunks:
                 stored, start = held(rows), np.int32(rows.start * columns % 2**31)
-                with _first_alone((program, len(known), *((value.shape, value.dtype) for value in stored))):
+                with _first_alone(
+                    (
+                        program,
+                        jax.default_device.value,
+                        len(known),
+                        *((value.shape, value.dtype) for value in stored),
+                    )
+                ):
                     parts, result, counted = _pass(program, stored, start, scale, numbers, known, earlier)
                 if counted is not None:
                     earlier = earlier + np.pad(counted, (0, len(earlier) - len(counted)))

@@ -3,11 +3,13 @@
 import numpy as np
 import xxhash
 
+from conversion.layout import Slot
 from frism_jax import progress
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.export import squared_norm
 from frism_jax.merging.fit import nothing_to_inject
 from frism_jax.merging.streaming import CHUNK_ENTRIES
+from frism_jax.parallel.spread import spread
 
 UNRELATED = 0.7
 """A delta above this share of the base's norm is hardly a fine-tune: unrelated weights give about 1.4."""
@@ -41,13 +43,14 @@ def survey(alignment: Alignment) -> str:
 
     The digest does not depend on where or in which dtype the models are stored.
     """
-    digest = xxhash.xxh3_128()
-    for slot in progress.track(alignment.slots, "Checking weights"):
+
+    def of_tensor(slot: Slot) -> str:
         own = [xxhash.xxh3_128() for _ in alignment.pairs]
         for rows in alignment.vlm.spec(slot).chunks(CHUNK_ENTRIES):
             stored = [model.read(slot, rows) for model in alignment.models]
             alignment.check_finite(slot, stored)
             for part, (donor, base) in zip(own, alignment.roles[0], strict=True):
                 part.update((stored[donor].astype(np.float32) - stored[base].astype(np.float32)).data)
-        digest.update(slot.key.encode() + b"".join(part.digest() for part in own))
-    return digest.hexdigest()
+        return (slot.key.encode() + b"".join(part.digest() for part in own)).hex()
+
+    return xxhash.xxh3_128_hexdigest(bytes.fromhex("".join(spread(of_tensor, alignment.slots, "Checking weights"))))

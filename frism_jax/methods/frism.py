@@ -6,7 +6,7 @@
 docs/frism.md says which parts are the paper's and which are ours.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +17,11 @@ from jaxtyping import Array, Float
 from conversion.names import Tree
 from frism_jax.data.batching import Batch
 from frism_jax.layers.gated_delta import DELTAS
+from frism_jax.merging.deltas import in_projections, projections
 from frism_jax.merging.spectra import Basis, is_basis
 from frism_jax.models.decoder import Decoder
-from frism_jax.training.loop import Metrics, Objective
 from frism_jax.training.losses import answer_states, masked_mean, token_losses
+from frism_jax.training.step import Metrics, Objective
 
 NOISE_FLOOR = 1e-3
 """Directions below this share of the largest singular value are arbitrary, so their gates are held still."""
@@ -69,6 +70,22 @@ GATINGS = {
     "spectral": Gate(_sigmoid_gates),
     "matrix": Gate(lambda logits, _: jax.nn.sigmoid(logits), lambda values: jnp.zeros_like(values[..., :1])),
 }
+
+
+def frozen_shapes(params: Tree, rows: Mapping[str, int], rank: int | None) -> tuple[Tree, Tree]:
+    """The shapes of the basis and of the scales, for so many `rows` of each projection.
+
+    The basis's factors have the weights' dtype. Its singular values, and so the gates, are float32.
+    """
+    basis, scales = {}, {}
+    for name, count in rows.items():
+        kernel = projections(params)[name]
+        inputs, outputs = kernel.shape[1:]
+        kept = min(inputs, outputs, rank or inputs)
+        factors = [jax.ShapeDtypeStruct((count, *shape), kernel.dtype) for shape in ((inputs, kept), (kept, outputs))]
+        values, energy, scale = (jax.ShapeDtypeStruct((count, *shape), jnp.float32) for shape in ((kept,), (), (1,)))
+        basis[name], scales[name] = Basis(*factors, values, energy), scale  # type: ignore[arg-type,call-arg]
+    return in_projections(basis), in_projections(scales)
 
 
 def init_gates(gate: Gate, basis: Tree) -> Tree:
@@ -124,10 +141,11 @@ def make_objective(decoder: Decoder, gate: Gate, loss: Loss) -> Objective:
         )
         student = decoder.bind({"params": weights, DELTAS: deltas["decoder"]})
         kl, cross_entropy = token_losses(student.unembed, answer_states(student, batch), batch.labels, batch.teacher)
+        distilled, imitated = (None, None) if batch.tokens is None else batch.tokens
         metrics = {
-            "kl": masked_mean(kl, batch.distilled),
+            "kl": masked_mean(kl, batch.distilled, distilled),
             "energy": energy_share(gates, basis),
-            "donor": masked_mean(cross_entropy, batch.imitated),
+            "donor": masked_mean(cross_entropy, batch.imitated, imitated),
         }
         return loss(Terms(**metrics, gates=gates, basis=basis, token_kl=kl, batch=batch)), metrics
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from frism_jax.merging.algebra.sparsify import safe_ratio
 from frism_jax.merging.algebra.window import Matrix
+from frism_jax.merging.exact import Exact
 from frism_jax.merging.spectra import Basis
 
 K = TypeVar("K", bound=Hashable)
@@ -31,7 +32,7 @@ def similarities(vlm: Basis, donor: Basis) -> Float[Array, " rank"]:
     return jnp.abs((vlm.input_directions * donor.input_directions).sum(axis=-1))
 
 
-@jax.jit
+@Exact
 def projected(vlm: Basis, donor: Basis, sharpness: Sharpness) -> Matrix:
     """One donor's update of one matrix, which is laid out [outputs, inputs]."""
     importance = jax.nn.softmax(sharpness.temperature * similarities(vlm, donor)) ** sharpness.power

@@ -14,8 +14,10 @@ from frism_jax.data.batching import Inputs
 from frism_jax.layers import rope
 from frism_jax.layers.activations import activation
 from frism_jax.layers.attention import attend, causal_mask, join_heads, split_heads
+from frism_jax.layers.fused import Kernel, attend_fused
 from frism_jax.layers.gated_delta import DELTAS, PRODUCT, GatedLinear
 from frism_jax.layers.rope import Rope
+from frism_jax.parallel.sharding import keep_rows_apart
 
 PROJECTIONS = {
     "q_proj": "self_attn.q_proj",
@@ -55,6 +57,8 @@ class DecoderConfig:
     deep_layers: int = 0
     """After this many of the first layers, further features of the images are added."""
     tied: bool = False
+    kernel: Kernel | None = None
+    """For attention over whole sequences. By default the scores are written out."""
 
     @property
     def feature_width(self) -> int:
@@ -105,10 +109,15 @@ class Block(nn.Module):
         layer: Int[Array, ""],
         rotation: rope.Rotation,
         mask: Bool[Array, "#batch length keys"],
+        visible: Bool[Array, "batch keys"] | None,
         additions: Float[Array, "layers batch length width"] | None,
     ) -> tuple[Carry, None]:
         c = self.config
         x, cache = carry
+        is_whole = 1 < x.shape[1] == mask.shape[2]
+        # For one token a row it is cheaper to move the activations to the weights.
+        settled = keep_rows_apart if x.shape[1] > 1 else lambda x: x
+        x = settled(x)
 
         h = nn.RMSNorm(c.norm_epsilon, name="attention_norm")(x)
         query, key, value = (
@@ -126,7 +135,11 @@ class Block(nn.Module):
         if cache is not None:
             cache = cache.written(layer, key, value)
             key, value = cache.keys[layer], cache.values[layer]
-        x += GatedLinear(c.width, c.output_bias, name="o_proj")(join_heads(attend(query, key, value, mask)))
+        if c.kernel and is_whole:
+            seen = attend_fused(query, key, value, visible, c.kernel, causal=True, window=c.window)
+        else:
+            seen = attend(query, key, value, mask)
+        x = settled(x + GatedLinear(c.width, c.output_bias, name="o_proj")(join_heads(seen)))
 
         h = nn.RMSNorm(c.norm_epsilon, name="mlp_norm")(x)
         gate = activation(c.activation)(GatedLinear(c.mlp_width, c.mlp_bias, name="gate_proj")(h))
@@ -134,7 +147,7 @@ class Block(nn.Module):
         x += GatedLinear(c.width, c.mlp_bias, name="down_proj")(gate * up)
         if additions is not None and len(additions):
             x += jnp.where(layer < len(additions), additions[jnp.minimum(layer, len(additions) - 1)], 0)
-        return (x, cache), None
+        return (settled(x), cache), None
 
 
 def _remat_policy(c: DecoderConfig) -> Callable[..., bool]:
@@ -146,6 +159,14 @@ def _remat_policy(c: DecoderConfig) -> Callable[..., bool]:
         return is_product(primitive, *values, **parameters) and values[0].shape[0] <= most_tokens
 
     return policy
+
+
+def _as_they_are(*arrays: Any, **options: Any) -> list[Any]:
+    return list(arrays)
+
+
+def _to_float32(hidden: Array, weight: Array, dimensions: Any, **options: Any) -> Array:
+    return jax.lax.dot_general(hidden.astype(weight.dtype), weight, dimensions, preferred_element_type=jnp.float32)
 
 
 class Decoder(nn.Module):
@@ -160,11 +181,11 @@ class Decoder(nn.Module):
             nn.remat(Block, prevent_cse=False, policy=_remat_policy(c)),
             variable_axes={"params": 0, DELTAS: 0, PROBES: 0},
             split_rngs={"params": True},
-            in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
+            in_axes=(0, *[nn.broadcast] * 4),
         )(c)
         self.norm = nn.RMSNorm(c.norm_epsilon)
         if not c.tied:
-            self.head = nn.Dense(c.vocab_size, use_bias=False)
+            self.head = nn.Dense(c.vocab_size, use_bias=False, promote_dtype=_as_they_are, dot_general=_to_float32)
 
     def embed_text(self, token_ids: Int[Array, "*batch"]) -> Float[Array, "*batch width"]:
         return self.embed(token_ids)
@@ -172,11 +193,15 @@ class Decoder(nn.Module):
     def embed_inputs(self, inputs: Inputs) -> tuple[States, Float[Array, "deep_layers batch length width"]]:
         """The embeddings with the images' in their places, and what the images add after the first layers."""
         shape = (*inputs.token_ids.shape, 1 + self.config.deep_layers, self.config.width)
-        features = jnp.moveaxis(jnp.where(inputs.is_image[..., None], inputs.image_features, 0).reshape(shape), 2, 0)
-        return jnp.where(inputs.is_image[..., None], features[0], self.embed(inputs.token_ids)), features[1:]
+        text, is_image = self.embed(inputs.token_ids), inputs.is_image[..., None]
+        features = jnp.moveaxis(jnp.where(is_image, inputs.image_features, 0).astype(text.dtype).reshape(shape), 2, 0)
+        return jnp.where(is_image, features[0], text), features[1:]
 
     def unembed(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
-        return self.embed.attend(hidden) if self.config.tied else self.head(hidden)
+        """In float32 whatever the weights are: bfloat16 would round a logit of 20 to a multiple of 1/8."""
+        if not self.config.tied:
+            return self.head(hidden)
+        return _to_float32(hidden, self.embed.embedding, (((hidden.ndim - 1,), (1,)), ((), ())))
 
     def read(self, inputs: Inputs, cache: KVCache | None = None) -> Carry:
         """The final hidden states of whole prompts."""
@@ -206,7 +231,7 @@ class Decoder(nn.Module):
         mask = causal_mask(places, length if cache is None else cache.keys.shape[3], c.window)
         mask = mask if visible is None else mask & visible[:, None]
         rotation = c.rope.rotation(places[..., None].repeat(3, -1) if positions is None else positions)
-        (x, cache), _ = self.layers((x, cache), jnp.arange(c.depth), rotation, mask, additions)
+        (x, cache), _ = self.layers((x, cache), jnp.arange(c.depth), rotation, mask, visible, additions)
         return x, None if cache is None else cache._replace(length=cache.length + length)
 
 

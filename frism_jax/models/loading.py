@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from conversion.errors import InputError, first_line
 from conversion.names import NameTable, Tree, as_stored
 from conversion.reader import Checkpoint
 from conversion.source import Source
+from frism_jax.layers.fused import Kernel
 from frism_jax.models.families import FAMILIES
 from frism_jax.models.family import Family, LanguageModel, ModelConfig
 from frism_jax.models.model import Model
-from frism_jax.parallel.mesh import make_mesh
+from frism_jax.parallel.mesh import AnyMesh, make_mesh, platform
 from frism_jax.parallel.sharding import shardings
 
 
@@ -52,20 +55,57 @@ def name_table(family: Family, module: LanguageModel, checkpoint: Checkpoint) ->
     return NameTable(as_stored(family.rules, family.older, checkpoint.specs), shapes_of(module), family.unused)
 
 
-def plan_model(checkpoint: Checkpoint, mesh: Mesh | None = None) -> Model:
+def planned(family: Family, config: ModelConfig, dtype: str, kernel: Kernel | None) -> tuple[LanguageModel, Tree]:
+    """The module that runs with this attention kernel, and its parameters' shapes in `dtype`."""
+    vision = config.vision and dataclasses.replace(config.vision, kernel=kernel)
+    decoder = dataclasses.replace(config.decoder, kernel=kernel)
+    shapes = shapes_of(family.module(config))
+    module = family.module(dataclasses.replace(config, decoder=decoder, vision=vision))
+    return module, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(dtype)), shapes)
+
+
+def choose_kernel(config: ModelConfig, mesh: AnyMesh, dtype: str, fused: bool | None) -> Kernel | None:
+    """By default attention is fused wherever an accelerator can do that in bfloat16."""
+    if fused is False or (fused is None and (dtype != "bfloat16" or platform(mesh) == "cpu")):
+        return None
+    if platform(mesh) != "gpu":
+        return "splash" if platform(mesh) == "tpu" else "interpreted splash"
+    sizes = [config.decoder.head_size, *([config.vision.width // config.vision.heads] if config.vision else [])]
+    is_recent = not isinstance(mesh, Mesh) or _is_ampere_or_later(mesh.local_devices[0])
+    if is_recent and dtype == "bfloat16" and all(size % 8 == 0 and size <= 128 for size in sizes):
+        return "cudnn"
+    if fused:
+        raise InputError(
+            "cuDNN's attention needs bfloat16, an NVIDIA GPU from Ampere on, and heads whose size is a multiple of 8 "
+            "up to 128. Leave out fused_attention."
+        )
+    return None
+
+
+def _is_ampere_or_later(device: Any) -> bool:
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return major.isdecimal() and int(major) >= 8
+
+
+def plan_model(
+    checkpoint: Checkpoint, mesh: Mesh | None = None, dtype: str = "float32", fused: bool | None = None
+) -> Model:
     """A model whose parameters are only shapes. Every name and shape is checked against the headers."""
     family, config = identify(checkpoint.source)
     rules = as_stored(family.rules, family.older, checkpoint.specs)
     if any(rule.path == "decoder/head/kernel" and rule.name in checkpoint.specs for rule in rules):
         # A stored head is used whatever the config says; if it is a copy of the embedding, that is the same.
         config = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied=False))
-    module = family.module(config)
-    table = name_table(family, module, checkpoint)
+    mesh = mesh or make_mesh()
+    module, shapes = planned(family, config, dtype, choose_kernel(config, mesh, dtype, fused))
+    table = NameTable(rules, shapes, family.unused)
     table.check(checkpoint, checkpoint.source.name)
-    return Model(shapes_of(module), module, family, checkpoint, table, mesh or make_mesh())
+    return Model(shapes, module, family, checkpoint, table, mesh)
 
 
-def load_model(checkpoint: Checkpoint, mesh: Mesh | None = None) -> Model:
-    """Checks the checkpoint, then reads its weights as float32."""
-    plan = plan_model(checkpoint, mesh)
+def load_model(
+    checkpoint: Checkpoint, mesh: Mesh | None = None, dtype: str = "float32", fused: bool | None = None
+) -> Model:
+    """Checks the checkpoint, then reads its weights into their shards, as `dtype`."""
+    plan = plan_model(checkpoint, mesh, dtype, fused)
     return plan.replace(params=plan.table.to_tree(checkpoint, shardings(plan.params, plan.mesh)))

@@ -21,8 +21,8 @@ from frism_jax.models.chat import load_processor
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.family import Family, LanguageModel, ModelConfig, Views
 from frism_jax.models.positions import grid_positions
-from frism_jax.parallel.mesh import whole_batch
-from frism_jax.parallel.sharding import shard_batch, shardings
+from frism_jax.parallel.mesh import make_mesh, whole_batch
+from frism_jax.parallel.sharding import replicated, shard_batch, shardings
 
 
 class Model(struct.PyTreeNode):
@@ -43,6 +43,15 @@ class Model(struct.PyTreeNode):
         return self.module.config
 
     @property
+    def dtype(self) -> np.dtype:
+        return self.params["decoder"]["embed"]["embedding"].dtype
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the model as it was loaded, for cache keys."""
+        return self.checkpoint.fingerprint + ("" if self.dtype == np.float32 else f"-{self.dtype.name}")
+
+    @property
     def decoder(self) -> Decoder:
         """The module for `params["decoder"]`."""
         return Decoder(self.config.decoder)
@@ -59,7 +68,7 @@ class Model(struct.PyTreeNode):
         **image_inputs: Any,
     ) -> Float[Array, "batch length vocab"]:
         """Logits for what the processor returns. Pixels are sorted on the host, so they cannot be traced."""
-        return _apply(self.module, "__call__", self.params, self.inputs(input_ids, attention_mask, **image_inputs))
+        return apply(self.module, "__call__", self.params, self.inputs(input_ids, attention_mask, **image_inputs))
 
     def inputs(self, input_ids: Any, attention_mask: Any = None, **image_inputs: Any) -> Inputs:
         """What the decoder reads, for what the processor returns. This runs the vision tower."""
@@ -117,9 +126,21 @@ class Model(struct.PyTreeNode):
         for start in range(0, count, group):
             chosen = np.arange(start, start + group).clip(max=count - 1)
             pixels = shard_batch(jax.tree.map(operator.itemgetter(chosen), views.pixels), self.mesh)
-            parts.append(_apply(self.module, "embed_images", self.params, pixels))
+            parts.append(apply(self.module, "embed_images", self.params, pixels))
         rows = jnp.concatenate(parts)[:count].reshape(-1, self.config.decoder.feature_width)
         return rows if views.order is None else rows[views.order]
+
+    def towers(self) -> dict[Any, "Model"]:
+        """For each device of this host, a model for `embed_images` alone. So each device can take its own images."""
+        if self.mesh.size == 1:
+            return {self.mesh.devices.flat[0]: self}
+        whole = replicated({name: part for name, part in self.params.items() if name != "decoder"}, self.mesh)
+
+        def on(device: Any) -> "Model":
+            own = jax.tree.map(lambda x: next(s.data for s in x.addressable_shards if s.device == device), whole)
+            return self.replace(params=own, mesh=make_mesh(devices=[device]))
+
+        return {device: on(device) for device in self.mesh.local_devices}
 
     def with_tensors(self, tensors: Tensors, names: Collection[str]) -> "Model":
         """This model with the named checkpoint tensors read from `tensors`; the other leaves are shared."""
@@ -133,5 +154,5 @@ def overlay(tree: Tree, part: Tree) -> Tree:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(module: LanguageModel, method: str, params: Tree, *arguments: Any) -> Any:
+def apply(module: LanguageModel, method: str, params: Tree, *arguments: Any) -> Any:
     return module.apply({"params": params}, *arguments, method=method)

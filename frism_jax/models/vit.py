@@ -11,9 +11,13 @@ from jaxtyping import Array, Bool, Float, Int
 from frism_jax.layers import rope
 from frism_jax.layers.activations import activation
 from frism_jax.layers.attention import attend, join_heads, split_heads
+from frism_jax.layers.fused import Kernel, attend_fused
 from frism_jax.layers.rope import Rope
+from frism_jax.parallel.sharding import keep_rows_apart
 
 States = Float[Array, "count patches width"]
+_FUSED_FROM = 256
+"""Shorter runs of patches would be mostly padding in a fused kernel."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,7 @@ class ViTConfig:
     """`Patches` come in runs of this many."""
     windowed: tuple[bool, ...] = ()
     """For each block, whether a patch sees only its own run."""
+    kernel: Kernel | None = None
 
     def blank(self) -> Any:
         """The smallest input."""
@@ -88,7 +93,7 @@ class ViTBlock(nn.Module):
         real: Bool[Array, "count patches"] | None,
     ) -> tuple[tuple[States, list[States]], None]:
         c = self.config
-        x, tapped = carry
+        x, tapped = keep_rows_apart(carry[0]), carry[1]
 
         def scaled(name: str, y: States) -> States:
             return y * self.param(name, nn.initializers.ones, (c.width,)) if c.layer_scale else y
@@ -118,8 +123,12 @@ def _attention(c: ViTConfig, layer: Array, q: Array, k: Array, v: Array, real: A
 
     def in_runs(run: int) -> States:
         parts = [x.reshape(count, heads, -1, run, size).swapaxes(1, 2).reshape(-1, heads, run, size) for x in (q, k, v)]
-        mask = None if real is None else real.reshape(-1, 1, run)
-        return join_heads(attend(parts[0], parts[1], parts[2], mask)).reshape(count, patches, -1)
+        visible = None if real is None else real.reshape(-1, run)
+        if c.kernel and run >= _FUSED_FROM:
+            seen = attend_fused(parts[0], parts[1], parts[2], visible, c.kernel, causal=False)
+        else:
+            seen = attend(parts[0], parts[1], parts[2], None if visible is None else visible[:, None])
+        return join_heads(seen).reshape(count, patches, -1)
 
     if not any(c.windowed):
         return in_runs(patches)
@@ -147,7 +156,8 @@ class PatchEmbedding(nn.Module):
     def __call__(self, pixels: Float[Array, "count patches values"]) -> States:
         c = self.config
         shape = (3, *([c.frames] if c.frames else []), c.patch_size, c.patch_size, c.width)
-        x = pixels @ self.param("kernel", nn.initializers.normal(), shape).reshape(-1, c.width)
+        kernel = self.param("kernel", nn.initializers.normal(), shape)
+        x = pixels.astype(kernel.dtype) @ kernel.reshape(-1, c.width)
         return x + self.param("bias", nn.initializers.zeros, (c.width,)) if c.patch_bias else x
 
 
@@ -164,7 +174,7 @@ class ViT(nn.Module):
         if isinstance(images, Patches):
             assert c.rope
             rotation, real = c.rope.rotation(images.places), images.real
-            x = embed(images.pixels) + (0 if table is None else _interpolated(table, images))
+            x = embed(images.pixels) + (0 if table is None else _interpolated(table, images).astype(table.dtype))
         else:
             grid = images[..., : side * patch, : side * patch].reshape(-1, 3, side, patch, side, patch)
             x = embed(grid.transpose(0, 2, 4, 1, 3, 5).reshape(len(grid), side * side, -1))

@@ -1,41 +1,108 @@
-"""Which array goes where, as an ordered table of rules on names. The models know nothing of it."""
+"""Which array goes where, as an ordered table of rules on names. The models name no axis."""
 
+import math
 import re
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from frism_jax.parallel.mesh import BATCH_AXES
+from conversion.stacks import place
+from frism_jax.parallel.mesh import AXES, BATCH_AXES, AnyMesh, batch_shards
 
 T = TypeVar("T")
+Axes = tuple[str, ...]
 
-RULES: tuple[tuple[str, tuple[str | None, ...]], ...] = (
-    (r"(o_proj|down_proj|fc2)/kernel$", ("tensor", "fsdp")),
-    (r"kernel$", ("fsdp", "tensor")),
-    (r"kernel/(left|right)$", ("fsdp", "tensor")),
-    (r"embedding$", ("tensor", "fsdp")),
+_FSDP, _TENSOR, _BOTH = ("fsdp",), ("tensor",), ("tensor", "fsdp")
+RULES: tuple[tuple[str, tuple[Axes, Axes]], ...] = (
+    (r"embed/embedding$", (_BOTH, ())),
+    (r"head/kernel$", ((), _BOTH)),
+    (r"(o_proj|down_proj|fc2)/kernel(/left)?$", (_TENSOR, _FSDP)),
+    (r"(o_proj|down_proj)/kernel/right$", (_TENSOR, _FSDP)),
+    (r"kernel(/left|/right)?$", (_FSDP, _TENSOR)),
 )
-"""The first match names the mesh axes of an array's last dimensions. Anything else is replicated."""
+"""The first match names the mesh axes of an array's last two dimensions. Anything else is replicated.
+
+The vocabulary is split over every device, so that only hidden states travel when logits are formed.
+"""
 
 
-def shardings(tree: Any, mesh: Mesh) -> Any:
-    """A sharding for each leaf. A dimension that does not divide over its axis is replicated."""
+def _spec(name: str, shape: tuple[int, ...], mesh: AnyMesh) -> PartitionSpec:
+    """An axis that does not divide its dimension tries the other one, and failing that is left out."""
+    wanted = next((axes for rule, axes in RULES if re.search(rule, name)), None)
+    if wanted is None or len(shape) < 2:
+        return PartitionSpec()
+    kept: list[set[str]] = [set(), set()]
+    for axis, own in [(axis, side) for side, axes in enumerate(wanted) for axis in axes if mesh.shape[axis] > 1]:
+        for side in (own, 1 - own):
+            if shape[side - 2] % math.prod(mesh.shape[a] for a in {axis, *kept[side]}) == 0:
+                kept[side].add(axis)
+                break
+    return PartitionSpec(*[None] * (len(shape) - 2), *(tuple(a for a in _BOTH if a in axes) for axes in kept))
 
-    def place(path: Any, leaf: Any) -> NamedSharding:
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        axes = next((axes for rule, axes in RULES if re.search(rule, name) and len(axes) <= leaf.ndim), ())
-        padded = (None,) * (leaf.ndim - len(axes)) + axes
-        kept = [a if a and size % mesh.shape[a] == 0 else None for a, size in zip(padded, leaf.shape, strict=True)]
-        return NamedSharding(mesh, PartitionSpec(*kept))
 
-    return jax.tree.map_with_path(place, tree)
+def shardings(tree: Any, mesh: AnyMesh) -> Any:
+    """A sharding for each leaf."""
+
+    def one(path: Any, leaf: Any) -> NamedSharding:
+        return NamedSharding(mesh, _spec(jax.tree_util.keystr(path, simple=True, separator="/"), leaf.shape, mesh))
+
+    return jax.tree.map_with_path(one, tree)
 
 
 def shard(tree: T, mesh: Mesh) -> T:
-    return jax.device_put(tree, shardings(tree, mesh))
+    return jax.tree.map(place, tree, shardings(tree, mesh))
+
+
+def replicated(tree: T, mesh: Mesh) -> T:
+    return jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))(tree)
+
+
+def _same(tree: T) -> T:
+    return tree
+
+
+def by_rows(mesh: AnyMesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
+
+
+def by_rows_and_heads(mesh: AnyMesh, rows: int, heads: int) -> PartitionSpec:
+    """For the axes [batch, heads], each where it divides."""
+    return PartitionSpec(
+        None if rows % batch_shards(mesh) else BATCH_AXES, None if heads % mesh.shape["tensor"] else "tensor"
+    )
 
 
 def shard_batch(batch: T, mesh: Mesh) -> T:
-    """Splits the first axis of every leaf over the mesh."""
-    return jax.device_put(batch, NamedSharding(mesh, PartitionSpec(BATCH_AXES)))
+    """Splits the first axis of every leaf over the mesh. A host need only have filled in its `own_rows`."""
+    return jax.tree.map(lambda leaf: place(leaf, by_rows(mesh)), batch)
+
+
+def own_rows(rows: int, mesh: Mesh) -> set[int]:
+    """The rows of a batch that this host's devices hold."""
+    spans = by_rows(mesh).addressable_devices_indices_map((rows,)).values()
+    return {row for span in spans if span for row in range(rows)[span[0]]}
+
+
+def mesh_of(x: jax.Array) -> AbstractMesh | None:
+    """Our mesh of several devices, if `x`, which may be traced, lies on one."""
+    mesh = jax.typeof(x).sharding.mesh
+    return mesh if mesh.axis_names == AXES and mesh.size > 1 and mesh.are_all_axes_auto else None
+
+
+def keep_rows_apart(x: jax.Array) -> jax.Array:
+    """Holds activations split by example, so that the compiler gathers weights and not the batch."""
+    mesh = mesh_of(x)
+    return jax.lax.with_sharding_constraint(x, by_rows(mesh)) if mesh and len(x) % batch_shards(mesh) == 0 else x
+
+
+def fetch(tree: T) -> T:
+    """The whole arrays, in NumPy, on every host."""
+
+    def one(x: Any) -> np.ndarray:
+        is_here = not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
+        return np.asarray(x) if is_here else process_allgather(x, tiled=True)
+
+    return jax.tree.map(one, tree)

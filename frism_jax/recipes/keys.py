@@ -9,6 +9,7 @@ from frism_jax.recipes.values import (
     Count,
     DonorShares,
     DonorWeights,
+    MeshShape,
     Positive,
     Ranges,
     Scale,
@@ -59,8 +60,17 @@ class ImageOptions:
         return ImageOptions(self.max_pixels, self.min_pixels, self.split_images)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceOptions:
+    """How a model is run. None leaves the choice to us; docs/scaling.md explains each."""
+
+    mesh: MeshShape | None = None
+    compute_dtype: Literal["bfloat16", "float32"] | None = None
+    fused_attention: bool | None = None
+
+
 @dataclasses.dataclass(frozen=True)
-class GenerateRecipe(ImageOptions):
+class GenerateRecipe(ImageOptions, DeviceOptions):
     """The keys of `frism generate`; docs/generation.md explains each. None leaves a value to the checkpoint."""
 
     system: str | None = None
@@ -88,7 +98,7 @@ class VerifyRecipe(ImageOptions):
 
 
 @dataclasses.dataclass(frozen=True)
-class MergeRecipe(ImageOptions):
+class MergeRecipe(ImageOptions, DeviceOptions):
     """The keys of `frism merge`; docs/recipes.md explains each."""
 
     vlm: str | None = None
@@ -138,6 +148,9 @@ class MergeRecipe(ImageOptions):
     steps: Whole = 60
     batch_size: Count = 4
     learning_rate: Positive = 0.2
+    accumulate: Count = 1
+    max_length: Count | None = None
+    profile: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

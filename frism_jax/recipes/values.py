@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -48,6 +49,23 @@ def _words(key: str, value: Any) -> tuple[str, ...]:
     return tuple(word.strip() for text in convert(key, value, tuple[str, ...]) for word in text.split(","))
 
 
+def _mesh(key: str, value: Any) -> tuple[int, ...]:
+    """`2x4x1`, a list of three, or axes by name. -1 takes the devices left over, as an unnamed `fsdp` does."""
+    if isinstance(value, str) and re.search("[=:]", value):
+        pairs = [re.split("[=:]", part, maxsplit=1) for part in value.strip("{} ").split(",")]
+        value = {pair[0].strip(): pair[-1].strip() for pair in pairs}
+    if isinstance(value, Mapping):
+        defaults = {"data": 1, "fsdp": 1 if "-1" in map(str, value.values()) else -1, "tensor": 1}
+        if unknown := [axis for axis in value if axis not in defaults]:
+            raise InputError(f"{key} has no axis '{unknown[0]}'. {suggestion(str(unknown[0]), defaults)}")
+        value = list((defaults | dict(value)).values())
+    sizes = convert(key, re.split("[x,]", value) if isinstance(value, str) else value, tuple[int, ...])
+    if len(sizes) != 3 or sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
+        raise InputError(f"{key} must be three sizes (data, fsdp, tensor), such as 1x8x2. One of them may be -1.")
+    return sizes
+
+
+MeshShape = Annotated[tuple[int, int, int], _mesh]
 Scale = Annotated[Schedule, _schedule(float)]
 DonorWeights = Annotated[tuple[Schedule, ...], _by_donor(float)]
 DonorShares = Annotated[tuple[Schedule, ...], _by_donor(Share)]

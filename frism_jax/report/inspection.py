@@ -8,13 +8,9 @@ import numpy as np
 from conversion.layout import Slot
 from frism_jax.merging.comparison import Spectrum
 from frism_jax.report import plots
-from frism_jax.report.page import Figure, Section, Table, render
+from frism_jax.report.page import Figure, Section, Table, in_bytes, render
 
 _LISTED_CLASHES = 200
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
 
 
 def inspection_summary(result: Mapping[str, Any]) -> list[str]:
@@ -47,7 +43,9 @@ def inspection_summary(result: Mapping[str, Any]) -> list[str]:
             f"Token ids: {len(tokens['clashes'])} clash{f' ({shown})' if shown else ''}, "
             f"{tokens['only_in_vlm']} are the VLM's alone and {tokens['only_in_donor']} the donor's."
         )
-    disk, memory = ({key: _size(count) for key, count in result["costs"][kind].items()} for kind in ("disk", "memory"))
+    disk, memory = (
+        {key: in_bytes(count) for key, count in result["costs"][kind].items()} for kind in ("disk", "memory")
+    )
     return [
         *lines,
         f"Disk: {disk['model']} for the output. FRISM adds {disk['gates']} of gates, and as much again in the cache.",

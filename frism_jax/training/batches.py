@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import jax
+import jax.numpy as jnp
+
 from frism_jax import progress
 from frism_jax.data.batching import Answered, Batch, bucket, by_length, draw, stack_answered
 from frism_jax.models.model import Model
-from frism_jax.parallel.mesh import whole_batch
-from frism_jax.parallel.sharding import shard_batch
-
-_FORWARD_TOKENS = 1024
+from frism_jax.parallel.mesh import tokens_at_once, whole_batch
+from frism_jax.parallel.sharding import own_rows, shard_batch
+from frism_jax.training.step import Split
 
 
 def _place(model: Model, items: Sequence[Answered], rows: int, length: int, answer_length: int) -> Batch:
     rows, config = whole_batch(rows, model.mesh), model.config.decoder
-    batch = stack_answered(items, rows, length, min(answer_length, length), config.width, config.feature_width)
+    sizes = rows, length, min(answer_length, length), config.width, config.feature_width
+    batch = stack_answered(items, *sizes, own_rows(rows, model.mesh))
     return shard_batch(batch, model.mesh)
 
 
 def forward_batches(model: Model, items: Sequence[Answered], label: str) -> Iterator[tuple[list[int], Batch]]:
     """Every item once, grouped by length, with the indices of each batch's rows."""
-    batches = by_length([len(item) for item in items], _FORWARD_TOKENS)
+    batches = by_length([len(item) for item in items], tokens_at_once(model.mesh))
     answers: dict[int, int] = {}
     for indices, _, length in batches:
         answers[length] = max(answers.get(length, 0), *(len(items[index].answer) for index in indices))
@@ -27,13 +30,28 @@ def forward_batches(model: Model, items: Sequence[Answered], label: str) -> Iter
         yield indices, _place(model, [items[index] for index in indices], rows, length, answers[length])
 
 
-def training_batches(model: Model, sets: Sequence[Sequence[Answered]], size: int, seed: int) -> Callable[[int], Batch]:
+def training_batches(
+    model: Model, sets: Sequence[Sequence[Answered]], size: int, seed: int, parts: int = 1
+) -> Callable[[int], Batch]:
     """A function from the step to its batch, which has `size` rows from each of `sets`."""
     longest = max(len(item) for items in sets for item in items)
     answer_length = max(len(item.answer) for items in sets for item in items)
 
     def batch_at(step: int) -> Batch:
         rows = [item for items in sets for item in draw(items, size, step, seed)]
-        return _place(model, rows, len(rows), bucket(max(map(len, rows)), longest), answer_length)
+        return _place(
+            model, rows, whole_batch(len(rows), model.mesh, parts), bucket(max(map(len, rows)), longest), answer_length
+        )
 
     return batch_at
+
+
+def in_parts(count: int) -> Split | None:
+    """For gradient accumulation. Each part takes every `count`-th row, and so as many from each device."""
+
+    def split(batch: Batch) -> Batch:
+        parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
+        tokens = jnp.stack([batch.distilled.sum(), batch.imitated.sum()]) / count
+        return parts._replace(tokens=jnp.tile(tokens, (count, 1)))
+
+    return split if count > 1 else None

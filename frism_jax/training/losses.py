@@ -8,8 +8,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from frism_jax.data.batching import Batch
 from frism_jax.models.decoder import Decoder
+from frism_jax.parallel.sharding import mesh_of
 
-_CHUNK_TOKENS = 256
+CHUNK_TOKENS = 256
+"""For each device that the vocabulary is split over."""
 
 PerToken = Float[Array, "batch answer"]
 Unembed = Callable[[Float[Array, "tokens width"]], Float[Array, "tokens vocab"]]
@@ -26,11 +28,12 @@ def token_losses(
     student: Float[Array, "batch answer width"],
     labels: Int[Array, "batch answer"],
     teacher: Float[Array, "batch answer width"] | None = None,
-    chunk_tokens: int = _CHUNK_TOKENS,
+    chunk_tokens: int | None = None,
     teacher_unembed: Unembed | None = None,
 ) -> tuple[PerToken, PerToken]:
     """KL(teacher ‖ student) over the whole vocabulary (zero with no teacher), and the labels' cross-entropy."""
-    rows, length = labels.shape
+    (rows, length), mesh = labels.shape, mesh_of(student)
+    chunk_tokens = chunk_tokens or CHUNK_TOKENS * (mesh.shape["fsdp"] * mesh.shape["tensor"] if mesh else 1)
     chunks = -(-length // max(1, chunk_tokens // rows))
     size = -(-length // chunks)
 
@@ -62,6 +65,7 @@ def token_losses(
     return join(kl), join(cross_entropy)
 
 
-def masked_mean(values: PerToken, mask: Bool[Array, "batch answer"]) -> Float[Array, ""]:
-    """Zero where nothing is selected."""
-    return jnp.sum(values, where=mask) / jnp.maximum(mask.sum(), 1)
+def masked_mean(values: PerToken, mask: Bool[Array, "batch answer"], count: Array | None = None) -> Float[Array, ""]:
+    """Zero where nothing is selected. `count` stands in for the number of selected positions."""
+    count = mask.sum() if count is None else count
+    return jnp.sum(values, where=mask) / jnp.where(count > 0, count, 1)

@@ -10,12 +10,14 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from conversion import hosts
 from conversion.names import Tree
-from frism_jax.cache import Cache
+from frism_jax.cache import Cache, missing
 from frism_jax.data.batching import Answered, Batch, Prompt
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.generation import generate_tokens
 from frism_jax.models.model import Model
+from frism_jax.parallel.sharding import fetch
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states
 
@@ -28,11 +30,13 @@ def own_answers(
     cache: Cache,
     label: str,
 ) -> list[list[int]]:
-    entries = [cache.entry("answers", model.checkpoint.fingerprint, prompt.key, limit) for prompt in prompts]
-    missing = [index for index, entry in enumerate(entries) if not entry.exists()]
-    for place, tokens in generate_tokens(model, [prompts[index] for index in missing], limit, stop_tokens, label):
-        entries[missing[place]].write(tokens=tokens)
-    return [entry.read("tokens").tolist() for entry in entries]
+    entries = [cache.entry("answers", model.fingerprint, prompt.key, limit) for prompt in prompts]
+    new = missing(entries)
+    own = set(hosts.share(range(len(entries))))
+    for place, tokens in generate_tokens(model, [prompts[index] for index in new], limit, stop_tokens, label):
+        if new[place] in own:
+            entries[new[place]].write(tokens=tokens)
+    return hosts.share_out(lambda share: [entry.read("tokens").tolist() for entry in share], entries)
 
 
 def teach(
@@ -41,12 +45,13 @@ def teach(
     """Each prompt with the model's own answer, and its hidden states along that answer."""
     answers = own_answers(model, prompts, limit, stop_tokens, cache, "The VLM's answers")
     items = [Answered(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
-    entries = [cache.entry("states", model.checkpoint.fingerprint, item.prompt.key, item.answer) for item in items]
-    missing = [index for index, entry in enumerate(entries) if not entry.exists()]
-    for places, batch in forward_batches(model, [items[index] for index in missing], "Teacher states"):
-        states = np.asarray(_states(model.decoder, model.params["decoder"], batch))
-        for row, index in enumerate(missing[place] for place in places):
-            entries[index].write(states=states[row, : len(answers[index])])
+    entries = [cache.entry("states", model.fingerprint, item.prompt.key, item.answer) for item in items]
+    new = missing(entries)
+    for places, batch in forward_batches(model, [items[index] for index in new], "Teacher states"):
+        states = fetch(final_states(model.decoder, model.params["decoder"], batch))
+        for row, index in hosts.share(list(enumerate(new[place] for place in places))):
+            entries[index].write(states=states[row, : len(answers[index])].astype(np.float32))
+    hosts.gather(None)
     return [
         Answered(item.prompt, item.answer, functools.partial(entry.read, "states"))
         for item, entry in zip(items, entries, strict=True)
@@ -54,5 +59,5 @@ def teach(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _states(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, "batch answer width"]:
+def final_states(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, "batch answer width"]:
     return answer_states(decoder.bind({"params": params}), batch)

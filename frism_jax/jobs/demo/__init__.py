@@ -12,6 +12,7 @@ from typing import Any
 from conversion.output import REPORT_FILE, Output, write_record
 from conversion.reader import Checkpoint
 from conversion.source import locate
+from conversion.storage import require_local
 from frism_jax import progress, stats
 from frism_jax.api import load
 from frism_jax.cache import Cache
@@ -56,7 +57,9 @@ def demo(
     )
     sources = locate(settings.vlm), locate(settings.base)
     output.protect([cache.root], "the cache")
-    output.protect(source.folder for source in sources)
+    output.protect(source.home for source in sources)
+    require_local(output.path, "The demo's output")
+    require_local(cache.root, "The demo's cache")
     check_configs(sources[0], [sources[1]])
     chat = Chat(sources[0], *identify(sources[0]))
     vlm, base = (Checkpoint(source) for source in sources)

@@ -11,17 +11,19 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from conversion.output import REPORT_FILE, Output, write_record
+from conversion import hosts, storage
+from conversion.output import LOGS, REPORT_FILE, Output, write_record
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.jobs.merge.choosing import Choice, choose
 from frism_jax.jobs.merge.customs import Customs
-from frism_jax.jobs.merge.inputs import open_inputs
+from frism_jax.jobs.merge.inputs import Inputs, open_inputs
 from frism_jax.jobs.merge.methods import prepare
-from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe
+from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, runs_model, trains
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.export import Export, export_merge
 from frism_jax.merging.streaming import Merger, Method
+from frism_jax.parallel.mesh import all_devices, checked_shape
 from frism_jax.recipes import MergeRecipe, to_yaml
 from frism_jax.recipes.schedules import in_words
 from frism_jax.report.merge import merge_page
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from frism_jax.methods.frism import Gate, Loss
 
 RECIPE_FILE = "frism/recipe.yaml"
+LOG_FOLDER = "frism/logs"
 _NEXT_TO_NONE = 1e-3
 
 
@@ -59,9 +62,16 @@ def merge(
     customs = Customs(gate, loss, keys["method"] if callable(keys.get("method")) else None)
     with progress.kept_warnings() as warnings:
         settings = resolve_recipe(recipe, keys | ({"method": "custom"} if customs.method else {}), customs.names())
+        devices = len(all_devices())
+        if settings.mesh:
+            checked_shape(
+                settings.mesh, devices, settings.batch_size if trains(settings) else None, settings.accumulate
+            )
         cache = Cache(cache_dir)
-        output = Output(out, [Path(recipe)] if recipe and Path(recipe).is_file() else [], overwrite)
+        output = Output(out, [Path(recipe)] if recipe and Path(recipe).is_file() else [], overwrite, together=True)
         output.protect([cache.root], "the cache")
+        if runs_model(settings):
+            cache.check_shared()
         inputs = open_inputs(settings, output)
         with output.writing() as folder:
             calibration = prepared = None
@@ -79,18 +89,32 @@ def merge(
             result: dict[str, Any] = {"out": str(output.path), "report": str(output.path / REPORT_FILE)}
             result |= _write(folder, merged, settings, choice) | checks | (prepared.findings() if prepared else {})
             result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
-            pinned = dataclasses.asdict(inputs.pinned)
-            idle = idle_keys(settings)
-            shown = {key: value for key, value in pinned.items() if key not in idle}
-            changes = {slot: merged.totals[inputs.alignment.vlm.names[slot]] for slot in inputs.alignment.slots}
-            samples = calibration.samples if calibration else []
-            page = merge_page(shown, result, choice.history, choice.gates, changes, samples)
-            (folder / REPORT_FILE).write_text(page, encoding="utf-8")
-            record = {"recipe": pinned, "custom": customs.names(), "inputs": inputs.fingerprints()}
-            write_record(folder, "merge", **record, result=result, history=choice.history)
-            custom = "".join(f"# A custom {name} was used, which this file cannot hold.\n" for name in customs.names())
-            (folder / RECIPE_FILE).write_text(custom + to_yaml(inputs.pinned), encoding="utf-8")
+            if hosts.is_leader():
+                if choice.history:
+                    storage.copy_folder(output.work / LOGS, folder / LOG_FOLDER)
+                _describe(folder, inputs, customs, choice, merged, calibration.samples if calibration else [], result)
     return result
+
+
+def _describe(
+    folder: Path,
+    inputs: Inputs,
+    customs: Customs,
+    choice: Choice,
+    merged: Export,
+    samples: list[Any],
+    result: dict[str, Any],
+) -> None:
+    """Writes the report, the record and the recipe."""
+    pinned, idle = dataclasses.asdict(inputs.pinned), idle_keys(inputs.pinned)
+    shown = {key: value for key, value in pinned.items() if key not in idle}
+    changes = {slot: merged.totals[inputs.alignment.vlm.names[slot]] for slot in inputs.alignment.slots}
+    page = merge_page(shown, result, choice.history, choice.gates, changes, samples)
+    (folder / REPORT_FILE).write_text(page, encoding="utf-8")
+    record = {"recipe": pinned, "custom": customs.names(), "inputs": inputs.fingerprints()}
+    write_record(folder, "merge", **record, result=result, history=choice.history)
+    custom = "".join(f"# A custom {name} was used, which this file cannot hold.\n" for name in customs.names())
+    (folder / RECIPE_FILE).write_text(custom + to_yaml(inputs.pinned), encoding="utf-8")
 
 
 def _export(alignment: Alignment, settings: MergeRecipe, method: Method | None, choice: Choice) -> Export:

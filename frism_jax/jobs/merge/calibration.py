@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from conversion.errors import InputError
 from frism_jax import progress, stats
 from frism_jax.cache import Cache
-from frism_jax.data.batching import Answered
+from frism_jax.data.batching import Answered, Prompt
 from frism_jax.data.example import Example
 from frism_jax.evaluate import free_running
 from frism_jax.evaluate.attention import image_attention
@@ -18,7 +19,6 @@ from frism_jax.jobs.merge.inputs import Inputs
 from frism_jax.merging.export import Export
 from frism_jax.models.chat import Chat
 from frism_jax.models.generation import generate_all
-from frism_jax.models.loading import load_model
 from frism_jax.models.model import Model
 from frism_jax.models.prompts import encode_prompts
 from frism_jax.recipes import MergeRecipe
@@ -77,11 +77,32 @@ class Calibration:
         }
 
 
+Asked = list[tuple[Example, Prompt]]
+
+
+def _short_enough(splits: list[Asked], settings: MergeRecipe) -> list[Asked]:
+    """Leaves out the prompts that have no room for an answer within `max_length`. Nothing is cut."""
+    if not settings.max_length:
+        return splits
+    room = settings.max_length - settings.max_new_tokens
+    kept = [[pair for pair in split if len(pair[1]) <= room] for split in splits]
+    if long := [(example, len(prompt)) for split in splits for example, prompt in split if len(prompt) > room]:
+        fault = (
+            f"{len(long)} of {sum(map(len, splits))} prompts have over {room} tokens, such as {long[0][0].origin}. "
+            f"Lower max_pixels, or raise max_length to {max(n for _, n in long) + settings.max_new_tokens}."
+        )
+        if any(split and not left for split, left in zip(splits, kept, strict=True)):
+            raise InputError(fault)
+        progress.warn(f"{fault} They are left out.")
+    return kept
+
+
 def calibrate(inputs: Inputs, settings: MergeRecipe, cache: Cache) -> Calibration:
-    assert inputs.examples and inputs.chat
-    vlm, splits = load_model(inputs.alignment.vlm.checkpoint), inputs.examples.splits
-    examples = [example for split in splits for example in split]
-    prompts = encode_prompts(vlm, inputs.chat, examples, settings, cache)
+    assert inputs.examples and inputs.chat and inputs.placement
+    vlm, splits = inputs.placement.load(inputs.alignment.vlm.checkpoint), inputs.examples.splits
+    encoded = iter(encode_prompts(vlm, inputs.chat, [e for split in splits for e in split], settings, cache))
+    kept = _short_enough([[(example, next(encoded)) for example in split] for split in splits], settings)
+    prompts = [prompt for split in kept for _, prompt in split]
     items = iter(teach(vlm, prompts, settings.max_new_tokens, inputs.chat.stop_tokens, cache))
-    train, validation, test = (Part(split, [next(items) for _ in split]) for split in splits)
+    train, validation, test = (Part([e for e, _ in split], [next(items) for _ in split]) for split in kept)
     return Calibration(vlm, inputs.chat, settings.max_new_tokens, train, validation, test)

@@ -9,13 +9,15 @@ from conversion.errors import InputError
 from conversion.source import Source
 from frism_jax import progress
 from frism_jax.cache import digest
-from frism_jax.data.example import Example
+from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import read_examples
 from frism_jax.data.scenes import DESCRIBE, calibration_scenes
 from frism_jax.evaluate.splits import Splits, split_by_image
-from frism_jax.jobs.merge.settings import fits_decay
+from frism_jax.jobs.merge.settings import fits_decay, trains
 from frism_jax.models.chat import Chat
 from frism_jax.models.loading import identify
+from frism_jax.models.placement import Placement, place
+from frism_jax.parallel.mesh import whole_batch
 from frism_jax.recipes import MergeRecipe
 
 BUILT_IN = "builtin"
@@ -32,13 +34,13 @@ class Examples:
         return [example for part in (*self.splits, self.donor) for example in part]
 
     def files(self) -> list[Path]:
-        return [image.content for example in self.all() for image in example.images if isinstance(image.content, Path)]
+        return [i.content for example in self.all() for i in example.images if not isinstance(i.content, bytes)]
 
     def fingerprint(self) -> str:
         return digest([(example.question, example.group) for example in self.all()])
 
 
-def gather_examples(settings: MergeRecipe, trains: bool, trained: Set[str] = frozenset()) -> Examples:
+def gather_examples(settings: MergeRecipe, learns: bool, trained: Set[str] = frozenset()) -> Examples:
     """`trained` holds the keys of the examples that saved gates were trained on."""
     rng = random.Random(settings.seed)
     if settings.data in (None, BUILT_IN):
@@ -51,17 +53,23 @@ def gather_examples(settings: MergeRecipe, trains: bool, trained: Set[str] = fro
     else:
         read = read_examples(settings.data or "", settings.examples, settings.data_config, settings.data_split)
         examples = _with_descriptions(_sample(read, settings.examples, rng), settings.describe)
-        pictures = list(dict.fromkeys(image for example in examples for image in example.images))
-        if not pictures:
+        if not any(example.images for example in examples):
             raise InputError(f'No example of {settings.data} has an image. Name each one in a field called "image".')
         if (blind := sum(not example.images for example in read)) > len(read) / 2:
             progress.warn(f'{blind} of the {len(read)} examples have no image. Check that the field is called "image".')
-        for picture in progress.track(pictures, "Checking images"):
-            picture.open()
+        check_images(examples)
     splits = split_by_image(examples, settings.held_out, settings.kl_budget is not None, settings.seed, trained)
-    drawn = settings.steps * settings.batch_size if trains else _DECAY_EXAMPLES * fits_decay(settings)
-    donor = _sample(_donor_prompts(settings), min(drawn, settings.examples), rng) if trains else []
+    drawn = settings.steps * settings.batch_size if learns else _DECAY_EXAMPLES * fits_decay(settings)
+    donor = _sample(_donor_prompts(settings), min(drawn, settings.examples), rng) if learns else []
     return Examples(splits._replace(train=splits.train[:drawn]), donor)
+
+
+def placed(vlm: Source, settings: MergeRecipe) -> Placement:
+    batch_size = settings.batch_size if trains(settings) else None
+    placement = place(settings, identify(vlm)[1], batch_size, settings.accumulate)
+    if batch_size and (rows := whole_batch(batch_size, placement.mesh, settings.accumulate)) > batch_size:
+        progress.warn(f"batch_size {batch_size} leaves some devices with empty rows. {rows} would take no longer.")
+    return placement
 
 
 def checked_chat(source: Source, examples: Sequence[Example], needs_vision: bool) -> Chat:

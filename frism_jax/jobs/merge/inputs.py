@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from conversion import storage
 from conversion.adapter import Adapted, adapter_base, adapter_config
 from conversion.errors import InputError
 from conversion.output import Output, read_record
@@ -23,6 +24,7 @@ if TYPE_CHECKING:  # These import Flax and transformers, which a merge that runs
     from frism_jax.jobs.merge.examples import Examples
     from frism_jax.merging.gates import Gates
     from frism_jax.models.chat import Chat
+    from frism_jax.models.placement import Placement
 
 _SPECTRAL = ("frism", "ip_merging", "spectral_band")
 _ROUTED = re.compile(r"expert|router|\.gate\.")
@@ -42,6 +44,7 @@ class Inputs:
     """None where nothing is trained or measured, and so no model is run."""
     chat: "Chat | None"
     donor_chats: "list[Chat]"
+    placement: "Placement | None"
 
     def fingerprints(self) -> dict[str, Any]:
         return {
@@ -145,19 +148,20 @@ def _check_selection(alignment: Alignment, settings: MergeRecipe) -> None:
 
 def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
     named = {"data": settings.data, "donor_prompts": settings.donor_prompts, "gates": settings.gates}
-    paths = {key: path for key, name in named.items() if name and (path := Path(name).expanduser()).exists()}
+    paths = {key: path for key, name in named.items() if name and (path := storage.as_path(name)).exists()}
     output.protect(paths.values())
     sources = _locate(settings)
-    output.protect(source.folder for source in sources.all())
+    output.protect(source.home for source in sources.all())
     _check_sources(sources, settings)
 
     earlier = read_record(paths["gates"])["inputs"] if settings.gates else {}
     trained = frozenset(earlier.get("trained_on", ()))
-    examples = chat = None
+    examples = chat = placement = None
     donor_chats = []
     if runs_model(settings):
-        from frism_jax.jobs.merge.examples import checked_chat, gather_examples
+        from frism_jax.jobs.merge.examples import checked_chat, gather_examples, placed
 
+        placement = placed(sources.vlm, settings)
         examples = gather_examples(settings, trains(settings), trained)
         trained |= {key for example in examples.splits.train for key in example.keys}
         output.protect(examples.files())
@@ -183,4 +187,4 @@ def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
     places: dict[str, Any] = {key: str(path.resolve()) for key, path in paths.items()}
     places |= {"vlm": sources.vlm.pinned, "vlm_base": sources.vlm_base and sources.vlm_base.pinned}
     pinned = dataclasses.replace(settings, donor=donor, base=base, **places)
-    return Inputs(alignment, pinned, delta, saved_gates, trained, examples, chat, donor_chats)
+    return Inputs(alignment, pinned, delta, saved_gates, trained, examples, chat, donor_chats, placement)

@@ -2,15 +2,16 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from conversion.names import Tree
+from conversion import stacks
+from conversion.output import LOGS
 from frism_jax import progress
 from frism_jax.cache import Cache, digest
 from frism_jax.data.batching import Answered
@@ -20,17 +21,17 @@ from frism_jax.jobs.merge.customs import Customs
 from frism_jax.jobs.merge.inputs import Inputs
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.deltas import in_projections, projections
+from frism_jax.merging.exact import Exact
 from frism_jax.merging.gates import Delta, Gates
-from frism_jax.merging.spectra import project
+from frism_jax.merging.spectra import Basis, project
 from frism_jax.methods import frism
 from frism_jax.models.chat import Chat
-from frism_jax.models.loading import load_model
 from frism_jax.models.model import Model
 from frism_jax.models.prompts import encode_prompts
-from frism_jax.parallel.sharding import shard
+from frism_jax.parallel.sharding import fetch, shardings
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import Schedule
-from frism_jax.training.batches import training_batches
+from frism_jax.training.batches import in_parts, training_batches
 from frism_jax.training.loop import train
 from frism_jax.training.state import History
 from frism_jax.training.teacher import own_answers
@@ -59,41 +60,56 @@ def learn_gates(
 
     sets = [part for part in (calibration.train.items, _donor_rows(inputs, settings, calibration, cache)) if part]
     order = _stack_order(alignment)
-    basis = _stacked(order, lambda delta: _project(alignment.delta(*delta).T, gates.vectors(delta)), vlm.mesh)
+    like = frism.frozen_shapes(vlm.params, {name: len(deltas) for name, deltas in order.items()}, settings.rank)
+    placed = shardings(like, vlm.mesh)
+
+    def rows_of(delta: Delta) -> tuple[Basis, np.ndarray]:
+        return _project(alignment.delta(*delta).T, gates.vectors(delta)), factor(delta)
+
+    made = {
+        name: _stacked(order[name], rows_of, *(tuple(projections(part)[name] for part in t) for t in (like, placed)))
+        for name in progress.track(list(order), "Placing the basis")
+    }
+    basis, scales = (in_projections({name: pair[side] for name, pair in made.items()}) for side in (0, 1))
     gate = customs.gate or frism.GATINGS[settings.gating]
     params = frism.init_gates(gate, basis)
     history: History = []
     if settings.steps:
         rows = [(item.prompt.key, item.answer) for part in sets for item in part]
         keys = [getattr(settings, key) for key in _RUN_KEYS]
-        weights = vlm.checkpoint.fingerprint, gates.delta, gates.checksum()
+        answer_tokens = sum(len(item.answer) for item in sets[0]) / len(sets[0])
+        weights = vlm.fingerprint, gates.delta, gates.checksum()
         run = digest(keys, scale, rows, weights, customs.fingerprint())
         if any(state.name != f"state-{run}" for state in work.glob("state-*")):
             progress.log.info("An interrupted run with other settings or inputs was found; it is not resumed.")
         params, history = train(
-            frism.make_objective(vlm.decoder, gate, customs.loss or _loss(settings, sets[0])),
+            frism.make_objective(vlm.decoder, gate, customs.loss or built_in_loss(settings, answer_tokens)),
             params,
-            (vlm.params["decoder"], basis, _stacked(order, factor, vlm.mesh)),
-            training_batches(vlm, sets, settings.batch_size, settings.seed),
+            (vlm.params["decoder"], basis, scales),
+            training_batches(vlm, sets, settings.batch_size, settings.seed, settings.accumulate),
             optimizer=frism.make_optimizer(settings.learning_rate),
             steps=settings.steps,
             mesh=vlm.mesh,
             state_folder=work / f"state-{run}",
             label="Training gates",
+            split=in_parts(settings.accumulate),
+            log_folder=work / LOGS,
+            profile=settings.profile,
         )
-    stacked = jax.device_get(projections(frism.gate_values(gate, params, basis)))
+    stacked = fetch(projections(frism.gate_values(gate, params, basis)))
     openness = {delta: z for name in order for delta, z in zip(order[name], stacked[name], strict=True) if delta}
     count = sum(
         leaf[0].size * sum(map(bool, order[name])) if leaf.shape[:1] == (len(order[name]),) else leaf.size
-        for name, own in projections(jax.tree.map(np.asarray, params)).items()
+        for name, own in projections(fetch(params)).items()
         for leaf in jax.tree.leaves(own)
     )
     return dataclasses.replace(gates, openness=openness), history, count
 
 
-def _loss(settings: MergeRecipe, items: Sequence[Answered]) -> frism.Loss:
+def built_in_loss(settings: MergeRecipe, answer_tokens: float) -> frism.Loss:
+    """`answer_tokens` is the mean length of the VLM's answers."""
     if settings.kl_budget and settings.alpha is None:
-        batch_tokens = settings.batch_size * sum(len(item.answer) for item in items) / len(items)
+        batch_tokens = settings.batch_size // settings.accumulate * answer_tokens
         return frism.budget_loss(settings.kl_budget, settings.beta, batch_tokens)
     return frism.weighted_loss(DEFAULT_ALPHA if settings.alpha is None else settings.alpha, settings.beta)
 
@@ -111,18 +127,12 @@ def _stack_order(alignment: Alignment) -> dict[str, list[Delta | None]]:
     }
 
 
-def _stacked(order: dict[str, list[Delta | None]], make: Callable[[Delta], Any], mesh: Mesh) -> Tree:
-    """`make` of each delta, stacked for each projection, with zeros for the layers that are not selected."""
-    stacks = {}
-    for module, deltas in order.items():
-        made = {delta: jax.device_get(make(delta)) for delta in deltas if delta}
-        blank = jax.tree.map(np.zeros_like, next(iter(made.values())))
-        stack = jax.tree.map(lambda *parts: np.stack(parts), *(made[delta] if delta else blank for delta in deltas))
-        stacks[module] = shard({"kernel": stack}, mesh)["kernel"]
-    return in_projections(stacks)
+def _stacked(deltas: list[Delta | None], make: Callable[[Delta], Any], like: Any, placed: Any) -> Any:
+    """`make` of each delta, stacked, with zeros for the layers that are not selected."""
+    return stacks.stack(lambda row: make(delta) if (delta := deltas[row]) else None, like, placed)
 
 
-_project = jax.jit(project)
+_project = Exact(project)
 
 
 def _donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration, cache: Cache) -> list[Answered]:
@@ -133,17 +143,23 @@ def _donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration,
     """
     prompts, count = inputs.examples.donor if inputs.examples else [], len(inputs.donor_chats)
     pictures = itertools.cycle([example.images[:1] for example in calibration.train.examples if example.images] or [()])
+    assert inputs.placement
     rows = []
     for index, donor_chat in enumerate(inputs.donor_chats[: len(prompts)]):
         examples, checkpoint = prompts[index::count], inputs.alignment.pairs[index][0].checkpoint
-        answers = _answers(load_model(checkpoint, calibration.vlm.mesh), donor_chat, examples, settings, cache)
+        answers = _answers(inputs.placement.load(checkpoint), donor_chat, examples, settings, cache)
         pictured = [dataclasses.replace(example, images=next(pictures)) for example in examples]
         asked = encode_prompts(calibration.vlm, calibration.chat, pictured, settings, cache)
         rows += [
             Answered(prompt, calibration.chat.answer_ids(example.question, *answer))
             for example, prompt, answer in zip(examples, asked, answers, strict=True)
         ]
-    return [row for row in rows if row.answer]
+    short = [row for row in rows if len(row) < (settings.max_length or math.inf)]
+    if len(short) < len(rows):
+        progress.warn(
+            f"{len(rows) - len(short)} of the donor's {len(rows)} answers exceed max_length and are left out."
+        )
+    return [row for row in short if row.answer]
 
 
 def _answers(

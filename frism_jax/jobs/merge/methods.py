@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from conversion.errors import InputError
+from conversion.layout import Slot
 from frism_jax import progress
 from frism_jax.jobs.merge.customs import Customs, custom_method
 from frism_jax.merging.algebra.combine import weighted_sum
@@ -16,6 +17,7 @@ from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.streaming import Method, Operands, read_operands
 from frism_jax.methods import frank
 from frism_jax.methods.plain import PLAIN, plain_method
+from frism_jax.parallel.spread import spread
 from frism_jax.recipes import MergeRecipe
 
 if TYPE_CHECKING:
@@ -52,10 +54,14 @@ def _energies(operands: Operands, weights: list[float]) -> Array:
 
 def _frank(settings: MergeRecipe, alignment: Alignment, calibration: "Calibration | None") -> Prepared:
     weights = {slot: alignment.by_donor("weight", settings.weight, slot) for slot in alignment.slots}
+
+    def measure(slot: Slot) -> list[float]:
+        chunks = [_energies(operands, weights[slot]) for operands in read_operands(alignment, slot, whole=False)]
+        return np.sum(chunks, axis=0, dtype=float).tolist()
+
     energies = np.zeros((alignment.vlm.depth, 2))
-    for slot in progress.track(alignment.slots, "Measuring the deltas"):
-        for operands in read_operands(alignment, slot, whole=False):
-            energies[slot.layer] += np.asarray(_energies(operands, weights[slot]))
+    for slot, own in zip(alignment.slots, spread(measure, alignment.slots, "Measuring the deltas"), strict=True):
+        energies[slot.layer] += own
     if not energies[:, 0].any():
         raise InputError(
             f"{alignment.vlm.checkpoint.name} equals {alignment.vlm_base.checkpoint.name} in every merged tensor, but "

@@ -3,9 +3,9 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from conversion import storage
 from conversion.errors import InputError
 from conversion.output import read_record
 from frism_jax import progress
@@ -13,10 +13,29 @@ from frism_jax.methods.plain import PLAIN, steps_of
 from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
 
 _INHERITED: tuple[str, ...] = ("vlm", "donor", "base", "weight", "layers", "modules", "out_dtype")
-_CALIBRATION = ("max_pixels", "min_pixels", "split_images", "examples", "held_out", "describe", "max_new_tokens")
+_CALIBRATION: tuple[str, ...] = (
+    "max_pixels",
+    "min_pixels",
+    "split_images",
+    "examples",
+    "held_out",
+    "describe",
+    "max_new_tokens",
+)
+_CALIBRATION += ("max_length",)
 _INHERITED += ("seed", *_CALIBRATION)
 _BY_DONOR = ("weight", "density", "gamma", "epsilon")
-_TRAINING = ("rank", "alpha", "beta", "gating", "donor_prompts", "steps", "batch_size", "learning_rate")
+_TRAINING: tuple[str, ...] = (
+    "rank",
+    "alpha",
+    "beta",
+    "gating",
+    "donor_prompts",
+    "steps",
+    "batch_size",
+    "learning_rate",
+)
+_TRAINING += ("accumulate", "profile")
 _OWN_KEYS = {
     "frism": ("weight",),
     "spectral_band": ("weight", "band"),
@@ -48,6 +67,7 @@ def idle_keys(settings: MergeRecipe) -> set[str]:
     own = steps_of(settings).keys if settings.method in PLAIN else _OWN_KEYS[settings.method]
     idle = _SOME_METHODS - {*own, *(_TRAINING if trains(settings) else ())}
     idle |= set() if runs_model(settings) or settings.gates else set(_CALIBRATION)
+    idle |= set() if runs_model(settings) else {"mesh", "compute_dtype", "fused_attention"}
     return idle | ({"ip_threshold"} if settings.ip_top is not None else set())
 
 
@@ -67,6 +87,15 @@ def resolve_recipe(
         raise InputError("spectral_band needs the directions to keep, largest first. Pass --set band=0-15, say.")
     if not trains(settings) and (trained := [name for name in customs if name != "method"]):
         raise InputError(f"This merge trains nothing, so it cannot use a custom {' or '.join(trained)}.")
+
+    if trains(settings) and settings.batch_size % (parts := settings.accumulate):
+        even = ", ".join(str(n) for n in range(1, settings.batch_size + 1) if settings.batch_size % n == 0)
+        raise InputError(
+            f"batch_size {settings.batch_size} cannot be taken in {parts} equal parts. Set accumulate to one of "
+            f"{even}, or batch_size to {-(-settings.batch_size // parts) * parts}."
+        )
+    if settings.max_length and settings.max_length <= settings.max_new_tokens:
+        raise InputError(f"max_length leaves no room for a prompt. Set it above {settings.max_new_tokens}.")
 
     idle = idle_keys(settings) | ({"out_dtype"} if settings.adapter_rank else set())
     if unused := sorted(key for key in idle if getattr(settings, key) != getattr(MergeRecipe, key)):
@@ -97,7 +126,7 @@ def _check_models(settings: MergeRecipe) -> None:
 
 def _inherited(settings: MergeRecipe) -> dict[str, Any]:
     """What exporting saved gates takes from the merge that trained them."""
-    folder = Path(settings.gates or "").expanduser()
+    folder = storage.as_path(settings.gates or "")
     record = read_record(folder)
     if record.get("command") != "merge" or record["recipe"]["method"] != "frism":
         raise InputError(f"{folder} holds no gates. Name the output folder of a FRISM merge.")

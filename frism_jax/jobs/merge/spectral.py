@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from conversion import hosts
 from conversion.errors import InputError
 from conversion.layout import Slot
-from frism_jax import progress
 from frism_jax.merging.algebra.combine import add_up
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.spectra import Basis, decompose_compiled, fold_compiled
 from frism_jax.merging.streaming import Method, Operands, read_operands
 from frism_jax.methods import ip_merging
+from frism_jax.parallel.spread import spread
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import indices
 
@@ -53,11 +54,20 @@ def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Call
             scores[donor][slot] = float(ip_merging.similarities(own, theirs).max())
             yield donor, own, theirs
 
+    def compare(slot: Slot) -> None:
+        for operands in read_operands(alignment, slot, whole=True):
+            list(scored(operands, slot))
+
+    def share_scores() -> None:
+        """In the order of the slots, whichever host or thread found them."""
+        for donor in donors:
+            parts = hosts.gather({slot.key: score for slot, score in scores[donor].items()})
+            scores[donor] = {slot: next(p[slot.key] for p in parts if slot.key in p) for slot in alignment.slots}
+
     top: list[set[Slot]] = []
     if settings.ip_top is not None:
-        for slot in progress.track(alignment.slots, "Comparing subspaces"):
-            for operands in read_operands(alignment, slot, whole=True):
-                list(scored(operands, slot))
+        spread(compare, alignment.slots, "Comparing subspaces")
+        share_scores()
         top = [ip_merging.top_share(own, settings.ip_top) for own in scores]
 
     def is_chosen(donor: int, slot: Slot) -> bool:
@@ -74,6 +84,7 @@ def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Call
         return add_up(updates) if updates else jnp.zeros_like(operands.weight)
 
     def findings() -> dict[str, Any]:
+        share_scores()
         names = {slot: alignment.vlm.names[slot] for slot in alignment.slots}
         by_donor = [
             {

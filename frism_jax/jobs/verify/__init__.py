@@ -13,6 +13,7 @@ from PIL import Image
 from conversion.errors import InputError
 from conversion.reader import ORBAX_MANIFEST, Checkpoint
 from conversion.source import locate
+from conversion.storage import require_local
 from frism_jax.data.example import Example
 from frism_jax.data.images import ImageLike, as_pictures
 from frism_jax.data.scenes import calibration_scenes
@@ -33,6 +34,7 @@ def verify(model: str | os.PathLike[str], images: Sequence[ImageLike] | ImageLik
         raise InputError('Comparing with transformers needs torch. In the checkout, run: pip install ".[torch]"')
     from frism_jax.jobs.verify.reference import their_stages
 
+    require_local(model, "A model that transformers is to run")
     pictures, source = as_pictures(images), locate(model)
     family, config = identify(source)
     if family.remote:

@@ -1,0 +1,98 @@
+"""The processes of a run on `jax.distributed`. One process is the same code with nobody to wait for.
+
+Every process must make the same calls to the functions that wait, in the same order, from one thread.
+"""
+
+import json
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from conversion.errors import InputError
+
+T = TypeVar("T")
+_LEAST_BYTES = 1 << 12
+
+
+def _joined() -> Any:
+    """JAX, if this process is one of several. A job that needs no JAX does not import it."""
+    jax = sys.modules.get("jax")
+    return jax if hasattr(jax, "distributed") and jax and jax.distributed.is_initialized() else None
+
+
+def count() -> int:
+    return jax.process_count() if (jax := _joined()) else 1
+
+
+def index() -> int:
+    return jax.process_index() if (jax := _joined()) else 0
+
+
+def is_leader() -> bool:
+    return index() == 0
+
+
+def share(items: Sequence[T]) -> Sequence[T]:
+    """This process's part of `items`."""
+    return items[index() :: count()]
+
+
+def gather(value: Any) -> list[Any]:
+    """Each process's JSON value, in their order."""
+    if count() == 1:
+        return [value]
+    from jax.experimental.multihost_utils import process_allgather
+
+    text = json.dumps(value).encode()
+    longest = int(process_allgather(np.int32(len(text))).max())
+    padded = text.ljust(max(_LEAST_BYTES, 1 << longest.bit_length()))  # Each length is compiled for.
+    return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(padded, np.uint8))]
+
+
+def in_step(work: Callable[[], T]) -> T:
+    """Runs this process's `work` and waits for the others'. Bad input that one finds is raised in all."""
+    try:
+        result = work()
+    except InputError as error:
+        gather(str(error))
+        raise
+    if faults := [fault for fault in gather(None) if fault is not None]:
+        raise InputError(faults[0])
+    return result
+
+
+def from_leader(work: Callable[[], T]) -> T:
+    """Runs `work` in the first process alone, and gives all its result, a JSON value."""
+    return gather(in_step(work if is_leader() else lambda: None))[0]
+
+
+def share_out(work: Callable[[Sequence[T]], list[Any]], items: Sequence[T]) -> list[Any]:
+    """A JSON value for each item. `work` makes those of this process's share."""
+    parts = gather(in_step(lambda: work(share(items))))
+    return [parts[place % len(parts)][place // len(parts)] for place in range(len(items))]
+
+
+def require_one(job: str) -> None:
+    if count() > 1:
+        raise InputError(f"{job} runs in one process, and this is one of {count()}. Start it on one host.")
+
+
+def check_shared(folder: Path, fault: str) -> None:
+    """Refuses a folder in which some process does not see what the first one writes."""
+    if count() == 1:
+        return
+
+    def leave_mark() -> str:
+        folder.mkdir(parents=True, exist_ok=True)
+        (mark := folder / f".{uuid.uuid4().hex}").write_bytes(b"")
+        return mark.name
+
+    mark = folder / from_leader(leave_mark)
+    seen = gather(mark.exists())
+    from_leader(mark.unlink)
+    if not all(seen):
+        raise InputError(f"Process {seen.index(False)} does not see the first one's files in {folder}. {fault}")

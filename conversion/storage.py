@@ -1,0 +1,108 @@
+"""Paths on a disk or in a bucket, such as `gs://bucket/folder`. A bucket cannot rename, append or seek to write."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+from conversion.errors import InputError, first_line
+
+_ADDRESS = re.compile(r"[a-z][a-z0-9]+://")
+_FLATTENED = re.compile(r"^(gs|gcs|s3):/(?!/)")
+"""What `pathlib.Path` makes of an address."""
+
+
+def _text(name: str | os.PathLike[str]) -> str:
+    return _FLATTENED.sub(r"\1://", os.fspath(name) if isinstance(name, os.PathLike) else str(name))
+
+
+def is_remote(name: str | os.PathLike[str]) -> bool:
+    return bool(_ADDRESS.match(_text(name)))
+
+
+def as_path(name: str | os.PathLike[str]) -> Path:
+    """A local path, or one with the same methods for an address that fsspec knows and that can be reached."""
+    if not is_remote(name):
+        return Path(name).expanduser()
+    from upath import UPath
+
+    try:
+        path = UPath(_text(name).rstrip("/"), use_listings_cache=False)  # Other hosts write there too.
+        path.exists()
+    except Exception as error:  # Each file system has its own errors for addresses, credentials and networks.
+        raise InputError(f"Cannot reach {name} ({first_line(error)}). Check the address and credentials.") from error
+    return cast(Path, path)
+
+
+def require_local(name: str | os.PathLike[str], what: str) -> None:
+    if is_remote(name):
+        raise InputError(f"{what} must be on a local disk, not at {name}. Use a folder, and copy it.")
+
+
+def _remote(path: Path) -> tuple[Any, str]:
+    address = cast(Any, path)
+    return address.fs, address.path
+
+
+def read_range(path: Path, start: int, end: int) -> bytes:
+    """Bytes of a remote file, in one request."""
+    system, name = _remote(path)
+    return system.cat_file(name, start=start, end=end) if end > start else b""
+
+
+def version(path: Path) -> str:
+    """Changes whenever a remote file is written, and costs no download."""
+    system, name = _remote(path)
+    return system.ukey(name)
+
+
+def files_under(folder: Path) -> list[Path]:
+    if not is_remote(folder):
+        return sorted(path for path in folder.rglob("*") if path.is_file())
+    system, name = _remote(folder)
+    return [folder / found[len(name) :].lstrip("/") for found in sorted(system.find(name)) if found != name]
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Between a disk and a bucket either way, or within one of them."""
+    if not is_remote(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    if is_remote(source):
+        system, name = _remote(source)
+        system.cp_file(name, _remote(target)[1]) if is_remote(target) else system.get_file(name, str(target))
+    elif is_remote(target):
+        system, name = _remote(target)
+        system.put_file(str(source), name)
+    else:
+        shutil.copyfile(source, target)
+
+
+def copy_folder(source: Path, target: Path) -> None:
+    for path in files_under(source):
+        copy_file(path, target / str(path.relative_to(source)))
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a folder, if it is there."""
+    if is_remote(path):
+        for file in [path] if path.is_file() else files_under(path):
+            file.unlink()
+    elif path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A local file to write `path` through. A remote one is uploaded whole, on success."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="frism-") as folder:
+        yield Path(folder) / path.name
+        copy_file(Path(folder) / path.name, path)

@@ -1,0 +1,67 @@
+"""Each step's metrics as JSON Lines and for TensorBoard, and the profiler. The first host writes them."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax
+
+from conversion import hosts, storage
+
+METRICS_FILE = "metrics.jsonl"
+_PROFILED_STEPS = 3
+
+
+class Logs:
+    """Goes on after step `done`. What an interrupted run logged past that is dropped."""
+
+    def __init__(self, folder: Path | None, done: int, profile: bool = False) -> None:
+        self._folder, self._closing = folder if hosts.is_leader() else None, contextlib.ExitStack()
+        self._tracing = contextlib.ExitStack()
+        # The first step compiles, so the trace starts after it.
+        self._profiled = range(done + 2, done + 2 + _PROFILED_STEPS * profile)
+        if not self._folder:
+            return
+        from tensorboardX import SummaryWriter
+
+        self._local = self._folder
+        if storage.is_remote(self._folder):
+            self._local = Path(self._closing.enter_context(tempfile.TemporaryDirectory(prefix="frism-")))
+        earlier = self._folder / METRICS_FILE
+        lines = earlier.read_text().splitlines(keepends=True)[:done] if earlier.exists() else []
+        storage.remove(self._folder)
+        self._local.mkdir(parents=True, exist_ok=True)
+        self._file = self._closing.enter_context((self._local / METRICS_FILE).open("w", buffering=1))
+        self._board = self._closing.enter_context(SummaryWriter(str(self._local), flush_secs=10))
+        for row in (json.loads(line) for line in lines if line.endswith("\n")):
+            self._append(row.pop("step"), row)
+
+    def _append(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._file.write(json.dumps({"step": step, **metrics}) + "\n")
+        for name, value in metrics.items():
+            self._board.add_scalar(name, value, step)
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        """After the step with this number, counted from 1."""
+        if not self._folder:
+            return
+        self._append(step, metrics)
+        if step + 1 not in self._profiled:
+            self._tracing.close()
+        elif step + 1 == self._profiled.start:
+            self._tracing.enter_context(jax.profiler.trace(self._local))
+
+    def upload(self) -> None:
+        """A bucket cannot be appended to, so it gets the files anew now and then."""
+        if self._folder and storage.is_remote(self._folder):
+            self._board.flush()
+            storage.copy_folder(self._local, self._folder)
+
+    def close(self) -> None:
+        with self._closing:
+            self._tracing.close()
+            if self._folder:
+                self._board.close()
+            self.upload()
