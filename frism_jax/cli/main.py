@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from conversion import hosts
 from conversion.errors import InputError
-from frism_jax.cli.running import running
+from frism_jax.cli.running import compute_in_place, running
 from frism_jax.recipes import parse_setting
 from frism_jax.recipes.keys import MethodName
 
@@ -101,6 +101,7 @@ def merge(
             mesh=mesh,
             profile=profile or None,
         )
+        compute_in_place()
         from frism_jax.jobs.merge import merge
         from frism_jax.report.merge import merge_summary
 

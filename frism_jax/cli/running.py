@@ -92,6 +92,13 @@ def _crash(error: Exception) -> NoReturn:
     _exit(1)
 
 
+def compute_in_place() -> None:
+    """A merge's threads wait for each small result at once, so handing the work to yet another thread only costs."""
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def _reuse_freed_memory() -> None:
     """glibc hands blocks of a few megabytes back to the kernel, which then faults in each page of the next one."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):

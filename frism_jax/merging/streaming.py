@@ -1,5 +1,6 @@
 """The executor: applies a method to one tensor, in chunks of rows, with one compiled program a pass."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -18,15 +19,18 @@ from conversion.layout import Slot
 from conversion.reader import aligned_bytes, runs
 from conversion.writer import is_finite, not_finite, round_to
 from frism_jax.merging.algebra.combine import add_up
-from frism_jax.merging.algebra.window import Matrix, Window
+from frism_jax.merging.algebra.window import Matrix, Window, row_sums
 from frism_jax.merging.alignment import Alignment, Roles
 
 CHUNK_ENTRIES = 1 << 19
-"""Chunks are padded with zeros to this many entries, so that tensors of every shape share one program a pass."""
+"""Chunks are padded with zeros to one size, at most this, so that tensors of every shape share one program a pass."""
+_CHUNK_OVERHEAD = 1 << 16
+"""A chunk takes as long to start as this many entries take to merge."""
 _ROW_CHUNKS = 8
 """A method that needs true rows is compiled for each shape. Its chunks are this much larger, to save passes."""
 _HELD_CHUNKS = 16
 """A tensor of up to this many chunks is held from pass to pass. A larger one is read again."""
+_WORTH_TUNING = 10**8
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -74,12 +78,12 @@ def _operands(stored: Sequence[Array], roles: Roles) -> Operands:
     return Operands(values[0], [values[donor] - values[base] for donor, base in roles[0]], values[0] - values[roles[1]])
 
 
-def _settle(stored: Sequence[Array], update: Matrix, roles: Roles, dtype: np.dtype | None) -> tuple[Array, Array]:
+def _settle(stored: Sequence[Array], update: Matrix, roles: Roles, dtype: np.dtype | None) -> tuple[Array, Totals]:
     """The new weight, rounded once to `dtype`, or with no dtype the update itself; and its `Totals`."""
     weight, deltas, _ = _operands(stored, roles)
     exact, limits = weight + update, jnp.finfo(_FLOAT32 if dtype is None else dtype)
     moved = jax.lax.reduce_precision(exact, limits.nexp, limits.nmant) != weight
-    totals = jnp.stack([jnp.square(x).sum() for x in (update, jnp.where(moved, update, 0), add_up(deltas), weight)])
+    totals = Totals(*(row_sums(x * x).sum() for x in (update, jnp.where(moved, update, 0), add_up(deltas), weight)))
     if dtype is None:
         return update, totals
     # Where nothing is added the stored bits are kept, since a sum would turn -0.0 into 0.0.
@@ -94,18 +98,21 @@ class _Program(NamedTuple):
     """Whether the chunk is the whole tensor, so that one pass will do."""
 
 
-# Tensors already run side by side, so a CPU does not split each small loop over threads as well.
-@functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
+_UNUSED_PASSES = "cpu-parallel-task-assigner,dot-library-rewriter"
+"""Tensors already run side by side, so a CPU does not split each small loop over threads as well. Nor does it hand sums
+to a library, for which every operand would be written out in float32."""
+
+
+@functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_disable_hlo_passes": _UNUSED_PASSES})
 def _pass(
     program: _Program, stored: Sequence[Array], start: Array, scale: Array, numbers: Any, known: Any, earlier: Array
-) -> tuple[Any, tuple[Array, Array] | None, Array | None]:
+) -> tuple[Any, tuple[Array, Totals] | None, list[Array]]:
     """Either this chunk's part of the next sums, or its result; and what it counted for the next chunk."""
     window = Window() if program.alone else Window(start, known, earlier)
     change = program.update(_operands(stored, program.roles), scale, numbers, window)
-    counted = jnp.stack(window.counted) if window.counted else None
     if not program.alone and (wanted := window.wanted()) is not None:
-        return wanted, None, counted
-    return None, _settle(stored, change, program.roles, program.dtype), counted
+        return wanted, None, window.counted
+    return None, _settle(stored, change, program.roles, program.dtype), window.counted
 
 
 _compiling: dict[Hashable, "threading.Lock | None"] = {}
@@ -184,7 +191,7 @@ class Merger:
         unseen = {alignment.roles[1]} - {0, *(place for pair in alignment.roles[0] for place in pair)}
         results = self._whole if self.method.whole else self._chunked
         for rows, stored, (result, totals) in _on(self._device(slot), results(slot, np.float32(scale), narrow)):
-            piece, totals = np.asarray(result), Totals(*np.asarray(totals).tolist())
+            piece, totals = np.asarray(result), Totals(*map(float, totals))
             if not (math.isfinite(sum(totals)) and is_finite(piece) and all(is_finite(stored[n]) for n in unseen)):
                 alignment.check_finite(slot, stored)
                 if math.isnan(totals.update):
@@ -195,6 +202,20 @@ class Merger:
                 piece = np.where(unshared[:, None], own, piece)
             yield (piece if dtype is None else piece.astype(dtype, copy=False)), totals
 
+    @functools.cached_property
+    def _chunk_entries(self) -> int:
+        """The size that wastes least on padding and on starting chunks."""
+        shapes = collections.Counter(self.alignment.vlm.spec(slot).matrix for slot in self.alignment.slots)
+
+        def work(size: int) -> int:
+            chunks = sum(count * -(-rows // max(1, size // columns)) for (rows, columns), count in shapes.items())
+            return chunks * (size + _CHUNK_OVERHEAD)
+
+        # A small model takes the one size that every small model shares, and so finds its programs compiled.
+        if work(CHUNK_ENTRIES) < _WORTH_TUNING:
+            return CHUNK_ENTRIES
+        return min(range(CHUNK_ENTRIES, CHUNK_ENTRIES // 2, -1024), key=work)
+
     def _device(self, slot: Slot) -> Any:
         """The caller's choice, or the host's devices in turn."""
         devices = jax.local_devices()
@@ -202,7 +223,7 @@ class Merger:
 
     def _chunked(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[Any]:
         spec, numbers, by_row = self.alignment.vlm.spec(slot), self.method.numbers(slot), self.method.by_row
-        (height, columns), size = spec.matrix, _ROW_CHUNKS * CHUNK_ENTRIES if by_row else CHUNK_ENTRIES
+        (height, columns), size = spec.matrix, _ROW_CHUNKS * CHUNK_ENTRIES if by_row else self._chunk_entries
         chunks = spec.chunks(size) if by_row else runs(height, max(1, size // columns))
         program = _Program(self.method.update, self.alignment.roles, dtype, by_row and len(chunks) == 1)
 
@@ -212,21 +233,16 @@ class Merger:
 
         held = functools.cache(read) if height * columns <= _HELD_CHUNKS * CHUNK_ENTRIES else read
         known: list[Any] = []
+        # Each NumPy scalar would be copied to the device at every call, which takes as long as a small kernel.
+        (scale, numbers), device = jax.device_put((scale, numbers)), jax.default_device.value
         while True:
             sums, earlier = None, np.zeros(2 * len(self.alignment.pairs) + 2, np.int32)
             for rows in chunks:
                 stored, start = held(rows), np.int32(rows.start * columns % 2**31)
-                with _first_alone(
-                    (
-                        program,
-                        jax.default_device.value,
-                        len(known),
-                        *((value.shape, value.dtype) for value in stored),
-                    )
-                ):
+                with _first_alone((program, device, len(known), *((x.shape, x.dtype) for x in stored))):
                     parts, result, counted = _pass(program, stored, start, scale, numbers, known, earlier)
-                if counted is not None:
-                    earlier = earlier + np.pad(counted, (0, len(earlier) - len(counted)))
+                earlier = earlier.copy()
+                earlier[: len(counted)] += np.array(jax.device_get(counted), np.int32)
                 if result is not None:
                     piece = np.asarray(result[0]).reshape(-1)[: len(rows) * columns].reshape(-1, columns)
                     yield rows, stored, (piece, result[1])

@@ -15,7 +15,7 @@ Job = TypeVar("Job")
 def spread(
     work: Callable[[Job], Any], jobs: Sequence[Job], label: str | None = None, devices: Sequence[Any] = ()
 ) -> list[Any]:
-    """Every job's result, a JSON value, on every host. Each job runs once, with one of the host's `devices` as the default."""
+    """Every job's result, a JSON value, on every host. Each runs once, on one of the host's `devices`."""
 
     def run(own: Sequence[Job]) -> list[Any]:
         with progress.task(label or "", len(own) if label else 0) as advance:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from frism_jax.merging.algebra.sparsify import Scalar, safe_ratio
-from frism_jax.merging.algebra.window import Matrix, Window
+from frism_jax.merging.algebra.window import Matrix, Window, row_sums
 
 _PARALLEL = 0.9995
 
@@ -52,7 +52,7 @@ def _cosines(matrices: Sequence[Matrix], window: Window) -> list[Array]:
     """The cosine of each pair; zero where a matrix is."""
     pairs = list(itertools.combinations(range(len(matrices)), 2))
     squares, products = window.total(
-        ([jnp.square(m).sum() for m in matrices], [(matrices[i] * matrices[j]).sum() for i, j in pairs])
+        ([row_sums(m * m).sum() for m in matrices], [row_sums(matrices[i] * matrices[j]).sum() for i, j in pairs])
     )
     norms = [jnp.sqrt(square) for square in squares]
     return [safe_ratio(p, norms[i] * norms[j]).clip(-1, 1) for p, (i, j) in zip(products, pairs, strict=True)]

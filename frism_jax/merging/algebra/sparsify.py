@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from frism_jax.merging.algebra.window import Matrix, Window, indices
+from frism_jax.merging.algebra.window import Matrix, Window, indices, row_sums
 
 Rescale = Literal["l1", "density", "off"]
 Mask = Bool[Array, "rows columns"]
@@ -61,9 +61,7 @@ def largest(delta: Matrix, count: Int[Array, ""] | int, window: Window) -> Mask:
     threshold = high * bins + low
 
     # Sums of floats are faster, and exact up to 2²⁴.
-    by_row = jnp.sum(ranks == threshold, axis=1, dtype=jnp.float32 if delta.shape[1] <= 2**24 else jnp.int32).astype(
-        int
-    )
+    by_row = row_sums((ranks == threshold).astype(jnp.float32 if delta.shape[1] <= 2**24 else int)).astype(int)
     wanted -= window.before(by_row.sum())
     last_row, in_row = _find(by_row, wanted)
     last_column, _ = _find((ranks[jnp.minimum(last_row, len(delta) - 1)] == threshold).astype(int), in_row)
@@ -113,7 +111,7 @@ def keep(delta: Matrix, mask: Mask, rescale: Rescale, chance: Matrix | Scalar, w
         return kept
     if rescale == "density":
         return jnp.where(mask, delta / chance, 0)
-    before, after = window.total((jnp.abs(delta).sum(), jnp.abs(kept).sum()))
+    before, after = window.total((row_sums(jnp.abs(delta)).sum(), row_sums(jnp.abs(kept)).sum()))
     return kept * safe_ratio(before, after)
 
 

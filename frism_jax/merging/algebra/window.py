@@ -5,6 +5,8 @@ total. In chunks, the executor runs the function once for each sum that it asks 
 of the passes before it, and returns its chunk's part of the next one. XLA drops the rest of that pass.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +17,7 @@ from jaxtyping import Array, Float, Int
 Matrix = Float[Array, "rows columns"]
 Count = Int[Array, ""]
 T = TypeVar("T")
+_FOLDS, _FOLDED_FROM = 8, 1024
 
 
 class Window:
@@ -57,6 +60,13 @@ class Window:
     def wanted(self) -> list[Any] | None:
         """After the function has run: the parts of the first sums that were not known, if any."""
         return self._asked[len(self._known)] if len(self._asked) > len(self._known) else None
+
+
+def row_sums(x: Matrix) -> Float[Array, " rows"]:
+    """A CPU writes out whatever it is to sum. Adding eighths of each row first makes that eight times smaller."""
+    if x.shape[1] >= _FOLDED_FROM and x.shape[1] % _FOLDS == 0:
+        x = functools.reduce(operator.add, jnp.split(x, _FOLDS, axis=1))
+    return x.sum(axis=1)
 
 
 def indices(chunk: Matrix) -> Int[Array, "rows columns"]:
