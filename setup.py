@@ -8,7 +8,7 @@ setup(
     package_dir={"frism_jax.configs": "configs"},
     package_data={
         "frism_jax": ["py.typed"],
-        "frism_jax.configs": ["*.yaml"],
+        "frism_jax.configs": ["*.yaml", "eval/*.yaml"],
         "frism_jax.jobs.plan": ["*.json"],
         "frism_jax.report": ["*.jinja"],
     },

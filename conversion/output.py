@@ -88,8 +88,8 @@ class Output:
                         storage.remove(stale)
                 yield
             except BaseException:
-                left = {path.relative_to(self.work).parts[0] for path in storage.files_under(self.work)}
-                if self.work.exists() and left <= {"lock", LOGS}:
+                left = {path.relative_to(self.work).parts for path in storage.files_under(self.work)}
+                if self.work.exists() and all(parts == ("lock",) or LOGS in parts[:2] for parts in left):
                     storage.remove(self.partial)
                 raise
 

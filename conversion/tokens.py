@@ -35,6 +35,11 @@ def token_clashes(first: Source, second: Source) -> list[Clash] | None:
     return [Clash(id, ours.get(id), theirs.get(id)) for id in sorted(ours | theirs) if ours.get(id) != theirs.get(id)]
 
 
+def thinking_tokens(source: Source) -> dict[int, str]:
+    """The ids that open and close this model's thinking, if it has any."""
+    return {id: word for id, word in (_vocabulary(source) or _added(source)).items() if word in ("<think>", "</think>")}
+
+
 def _vocabulary(source: Source) -> dict[int, str] | None:
     try:
         if (path := source.folder / "tokenizer.json").is_file():

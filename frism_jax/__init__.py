@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from frism_jax.api import load, save
     from frism_jax.jobs.convert import convert
     from frism_jax.jobs.demo import demo
+    from frism_jax.jobs.eval import eval
     from frism_jax.jobs.generate import generate
     from frism_jax.jobs.inspect import inspect
     from frism_jax.jobs.merge import merge
     from frism_jax.jobs.merge.customs import Tensor
     from frism_jax.jobs.plan import plan
+    from frism_jax.jobs.search import search
     from frism_jax.jobs.verify import verify
     from frism_jax.merging.deltas import delta
     from frism_jax.merging.spectra import Basis, decompose, inject
@@ -35,6 +37,7 @@ __all__ = [
     "decompose",
     "delta",
     "demo",
+    "eval",
     "generate",
     "inject",
     "inspect",
@@ -42,6 +45,7 @@ __all__ = [
     "merge",
     "plan",
     "save",
+    "search",
     "verify",
 ]
 
@@ -56,6 +60,7 @@ _HOMES = {
     "decompose": "frism_jax.merging.spectra",
     "delta": "frism_jax.merging.deltas",
     "demo": "frism_jax.jobs.demo",
+    "eval": "frism_jax.jobs.eval",
     "generate": "frism_jax.jobs.generate",
     "inject": "frism_jax.merging.spectra",
     "inspect": "frism_jax.jobs.inspect",
@@ -63,6 +68,7 @@ _HOMES = {
     "merge": "frism_jax.jobs.merge",
     "plan": "frism_jax.jobs.plan",
     "save": "frism_jax.api",
+    "search": "frism_jax.jobs.search",
     "verify": "frism_jax.jobs.verify",
 }
 

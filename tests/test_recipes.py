@@ -6,11 +6,14 @@ import pytest
 
 from conversion.errors import InputError
 from frism_jax.recipes import (
+    Benchmark,
     DemoRecipe,
+    EvalRecipe,
     GenerateRecipe,
     ImageOptions,
     InspectRecipe,
     MergeRecipe,
+    SearchRecipe,
     VerifyRecipe,
     make_recipe,
     read_recipe,
@@ -73,6 +76,9 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
         (InspectRecipe, "inspect.md"),
         (GenerateRecipe, "generation.md"),
         (VerifyRecipe, "convert.md"),
+        (Benchmark, "evaluation.md"),
+        (EvalRecipe, "evaluation.md"),
+        (SearchRecipe, "search.md"),
     ],
 )
 def test_every_key_is_documented(kind, page):

@@ -5,16 +5,28 @@ import io
 import json
 import os
 import sys
-from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, get_args
 
 import typer
 from typer import Argument, Option
 
 from conversion import hosts
 from conversion.errors import InputError
+from frism_jax.cli import measuring
+from frism_jax.cli.options import (
+    AsJson,
+    CacheDir,
+    Distributed,
+    Images,
+    MeshShape,
+    Model,
+    Out,
+    Overwrite,
+    Settings,
+    VlmBase,
+    recipe_keys,
+)
 from frism_jax.cli.running import compute_in_place, running
-from frism_jax.recipes import parse_setting
 from frism_jax.recipes.keys import MethodName
 
 app = typer.Typer(
@@ -23,39 +35,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-Out = Annotated[str, Option(help="The folder to write.", metavar="DIR")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output folder if it exists.")]
-Settings = Annotated[list[str] | None, Option("--set", help="Set any recipe key. May repeat.", metavar="KEY=VALUE")]
-CacheDir = Annotated[str | None, Option(help="Default: $FRISM_CACHE, or ~/.cache/frism-jax.", metavar="DIR")]
-Model = Annotated[str, Argument(help="A Hub id or a folder.")]
-Images = Annotated[list[Path] | None, Option(help="An image to put before the question. May repeat.")]
-VlmBase = Annotated[str | None, Option(help="The VLM's own ancestor. Default: the donor's base.")]
-MeshShape = Annotated[str | None, Option(help="Devices along the data, FSDP and tensor axes, such as 1x8x2.")]
-Distributed = Annotated[bool, Option("--distributed", help="Join the other hosts, which run this same command.")]
-AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-
-_ARGUMENTS: tuple[str, ...] = (
-    "recipe",
-    "out",
-    "overwrite",
-    "cache_dir",
-    "gate",
-    "loss",
-    "model",
-    "prompt",
-    "images",
-    "on_text",
-)
-_ARGUMENTS += ("topology", "estimate")
-
-
-def _keys(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
-    keys = dict(map(parse_setting, settings or ()))
-    for key in _ARGUMENTS:
-        if key in keys:
-            raise InputError(f"'{key}' is not a recipe key, so --set cannot set it. See --help for the flags.")
-    return {key: value for key, value in flags.items() if value not in (None, [])} | keys
 
 
 @app.command()
@@ -86,7 +65,7 @@ def merge(
 ) -> None:
     """Merge a donor into a VLM. Writes a Hugging Face folder and a report."""
     with running(cache_dir, distributed):
-        keys = _keys(
+        keys = recipe_keys(
             settings,
             vlm=vlm,
             donor=donor,
@@ -110,6 +89,10 @@ def merge(
     print(json.dumps(result) if as_json else "\n".join(lines))
 
 
+app.command("eval")(measuring.evaluate)
+app.command()(measuring.search)
+
+
 @app.command()
 def plan(
     recipe: Annotated[str, Argument(help="A YAML file, or a name such as qwen2.5-vl-32b.")],
@@ -124,7 +107,7 @@ def plan(
     os.environ["JAX_PLATFORMS"] = "cpu"  # Planning takes no accelerator away from a job, and looks for none.
     os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # Programs for absent devices cannot be loaded.
     with running(None):
-        keys = _keys(settings, data=data, mesh=mesh)
+        keys = recipe_keys(settings, data=data, mesh=mesh)
         from frism_jax.jobs.plan import plan
         from frism_jax.report.plan import plan_summary
 
@@ -147,7 +130,7 @@ def inspect(
 ) -> None:
     """Tell whether models fit together, which base is the donor's, and what a merge would need."""
     with running(cache_dir):
-        keys = _keys(settings, vlm=vlm, donor=donor, base=base, vlm_base=vlm_base, layers=layers)
+        keys = recipe_keys(settings, vlm=vlm, donor=donor, base=base, vlm_base=vlm_base, layers=layers)
         from frism_jax.jobs.inspect import inspect
         from frism_jax.report.inspection import inspection_summary
 
@@ -183,7 +166,7 @@ def verify(
 ) -> None:
     """Compare our logits with transformers' on a checkpoint. Needs torch. Exits with 1 if they disagree."""
     with running(None):
-        keys = _keys(settings, blockwise=blockwise) | ({"prompt": prompt} if prompt else {})
+        keys = recipe_keys(settings, blockwise=blockwise) | ({"prompt": prompt} if prompt else {})
         from frism_jax.jobs.verify import verify
         from frism_jax.report.verification import verification_summary
 
@@ -219,7 +202,7 @@ def generate(
 
     with running(cache_dir, distributed) as stdout:
         flags = {"max_new_tokens": max_new_tokens, "sample": sample or None, "temperature": temperature, "seed": seed}
-        keys = _keys(settings, system=system, mesh=mesh, **flags)
+        keys = recipe_keys(settings, system=system, mesh=mesh, **flags)
         if "data" in keys:
             raise InputError("'data' is not a recipe key of generate. Pass --data.")
         from frism_jax.jobs.generate import generate
@@ -248,7 +231,7 @@ def demo(
     import rich.table
 
     with running(cache_dir):
-        keys = _keys(settings)
+        keys = recipe_keys(settings)
         from frism_jax.jobs.demo import demo
         from frism_jax.report.demo import demo_summary, demo_table
 

@@ -71,9 +71,9 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
 
 def _shield_stdout() -> None:
     """Gloo and NCCL print from C. Their descriptor is pointed at stderr, and Python's stdout gets another."""
-    if sys.stdout is sys.__stdout__:
-        sys.stdout.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    if (own := sys.__stdout__) and sys.stdout is own:
+        own.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=own.encoding, errors="backslashreplace")
         os.dup2(2, 1)
 
 

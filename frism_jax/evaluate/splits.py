@@ -2,11 +2,14 @@
 
 import random
 from collections.abc import Sequence, Set
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from conversion.errors import InputError
 from frism_jax import progress
 from frism_jax.data.example import Example
+from frism_jax.data.questions import Question
+
+Keyed = TypeVar("Keyed", Example, Question)
 
 
 class Splits(NamedTuple):
@@ -15,7 +18,7 @@ class Splits(NamedTuple):
     test: list[Example]
 
 
-def image_groups(examples: Sequence[Example]) -> list[list[Example]]:
+def image_groups(examples: Sequence[Keyed]) -> list[list[Keyed]]:
     """Examples that share an image, directly or through others, in order of first appearance."""
     parent: dict[str, str] = {}
 
@@ -29,7 +32,7 @@ def image_groups(examples: Sequence[Example]) -> list[list[Example]]:
     for first, *others in keys:
         for other in others:
             parent[root(other)] = root(first)
-    groups: dict[str, list[Example]] = {}
+    groups: dict[str, list[Keyed]] = {}
     for example, (first, *_) in zip(examples, keys, strict=True):
         groups.setdefault(root(first), []).append(example)
     return list(groups.values())
@@ -59,3 +62,24 @@ def split_by_image(
     size = min(max(1, round(share * len(groups))), (len(groups) - 1) // held, len(fresh) // held)
     parts = (fresh[size * held :] + seen, fresh[size : size * held], fresh[:size])
     return Splits(*([example for group in part for example in group] for part in parts))
+
+
+def split_benchmarks(
+    benchmarks: Sequence[Sequence[Question]], share: float, seed: int
+) -> list[tuple[list[Question], list[Question]]]:
+    """Each benchmark's validation and test questions. No image is on both sides, in one benchmark or across them.
+
+    Answers play no part in it.
+    """
+    groups = image_groups([question for questions in benchmarks for question in questions])
+    group_of = {question: number for number, group in enumerate(groups) for question in group}
+    validates: dict[int, bool] = {}
+    for questions in benchmarks:
+        own = list(dict.fromkeys(group_of[question] for question in questions))
+        random.Random(seed).shuffle(own)
+        wanted = round(share * len(own)) - sum(validates.get(group, False) for group in own)
+        validates |= {group: place < wanted for place, group in enumerate(g for g in own if g not in validates)}
+    return [
+        ([q for q in own if validates[group_of[q]]], [q for q in own if not validates[group_of[q]]])
+        for own in benchmarks
+    ]

@@ -2,23 +2,29 @@
 
 from frism_jax.recipes.files import parse_setting, read_recipe, shipped_recipes, to_yaml
 from frism_jax.recipes.keys import (
+    Benchmark,
     DemoRecipe,
     DeviceOptions,
+    EvalRecipe,
     GenerateRecipe,
     ImageOptions,
     InspectRecipe,
     MergeRecipe,
+    SearchRecipe,
     VerifyRecipe,
 )
 from frism_jax.recipes.values import make_recipe
 
 __all__ = [
+    "Benchmark",
     "DemoRecipe",
     "DeviceOptions",
+    "EvalRecipe",
     "GenerateRecipe",
     "ImageOptions",
     "InspectRecipe",
     "MergeRecipe",
+    "SearchRecipe",
     "VerifyRecipe",
     "make_recipe",
     "parse_setting",

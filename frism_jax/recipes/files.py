@@ -13,13 +13,13 @@ from conversion.files import read_text
 from frism_jax.recipes.mergekit import from_mergekit, is_mergekit
 
 
-def read_recipe(recipe: str | os.PathLike[str] | None) -> dict[str, Any]:
+def read_recipe(recipe: str | os.PathLike[str] | None, shelf: str = "") -> dict[str, Any]:
     """The keys of a file or of a shipped recipe, not yet checked. mergekit's keys are translated to ours."""
     if recipe is None:
         return {}
     path = Path(recipe).expanduser()
     if not path.is_file():
-        shipped = shipped_recipes()
+        shipped = shipped_recipes(shelf)
         if (name := os.fspath(recipe).removesuffix(".yaml")) not in shipped:
             raise InputError(f"'{recipe}' is neither a file nor a shipped recipe. {suggestion(name, shipped)}")
         path = shipped[name]
@@ -29,10 +29,11 @@ def read_recipe(recipe: str | os.PathLike[str] | None) -> dict[str, Any]:
     return from_mergekit(values, str(path)) if is_mergekit(values) else values
 
 
-def shipped_recipes() -> dict[str, Path]:
+def shipped_recipes(shelf: str = "") -> dict[str, Path]:
+    """Those for merges, or those in the folder `shelf` beside them."""
     package = Path(__file__).parent.parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in folder.glob("*.yaml")}
+    return {path.stem: path for path in (folder / shelf).glob("*.yaml")}
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
@@ -40,7 +41,7 @@ def parse_setting(setting: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in setting.partition("="))
     if not equals or not key:
         raise InputError(f"--set takes key=value, not '{setting}'.")
-    return key, _parse(value, f"--set {key}") if value.startswith("[") else value
+    return key, _parse(value, f"--set {key}") if value.startswith(("[", "{")) else value
 
 
 def to_yaml(recipe: Any) -> str:

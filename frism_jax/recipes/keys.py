@@ -10,6 +10,7 @@ from frism_jax.recipes.values import (
     DonorShares,
     DonorWeights,
     MeshShape,
+    Names,
     Positive,
     Ranges,
     Scale,
@@ -86,6 +87,49 @@ class GenerateRecipe(ImageOptions, DeviceOptions):
     keep_special: bool = False
     data_config: str | None = None
     data_split: str | None = None
+
+
+Kind = Literal["choice", "math", "vqa", "yes_no", "text"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Benchmark:
+    """Where questions are, and how they are asked and scored; docs/evaluation.md explains each key."""
+
+    data: str | None = None
+    data_config: str | None = None
+    data_split: str | None = None
+    name: str | None = None
+    images: str | None = None
+    fields: Names = ()
+    kind: Kind | None = None
+    instruction: str | None = None
+    hide_choices: bool = False
+    circular: bool = False
+    limit: Count | None = None
+    max_new_tokens: Count | None = None
+    validation: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalRecipe(ImageOptions, DeviceOptions):
+    """The keys of `frism eval` that hold for all its benchmarks."""
+
+    system: str | None = None
+    repetition_penalty: Positive | None = None
+    think_end: Whole | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchRecipe:
+    """The plain keys of `frism search`; docs/search.md explains them, and the others."""
+
+    trials: Count | None = None
+    validation_share: Share = 0.5
+    max_perception_loss: Share = 0.01
+    test_each: bool = False
+    system: str | None = None
+    think_end: Whole | None = None
 
 
 @dataclasses.dataclass(frozen=True)

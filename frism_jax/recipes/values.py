@@ -65,6 +65,14 @@ def _mesh(key: str, value: Any) -> tuple[int, ...]:
     return sizes
 
 
+def _names(key: str, value: Any) -> tuple[tuple[str, str], ...]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{key} must map our names to the data's, as in {{question: query}}.")
+    known = Literal["question", "image", "answer", "choices", "category", "group", "id"]
+    return tuple((convert(key, ours, known), convert(key, theirs, str).lower()) for ours, theirs in value.items())
+
+
+Names = Annotated[tuple[tuple[str, str], ...], _names]
 MeshShape = Annotated[tuple[int, int, int], _mesh]
 Scale = Annotated[Schedule, _schedule(float)]
 DonorWeights = Annotated[tuple[Schedule, ...], _by_donor(float)]

@@ -1,6 +1,7 @@
 """The reports' plots. They do not use pyplot, so they need no display and leave no global state."""
 
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 
 import matplotlib.figure
@@ -88,6 +89,26 @@ def layer_lines(series: Mapping[str, Mapping[int, float]], quantity: str) -> Fig
     axes.grid(alpha=0.3)
     canvas.legend(loc="outside right upper")
     return _finish(canvas, f"{quantity}, by layer")
+
+
+def front(
+    named: Mapping[str, Sequence[tuple[Sequence[float], Sequence[float]]]],
+    edge: Sequence[tuple[float, float]],
+    floor: float,
+) -> Figure:
+    """For each name, points whose perception and reasoning are each (value, low, high). `edge` is the front."""
+    canvas = _canvas(4.6)
+    axes = canvas.subplots()
+    for (name, own), marker in zip(named.items(), itertools.cycle("sDo^vP*X"), strict=False):
+        x, y = np.array(own).transpose(1, 2, 0)
+        bars = {"xerr": np.abs(x[1:] - x[0]), "yerr": np.abs(y[1:] - y[0]), "elinewidth": 0.5}
+        axes.errorbar(x[0], y[0], fmt=marker, label=name.replace("$", r"\$"), **bars)
+    axes.plot(*np.array(sorted(edge)).T, "o--", color="black", markersize=14, fillstyle="none", label="the front")
+    axes.axvline(floor, color="grey", linestyle=":", label="the floor")
+    axes.set(xlabel="perception, %", ylabel="reasoning, %")
+    axes.grid(alpha=0.3)
+    canvas.legend(loc="outside right upper")
+    return _finish(canvas, "Reasoning against perception, for every candidate")
 
 
 def points(named: Mapping[str, tuple[float, float]], x_label: str, y_label: str) -> Figure:

@@ -4,7 +4,7 @@ Entries are keyed by the model's checkpoint, so its parameters must be as they w
 """
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import numpy as np
@@ -12,11 +12,12 @@ from jaxtyping import Array, Float
 
 from conversion import hosts
 from conversion.names import Tree
-from frism_jax.cache import Cache, missing
+from frism_jax.cache import Cache, Entry, missing
 from frism_jax.data.batching import Answered, Batch, Prompt
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.generation import generate_tokens
 from frism_jax.models.model import Model
+from frism_jax.models.sampling import Sampling
 from frism_jax.parallel.sharding import fetch
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states
@@ -30,10 +31,31 @@ def own_answers(
     cache: Cache,
     label: str,
 ) -> list[list[int]]:
-    entries = [cache.entry("answers", model.fingerprint, prompt.key, limit) for prompt in prompts]
+    entries = answer_entries(model.fingerprint, prompts, limit, cache, None)
+    return cached_answers(lambda: model, prompts, entries, limit, stop_tokens, label, None)
+
+
+def answer_entries(
+    fingerprint: str, prompts: Sequence[Prompt], limit: int, cache: Cache, how: Sampling | None
+) -> list[Entry]:
+    rules = [] if how in (None, Sampling()) else [how]
+    return [cache.entry("answers", fingerprint, prompt.key, limit, *rules) for prompt in prompts]
+
+
+def cached_answers(
+    load: Callable[[], Model],
+    prompts: Sequence[Prompt],
+    entries: Sequence[Entry],
+    limit: int,
+    stop_tokens: Collection[int],
+    label: str,
+    how: Sampling | None,
+) -> list[list[int]]:
+    """Each answer is stored as it ends, so an interrupted run goes on. `load` is called only if one is missing."""
     new = missing(entries)
     own = set(hosts.share(range(len(entries))))
-    for place, tokens in generate_tokens(model, [prompts[index] for index in new], limit, stop_tokens, label):
+    asked = [prompts[index] for index in new]
+    for place, tokens in generate_tokens(load(), asked, limit, stop_tokens, label, how) if new else ():
         if new[place] in own:
             entries[new[place]].write(tokens=tokens)
     return hosts.share_out(lambda share: [entry.read("tokens").tolist() for entry in share], entries)

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,9 @@ from frism_jax.recipes.schedules import in_words
 from frism_jax.report.merge import merge_page
 
 if TYPE_CHECKING:
+    from frism_jax.jobs.merge.calibration import Calibration
     from frism_jax.methods.frism import Gate, Loss
+    from frism_jax.models.model import Model
 
 RECIPE_FILE = "frism/recipe.yaml"
 LOG_FOLDER = "frism/logs"
@@ -74,38 +77,57 @@ def merge(
             cache.check_shared()
         inputs = open_inputs(settings, output)
         with output.writing() as folder:
-            calibration = prepared = None
-            if inputs.examples:
-                from frism_jax.jobs.merge.calibration import calibrate
+            made = make(inputs, settings, customs, cache, output.work)
+            return publish(made, folder, output, warnings, began)
 
-                calibration = calibrate(inputs, settings, cache)
-            if settings.method != "frism":
-                prepared = prepare(settings, inputs.alignment, customs, calibration)
-            export = functools.partial(_export, inputs.alignment, settings, prepared.method if prepared else None)
-            choice = choose(inputs, settings, calibration, customs, export, cache, output.work)
-            merged = export(choice)
-            checks = calibration.check(merged, settings.kl_budget) if calibration else {}
 
-            result: dict[str, Any] = {"out": str(output.path), "report": str(output.path / REPORT_FILE)}
-            result |= _write(folder, merged, settings, choice) | checks | (prepared.findings() if prepared else {})
-            result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
-            if hosts.is_leader():
-                if choice.history:
-                    storage.copy_folder(output.work / LOGS, folder / LOG_FOLDER)
-                _describe(folder, inputs, customs, choice, merged, calibration.samples if calibration else [], result)
+@dataclasses.dataclass(frozen=True)
+class Made:
+    """A merge that is decided. Its tensors are computed when they are asked for."""
+
+    inputs: Inputs
+    customs: Customs
+    calibration: "Calibration | None"
+    choice: Choice
+    merged: Export
+    findings: Callable[[], dict[str, Any]]
+    work: Path
+
+
+def make(
+    inputs: Inputs, settings: MergeRecipe, customs: Customs, cache: Cache, work: Path, vlm: "Model | None" = None
+) -> Made:
+    """Calibrates, trains and finds the scale, as far as the method does. `vlm` saves loading it again."""
+    calibration = prepared = None
+    if inputs.examples:
+        from frism_jax.jobs.merge.calibration import calibrate
+
+        calibration = calibrate(inputs, settings, cache, vlm)
+    if settings.method != "frism":
+        prepared = prepare(settings, inputs.alignment, customs, calibration)
+    export = functools.partial(_export, inputs.alignment, settings, prepared.method if prepared else None)
+    choice = choose(inputs, settings, calibration, customs, export, cache, work)
+    return Made(inputs, customs, calibration, choice, export(choice), prepared.findings if prepared else dict, work)
+
+
+def publish(made: Made, folder: Path, output: Output, warnings: list[str], began: float) -> dict[str, Any]:
+    """Checks the merge on held-out examples, and writes it to `folder`, which will become `output`."""
+    settings, calibration = made.inputs.pinned, made.calibration
+    checks = calibration.check(made.merged, settings.kl_budget) if calibration else {}
+    result: dict[str, Any] = {"out": str(output.path), "report": str(output.path / REPORT_FILE)}
+    result |= _write(folder, made.merged, settings, made.choice) | checks | made.findings()
+    result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
+    if hosts.is_leader():
+        if made.choice.history:
+            storage.copy_folder(made.work / LOGS, folder / LOG_FOLDER)
+        _describe(folder, made, result)
     return result
 
 
-def _describe(
-    folder: Path,
-    inputs: Inputs,
-    customs: Customs,
-    choice: Choice,
-    merged: Export,
-    samples: list[Any],
-    result: dict[str, Any],
-) -> None:
+def _describe(folder: Path, made: Made, result: dict[str, Any]) -> None:
     """Writes the report, the record and the recipe."""
+    inputs, customs, choice, merged = made.inputs, made.customs, made.choice, made.merged
+    samples = made.calibration.samples if made.calibration else []
     pinned, idle = dataclasses.asdict(inputs.pinned), idle_keys(inputs.pinned)
     shown = {key: value for key, value in pinned.items() if key not in idle}
     changes = {slot: merged.totals[inputs.alignment.vlm.names[slot]] for slot in inputs.alignment.slots}

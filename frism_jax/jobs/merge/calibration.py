@@ -97,9 +97,9 @@ def _short_enough(splits: list[Asked], settings: MergeRecipe) -> list[Asked]:
     return kept
 
 
-def calibrate(inputs: Inputs, settings: MergeRecipe, cache: Cache) -> Calibration:
+def calibrate(inputs: Inputs, settings: MergeRecipe, cache: Cache, vlm: Model | None = None) -> Calibration:
     assert inputs.examples and inputs.chat and inputs.placement
-    vlm, splits = inputs.placement.load(inputs.alignment.vlm.checkpoint), inputs.examples.splits
+    vlm, splits = vlm or inputs.placement.load(inputs.alignment.vlm.checkpoint), inputs.examples.splits
     encoded = iter(encode_prompts(vlm, inputs.chat, [e for split in splits for e in split], settings, cache))
     kept = _short_enough([[(example, next(encoded)) for example in split] for split in splits], settings)
     prompts = [prompt for split in kept for _, prompt in split]

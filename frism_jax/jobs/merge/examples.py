@@ -13,7 +13,7 @@ from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import read_examples
 from frism_jax.data.scenes import DESCRIBE, calibration_scenes
 from frism_jax.evaluate.splits import Splits, split_by_image
-from frism_jax.jobs.merge.settings import fits_decay, trains
+from frism_jax.jobs.merge.settings import fits_decay
 from frism_jax.models.chat import Chat
 from frism_jax.models.loading import identify
 from frism_jax.models.placement import Placement, place
@@ -40,7 +40,7 @@ class Examples:
         return digest([(example.question, example.group) for example in self.all()])
 
 
-def gather_examples(settings: MergeRecipe, learns: bool, trained: Set[str] = frozenset()) -> Examples:
+def gather_examples(settings: MergeRecipe, trains: bool, trained: Set[str] = frozenset()) -> Examples:
     """`trained` holds the keys of the examples that saved gates were trained on."""
     rng = random.Random(settings.seed)
     if settings.data in (None, BUILT_IN):
@@ -59,13 +59,13 @@ def gather_examples(settings: MergeRecipe, learns: bool, trained: Set[str] = fro
             progress.warn(f'{blind} of the {len(read)} examples have no image. Check that the field is called "image".')
         check_images(examples)
     splits = split_by_image(examples, settings.held_out, settings.kl_budget is not None, settings.seed, trained)
-    drawn = settings.steps * settings.batch_size if learns else _DECAY_EXAMPLES * fits_decay(settings)
-    donor = _sample(_donor_prompts(settings), min(drawn, settings.examples), rng) if learns else []
+    drawn = settings.steps * settings.batch_size if trains else _DECAY_EXAMPLES * fits_decay(settings)
+    donor = _sample(_donor_prompts(settings), min(drawn, settings.examples), rng) if trains else []
     return Examples(splits._replace(train=splits.train[:drawn]), donor)
 
 
-def placed(vlm: Source, settings: MergeRecipe) -> Placement:
-    batch_size = settings.batch_size if trains(settings) else None
+def placed(vlm: Source, settings: MergeRecipe, trains: bool) -> Placement:
+    batch_size = settings.batch_size if trains else None
     placement = place(settings, identify(vlm)[1], batch_size, settings.accumulate)
     if batch_size and (rows := whole_batch(batch_size, placement.mesh, settings.accumulate)) > batch_size:
         progress.warn(f"batch_size {batch_size} leaves some devices with empty rows. {rows} would take no longer.")

@@ -161,7 +161,7 @@ def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
     if runs_model(settings):
         from frism_jax.jobs.merge.examples import checked_chat, gather_examples, placed
 
-        placement = placed(sources.vlm, settings)
+        placement = placed(sources.vlm, settings, trains(settings))
         examples = gather_examples(settings, trains(settings), trained)
         trained |= {key for example in examples.splits.train for key in example.keys}
         output.protect(examples.files())

@@ -72,8 +72,9 @@ def idle_keys(settings: MergeRecipe) -> set[str]:
 
 
 def resolve_recipe(
-    recipe: str | os.PathLike[str] | None, keys: Mapping[str, Any], customs: Sequence[str]
+    recipe: str | os.PathLike[str] | None, keys: Mapping[str, Any], customs: Sequence[str], quiet: bool = False
 ) -> MergeRecipe:
+    """`quiet` is for keys that several methods share, of which each reads only some."""
     values = {**read_recipe(recipe), **keys}
     settings = make_recipe(MergeRecipe, values)
     if settings.gates:
@@ -98,7 +99,7 @@ def resolve_recipe(
         raise InputError(f"max_length leaves no room for a prompt. Set it above {settings.max_new_tokens}.")
 
     idle = idle_keys(settings) | ({"out_dtype"} if settings.adapter_rank else set())
-    if unused := sorted(key for key in idle if getattr(settings, key) != getattr(MergeRecipe, key)):
+    if not quiet and (unused := sorted(key for key in idle if getattr(settings, key) != getattr(MergeRecipe, key))):
         progress.warn(f"These keys have no effect on this {settings.method} merge: {', '.join(unused)}.")
     if on_weights(settings) and settings.scale == 1 and not settings.kl_budget and settings.vlm not in settings.donor:
         progress.warn(f"At scale 1, {settings.method} replaces the merged tensors with the donor's. Try --scale 0.1.")

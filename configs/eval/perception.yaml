@@ -1,0 +1,1 @@
+benchmark: [textvqa, pope, vizwiz, mmbench]

@@ -1,0 +1,1 @@
+benchmark: [mathvista, mathvision, mathverse, mmmu, mmstar]

@@ -1,0 +1,47 @@
+"""Predictions as files: ours in JSON Lines, and VLMEvalKit's table."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from frism_jax.data.questions import LETTERS
+from frism_jax.evaluate.scores import Prediction
+
+
+def write_predictions(path: Path, by_benchmark: Mapping[str, Sequence[Prediction]]) -> None:
+    def line(benchmark: str, prediction: Prediction) -> str:
+        question, own = prediction.question, prediction._asdict()
+        asked = {"benchmark": benchmark, "id": question.id, "origin": question.example.origin}
+        asked |= {"question": question.example.question, "kind": question.kind}
+        return json.dumps(own | asked | {"category": question.category, "right": question.answers}) + "\n"
+
+    path.write_text("".join(line(name, p) for name, own in by_benchmark.items() for p in own), encoding="utf-8")
+
+
+def write_for_vlmevalkit(folder: Path, model: str, benchmark: str, predictions: Sequence[Prediction]) -> None:
+    """`MODEL_BENCHMARK.tsv`: the data's columns but the images, and `prediction`. Text is kept exactly as it is."""
+    rows = [_columns(prediction) for prediction in predictions if prediction.question.columns is not None]
+    table = csv.DictWriter(
+        text := io.StringIO(),
+        list(dict.fromkeys(key for row in rows for key in row)),
+        delimiter="\t",
+        quoting=csv.QUOTE_ALL,
+    )
+    table.writeheader()
+    table.writerows(rows)
+    folder.mkdir(exist_ok=True)
+    name = re.sub(r"[^\w.-]", "-", f"{model}_{benchmark}")
+    (folder / f"{name}.tsv").write_bytes(text.getvalue().encode(errors="replace"))
+
+
+def _columns(prediction: Prediction) -> dict[str, Any]:
+    question, own = prediction.question, dict(prediction.question.columns or {})
+    answer = question.answers[0] if len(question.answers) == 1 else list(question.answers)
+    usual = {"index": question.id, "question": question.example.question, "answer": answer}
+    if "index" not in own:  # Not VLMEvalKit's own file, so the options go where it looks for them.
+        own |= dict(zip(LETTERS, question.choices, strict=False)) | {"answer": answer}
+    return usual | own | {"prediction": prediction.reply}

@@ -1,0 +1,98 @@
+"""From marked replies to scores with intervals. Pure."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from frism_jax import stats
+from frism_jax.data.questions import Question
+from frism_jax.evaluate.splits import image_groups
+
+
+class Prediction(NamedTuple):
+    question: Question
+    reply: str
+    token_ids: list[int]
+    stopped: bool
+    answer: str | None
+    score: float
+
+
+def by_unit(predictions: Sequence[Prediction]) -> dict[str, Prediction]:
+    """For each question, the worst of its rotations."""
+    worst: dict[str, Prediction] = {}
+    for prediction in predictions:
+        if (unit := prediction.question.unit) not in worst or prediction.score < worst[unit].score:
+            worst[unit] = prediction
+    return worst
+
+
+def _scores(predictions: Sequence[Prediction]) -> tuple[list[float], list[int]]:
+    """Each question's score, and the number of its cluster."""
+    groups = image_groups([prediction.question for prediction in predictions])
+    cluster = {question.unit: number for number, group in enumerate(groups) for question in group}
+    units = by_unit(predictions)
+    return [prediction.score for prediction in units.values()], [cluster[unit] for unit in units]
+
+
+def accuracy(predictions: Sequence[Prediction]) -> dict[str, Any]:
+    values, clusters = _scores(predictions)
+    estimate = stats.score(values, clusters)
+    return {"n": len(values), "accuracy": estimate.value, "low": estimate.low, "high": estimate.high}
+
+
+def summary(predictions: Sequence[Prediction]) -> dict[str, Any]:
+    lengths = [len(prediction.token_ids) for prediction in predictions]
+    found = accuracy(predictions) | {
+        "replies": len(predictions),
+        "unanswered": sum(prediction.answer is None for prediction in predictions),
+        "truncated": sum(not prediction.stopped for prediction in predictions),
+        "mean_tokens": float(np.mean(lengths)),
+        "median_tokens": float(np.median(lengths)),
+    }
+    return found | (_detection(predictions) if all(p.question.kind == "yes_no" for p in predictions) else {})
+
+
+def _detection(predictions: Sequence[Prediction]) -> dict[str, Any]:
+    """POPE's figures, with yes as the positive class. F1 is a ratio of sums, which gives its interval."""
+    said, true = np.array([(p.answer == "yes", p.question.answers[0].lower() == "yes") for p in predictions], float).T
+    groups = [prediction.question.example.group for prediction in predictions]
+
+    def ratio(top: np.ndarray, bottom: np.ndarray) -> dict[str, Any] | None:
+        if not bottom.sum():
+            return None
+        own = stats.ratio(top, bottom, groups)
+        return dataclasses.asdict(dataclasses.replace(own, high=own.high and min(own.high, 1.0)))
+
+    hits = said * true
+    shares = {"precision": (hits, said), "recall": (hits, true), "f1": (2 * hits, said + true)}
+    return {name: ratio(*parts) for name, parts in (shares | {"yes_share": (said, np.ones(len(said)))}).items()}
+
+
+def by_category(predictions: Sequence[Prediction]) -> dict[str, dict[str, Any]]:
+    parts: dict[str, list[Prediction]] = {}
+    if any(prediction.question.category for prediction in predictions):
+        for prediction in predictions:
+            parts.setdefault(prediction.question.category or "(none)", []).append(prediction)
+    return {name: accuracy(parts[name]) for name in sorted(parts)}
+
+
+def difference(first: Sequence[Prediction], second: Sequence[Prediction]) -> dict[str, Any]:
+    """Of two models on the same questions, in the same order."""
+    (ours, clusters), (theirs, _) = _scores(first), _scores(second)
+    return dataclasses.asdict(stats.difference(ours, theirs, clusters))
+
+
+def changed(
+    first: Sequence[Prediction], second: Sequence[Prediction]
+) -> dict[str, list[tuple[Prediction, Prediction]]]:
+    """The questions that the first model won and lost, each with both replies to the rotation that decided it."""
+    pairs = {id(ours): (ours, theirs) for ours, theirs in zip(first, second, strict=True)}
+    pairs |= {id(theirs): (ours, theirs) for ours, theirs in zip(first, second, strict=True)}
+    worst = list(zip(by_unit(first).values(), by_unit(second).values(), strict=True))
+    return {
+        "won": [pairs[id(theirs)] for ours, theirs in worst if ours.score > theirs.score],
+        "lost": [pairs[id(ours)] for ours, theirs in worst if ours.score < theirs.score],
+    }

@@ -1,0 +1,53 @@
+"""Asks a model a benchmark's questions, and marks its replies."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+from frism_jax.cache import Cache
+from frism_jax.data.questions import Question
+from frism_jax.evaluate.marking import mark
+from frism_jax.evaluate.scores import Prediction
+from frism_jax.models.chat import Chat
+from frism_jax.models.model import Model
+from frism_jax.models.prompts import encode_prompts
+from frism_jax.models.settings import DEFAULT_NEW_TOKENS, Decoding
+from frism_jax.recipes import Benchmark, ImageOptions
+from frism_jax.training.teacher import answer_entries, cached_answers
+
+
+@dataclasses.dataclass(frozen=True)
+class Paper:
+    benchmark: Benchmark
+    questions: Sequence[Question]
+
+
+@dataclasses.dataclass(frozen=True)
+class Examiner:
+    """For `model`, and for merges of it: they share its tower, its template and so its prompts."""
+
+    model: Model
+    chat: Chat
+    rules: Decoding
+    thinking: Mapping[int, str]
+    """The ids of thinking tags, however the model's own tokenizer spells them."""
+    images: ImageOptions
+    cache: Cache
+
+    def sit(self, paper: Paper, label: str, other: tuple[str, Callable[[], Model]] | None = None) -> list[Prediction]:
+        """`other` is a merge: its key in the cache, and what makes it if a reply is not there."""
+        key, load = other or (self.model.fingerprint, lambda: self.model)
+        examples, stop, how = [question.example for question in paper.questions], self.chat.stop_tokens, self.rules.how
+        prompts = encode_prompts(self.model, self.chat, examples, self.images, self.cache)
+        limit = paper.benchmark.max_new_tokens or self.rules.max_new_tokens or DEFAULT_NEW_TOKENS
+        entries = answer_entries(key, prompts, limit, self.cache, how)
+        answers = cached_answers(load, prompts, entries, limit, stop, f"{label}: {paper.benchmark.name}", how)
+        predictions = []
+        for question, tokens in zip(paper.questions, answers, strict=True):
+            reply, stopped = self._decode(tokens), tokens[-1] in stop
+            predictions.append(Prediction(question, reply, tokens, stopped, *mark(question, reply, stopped)))
+        return predictions
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        runs = itertools.groupby(tokens, self.thinking.get)
+        return "".join(tag or self.chat.decode(list(run)) for tag, run in runs)

@@ -1,0 +1,152 @@
+"""`frism search`: tries merges on a validation split, scores the winner once on a test split, and writes it."""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from conversion import hosts, storage
+from conversion.files import write_json
+from conversion.output import RECORD_VERSION, REPORT_FILE, Output
+from conversion.source import locate
+from frism_jax import progress, stats
+from frism_jax.cache import Cache
+from frism_jax.evaluate import saving, scores
+from frism_jax.evaluate.splits import image_groups
+from frism_jax.jobs.eval import Candidate, input_files
+from frism_jax.jobs.merge import publish
+from frism_jax.jobs.merge.settings import resolve_recipe, trains
+from frism_jax.jobs.search.papers import SUITES, Split, all_papers, image_keys, read_splits
+from frism_jax.jobs.search.space import Arm, Keys, explore, read_space
+from frism_jax.jobs.search.trials import Bench, Sat, Trial, best, on_front, summarised
+from frism_jax.recipes import EvalRecipe, MergeRecipe, SearchRecipe, make_recipe, read_recipe
+from frism_jax.report.search import search_page
+
+SEARCH_FILE = "frism/search.json"
+DISAGREEMENT = 0.2
+"""The share of questions on which two merges are taken to differ, to say beforehand what can be detected."""
+
+
+def search(
+    recipe: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str],
+    overwrite: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+    **keys: Any,
+) -> dict[str, Any]:
+    """Writes the winning merge and a report to `out`, and returns what `frism search --json` prints.
+
+    `keys` override the recipe's; docs/search.md lists them.
+    """
+    began, values = time.monotonic(), read_recipe(recipe) | keys
+    with progress.kept_warnings() as warnings:
+        own = {key.name: values.pop(key.name) for key in dataclasses.fields(SearchRecipe) if key.name in values}
+        settings, space = make_recipe(SearchRecipe, own), values.pop("space", None)
+        suites = {suite: values.pop(suite, None) for suite in SUITES}
+        common = read_recipe(values.pop("merge", None)) | values
+        shared = make_recipe(MergeRecipe, common)
+        arms = read_space(space, settings.trials, shared.method)
+        recipes = [resolve_recipe(None, common | tried, (), quiet=True) for arm in arms for tried in arm.grid()]
+
+        cache = Cache(cache_dir)
+        output = Output(out, [Path(recipe)] if recipe and Path(recipe).is_file() else [], overwrite, together=True)
+        cache.check_shared()
+        validation, test = read_splits(suites, settings.validation_share, shared.seed)
+        papers = all_papers(validation, test)
+        output.protect([cache.root, *input_files(papers)])
+        candidate = _candidate(recipes, settings, papers)
+        splits = {"validation": _sizes(validation), "test": _sizes(test)}
+        _announce(splits, settings)
+
+        with output.writing() as folder:
+            bench = Bench(candidate.examiner(cache), common, output, image_keys(test))
+            vlm, trials = _explore(bench, arms, validation, settings, shared.seed)
+            floor = vlm.accuracy("perception") - settings.max_perception_loss
+            winner = best(trials, floor)
+            _judge(winner, vlm, floor)
+
+            # The choice is made. Only from here on is the test split asked.
+            finalists = [best([t for t in trials if t.arm == arm.name], floor) for arm in arms if settings.test_each]
+            sat = {t.arm: bench.sit(t.keys, test, f"Test, {t.arm}") for t in finalists or [winner]}
+            plain = bench.sit(None, test, "Test, the VLM")
+            merge = publish(bench.made(winner.keys), folder, output, warnings, began)
+            result = {key: merge[key] for key in ("out", "report", "seconds")} | {
+                "splits": splits,
+                "floor": floor,
+                "winner": dataclasses.asdict(winner) | {"meets_floor": winner.merit(floor) >= 0},
+                "vlm": {"validation": vlm.scores, "test": summarised(plain)},
+                "trials": [dataclasses.asdict(t) | {"on_front": on_front(t, [vlm, *trials])} for t in trials],
+                "test": {t.arm: _tested(t, sat[t.arm], plain, sat[winner.arm]) for t in finalists or [winner]},
+                "merge": {key: value for key, value in merge.items() if key != "warnings"},
+                "warnings": list(dict.fromkeys(warnings)),
+            }
+            if hosts.is_leader():
+                _write(folder, result, {"vlm": plain} | sat)
+    return result
+
+
+def _candidate(recipes: Sequence[MergeRecipe], settings: SearchRecipe, papers: Any) -> Candidate:
+    first = recipes[0]
+    names = {field.name for field in dataclasses.fields(EvalRecipe)}
+    options = {name: getattr(own, name) for own in (first, settings) for name in names if hasattr(own, name)}
+    batches = [(own.batch_size, own.accumulate) for own in recipes if trains(own)]
+    donors = dict.fromkeys(donor for own in recipes for donor in own.donor)
+    return Candidate(locate(first.vlm or ""), EvalRecipe(**options), papers, donors, *min(batches, default=()))
+
+
+def _sizes(split: Split) -> dict[str, dict[str, Any]]:
+    found = {}
+    for suite, papers in split.items():
+        questions = [question for paper in papers for question in paper.questions]
+        count, images = len({question.unit for question in questions}), len(image_groups(questions))
+        found[suite] = {"n": count, "clusters": images, "detectable": stats.detectable(images, DISAGREEMENT)}
+    return found
+
+
+def _announce(splits: Mapping[str, Any], settings: SearchRecipe) -> None:
+    for name, suites in splits.items():
+        parts = (f"{100 * s['detectable']:.1f} points of {suite} ({s['n']} questions)" for suite, s in suites.items())
+        progress.log.info("The %s split can detect about %s.", name, " and ".join(parts))
+    if splits["validation"]["perception"]["n"] * settings.max_perception_loss < 1 and settings.max_perception_loss:
+        progress.warn("max_perception_loss is less than one validation question, so no loss at all is allowed.")
+
+
+def _explore(
+    bench: Bench, arms: Sequence[Arm], validation: Split, settings: SearchRecipe, seed: int
+) -> tuple[Trial, list[Trial]]:
+    vlm, trials = Trial("", {}, summarised(bench.sit(None, validation, "The VLM"))), list[Trial]()
+
+    def merit(arm: Arm, keys: Keys) -> float:
+        progress.log.info("Trial %d: %s.", len(trials) + 1, ", ".join(f"{k}={v}" for k, v in keys.items()) or arm.name)
+        trials.append(Trial(arm.name, keys, summarised(bench.sit(keys, validation, f"Trial {len(trials) + 1}"))))
+        progress.log.info("Reasoning %.1f%%, perception %.1f%%.", *(100 * trials[-1].accuracy(s) for s in SUITES))
+        return trials[-1].merit(vlm.accuracy("perception") - settings.max_perception_loss)
+
+    for arm in arms:
+        explore(arm, settings.trials, seed, functools.partial(merit, arm))
+    return vlm, trials
+
+
+def _judge(winner: Trial, vlm: Trial, floor: float) -> None:
+    if winner.merit(floor) < 0:
+        progress.warn("No candidate keeps perception above the floor, so the nearest is written. Try smaller scales.")
+    elif winner.accuracy("reasoning") <= vlm.accuracy("reasoning"):
+        progress.warn("No candidate within the floor reasons better than the VLM on validation.")
+
+
+def _tested(trial: Trial, sat: Sat, plain: Sat, winner: Sat) -> dict[str, Any]:
+    against = {"against_vlm": plain} | ({} if sat is winner else {"against_winner": winner})
+    differences = {name: {s: scores.difference(sat[s], other[s]) for s in SUITES} for name, other in against.items()}
+    return {"keys": trial.keys, "scores": summarised(sat)} | differences
+
+
+def _write(folder: Path, result: Mapping[str, Any], sat: Mapping[str, Sat]) -> None:
+    storage.copy_file(folder / REPORT_FILE, folder / "frism/merge-report.html")
+    (folder / REPORT_FILE).write_text(search_page(result), encoding="utf-8")
+    write_json(folder / SEARCH_FILE, {"format_version": RECORD_VERSION, **result})
+    parts = {f"{name}/{suite}": own for name, suites in sat.items() for suite, own in suites.items()}
+    saving.write_predictions(folder / "frism/test-predictions.jsonl", parts)

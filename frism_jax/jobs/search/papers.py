@@ -1,0 +1,47 @@
+"""A search's benchmarks, split into what chooses and what reports."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from conversion.errors import InputError
+from frism_jax import progress
+from frism_jax.data.questions import read_questions
+from frism_jax.evaluate.sitting import Paper
+from frism_jax.evaluate.splits import split_benchmarks
+from frism_jax.recipes.benchmarks import read_benchmarks
+
+SUITES = ("reasoning", "perception")
+Split = dict[str, list[Paper]]
+"""By suite."""
+
+
+def read_splits(named: Mapping[str, Any], share: float, seed: int) -> tuple[Split, Split]:
+    """Validation and test. A benchmark with a `validation` file keeps all its `data` for the test."""
+    for suite in SUITES:
+        if not named.get(suite):
+            raise InputError(f"The recipe names no {suite} benchmark. Add '{suite}: FILE', or a benchmark's name.")
+    listed = [(suite, own) for suite in SUITES for own in read_benchmarks(named[suite], {})]
+    read = [read_questions(own) for _, own in listed]
+    halves = iter(
+        split_benchmarks([q for q, (_, own) in zip(read, listed, strict=True) if not own.validation], share, seed)
+    )
+    validation: Split = {suite: [] for suite in SUITES}
+    test: Split = {suite: [] for suite in SUITES}
+    for (suite, own), questions in zip(listed, read, strict=True):
+        separate = own.validation and read_questions(dataclasses.replace(own, data=own.validation, data_split=None))
+        for split, part in zip((validation, test), (separate, questions) if separate else next(halves), strict=True):
+            if not part:
+                raise InputError(f"{own.name} has too few images to split. Add more, or change validation_share.")
+            split[suite].append(Paper(own, part))
+    if shared := len(image_keys(validation) & image_keys(test)):
+        progress.warn(f"{shared} images are in both validation and test, which flatters the winner. Remove them.")
+    return validation, test
+
+
+def all_papers(*splits: Split) -> Sequence[Paper]:
+    return [paper for split in splits for papers in split.values() for paper in papers]
+
+
+def image_keys(split: Split) -> set[str]:
+    return {image.key for paper in all_papers(split) for q in paper.questions for image in q.example.images}

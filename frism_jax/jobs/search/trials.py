@@ -1,0 +1,101 @@
+"""Candidate merges, made in memory and scored. Nothing here is ever given the test split to choose on."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from conversion.output import Output
+from frism_jax import progress
+from frism_jax.cache import digest
+from frism_jax.evaluate import scores
+from frism_jax.evaluate.scores import Prediction
+from frism_jax.evaluate.sitting import Examiner
+from frism_jax.jobs.merge import Made, make
+from frism_jax.jobs.merge.customs import Customs
+from frism_jax.jobs.merge.inputs import Inputs, open_inputs
+from frism_jax.jobs.merge.settings import resolve_recipe
+from frism_jax.jobs.search.papers import Split
+from frism_jax.models.model import Model
+
+Sat = dict[str, list[Prediction]]
+"""By suite, pooled over its benchmarks."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    arm: str
+    keys: dict[str, Any]
+    scores: dict[str, dict[str, Any]]
+    """Of each suite, on validation."""
+
+    def accuracy(self, suite: str) -> float:
+        return self.scores[suite]["accuracy"]
+
+    def merit(self, floor: float) -> float:
+        """Reasoning, at or above the floor on perception. Below it, the shortfall, which is negative."""
+        short = self.accuracy("perception") - floor
+        return self.accuracy("reasoning") if short >= -1e-9 else short
+
+
+def best(trials: Sequence[Trial], floor: float) -> Trial:
+    """Ties go to the better perception, and then to the earlier trial."""
+    return max(
+        trials, key=lambda trial: (trial.merit(floor), trial.accuracy("perception"), trial.accuracy("reasoning"))
+    )
+
+
+def on_front(trial: Trial, trials: Sequence[Trial]) -> bool:
+    own, *others = ((t.accuracy("reasoning"), t.accuracy("perception")) for t in (trial, *trials))
+    return not any(other != own and other[0] >= own[0] and other[1] >= own[1] for other in others)
+
+
+def summarised(sat: Sat) -> dict[str, dict[str, Any]]:
+    return {suite: scores.summary(predictions) for suite, predictions in sat.items()}
+
+
+class Bench:
+    """Holds the VLM, whose image features and compiled programs all candidates share."""
+
+    def __init__(self, examiner: Examiner, common: Mapping[str, Any], output: Output, guarded: set[str]) -> None:
+        self._examiner, self._common, self._output, self._guarded = examiner, common, output, guarded
+
+    def _open(self, keys: Mapping[str, Any]) -> tuple[Inputs, str]:
+        """The inputs, and a key for all that decides the merged weights."""
+        inputs = open_inputs(resolve_recipe(None, {**self._common, **keys}, (), quiet=True), self._output)
+        seen = (
+            {image.key for example in inputs.examples.all() for image in example.images} if inputs.examples else set()
+        )
+        if shared := seen & self._guarded:
+            progress.warn(
+                f"{len(shared)} test images are calibration images too, which flatters the merge. Remove them."
+            )
+            self._guarded -= shared
+        models = [model.checkpoint.fingerprint for model in inputs.alignment.models]
+        gates = inputs.saved_gates and inputs.saved_gates.checksum()
+        recipe = dataclasses.replace(inputs.pinned, mesh=None, accumulate=1, profile=False)
+        return inputs, digest(recipe, models, inputs.fingerprints(), gates, self._examiner.model.fingerprint)
+
+    def _make(self, inputs: Inputs, key: str) -> Made:
+        work, examiner = self._output.work / key, self._examiner
+        return make(inputs, inputs.pinned, Customs(None, None), examiner.cache, work, examiner.model)
+
+    def made(self, keys: Mapping[str, Any]) -> Made:
+        """Gates that were trained in this search are restored, not trained again."""
+        return self._make(*self._open(keys))
+
+    def sit(self, keys: Mapping[str, Any] | None, split: Split, label: str) -> Sat:
+        """The merge with these keys, or with None the VLM. It is made only if a reply is not in the cache."""
+        other = None
+        if keys is not None:
+            inputs, key = self._open(keys)
+
+            def load() -> Model:
+                merged = self._make(inputs, key).merged
+                return self._examiner.model.with_tensors(merged, merged.changed)
+
+            other = key, functools.cache(load)
+        return {
+            suite: [prediction for paper in papers for prediction in self._examiner.sit(paper, label, other)]
+            for suite, papers in split.items()
+        }

@@ -1,0 +1,80 @@
+"""What `frism eval` found, as sentences and as a page."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from frism_jax.evaluate.scores import Prediction, changed
+from frism_jax.report.page import Figure, Section, Table, render, with_interval
+
+_SAMPLES = 20
+
+
+def percent(score: Mapping[str, Any]) -> str:
+    return with_interval({**score, "value": score["accuracy"]}, ".1f", 100)
+
+
+def points(difference: Mapping[str, Any]) -> str:
+    return f"{with_interval(difference, '+.1f', 100)} points, p = {difference['p_value']:.2g}"
+
+
+def _lines(own: Mapping[str, Any]) -> list[str]:
+    lines = [
+        f"{own['model']}: {percent(own)}% of {own['n']}. {own['unanswered']} replies gave no answer and "
+        f"{own['truncated']} were cut short; the mean reply has {own['mean_tokens']:.0f} tokens."
+    ]
+    for name, part in own["benchmarks"].items():
+        f1 = f", F1 {with_interval(part['f1'], '.1f', 100)}" if part.get("f1") else ""
+        lines += [f"  {name}: {percent(part)}% of {part['n']}{f1}"] * (len(own["benchmarks"]) > 1 or bool(f1))
+        lines += [f"    {kind}: {percent(inner)}% of {inner['n']}" for kind, inner in part["categories"].items()]
+    return lines
+
+
+def evaluation_summary(result: Mapping[str, Any]) -> list[str]:
+    lines = _lines(result)
+    if change := result.get("difference"):
+        verdict = "significant" if change["p_value"] < 0.05 else "not significant"
+        lines += _lines(result["against"])
+        lines.append(f"Difference: {points(change)}, which is {verdict}. {change['won']} won, {change['lost']} lost.")
+    return [*lines, "Intervals are at 95%, clustered by image."]
+
+
+def _scores(result: Mapping[str, Any]) -> Table:
+    models = [result, *([result["against"]] if "against" in result else [])]
+    rows: list[list[str]] = []
+    for name, part in result["benchmarks"].items():
+        sides = [model["benchmarks"][name] for model in models]
+        change = [points(part["difference"])] if "difference" in part else []
+        rows.append([name, str(part["n"]), *map(percent, sides), *change])
+        for kind, inner in part["categories"].items():
+            cells = [percent(side["categories"][kind]) for side in sides]
+            rows.append([f"    {kind}", str(inner["n"]), *cells, *[""] * len(change)])
+    return Table(
+        ["Benchmark", "Questions", *(f"{m['model']}, %" for m in models), *["Difference"] * (len(models) - 1)], rows
+    )
+
+
+def _examples(rows: Sequence[Sequence[Prediction]], models: Sequence[str]) -> list[Any]:
+    cells: list[list[Any]] = [
+        [
+            [Figure.thumbnail(picture.open()) for picture in row[0].question.example.images[:2]],
+            row[0].question.example.question,
+            " | ".join(dict.fromkeys(row[0].question.answers)),
+            *(f"{own.reply.strip()}\n→ {own.answer or 'no answer'}" for own in row),
+        ]
+        for row in rows[:_SAMPLES]
+    ]
+    return (
+        [f"{len(cells)} of {len(rows)}.", Table(["Image", "Question", "Right", *models], cells)] if rows else ["None."]
+    )
+
+
+def evaluation_page(result: Mapping[str, Any], ours: Sequence[Prediction], theirs: Sequence[Prediction] = ()) -> str:
+    sections = [Section("Scores", [_scores(result)])]
+    if theirs:
+        models = result["model"], result["against"]["model"]
+        sections += [Section(side.title(), _examples(pairs, models)) for side, pairs in changed(ours, theirs).items()]
+    parts = {"No answer": [[p] for p in ours if p.answer is None]}
+    parts["Wrong"] = [[p] for p in ours if p.answer is not None and not p.score]
+    sections += [Section(title, _examples(rows, [result["model"]])) for title, rows in parts.items()]
+    lead = [line for line in evaluation_summary(result) if not line.startswith(" ")]
+    return render("Evaluation", lead, result["warnings"], sections)
