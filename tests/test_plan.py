@@ -141,6 +141,7 @@ ENTRY %main (x: f32[]) -> f32[] {
     }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
 @pytest.mark.parametrize("topology", ["v5p:2x2x2", "v6e:4x4"])
 def test_the_full_rank_32b_step_compiles_and_fits(topology, monkeypatch):

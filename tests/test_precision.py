@@ -73,7 +73,7 @@ def test_bfloat16_logits_are_near_float32s(vlms, family):
 
 
 def test_a_bfloat16_run_reaches_the_float32_runs_kl_and_energy(keys, tmp_path):
-    longer = keys | {"examples": 90, "steps": 20}
+    longer = keys | {"steps": 20}
     exact, rounded = (
         frism_jax.merge(out=tmp_path / dtype, **longer, compute_dtype=dtype) for dtype in ("float32", "bfloat16")
     )

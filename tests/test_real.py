@@ -38,14 +38,27 @@ def theirs():
     return oracle.load_vlm(VLM)
 
 
+def once(function):
+    kept = []
+
+    def first_result(*arguments, **options):
+        kept[:] = kept or [function(*arguments, **options)]
+        return kept[0]
+
+    return first_result
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_logits_and_greedy_tokens(ours, theirs, case, record_property):
     cases, options, their_options = CASES[case]
     inputs = oracle.process(ours.processor, cases, **their_options)
-    error = oracle.logit_error(ours, theirs, inputs)
+    with pytest.MonkeyPatch.context() as patch:  # The tower takes most of the time, and would run twice.
+        patch.setattr(theirs.model, "get_image_features", once(theirs.model.get_image_features))
+        error = oracle.logit_error(ours, theirs, inputs)
+        expected = oracle.their_tokens(theirs, inputs, 20)
     record_property("logit_error", float(error))
     assert error < 1e-3
-    assert oracle.our_tokens(ours, cases, 20, **options) == oracle.their_tokens(theirs, inputs, 20)
+    assert oracle.our_tokens(ours, cases, 20, **options) == expected
 
 
 def test_open_gates_give_task_arithmetic_and_closed_gates_the_vlm(ours):
@@ -77,6 +90,6 @@ def test_transformers_loads_a_merge_and_answers_as_generate_does(ours, tmp_path)
     changed = oracle.changed_tensors(out, ours.checkpoint.source.folder)
     assert len(changed) == 210 and all(map(oracle.is_merged, changed))
     question = "Describe this image."
-    inputs = oracle.process(frism_jax.load(out).processor, [(question, [CAT])], do_image_splitting=False)
+    inputs = oracle.process(ours.processor, [(question, [CAT])], do_image_splitting=False)
     answer = frism_jax.generate(out, question, CAT, max_new_tokens=20, split_images=False)
     assert [answer["token_ids"]] == oracle.their_tokens(oracle.load_vlm(out), inputs, 20)

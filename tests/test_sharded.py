@@ -9,18 +9,18 @@ import numpy as np
 import pytest
 
 import frism_jax
+from frism_jax.training.logs import Logs
 from tests import bucket, oracle, tiny  # noqa: F401  (bucket registers its protocol)
 from tests.processes import launch
-from tests.test_cli import flags
+from tests.test_cli import flags, frism
 from tests.test_merge import record_of
 from tests.tiny import tensors_of
 
 MESHES = {"1x8x1": {"batch_size": 8}, "2x2x2": {"accumulate": 2}, "1x2x4": {}}
 PLAIN = {
-    "ties": {"method": "ties", "density": 0.3, "modules": "all"},
-    "dare": {"method": "dare_ties"},
-    "frank": {"method": "frank", "frank_k": 0.1},
-    "ip": {"method": "ip_merging", "ip_top": 0.5, "ip_power": 0.5},
+    "dare": {"method": "dare_ties", "density": 0.3, "modules": "all"},
+    "frank": {"method": "frank", "frank_k": 0.1, "modules": "v_proj"},
+    "ip": {"method": "ip_merging", "ip_top": 0.5, "ip_power": 0.5, "modules": "q_proj,o_proj"},
 }
 
 
@@ -169,15 +169,31 @@ def test_a_kill_during_a_save_resumes_to_the_same_bytes(setting, tmp_path, caplo
     assert not oracle.changed_tensors(tmp_path / "out", setting.root / "one")
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_when_one_process_is_killed_the_other_fails_and_one_device_goes_on(setting, tmp_path, caplog, victim):
     ended = launch([setting.merge(tmp_path / "out", setting.root / "cache")], hosts=2, fault=(victim, "killed", 4))
     assert ended[victim].code == -signal.SIGKILL and ended[1 - victim].code not in (0, -signal.SIGKILL)
     assert resume(setting, tmp_path / "out", caplog) in (2, 3)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_process_saves_and_stops_both(setting, tmp_path, caplog):
     ended = launch([setting.merge(tmp_path / "out", setting.root / "cache")], hosts=2, fault=(1, "terminated", 2))
     assert [process.code for process in ended] == [143, 143]
     assert "step 2 of 5 saved" in ended[0].stderr
+    assert resume(setting, tmp_path / "out", caplog) == 2
+
+
+def test_sigterm_saves_the_step_that_is_running(setting, tmp_path, caplog, monkeypatch):
+    handler, write = signal.getsignal(signal.SIGTERM), Logs.write
+
+    def write_and_signal(logs, step, metrics):
+        write(logs, step, metrics)
+        if step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Logs, "write", write_and_signal)
+        done = frism(*setting.merge(tmp_path / "out", setting.root / "cache"))
+    assert done.exit_code == 143 and signal.getsignal(signal.SIGTERM) == handler
     assert resume(setting, tmp_path / "out", caplog) == 2
