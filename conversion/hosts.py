@@ -3,7 +3,10 @@
 Every process must make the same calls to the functions that wait, in the same order, from one thread.
 """
 
+import contextlib
+import importlib.metadata
 import json
+import os
 import sys
 import uuid
 from collections.abc import Callable, Sequence
@@ -16,6 +19,7 @@ from conversion.errors import InputError
 
 T = TypeVar("T")
 _LEAST_BYTES = 1 << 12
+_SAME = "Give every host the same command, files and release."
 
 
 def _joined() -> Any:
@@ -72,8 +76,29 @@ def from_leader(work: Callable[[], T]) -> T:
 
 def share_out(work: Callable[[Sequence[T]], list[Any]], items: Sequence[T]) -> list[Any]:
     """A JSON value for each item. `work` makes those of this process's share."""
-    parts = gather(in_step(lambda: work(share(items))))
+    counts, parts = zip(*gather([len(items), in_step(lambda: work(share(items)))]), strict=True)
+    if len(set(counts)) > 1:
+        raise InputError(f"The hosts have unlike inputs: {min(counts)} and {max(counts)} items. {_SAME}")
     return [parts[place % len(parts)][place // len(parts)] for place in range(len(items))]
+
+
+def check_same(**facts: Any) -> None:
+    """Refuses hosts that would each do a share of another job."""
+    if count() == 1:
+        return
+    own = {name: json.dumps(value, default=str) for name, value in facts.items()}
+    first, *others = gather(own | {"release": version("frism-jax")})
+    for number, other in enumerate(others, 1):
+        if name := next((name for name in first | other if first.get(name) != other.get(name)), None):
+            values = " and ".join(str(side.get(name))[:200] for side in (first, other))
+            raise InputError(f"Processes 0 and {number} differ in {name}: {values}. {_SAME}")
+
+
+def version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def require_one(job: str) -> None:
@@ -92,6 +117,9 @@ def check_shared(folder: Path, fault: str) -> None:
         return mark.name
 
     mark = folder / from_leader(leave_mark)
+    for parent in reversed(mark.parents) if isinstance(mark, Path) else ():
+        with contextlib.suppress(OSError):  # NFS remembers that a name was absent, until its folder is opened.
+            os.scandir(parent).close()
     seen = gather(mark.exists())
     from_leader(mark.unlink)
     if not all(seen):

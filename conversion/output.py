@@ -1,7 +1,6 @@
 """An output folder that appears whole or not at all."""
 
 import contextlib
-import importlib.metadata
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -148,17 +147,10 @@ def _is_empty(path: Path) -> bool:
 
 def write_record(folder: Path, command: str, **contents: Any) -> None:
     """Records what made the folder, with the format's version and the libraries'."""
-    versions = {name: _version(name) for name in _LIBRARIES}
+    versions = {name: hosts.version(name) for name in _LIBRARIES}
     (folder / RECORD_FILE).parent.mkdir(exist_ok=True)
     header = {"format_version": RECORD_VERSION, "command": command, "versions": versions}
     write_json(folder / RECORD_FILE, header | contents)
-
-
-def _version(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def read_record(folder: Path) -> dict[str, Any]:

@@ -28,14 +28,24 @@ def as_path(name: str | os.PathLike[str]) -> Path:
     """A local path, or one with the same methods for an address that fsspec knows and that can be reached."""
     if not is_remote(name):
         return Path(name).expanduser()
-    from upath import UPath
-
     try:
-        path = UPath(_text(name).rstrip("/"), use_listings_cache=False)  # Other hosts write there too.
-        path.exists()
+        path, bucket = address(_text(name)), bucket_of(name)
+        has_bucket = path.exists() or bucket.endswith("://") or _remote(path)[0].exists(bucket)
     except Exception as error:  # Each file system has its own errors for addresses, credentials and networks.
         raise InputError(f"Cannot reach {name} ({first_line(error)}). Check the address and credentials.") from error
-    return cast(Path, path)
+    if not has_bucket:  # Making a folder there would create it.
+        raise InputError(f"There is no bucket {bucket}, or you may not see it. Check {name}.")
+    return path
+
+
+def address(text: str) -> Path:
+    from upath import UPath
+
+    return cast(Path, UPath(text.rstrip("/"), use_listings_cache=False))  # Other hosts write there too.
+
+
+def bucket_of(name: str | os.PathLike[str]) -> str:
+    return "/".join(_text(name).split("/")[:3])
 
 
 def require_local(name: str | os.PathLike[str], what: str) -> None:
@@ -44,8 +54,8 @@ def require_local(name: str | os.PathLike[str], what: str) -> None:
 
 
 def _remote(path: Path) -> tuple[Any, str]:
-    address = cast(Any, path)
-    return address.fs, address.path
+    remote = cast(Any, path)
+    return remote.fs, remote.path
 
 
 def read_range(path: Path, start: int, end: int) -> bytes:
@@ -64,7 +74,9 @@ def files_under(folder: Path) -> list[Path]:
     if not is_remote(folder):
         return sorted(path for path in folder.rglob("*") if path.is_file())
     system, name = _remote(folder)
-    return [folder / found[len(name) :].lstrip("/") for found in sorted(system.find(name)) if found != name]
+    # Consoles and mounts mark a folder with an object whose name ends in a slash.
+    found = [key for key in sorted(system.find(name)) if key != name and not key.endswith("/")]
+    return [folder / key[len(name) :].lstrip("/") for key in found]
 
 
 def copy_file(source: Path, target: Path) -> None:

@@ -28,7 +28,7 @@ def load(
 
     With a `state_dict` of torch tensors or NumPy arrays, `model` supplies only the config and the processor.
     `mesh` has the axes "data", "fsdp" and "tensor"; by default the weights are spread over all devices.
-    `dtype`, "float32" or "bfloat16", is that of the parameters and of the arithmetic. Logits are float32.
+    `dtype`, "float32" or "bfloat16", is that of the parameters and of the activations. Logits are float32.
     """
     if dtype not in ("float32", "bfloat16"):
         raise InputError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")

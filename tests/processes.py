@@ -36,7 +36,12 @@ def launch(commands, devices=1, hosts=1, fault=None, seconds=400):
         logs, running = [[Path(folder) / f"{n}.{name}" for name in ("out", "err")] for n in range(hosts)], []
         try:
             for index, (out, err) in enumerate(logs):
-                own = json.dumps([commands, fault[1:] if fault and fault[0] == index else None])
+                own = json.dumps(
+                    [
+                        [[word.replace("{host}", str(index)) for word in c] for c in commands],
+                        fault[1:] if fault and fault[0] == index else None,
+                    ]
+                )
                 settings = os.environ | {key: str(v) for key, v in (shared | {"FRISM_PROCESS_ID": index}).items()}
                 with out.open("w") as stdout, err.open("w") as stderr:
                     command, root = [sys.executable, "-m", "tests.processes", own], Path(__file__).parent.parent

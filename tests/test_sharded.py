@@ -197,3 +197,11 @@ def test_sigterm_saves_the_step_that_is_running(setting, tmp_path, caplog, monke
         done = frism(*setting.merge(tmp_path / "out", setting.root / "cache"))
     assert done.exit_code == 143 and signal.getsignal(signal.SIGTERM) == handler
     assert resume(setting, tmp_path / "out", caplog) == 2
+
+
+def test_hosts_with_different_recipes_are_refused(setting, tmp_path):
+    command = ["merge", *flags(setting.models), "--method", "ties", "--scale", "0.{host}", "--out", tmp_path / "out"]
+    ended = launch([command], hosts=2)
+    assert all(process.code for process in ended) and 2 in [process.code for process in ended]
+    assert "differ in scale: 0.0 and 0.1" in ended[0].stderr + ended[1].stderr
+    assert not list(tmp_path.iterdir())

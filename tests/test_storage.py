@@ -10,6 +10,7 @@ import pytest
 import frism_jax
 from conversion import reader, storage
 from conversion.source import locate
+from frism_jax.data.readers import read_examples
 from frism_jax.training import loop
 from tests import bucket, oracle
 from tests.test_cli import frism
@@ -51,6 +52,8 @@ def test_a_merge_in_a_bucket_is_the_local_one(root, models, tmp_path):
     assert files(root / "out") == files(tmp_path / "local") and not files(root / "out.partial")
     assert not oracle.changed_tensors(root / "out", tmp_path / "local")
     assert json.loads((root / "out/frism/record.json").read_text())["recipe"]["vlm"] == REMOTE["vlm"]
+    frism_jax.merge("bucket://b/out/frism/recipe.yaml", out="bucket://b/again")
+    assert not oracle.changed_tensors(root / "again", root / "out")
     with pytest.raises(frism_jax.InputError, match="exists already"):
         frism_jax.merge(**QUICK)
     with pytest.raises(frism_jax.InputError, match="would replace an input"):
@@ -116,3 +119,24 @@ def test_what_needs_a_disk_says_so(root):
 
 def test_an_address_that_went_through_pathlib_is_still_an_address():
     assert storage.is_remote(Path("gs://bucket/folder")) and not storage.is_remote("gs/bucket")
+
+
+def test_a_mistyped_bucket_is_refused_and_not_created(root):
+    with pytest.raises(frism_jax.InputError, match="no bucket bucket://c"):
+        frism_jax.merge(**QUICK | {"out": "bucket://c/out"})
+    assert not (root.parent / "c").exists()
+
+
+def test_a_marker_of_a_folder_is_no_file(root, monkeypatch):
+    monkeypatch.setattr(bucket.Bucket, "find", lambda self, path: ["b/out/", "b/out/frism/", "b/out/a.json"])
+    assert [str(path) for path in storage.files_under(storage.as_path("bucket://b/out"))] == ["bucket://b/out/a.json"]
+
+
+def test_rows_in_a_bucket_cost_no_request_each(root, monkeypatch):
+    names = [f"{n}.png" for n in range(50)] + ["bucket://b/elsewhere/x.png"]
+    (root / "vlm/data.jsonl").write_text("".join(json.dumps({"image": name, "question": "?"}) + "\n" for name in names))
+    asked, info = [], bucket.Bucket.info
+    monkeypatch.setattr(bucket.Bucket, "info", lambda self, path, **more: asked.append(path) or info(self, path))
+    examples = read_examples("bucket://b/vlm/data.jsonl", 100)
+    assert [str(e.images[0].content) for e in examples[-2:]] == ["bucket://b/vlm/49.png", names[-1]]
+    assert len(asked) < 20

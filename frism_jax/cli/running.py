@@ -34,6 +34,9 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
     try:
         root = Cache(cache_dir).root
         _set_defaults(default_root() if storage.is_remote(root) else root, terminal.console.is_terminal)
+        if distributed and storage.is_remote(root):
+            # Only the first host would keep compiled programs, and GPU hosts must all compile, or none.
+            os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
         _reuse_freed_memory()
         if distributed:
             from frism_jax.parallel.launch import join

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from conversion import storage
+from conversion import hosts, storage
 from conversion.errors import InputError, first_line
 from conversion.source import split_hub_id
 from frism_jax.data.example import Example
@@ -30,8 +30,12 @@ _FOLDER_QUESTIONS = (
 
 def read_examples(data: str, limit: int, config: str | None = None, split: str | None = None) -> list[Example]:
     """All examples of a file or folder, or the first `limit` of a streamed data set."""
-    rows, folder = read_rows(data, limit, config, split)
-    return [_example(origin, fields_of(origin, record), folder) for origin, record in rows]
+
+    def read() -> list[Example]:
+        rows, folder = read_rows(data, limit, config, split)
+        return [_example(origin, fields_of(origin, record), folder) for origin, record in rows]
+
+    return hosts.in_step(read)
 
 
 def read_rows(
@@ -127,6 +131,12 @@ def _picture(origin: str, value: Any, folder: Path | None) -> Picture:
         raise InputError(f'{origin}: "image" must be a path or a list of paths.')
     if folder is None and value.startswith(("hf://", "zip://")):
         return Picture(_hub_bytes(origin, value), origin)
+    if folder is not None and storage.is_remote(folder):
+        # A request for each row would take long. Those that are used are checked later.
+        if storage.bucket_of(value) == storage.bucket_of(folder):
+            return Picture(storage.address(value), origin)
+        if "://" not in value:
+            return Picture(folder / value.replace("\\", "/"), origin)
     if folder is None or "://" in value:
         raise InputError(f"{origin}: the image {value[:200]} is not fetched. Download it and name it in JSON Lines.")
     path = folder / os.path.expanduser(value)

@@ -14,7 +14,7 @@ from conversion.reader import Checkpoint
 from conversion.source import Source, locate
 from conversion.tokens import thinking_tokens
 from frism_jax import progress
-from frism_jax.cache import Cache
+from frism_jax.cache import Cache, digest
 from frism_jax.data.questions import read_questions
 from frism_jax.evaluate import saving, scores
 from frism_jax.evaluate.scores import Prediction
@@ -55,7 +55,7 @@ def eval(
         settings = make_recipe(EvalRecipe, {key: value for key, value in keys.items() if key not in shared})
         benchmarks, cache = read_benchmarks(benchmark or {}, shared), Cache(cache_dir)
         output = None if out is None else Output(out, overwrite=overwrite, together=True)
-        sources = [locate(name) for name in (model, against) if name is not None]
+        sources = hosts.in_step(lambda: [locate(name) for name in (model, against) if name is not None])
         cache.check_shared()
         papers = [Paper(own, read_questions(own)) for own in benchmarks]
         if output:
@@ -93,8 +93,11 @@ class Candidate:
         family, config = identify(source)
         self.source, self._settings, self._placement = source, settings, place(settings, config, *batch)
         self._chat = Chat(source, family, config, settings.system)
-        for question in (question for paper in papers for question in paper.questions):
-            self._chat.check(question.example)
+        examples = [question.example for paper in papers for question in paper.questions]
+        for example in examples:
+            self._chat.check(example)
+        asked = digest([(example.question, example.group) for example in examples])
+        hosts.check_same(**dataclasses.asdict(settings), model=source.pinned, questions=asked)
         greedy = GenerateRecipe(sample=False, repetition_penalty=settings.repetition_penalty)
         self._rules = decoding(generation_settings(source), greedy, source.name)
         self._thinking = {} if settings.think_end is not None else _donors_tags(donors)

@@ -1,5 +1,6 @@
 """`frism generate`: the answer to one prompt, or to each row of a data set."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -7,11 +8,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from conversion import hosts
 from conversion.errors import InputError
 from conversion.reader import Checkpoint
 from conversion.source import locate
 from frism_jax import progress
-from frism_jax.cache import Cache
+from frism_jax.cache import Cache, digest
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import ImageLike, as_pictures
 from frism_jax.data.readers import read_examples
@@ -42,7 +44,9 @@ def generate(
     """
     settings = make_recipe(GenerateRecipe, keys)
     examples = _examples(prompt, images, data, settings)
-    cache, source = Cache(cache_dir), locate(model)
+    cache, source = hosts.in_step(lambda: (Cache(cache_dir), locate(model)))
+    asked = digest([(example.question, example.group) for example in examples])
+    hosts.check_same(**dataclasses.asdict(settings), model=source.pinned, questions=asked)
     family, config = identify(source)
     placement, chat = place(settings, config), Chat(source, family, config, settings.system)
     cache.check_shared()
@@ -64,8 +68,8 @@ def generate(
         ended[index] = ids
         while ids := ended.pop(len(answers), []):
             example = examples[len(answers)]
-            asked = {"origin": example.origin, "question": example.question} if data else {}
-            answers.append(asked | {"text": decode(ids), "token_ids": ids, "stopped": ids[-1] in chat.stop_tokens})
+            about = {"origin": example.origin, "question": example.question} if data else {}
+            answers.append(about | {"text": decode(ids), "token_ids": ids, "stopped": ids[-1] in chat.stop_tokens})
             if data and on_text:
                 on_text(json.dumps(answers[-1]) + "\n")
     if stream:

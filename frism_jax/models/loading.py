@@ -12,6 +12,7 @@ from conversion.errors import InputError, first_line
 from conversion.names import NameTable, Tree, as_stored
 from conversion.reader import Checkpoint
 from conversion.source import Source
+from frism_jax import progress
 from frism_jax.layers.fused import Kernel
 from frism_jax.models.families import FAMILIES
 from frism_jax.models.family import Family, LanguageModel, ModelConfig
@@ -108,4 +109,8 @@ def load_model(
 ) -> Model:
     """Checks the checkpoint, then reads its weights into their shards, as `dtype`."""
     plan = plan_model(checkpoint, mesh, dtype, fused)
-    return plan.replace(params=plan.table.to_tree(checkpoint, shardings(plan.params, plan.mesh)))
+    placed, sizes = shardings(plan.params, plan.mesh), plan.mesh.shape
+    kernel = placed["decoder"]["layers"]["down_proj"]["kernel"]
+    if sizes["fsdp"] * sizes["tensor"] > 1 and kernel.is_fully_replicated:
+        progress.warn(f"The weights do not divide over {plan.mesh.size} devices, so each holds them all. Use fewer.")
+    return plan.replace(params=plan.table.to_tree(checkpoint, placed))

@@ -1,5 +1,6 @@
 """The device mesh. One device is a mesh of one."""
 
+import importlib.util
 import math
 import os
 import re
@@ -34,7 +35,10 @@ def order_cpu_collectives(processes: bool = False) -> None:
     devices = max(jax.config.values["jax_num_cpu_devices"], int(forced[1]) if forced else 1)
     if devices > 1:
         os.environ.setdefault("PJRT_NPROC", str(max(_THREADS_A_DEVICE * devices, os.cpu_count() or 1)))
-    if (devices > 1 or processes) and "xla_cpu_scheduler_type" not in flags:
+    # An accelerator's library reads these flags too, and stops at one that it does not know.
+    accelerated = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
+    on_cpu = jax.config.values["jax_platforms"] == "cpu" or not accelerated
+    if on_cpu and (devices > 1 or processes) and "xla_cpu_scheduler_type" not in flags:
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED".strip()
 
 

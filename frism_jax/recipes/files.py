@@ -10,6 +10,7 @@ import yaml
 
 from conversion.errors import InputError, suggestion
 from conversion.files import read_text
+from conversion.storage import as_path
 from frism_jax.recipes.mergekit import from_mergekit, is_mergekit
 
 
@@ -17,7 +18,7 @@ def read_recipe(recipe: str | os.PathLike[str] | None, shelf: str = "") -> dict[
     """The keys of a file or of a shipped recipe, not yet checked. mergekit's keys are translated to ours."""
     if recipe is None:
         return {}
-    path = Path(recipe).expanduser()
+    path = as_path(recipe)
     if not path.is_file():
         shipped = shipped_recipes(shelf)
         if (name := os.fspath(recipe).removesuffix(".yaml")) not in shipped:

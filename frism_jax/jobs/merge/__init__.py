@@ -64,14 +64,16 @@ def merge(
     began = time.monotonic()
     customs = Customs(gate, loss, keys["method"] if callable(keys.get("method")) else None)
     with progress.kept_warnings() as warnings:
-        settings = resolve_recipe(recipe, keys | ({"method": "custom"} if customs.method else {}), customs.names())
+        keys |= {"method": "custom"} if customs.method else {}
+        settings = hosts.in_step(lambda: resolve_recipe(recipe, keys, customs.names()))
+        hosts.check_same(**dataclasses.asdict(settings))
         devices = len(all_devices())
         if settings.mesh:
             checked_shape(
                 settings.mesh, devices, settings.batch_size if trains(settings) else None, settings.accumulate
             )
-        cache = Cache(cache_dir)
-        output = Output(out, [Path(recipe)] if recipe and Path(recipe).is_file() else [], overwrite, together=True)
+        own = [path for path in [storage.as_path(recipe or "")] if path.is_file()]
+        cache, output = hosts.in_step(lambda: (Cache(cache_dir), Output(out, own, overwrite, together=True)))
         output.protect([cache.root], "the cache")
         if runs_model(settings):
             cache.check_shared()

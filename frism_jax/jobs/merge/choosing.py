@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from conversion import hosts
 from frism_jax import progress
-from frism_jax.cache import Cache
+from frism_jax.cache import Cache, Entry, digest, missing
 from frism_jax.jobs.merge.customs import Customs
 from frism_jax.jobs.merge.inputs import Inputs
 from frism_jax.jobs.merge.settings import trains
@@ -86,9 +87,14 @@ def choose(
 
     start = (budget / whole_kl) ** 0.5
     if trains(settings):
-        if _HEADROOM * start < 1:
-            start = spend(lambda amount: kl(whole.at(amount)), budget, start, limit=1, least=0.5) or start
-        start = min(1, float(f"{_HEADROOM * start:.2g}"))  # Rounded, so that a resumed run finds its state.
+        # It is kept, so that a resumed run finds its state even if another mesh would round the KL otherwise.
+        same = dataclasses.replace(inputs.pinned, mesh=None, accumulate=1, profile=False)
+        kept = Entry(work / f"scale-{digest(same, inputs.fingerprints())}.npz")
+        if missing([kept]):
+            if _HEADROOM * start < 1:
+                start = spend(lambda amount: kl(whole.at(amount)), budget, start, limit=1, least=0.5) or start
+            hosts.from_leader(lambda: kept.write(start=min(1, float(f"{_HEADROOM * start:.2g}"))))
+        start = hosts.from_leader(lambda: kept.read("start").item())
         choice = learned(times(settings.scale, start))
     amount = spend(lambda amount: kl(choice.at(amount)), budget, start, limit=2 if gates else 1)
     if amount == 0:

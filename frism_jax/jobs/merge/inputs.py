@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from conversion import storage
+from conversion import hosts, storage
 from conversion.adapter import Adapted, adapter_base, adapter_config
 from conversion.errors import InputError
 from conversion.output import Output, read_record
 from conversion.reader import Checkpoint
 from conversion.source import Source, locate
 from frism_jax import progress
+from frism_jax.cache import digest
 from frism_jax.jobs.merge.settings import on_weights, runs_model, trains
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.fit import check_configs, note_rope, nothing_to_inject
@@ -150,9 +151,9 @@ def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
     named = {"data": settings.data, "donor_prompts": settings.donor_prompts, "gates": settings.gates}
     paths = {key: path for key, name in named.items() if name and (path := storage.as_path(name)).exists()}
     output.protect(paths.values())
-    sources = _locate(settings)
+    sources = hosts.in_step(lambda: _locate(settings))
     output.protect(source.home for source in sources.all())
-    _check_sources(sources, settings)
+    hosts.in_step(lambda: _check_sources(sources, settings))
 
     earlier = read_record(paths["gates"])["inputs"] if settings.gates else {}
     trained = frozenset(earlier.get("trained_on", ()))
@@ -170,7 +171,7 @@ def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
             speakers = [base if donor.is_adapter else donor for donor, base in sources.pairs]
             donor_chats = [checked_chat(source, examples.donor, needs_vision=False) for source in speakers]
 
-    alignment = _align(sources, settings)
+    alignment = hosts.in_step(lambda: _align(sources, settings))
     is_quick = settings.method in (*PLAIN, "custom") and not examples and not settings.adapter_rank
     delta = "" if is_quick else survey(alignment)
     saved_gates = None
@@ -187,4 +188,7 @@ def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
     places: dict[str, Any] = {key: str(path.resolve()) for key, path in paths.items()}
     places |= {"vlm": sources.vlm.pinned, "vlm_base": sources.vlm_base and sources.vlm_base.pinned}
     pinned = dataclasses.replace(settings, donor=donor, base=base, **places)
-    return Inputs(alignment, pinned, delta, saved_gates, trained, examples, chat, donor_chats, placement)
+    inputs = Inputs(alignment, pinned, delta, saved_gates, trained, examples, chat, donor_chats, placement)
+    if hosts.count() > 1:
+        hosts.check_same(**dataclasses.asdict(pinned), inputs=digest(inputs.fingerprints()))
+    return inputs

@@ -64,7 +64,7 @@ def learn_gates(
     placed = shardings(like, vlm.mesh)
 
     def rows_of(delta: Delta) -> tuple[Basis, np.ndarray]:
-        return _project(alignment.delta(*delta).T, gates.vectors(delta)), factor(delta)
+        return project_compiled(alignment.delta(*delta).T, gates.vectors(delta)), factor(delta)
 
     made = {
         name: _stacked(order[name], rows_of, *(tuple(projections(part)[name] for part in t) for t in (like, placed)))
@@ -132,7 +132,7 @@ def _stacked(deltas: list[Delta | None], make: Callable[[Delta], Any], like: Any
     return stacks.stack(lambda row: make(delta) if (delta := deltas[row]) else None, like, placed)
 
 
-_project = Exact(project)
+project_compiled = Exact(project)
 
 
 def _donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration, cache: Cache) -> list[Answered]:

@@ -43,7 +43,7 @@ def plan(
     rows, step, stages = main.rows(), main.compiled.get("training"), main.stages
     flops = count_flops(stages.training.programs()[0].jaxpr)
     seconds = flops / (ASSUMED_UTILISATION * target.chip.flops * target.devices)
-    frozen = jax.tree.leaves((stages.params, stages.basis))
+    frozen = jax.tree.leaves((stages.params, stages.bases))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(stages.params))
     whole = [device_bytes(leaf) for leaf in frozen if leaf.sharding.shard_shape(leaf.shape) == leaf.shape]
     return {

@@ -14,7 +14,7 @@ from conversion.layout import Slot
 from conversion.stacks import trade
 from frism_jax.data.batching import Batch, stack_answered
 from frism_jax.evaluate.drift import row_kl
-from frism_jax.jobs.merge.learning import built_in_loss
+from frism_jax.jobs.merge.learning import built_in_loss, project_compiled
 from frism_jax.jobs.plan import estimates
 from frism_jax.jobs.plan.workload import Workload
 from frism_jax.merging import gates, spectra
@@ -72,15 +72,16 @@ class Stages:
         ]
         chosen = select(slots, depth, settings.modules, settings.layers)
         rows = dict.fromkeys((slot.module for slot in chosen), depth * len(settings.donor))
-        self.basis, self._scales = _on(frism.frozen_shapes(shapes, rows, settings.rank), mesh)
+        self.bases, self._scales = _on(frism.frozen_shapes(shapes, rows, settings.rank), mesh)
         self._largest = max((projections(self.params)[name] for name in rows), key=lambda kernel: kernel.size)
         self._weights = device_bytes(self.params)
-        self._with_copy = self._weights + device_bytes(self.params["decoder"])
+        retyped = settings.out_dtype or settings.adapter_rank  # Then the tower is read again too.
+        self._with_copy = self._weights + device_bytes(self.params if retyped else self.params["decoder"])
         """A candidate merge, or the donor, stands beside the VLM."""
         self.kv_cache = 0
 
     def all(self) -> dict[str, Stage]:
-        names = ("vision", "generation", "teacher", "decomposition", "training", "export")
+        names = ("vision", "generation", "teacher", "decomposition", "basis", "training", "export")
         return {name: getattr(self, name) for name in names}
 
     def _batch(self, rows: int) -> Batch:
@@ -145,18 +146,35 @@ class Stages:
         )
 
     @functools.cached_property
+    def basis(self) -> Stage:
+        """Each device projects whole layers' deltas, and holds them until the devices have traded parts."""
+        shape, devices = self._largest.shape[1:], self.mesh.size
+        delta, vectors = (
+            self._matrix(*shape),
+            self._matrix(min(shape), min(*shape, self.work.settings.rank or shape[0])),
+        )
+        stacks = projections(self.bases).values()
+        staged = max(-(-len(own.left) // devices) * (own.left.size + own.right.size) // len(own.left) for own in stacks)
+        return Stage(
+            self._weights + device_bytes(self.bases),
+            device_bytes([delta, vectors]) + 2 * staged * self._size * (devices > 1),
+            2 * device_bytes(delta) + device_bytes(vectors),
+            lambda: [project_compiled.on("tpu").trace(delta, vectors)],
+        )
+
+    @functools.cached_property
     def training(self) -> Stage:
         settings, c, mesh = self.work.settings, self._config, self.mesh
         rows, gate = whole_batch(self.work.rows, mesh, settings.accumulate), frism.GATINGS[settings.gating]
-        batch, frozen = self._batch(rows), (self.params["decoder"], self.basis, self._scales)
+        batch, frozen = self._batch(rows), (self.params["decoder"], self.bases, self._scales)
         objective = frism.make_objective(self._decoder, gate, built_in_loss(settings, self.work.answer_length))
-        params = jax.eval_shape(functools.partial(frism.init_gates, gate), self.basis)
+        params = jax.eval_shape(functools.partial(frism.init_gates, gate), self.bases)
         optimizer = frism.make_optimizer(settings.learning_rate)
         step = make_trainer(objective, params, optimizer, mesh, in_parts(settings.accumulate)).step
         state = _on((params, jax.eval_shape(optimizer.init, params)), mesh)
-        layer = sum(x.size for x in jax.tree.leaves((self.params["decoder"]["layers"], self.basis))) // c.depth
+        layer = sum(x.size for x in jax.tree.leaves((self.params["decoder"]["layers"], self.bases))) // c.depth
         return Stage(
-            self._weights + device_bytes(self.basis),
+            self._weights + device_bytes(self.bases),
             device_bytes(state) + 2 * device_bytes(batch),  # The next batch is read ahead.
             estimates.step(c, mesh, rows // settings.accumulate, self.work.length, self._size, layer),
             lambda: [step.trace(state, frozen, batch)],
