@@ -187,6 +187,7 @@ def test_a_list_is_parsed_and_never_run(read, tmp_path):
     "text",
     [
         "image,question,answer\na.png,Who?,NA\n",
+        'answer, image, question\nNA, a.png, "Who?"\n',
         "\ufeffMy benchmark;;\r\n\r\nImage; Question ;ANSWER\r\na.png;Who?;NA\r\n;;\r\n",
     ],
 )

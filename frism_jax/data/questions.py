@@ -70,6 +70,12 @@ def read_questions(benchmark: Benchmark) -> list[Question]:
     if longer := sum(len(fields.get("conversations") or ()) > 3 for *_, fields in records):
         progress.warn(f"{longer} conversations of {data} have several questions. Only the first of each is asked.")
     questions = [_question(number, *row, folder, benchmark) for number, row in enumerate(records)]
+    if unasked := [
+        origin for origin, _, fields in records if not first_of(fields, (*QUESTION_FIELDS, *names.values()))
+    ]:
+        progress.warn(
+            f"{len(unasked)} rows have an image and no question, such as {unasked[0]}. They are asked as they are."
+        )
     if benchmark.limit and benchmark.limit < len(units := list(dict.fromkeys(q.unit for q in questions))):
         drawn = set(random.Random(0).sample(units, benchmark.limit))
         questions = [question for question in questions if question.unit in drawn]

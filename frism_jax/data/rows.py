@@ -87,7 +87,7 @@ def table_rows(path: Path, question: str | None = None) -> list[Row]:
     try:
         with path.open(encoding=encoding, newline="") as file:
             above, delimiter, header = _header(path, file, question)
-            reader = csv.reader(file, delimiter=delimiter, strict=True)
+            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
             done = 0
             for cells in reader:
                 origin, done = f"{path}, line {above + done + 1}", reader.line_num
