@@ -128,6 +128,7 @@ class SearchRecipe:
     validation_share: Share = 0.5
     max_perception_loss: Share = 0.01
     test_each: bool = False
+    drift: str | None = None
     system: str | None = None
     think_end: Whole | None = None
 

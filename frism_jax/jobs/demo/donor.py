@@ -1,5 +1,6 @@
 """Makes the demo's donor: a small LLM fine-tuned to work sums out step by step."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from frism_jax.models.chat import Chat
 from frism_jax.models.loading import identify, load_model
 from frism_jax.training.finetune import finetune
 
-_BATCH_SIZE = 8
+BATCH_SIZE = 8
 _LEARNING_RATE = 3e-4
 _TEMPLATE = (
     "<|im_start|>{% for message in messages %}{{ message['role'] | capitalize }}: {{ message['content'] }}"
@@ -25,8 +26,12 @@ _TEMPLATE = (
 
 
 def make_donor(base: Checkpoint, steps: int, seed: int, cache: Cache) -> Path:
-    """The donor's folder in the cache, trained if it is not there yet."""
-    lessons = [(problem.as_text().question, problem.working) for problem in problems("teaching", steps * _BATCH_SIZE)]
+    lessons = [(problem.as_text().question, problem.working) for problem in problems("teaching", steps * BATCH_SIZE)]
+    return taught_donor(base, lessons, seed, cache)
+
+
+def taught_donor(base: Checkpoint, lessons: Sequence[tuple[str, str]], seed: int, cache: Cache) -> Path:
+    """The folder, in the cache, of `base` after one pass over these questions and answers."""
     path = cache.folder("demo-donor", base.fingerprint, lessons, _TEMPLATE, _LEARNING_RATE, seed)
     if path.exists():
         return path
@@ -41,13 +46,13 @@ def make_donor(base: Checkpoint, steps: int, seed: int, cache: Cache) -> Path:
         donor, history = finetune(
             load_model(base),
             items,
-            steps=steps,
-            batch_size=_BATCH_SIZE,
+            steps=len(lessons) // BATCH_SIZE,
+            batch_size=BATCH_SIZE,
             learning_rate=_LEARNING_RATE,
             seed=seed,
             state_folder=output.work / "state",
         )
-        note = "The donor of the frism-jax demo: fine-tuned on worked two-digit arithmetic."
+        note = "The donor of the frism-jax demo: fine-tuned on worked arithmetic."
         export_model(donor).write(folder, note)
         (folder / "chat_template.jinja").write_text(_TEMPLATE, encoding="utf-8")
         write_record(folder, "demo", inputs={"base": base.source.pinned}, history=history)

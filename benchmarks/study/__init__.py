@@ -1,0 +1,1 @@
+"""Which merge wins? `python -m benchmarks.study WORK`."""

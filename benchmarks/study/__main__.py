@@ -1,0 +1,100 @@
+"""Every method, with the same search budget, on one VLM and one taught donor. Run it again to go on."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import frism_jax
+from benchmarks.study import items, skills
+from conversion.output import RECORD_FILE
+from conversion.reader import Checkpoint
+from conversion.source import locate
+from frism_jax.cache import Cache
+from frism_jax.cli.running import running
+from frism_jax.jobs.demo.donor import BATCH_SIZE, taught_donor
+from frism_jax.jobs.search import SEARCH_FILE
+from frism_jax.recipes import DemoRecipe
+from frism_jax.report.evaluation import percent, points
+from frism_jax.report.page import with_interval
+
+_IMAGES: dict[str, Any] = {"split_images": False, "max_pixels": 512**2}
+_CALIBRATION = {"data": "builtin", "examples": 192, "held_out": 0.05, "max_new_tokens": 48}
+_SCALES = [0.25, 0.4, 0.55, 0.7]
+_BASELINE = "Task arithmetic"
+_SUITES = ("reasoning", "perception")
+
+
+def _space(prompts: str, steps: int) -> list[dict[str, Any]]:
+    """Four settings a method."""
+    frism = {"method": "frism", "steps": steps, "batch_size": 3, "learning_rate": 0.3, **_CALIBRATION}
+    donor = {"donor_prompts": prompts, "donor_max_new_tokens": 96}
+    return [
+        {"name": "Linear", "method": "linear", "scale": [0.05, 0.1, 0.2, 0.4]},
+        {"name": _BASELINE, "method": "task_arithmetic", "scale": _SCALES},
+        {"name": "TIES", "method": "ties", "density": 0.3, "scale": [0.3, 0.5, 0.7, 1]},
+        {"name": "DARE", "method": "dare", "density": 0.5, "scale": _SCALES},
+        {"name": "IP-Merging", "method": "ip_merging", "ip_top": [0.25, 1], "ip_power": [1, 2]},
+        {"name": "FRANK", "method": "frank", "frank_k": [0, 0.05, 0.1, 0.2]},
+        {"name": "FRISM as published", **frism, "alpha": [0.25, 0.5, 1, 2]},
+        {"name": "FRISM, one gate a matrix", **frism, "gating": "matrix", "alpha": [0.25, 0.5, 1, 2]},
+        {"name": "FRISM, alpha 0", **frism, "alpha": 0, "scale": [0.5, 1, 1.5, 2]},
+        {"name": "FRISM with the donor objective", **frism, **donor, "alpha": [0.15, 0.5], "beta": [1.5, 3]},
+    ]
+
+
+def _searched(out: Path, cache: Cache, **keys: Any) -> dict[str, Any]:
+    if not (out / RECORD_FILE).exists():
+        frism_jax.search(out=out, cache_dir=cache.root, test_each=True, **keys)
+    return json.loads((out / SEARCH_FILE).read_text())
+
+
+def _row(name: str, scores: dict[str, Any], tested: dict[str, Any] | None = None) -> str:
+    more = [points(tested["against_vlm"]["reasoning"]), with_interval(tested["kl"], ".3f")] if tested else ["", ""]
+    cells = [name, *(percent(scores[suite]) for suite in _SUITES), f"{scores['perception']['mean_tokens']:.0f}", *more]
+    return f"| {' | '.join(cells)} |"
+
+
+def main(
+    work: Path,
+    vlm: str = DemoRecipe.vlm,
+    base: str = DemoRecipe.base,
+    count: int = 300,
+    donor_steps: int = 200,
+    steps: int = 40,
+) -> None:
+    """WORK keeps the cache and the searches, whose report.html has the plot. COUNT is the test items a suite."""
+    cache = Cache(work / "cache")
+    with running(str(cache.root)):
+        donor = taught_donor(Checkpoint(locate(base)), skills.lessons(donor_steps * BATCH_SIZE), 0, cache)
+        suites = items.suites(work / "data", count)
+        questions = ({"question": task.lesson()[0]} for task in skills.tasks("prompts", 192))
+        space = _space(items.write_rows(work / "data/prompts.jsonl", questions), steps)
+        common = {"vlm": vlm, "donor": str(donor), "base": base, "drift": items.photographs(work / "data/photographs")}
+        common |= _IMAGES | suites
+        found = _searched(work / "methods", cache, **common, space=space)
+
+        def merit(trial: dict[str, Any]) -> tuple[bool, float]:
+            reasoning, perception = (trial["scores"][suite]["accuracy"] for suite in _SUITES)
+            return perception >= found["floor"] - 1e-9, reasoning
+
+        best = max((trial for trial in found["trials"] if trial["arm"].startswith("FRISM")), key=merit)
+        seeds = [{"name": f"{best['arm']}, seed {seed}", **best["keys"], "seed": seed} for seed in (1, 2)]
+        again = _searched(work / "seeds", cache, **common, space=seeds)
+        asked = {"instruction": "Work it out step by step.", "cache_dir": cache.root, **_IMAGES}
+        prompted = {suite: frism_jax.eval(vlm, **suites[suite], **asked) for suite in _SUITES}
+
+    print(
+        "| Model | Skill, % | Perception, % | Tokens a reply on perception | Skill less the VLM's | KL on photographs |"
+    )
+    print("|---" * 6 + "|", _row("The VLM", found["vlm"]["test"]), _row("The VLM, prompted", prompted), sep="\n")
+    for name, tested in (found["test"] | again["test"]).items():
+        print(_row(name, tested["scores"], tested))
+    print(f"\nValidation chose {found['winner']['arm']}.")
+    if against := found["test"][_BASELINE].get("against_winner"):
+        print(f"{_BASELINE} less that, in skill: {points(against['reasoning'])}.")
+
+
+if __name__ == "__main__":
+    typer.run(main)
