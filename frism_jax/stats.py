@@ -75,6 +75,8 @@ def score(values: ArrayLike, groups: Sequence[Hashable]) -> Estimate:
     """
     totals, sizes = _by_group(values, groups)
     value, count = min(1.0, float(totals.sum() / sizes.sum())), len(sizes)
+    if count == 1 < sizes.sum():  # One group says nothing of how groups differ.
+        return Estimate(value, 0.0, 1.0)
     variance, quantile = _clustered_variance(totals, sizes), stats.norm.ppf(0.975)
     variance = max(variance, float(np.var(np.asarray(values, np.float64))) / sizes.sum())  # Clusters never narrow it.
     worth = value * (1 - value) / variance if variance > 1e-18 else count
@@ -105,6 +107,7 @@ def difference(first: ArrayLike, second: ArrayLike, groups: Sequence[Hashable]) 
     quantile = stats.t.ppf(0.975, len(sizes) - 1) if 1 < len(sizes) < len(changes) else stats.norm.ppf(0.975)
     centre, margin = padded[0].sum() / padded[1].sum(), quantile * _clustered_variance(*padded) ** 0.5
     low, high = float(np.clip(centre - margin, -1, value)), float(np.clip(centre + margin, value, 1))
+    low, high = (low, high) if len(sizes) > 1 else (-1.0, 1.0)
     return Difference(value, low, high, int((changes > 1e-9).sum()), int((changes < -1e-9).sum()), _sign_flips(totals))
 
 

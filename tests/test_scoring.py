@@ -76,6 +76,38 @@ FRUIT = {"choices": ["apple", "pear", "None", "red apple"], "answer": "pear"}
             ["42 + 1 = 43", "-42", "4.2", "The answer is 42\\pi"],
             ["I cannot see.", "42</think>"],
         ),
+        (
+            FRUIT,
+            [
+                *("The correct option is B.", "The answer is B because it is green.", "It is green.\n\nB"),
+                *("**Final Answer**\n\nB", "The answer would be B.", "Answer: \\(\\text{B}\\)"),
+                *("Option A is wrong, so I pick option B.", "A. apple: no.\nB. pear: yes.\nSo the correct one is B."),
+                *("B\n\nThe answer is based on its shape.", "The answer is (B). Note that the answer is not A."),
+            ],
+            [],
+            [],
+        ),
+        (
+            {"answer": 42},
+            [
+                *("The answer is:\n\\[\n42\n\\]", "The answer is $$42$$", "**42**", "The answer is **42** apples."),
+                *("The answer is approximately 42.", "Answer: There are 42 apples.", "The answer is 42, since 6 x 7."),
+                *("The area is 42 cm^2.", "42 N", "42 m/s", "The answer is 42 cm².", "So 42 is the value of \\(x\\)."),
+                *("Step-by-step answer:\n1. Add them.\n2. That gives 42.", "\\boxed{42\\text{ cm}}"),
+                "The answer is 6 times 7 = 42.",
+            ],
+            ["The result is \u221242.", "\\boxed{42xy}"],
+            ["None of this is legible.", "I can't tell which one it is."],
+        ),
+        ({"answer": "x+1"}, ["\\boxed{1+x}"], ["\\boxed{x-1}"], []),
+        ({"answer": "-2x"}, ["-2x"], ["2x"], []),
+        ({"answer": "$2pq$"}, ["\\boxed{2pq}"], ["2"], []),
+        ({"answer": "12 cm"}, ["12"], ["13 cm"], []),
+        ({"choices": ["-3", "60°"], "answer": "B"}, ["\\boxed{60^\\circ}"], ["It is -3."], ["\\boxed{3}"]),
+        ({"choices": ["3", "4"], "answer": "A"}, ["There are three."], [], ["\\boxed{\\sqrt{3}}", "\\boxed{3\\pi}"]),
+        ({"question_for_eval": "Find x.\nA:40°\nB:140°", "answer": "B"}, ["The answer is B: 140°"], ["A"], []),
+        ({"answer": "St. Louis"}, ["St. Louis", "**St. Louis**", "The answer is St. Louis."], ["St. Paul"], []),
+        ({"answer": "A cat. It sleeps."}, ["A cat. It sleeps."], ["A dog. It sleeps."], []),
         ({"answer": "3"}, ["There are three.", "<answer>3</answer> 4"], ["3.9"], []),
         ({"answer": "1.23", "precision": 2}, ["1.234"], ["1.2", "1.24"], []),
         ({"answer": "1000"}, ["It costs $1,000."], ["1"], []),
@@ -93,7 +125,7 @@ FRUIT = {"choices": ["apple", "pear", "None", "red apple"], "answer": "pear"}
             {"answer": "No"},
             ["No, there is none.", "NO", "There isn't a dog.", "There is not a dog. Yes."],
             ["Yes, but not a big one.", "There is a dog."],
-            ["A cat."],
+            ["A cat.", "I don't know."],
         ),
     ],
 )
@@ -115,6 +147,33 @@ def test_replies(read, row, right, wrong, unanswered):
 )
 def test_a_reply_that_was_cut_counts_only_what_it_finished_saying(read, reply, score):
     assert mark(*read([{"question": "?", "answer": "42"}]), reply, False) == (("42", 1) if score else (None, 0))
+
+
+def test_thinking_without_a_tag_that_was_cut_is_no_answer(read):
+    thought = "Okay, so I need to work out whether or not there is a cat. Let me"
+    assert mark(*read([{"question": "?", "answer": "no"}]), thought, False) == (None, 0)
+
+
+@pytest.mark.parametrize(
+    ("row", "shown"),
+    [
+        ({"question": "Figure (A) or figure (B). Which?", "choices": ["red", "blue"]}, "A. red\nB. blue\n"),
+        ({"A": "Two", "B": "One", "C": "", "D": "Three", "E": ""}, "?\nA. Two\nB. One\nD. Three\nAnswer"),
+        ({"choices": ["A. x", "B. y"]}, "?\nA. x\nB. y\n"),
+    ],
+)
+def test_options_are_shown_once_under_their_own_letters(read, row, shown):
+    assert shown in read([{"question": "?", "answer": "B", **row}])[0].example.question
+
+
+def test_questions_that_only_share_a_number_are_not_pooled_as_rotations(read):
+    rows = [{"id": 2, "question": q, "choices": ["x", "y"], "answer": "x", "split": q} for q in "pq"]
+    found = scores.summary(marked(read(rows, circular=True), "ABBB"))
+    assert (found["n"], found["replies"], found["accuracy"]) == (2, 4, 0.5)
+    pooled = [question for split in "pq" for question in read(rows, data_split=split)]
+    assert scores.accuracy(marked(pooled, "AB"))["accuracy"] == 0.5
+    with pytest.raises(InputError, match='line 3: no "split"'):
+        read([*rows, {"question": "?", "answer": 1}], data_split="p")
 
 
 def test_pope(read):

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import frism_jax
+from frism_jax.data.readers import read_examples
 from frism_jax.evaluate import sitting
 from frism_jax.jobs.search.space import explore, read_space
 from frism_jax.training import teacher
@@ -43,6 +44,7 @@ def root(tmp_path_factory, models):
             root / f"{suite}.jsonl",
             [row | {"answers": [own["text"] + "."] * 10} for row, own in zip(rows, replies, strict=True)],
         )
+    write(root / "two.jsonl", rows[:2])
     return root
 
 
@@ -103,10 +105,14 @@ def recipe(root, models):
 
 
 def test_search_finds_the_planted_scale_and_writes_that_merge(root, recipe, tmp_path):
-    result = frism_jax.search(out=tmp_path / "out", **recipe)
+    result = frism_jax.search(out=tmp_path / "out", **recipe, drift=root / "two.jsonl")
     assert result["winner"]["keys"]["scale"] == 0.5
     assert not oracle.changed_tensors(tmp_path / "out", root / "half")
     test = result["test"]["task_arithmetic"]
+    kl = oracle.their_kl(
+        recipe["vlm"], root / "half", read_examples(str(root / "two.jsonl"), 2), 64, do_image_splitting=False
+    )
+    assert test["kl"]["value"] == pytest.approx(kl, rel=1e-3)
     assert test["scores"]["reasoning"]["n"] == 12 and test["against_vlm"]["reasoning"]["value"] > 0.3
     assert [trial["on_front"] for trial in result["trials"]][1:] == [True, False]
     assert 'src="data:image/png' in (tmp_path / "out/report.html").read_text()
@@ -142,6 +148,8 @@ def test_methods_are_searched_from_a_file_and_calibration_on_test_images_is_warn
     assert [trial["arm"] for trial in result["trials"]] == ["frism", "frism", "ties"]
     assert list(result["test"]) == ["frism", "ties"]
     assert any("test images are calibration images too" in warning for warning in result["warnings"])
+    assert any("replies were cut" in warning for warning in result["warnings"])
+    assert result["trials"][-1]["keys"]["scale"] == 0.2
     assert done.stderr.index("can detect about") < done.stderr.index("Trial 1")
 
 
@@ -161,6 +169,7 @@ def test_a_budget_is_spent_on_distinct_settings_and_repeats_for_a_seed():
         ({"space": {"scale": {"low": 0, "high": 1}}}, "Set trials"),
         ({"space": {"density": [0.5, 2]}}, "density must be from 0 to 1"),
         ({"space": {"max_pixels": [1, 2]}}, "All candidates share"),
+        ({"trails": 3}, "Did you mean 'trials'"),
         ({"perception": None}, "no perception benchmark"),
     ],
 )

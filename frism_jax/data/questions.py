@@ -1,6 +1,8 @@
 """Examples with what it takes to score them, from the records of any benchmark."""
 
+import collections
 import dataclasses
+import itertools
 import random
 import re
 import string
@@ -11,6 +13,7 @@ from typing import Any
 from conversion import storage
 from conversion.errors import InputError
 from frism_jax import progress
+from frism_jax.cache import digest
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import fields_of, first_of, pictures_of, read_rows
 from frism_jax.data.rows import QUESTION_FIELDS, as_list
@@ -25,8 +28,9 @@ _ROTATION_STEP = 10**6
 """MMBench numbers the k-th rotation of a question with its index plus k of these."""
 _LEAST_VOTES = 5
 """So many answers are people's votes. Fewer are alternatives."""
-_MATH = re.compile(r"(?!0\d)[-+$(\[]?\.?\d[\d\s.,/+\-*^()\[\]%°]*|.*[\\^=√π].*", re.DOTALL)
-_MARK = r"(?:^|(?<=[\s,]))\(?{}[).:]\s*"
+_NUMERIC = re.compile(r"(?!0\d)[-+$(\[]?\.?\d[\d\s.,/+\-*^()\[\]%°]*(?:[ckm]?m|k?g)?[²³]?")
+_SYMBOLIC = re.compile(r"[\\^=√π]|^\$.*\$$|^(?!.*[a-zA-Z]{3})(?:-|.*[+<>≤≥]|.*[a-z]\s*-\s*\d).*\w", re.DOTALL)
+_MARK = r"(?:^|(?<=[\s,]))\(?{}[).:](?!,)\s*"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,14 +64,16 @@ def read_questions(benchmark: Benchmark) -> list[Question]:
     rows, folder = read_rows(data, 1 << 62, benchmark.data_config, benchmark.data_split, names.get("question"))
     folder = storage.as_path(benchmark.images) if benchmark.images else folder
     records = [(origin, record, fields_of(origin, record)) for origin, record in rows]
-    if benchmark.data_split and folder and all("split" in fields for *_, fields in records):
+    if benchmark.data_split and folder and any("split" in fields for *_, fields in records):
+        if unsplit := [origin for origin, _, fields in records if "split" not in fields]:
+            raise InputError(f'{unsplit[0]}: no "split", which other rows have. Add one, or leave out data_split.')
         if not (kept := [row for row in records if row[2]["split"] == benchmark.data_split]):
             raise InputError(f"No row of {data} has the split '{benchmark.data_split}'. Check data_split.")
         records = kept
     for theirs in names.values():
         if not any(theirs in fields for *_, fields in records):
             raise InputError(f"{data} has no field '{theirs}', only {', '.join(records[0][2])}. Check fields.")
-    if longer := sum(len(fields.get("conversations") or ()) > 3 for *_, fields in records):
+    if longer := sum(len(as_list(fields.get("conversations"))) > 3 for *_, fields in records):
         progress.warn(f"{longer} conversations of {data} have several questions. Only the first of each is asked.")
     questions = [_question(number, *row, folder, benchmark) for number, row in enumerate(records)]
     if unasked := [
@@ -76,13 +82,18 @@ def read_questions(benchmark: Benchmark) -> list[Question]:
         progress.warn(
             f"{len(unasked)} rows have an image and no question, such as {unasked[0]}. They are asked as they are."
         )
+    if (blind := [q.example.origin for q in questions if not q.example.images]) and len(blind) < len(questions):
+        progress.warn(f"{len(blind)} rows have no image, such as {blind[0]}. They are asked without one.")
+    elif blind:
+        progress.warn(f'No row of {data} has an image. If they should, call the field "image", or set fields.')
     if benchmark.limit and benchmark.limit < len(units := list(dict.fromkeys(q.unit for q in questions))):
         drawn = set(random.Random(0).sample(units, benchmark.limit))
         questions = [question for question in questions if question.unit in drawn]
     check_images([question.example for question in questions])
-    if benchmark.circular and len({question.unit for question in questions}) == len(questions):
-        return [turned for question in questions for turned in _rotations(question)]
-    return questions
+    if not benchmark.circular:
+        return questions
+    given = collections.Counter(question.unit for question in questions)
+    return [turned for q in questions for turned in (_rotations(q) if given[q.unit] == 1 else [q])]
 
 
 def _question(
@@ -95,22 +106,27 @@ def _question(
     if not isinstance(text, str) and not (images and "question" in fields and text is None):
         raise InputError(f'{origin}: no "question" text among the fields {", ".join(fields)}. Add one.')
     text, answers = (text or "").strip(), _answers(origin, fields)
-    given = _choices(fields)
-    is_letter = len(answers) == 1 and answers[0] in tuple(LETTERS)
+    given, is_letter = _choices(fields, answers[0]), len(answers) == 1 and answers[0] in tuple(LETTERS)
     inline = _inline_choices(text) if is_letter or given else ()
-    choices, kind = given or inline, benchmark.kind or ("choice" if given or inline else _kind(answers))
+    # MathVerse's Vision Only rows have their options in the image, and in this field for the judge.
+    choices = given or inline or (_inline_choices(_text(fields.get("question_for_eval"))) if is_letter else ())
+    kind = benchmark.kind or ("choice" if choices else _kind(answers))
     if kind == "choice":
         answers = (_right_letter(origin, fields, answers, choices),)
+    elif kind == "vqa" and len(answers) < _LEAST_VOTES:
+        raise InputError(f"{origin}: VQA accuracy needs {_LEAST_VOTES} answers or more. Add them, or leave out kind.")
     elif kind == "yes_no" and answers[0].lower() not in ("yes", "no"):
         raise InputError(f"{origin}: the answer '{answers[0]}' is neither yes nor no. Mend it, or leave out kind.")
-    is_listed = kind == "choice" and not benchmark.hide_choices and len(inline) < len(choices)
+    is_shown = len(inline) >= len(given) and all(option in text for option in given)
+    is_listed = kind == "choice" and not benchmark.hide_choices and not is_shown
     if (hint := _text(fields.get("hint"))) and hint != "nan":
         text = f"Hint: {hint}\nQuestion: {text}"
     instruction = benchmark.instruction or (CHOOSE if is_listed else "")
     prompt = "\n".join(filter(None, [text, _listing(choices) if is_listed else "", instruction]))
 
     own = first_of(fields, _ID_FIELDS)
-    unit = _text(fields.get("g_index")) or (int(own) % _ROTATION_STEP if _text(own).isdecimal() else number)
+    first = digest(int(own) % _ROTATION_STEP, text, sorted(choices)) if _text(own).isdecimal() else number
+    unit = (_text(fields.get("g_index")) or first) if benchmark.circular else number
     digits, category = _text(fields.get("precision")), first_of(fields, _CATEGORY_FIELDS)
     if category is None and isinstance(fields.get("metadata"), dict):
         category = first_of(fields["metadata"], ("task", *_CATEGORY_FIELDS))
@@ -124,7 +140,7 @@ def _question(
         precision=int(float(digits)) if re.fullmatch(r"\d+(\.0*)?", digits) else None,
         category=_text(category) or None,
         group=f"{benchmark.name}/group/{group}" if (group := _text(fields.get("group"))) else None,
-        unit=f"{benchmark.data}/{unit if benchmark.circular else number}",
+        unit=f"{benchmark.name}/{benchmark.data}/{benchmark.data_config}/{benchmark.data_split}/{unit}",
         columns={k: v for k, v in record.items() if not re.fullmatch(r"(decoded_)?images?(_\d)?", str(k).lower())},
     )
 
@@ -137,18 +153,25 @@ def _answers(origin: str, fields: Mapping[str, Any]) -> tuple[str, ...]:
     value = first_of(fields, _ANSWER_FIELDS)
     items = as_list(value)
     if isinstance(value, str) and not all(isinstance(item, str | dict) for item in items):
-        items = [value]  # A list of numbers is itself the answer.
+        items = [value]  # A text that spells a list of numbers is itself the answer.
     answers = tuple(_text(item.get("answer") if isinstance(item, dict) else item) for item in items)
     if not any(answers):
         raise InputError(f'{origin}: no "answer" among the fields {", ".join(fields)}. Scoring needs one in every row.')
     return answers
 
 
-def _choices(fields: Mapping[str, Any]) -> tuple[str, ...]:
+def _choices(fields: Mapping[str, Any], answer: str) -> tuple[str, ...]:
+    """An empty column keeps its letter: tables that passed through pandas have lost options such as "None"."""
     if (listed := first_of(fields, ("choices", "options"))) is not None:
-        return tuple(_text(item) for item in as_list(listed))
-    cells = [_text(fields.get(letter)) for letter in string.ascii_lowercase]
-    return tuple(cells[: next((place for place, cell in enumerate(cells) if cell in ("", "nan")), None)])
+        items = [_text(item) for item in as_list(listed)]
+        marks = [re.match(_MARK.format(letter) + r"(?=\S)", item) for letter, item in zip(LETTERS, items, strict=False)]
+        is_marked = len(marks) == len(items) and all(marks)
+        return tuple(item[m.end() :] for item, m in zip(items, marks, strict=True) if m) if is_marked else tuple(items)
+    columns = itertools.takewhile(fields.__contains__, string.ascii_lowercase)
+    cells = {key.upper(): "" if (cell := _text(fields[key])) == "nan" else cell for key in columns}
+    last = max((letter for letter, cell in cells.items() if cell or letter == answer), default="")
+    is_choice = any(cells.values()) and (re.fullmatch(r"\(?[A-Za-z][).]?", answer) or answer in cells.values())
+    return tuple(cell for letter, cell in cells.items() if letter <= last) if is_choice else ()
 
 
 def _inline_choices(text: str) -> tuple[str, ...]:
@@ -170,13 +193,19 @@ def _kind(answers: Sequence[str]) -> Kind:
         return "vqa"
     if answers[0].lower() in ("yes", "no"):
         return "yes_no"
-    return "math" if _MATH.fullmatch(answers[0]) else "text"
+    return "math" if is_math(answers[0]) else "text"
+
+
+def is_math(text: str) -> bool:
+    return bool(_NUMERIC.fullmatch(text) or _SYMBOLIC.search(text))
 
 
 def _right_letter(origin: str, fields: Mapping[str, Any], answers: Sequence[str], choices: Sequence[str]) -> str:
     """Beside a field `choices` the answer is an option's text before it is a letter, as in MathVista."""
     if not 2 <= len(choices) <= len(LETTERS):
         raise InputError(f"{origin}: {len(choices)} choices were found. Give 2 to 26, as a list or in columns A, B...")
+    if len(set(answers)) > 1:
+        raise InputError(f"{origin}: {len(answers)} answers are given. A choice has one right option: keep one.")
     letters, answer = tuple(LETTERS[: len(choices)]), answers[0]
     by_text = [letter for letter, choice in zip(letters, choices, strict=True) if choice.lower() == answer.lower()]
     by_letter = [answer.strip("().").upper()]
@@ -185,11 +214,13 @@ def _right_letter(origin: str, fields: Mapping[str, Any], answers: Sequence[str]
         raise InputError(
             f"{origin}: the answer '{answer}' is not one of the choices, nor a letter up to {letters[-1]}."
         )
+    if not choices[LETTERS.index(right)]:
+        progress.warn(f"{origin}: the right option, {right}, is empty. Restore its text.")
     return right
 
 
 def _listing(choices: Sequence[str]) -> str:
-    return "\n".join(f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False))
+    return "\n".join(f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False) if choice)
 
 
 def _rotations(question: Question) -> list[Question]:

@@ -7,8 +7,18 @@ from typing import NamedTuple
 from frism_jax.data.questions import LETTERS
 from frism_jax.evaluate.vqa import normalise
 
-NUMBER = r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
-_STATED = re.compile(r"\banswer[*\s]*(?:is\b[*\s]*:?|:)[*\s]*(.+?)(?:\.(?=\s|$)|\n|$)", re.IGNORECASE)
+NUMBER = r"(?<![\w.^])(?<!\^\{)-?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
+_DISPLAY = r"\$\$[^$]{1,400}\$\$|\\\[[\s\S]{1,400}?\\\]"
+_FORMULA = rf"{_DISPLAY}|\$[^$]+\$|\\\([\s\S]{{1,400}}?\\\)|\[[-\d\s.,]+\]|{NUMBER}"
+_FULL_STOP = r"(?<!\b[SM]t)(?<!\b[DM]r)(?<!\bMrs)(?<!\.[A-Z])\.(?=\s|$)"
+_CUE = (
+    r"\b(?:(?:answer|(?:correct|right) (?:option letter|option|choice|letter|one))[ \t]*"
+    r"(?:(?:is|would be|should be|must be)\b[ \t]*:?|:)|final answer(?=[ \t]*\n)|I (?:pick|choose)\b)"
+)
+_STATED = re.compile(rf"(?i:{_CUE})(?!\s*\n1\. |\s*not\b)\s*({_DISPLAY}|\S.*?)(?:{_FULL_STOP}|\n|$)")
+_DELIBERATING = re.compile(r"\W*(?:okay|alright|so|let me|let's|hmm|first|maybe|wait|(?:I|we) need)\b", re.IGNORECASE)
+_DECLINING = re.compile(r"\W*I (?:(?:don't|do not) know|(?:can't|cannot) (?:tell|say)|am not sure)", re.IGNORECASE)
+_PROSE = re.compile(r"(?:^|\s)(?!(?:pi|sqrt|sin|cos|tan|log|ln)\b)[a-zA-Z]{2,}\b(?![({^])")
 
 
 class Final(NamedTuple):
@@ -17,21 +27,25 @@ class Final(NamedTuple):
     """Whether the reply marks this as its answer. Otherwise it is all that follows the thinking."""
     is_cut: bool
     """Whether its end is missing, so that only its start can be an answer."""
+    is_boxed: bool = False
 
 
-def final_answer(reply: str, stopped: bool) -> Final | None:
-    """None for an empty reply, and for one that is still thinking. The opening tag may have been in the prompt."""
-    text = reply.rpartition("</think>")[2]
+def finals(reply: str, stopped: bool) -> list[Final]:
+    """Where the answer may be, the likeliest first. Nowhere, if the reply is empty or is still thinking."""
+    text = reply.rpartition("</think>")[2].replace("\u2212", "-").replace("\u2019", "'")
+    text = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])", "", text)  # Bold, and not a power.
     if "<think>" in text:
         if not stopped:
-            return None
+            return []
         text = text.replace("<think>", "")
     if tagged := re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL):
         text, stopped = tagged[-1], True
-    stated = [match[1] for match in _STATED.finditer(text) if stopped or match.end() > match.end(1)]
-    if answer := (_last_boxed(text) or next(reversed(stated), "")).strip(" *"):
-        return Final(answer, True, False)
-    return Final(text.strip(), False, not stopped) if text.replace("\\boxed{}", "").strip() else None
+    if boxed := _last_boxed(text):
+        return [Final(boxed, True, False, True)]
+    stated = [match[1].strip() for match in _STATED.finditer(text) if stopped or match.end() > match.end(1)]
+    found = [Final(answer, True, False) for answer in reversed(stated[-8:])]
+    is_none = not text.replace("\\boxed{}", "").strip() or (not stopped and _DELIBERATING.match(text))
+    return found if is_none else [*found, Final(text.strip(), False, not stopped)]
 
 
 def _last_boxed(text: str) -> str:
@@ -41,40 +55,61 @@ def _last_boxed(text: str) -> str:
             depth += 1 if brace[0] == "{" else -1
             if not depth:
                 if inside := text[box.end() : brace.start()].strip():
-                    return re.sub(r"^\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}$", r"\1", inside)
+                    return _without_fonts(inside)
                 break
     return ""
 
 
+def _without_fonts(text: str) -> str:
+    return re.sub(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r" \1", text).strip()
+
+
 def first_sentence(text: str) -> str:
-    return re.split(r"[.!?](?:\s|$)|\n", text, maxsplit=1)[0]
+    return re.split(rf"{_FULL_STOP}|[!?](?:\s|$)|\n", text, maxsplit=1)[0]
 
 
 def chosen(final: Final, choices: Sequence[str], lettered: bool) -> str | None:
-    """A letter that opens the answer; or the option that it is; or the only one that it names.
+    """A letter that ends or opens the answer; or the option that it is; or the only one that it names.
 
     Where the model saw no letters, the first option that it names.
     """
     letters, text = LETTERS[: len(choices)], first_sentence(final.text) if final.is_cut else final.text
-    opening = re.match(r"\W*(?:(?i:option|choice)\s+)?([A-Z](?=[.):\]*$,\n]|\s*$| is\b| \()|[a-z](?=\)|\W*$))", text)
-    if lettered and opening and opening[1].upper() in letters:
-        return opening[1].upper()
-    said, options = f" {normalise(text)} ", {letter: normalise(c) for letter, c in zip(letters, choices, strict=True)}
-    # Signs and brackets tell options apart, and normalising drops them.
-    if same := [letter for letter, c in zip(letters, choices, strict=True) if c.lower() == text.strip(" .$").lower()]:
+    if lettered and (letter := _letter(_without_fonts(text), final.is_stated)) and letter in letters:
+        return letter
+    options = {letter: option for letter, option in zip(letters, choices, strict=True) if option}
+    if same := [letter for letter, option in options.items() if option.lower() == text.strip(" .$").lower()]:
         return same[0]
-    places = {letter: at for letter, own in options.items() if own and (at := said.find(f" {own} ")) >= 0}
+    said = normalise(text)
+    places = {letter: at for letter, option in options.items() if (at := _place(option, text, said)) >= 0}
     if not lettered:
         return min(places, key=lambda letter: (places[letter], -len(options[letter])), default=None)
-    marked = set(re.findall(rf"(?:\(|\*\*|\b(?i:option|choice) )([{letters}])\b(?! [a-z]+ )", text))
-    inside = {a for a in places for b in places if options[a] != options[b] and options[a] in options[b]}
+    marked = set(re.findall(rf"(?:\(|\b(?i:option|choice|is) )([{letters}])\b(?! [a-z]+ )", text))
+    plain = {letter: normalise(options[letter]) for letter in places}
+    inside = {a for a in places for b in places if plain[a] != plain[b] and plain[a] in plain[b]}
     named = marked or set(places) - inside
     return named.pop() if len(named) == 1 else None
 
 
+def _letter(text: str, is_stated: bool) -> str | None:
+    if last := re.search(r"\n[^\w\n]*([A-Z])\W*$", text):
+        return last[1]
+    after = r"[.):\]*$,\n\\]|\s*$| is\b(?! not| wrong| incorrect)| \(" + r"| because| since| as\b| -" * is_stated
+    opening = re.match(rf"\W*(?:(?i:option|choice)\s+)?([A-Z](?={after})|[a-z](?=\)|\W*$))", text)
+    return opening[1].upper() if opening else None
+
+
+def _place(option: str, text: str, said: str) -> int:
+    """Where the option is named, or -1. `said` is the text normalised, which drops signs and brackets."""
+    if not re.search(r"\d", option):
+        return f" {said} ".find(f" {normalise(option)} ") if normalise(option) else -1
+    text = re.sub(r"[a-zA-Z]+", lambda word: own if (own := normalise(word[0])).isdecimal() else word[0], text)
+    found = re.search(rf"(?<![\w.\-{{/^]){re.escape(option.rstrip('.'))}(?![\w\\/^}}]|\.\d)", text, re.IGNORECASE)
+    return found.start() if found else -1
+
+
 def yes_or_no(final: Final) -> str | None:
     """From the first sentence, as in POPE: a negation is no. POPE's script takes anything else for yes; we do not."""
-    words = re.findall(r"[a-z']+", first_sentence(final.text).lower().replace("\u2019", "'"))
+    words = [] if _DECLINING.match(final.text) else re.findall(r"[a-z']+", first_sentence(final.text).lower())
     if words[:1] == ["yes"]:
         return "yes"
     if any(word in ("no", "not") or word.endswith("n't") for word in words):
@@ -83,13 +118,17 @@ def yes_or_no(final: Final) -> str | None:
 
 
 def quantity(final: Final) -> str | None:
-    """What is stated; or a reply that is one formula; or its last formula or number, in digits or as a word."""
-    if final.is_stated:
-        return final.text
+    """A text that is one formula; or a stated answer's first formula or number, or a whole reply's last."""
     if final.is_cut:
         return opening[0] if (opening := re.match(rf"{NUMBER}(?=\.?\n)", final.text)) else None
     text = final.text.rstrip(". ")
-    if re.search(r"\d|\\", text) and not re.search(r"(?<![\\a-zA-Z])(?!pi\b)[a-zA-Z]{2}|\n|=", text):
+    is_formula = not _PROSE.search(text) and (final.is_stated or not re.search(r"\n|=", text))
+    if final.is_boxed or (is_formula and (final.is_stated or re.search(r"\d|\\", text))):
         return text
-    found = re.findall(rf"\$[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]|\[[-\d\s.,]+\]|{NUMBER}", text, re.DOTALL)
-    return next(reversed(found or re.findall(r"\b\d+\b", normalise(text))), None)
+    if _DECLINING.match(text):
+        return None
+    found = [part for part in re.findall(_FORMULA, text) if re.search(r"\d|\\[a-z]", part)]
+    found = found or re.findall(r"\b\d+\b", normalise(re.sub(r"(?i)\bnone of\b|\b(?:which|this|no) one\b", "", text)))
+    if not found:
+        return None
+    return found[0] if final.is_stated and "=" not in text else found[-1]

@@ -3,15 +3,21 @@
 import math
 import re
 import threading
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from frism_jax.data.questions import Question
+from frism_jax.data.questions import LETTERS, Question, is_math
 from frism_jax.evaluate import extraction
 from frism_jax.evaluate.vqa import normalise, vqa_accuracy
 
 _LONGEST_FORMULA = 300
 _SECONDS = 5
+_UNIT = (
+    r"\s*(?:\\?%|°|\^\{?\\circ\}?)|(?:\s*(?:[ckm]?m|[km]?g|m?[sL]|[NJWVK])|\s+(?!pi\b)[a-zA-Z]{2}[a-zA-Z ]*)"
+    r"(?:/[a-z]+)?(?:[²³]|\^\{?[23]\}?)?"
+)
+"""Letters that touch a number are a unit only if they are a common one: 2xy is a product."""
 
 
 class Mark(NamedTuple):
@@ -21,21 +27,33 @@ class Mark(NamedTuple):
 
 
 def mark(question: Question, reply: str, stopped: bool) -> Mark:
-    if (final := extraction.final_answer(reply, stopped)) is None:
-        return Mark(None, 0.0)
+    """By the likeliest part of the reply that holds an answer of the question's kind."""
+    marks = (_mark(question, final) for final in extraction.finals(reply, stopped))
+    return next((own for own in marks if own.answer is not None), Mark(None, 0.0))
+
+
+def _mark(question: Question, final: extraction.Final) -> Mark:
     if question.kind == "vqa":
         return Mark(final.text, vqa_accuracy(final.text, question.answers))
     if question.kind == "text":
-        answer = extraction.first_sentence(final.text)
-        return Mark(answer, float(any(_says(answer, right) for right in question.answers)))
+        parts = final.text, extraction.first_sentence(final.text)
+        is_whole = any(normalise(parts[0]) == normalise(right) != "" for right in question.answers)
+        return Mark(parts[not is_whole], float(is_whole or any(_says(parts[1], right) for right in question.answers)))
     if question.kind == "math":
         found = extraction.quantity(final)
         return Mark(found, float(any(found and _same_value(found, r, question.precision) for r in question.answers)))
     if question.kind == "choice":
-        found = extraction.chosen(final, question.choices, question.lettered)
+        found = extraction.chosen(final, question.choices, question.lettered) or _equal_option(final, question.choices)
     else:
         found = extraction.yes_or_no(final)
     return Mark(found, float(found is not None and found.lower() == question.answers[0].lower()))
+
+
+def _equal_option(final: extraction.Final, choices: Sequence[str]) -> str | None:
+    if not final.is_stated or not (value := extraction.quantity(final)):
+        return None
+    equal = [letter for letter, c in zip(LETTERS, choices, strict=False) if is_math(c) and _same_value(value, c, None)]
+    return equal[0] if len(equal) == 1 else None
 
 
 def _says(sentence: str, right: str) -> bool:
@@ -46,11 +64,14 @@ def _says(sentence: str, right: str) -> bool:
     return said == wanted or said.endswith((f" is {wanted}", f" are {wanted}"))
 
 
+def _bare(text: str) -> str:
+    """Without the marks around a formula."""
+    return re.sub(r"^\\[(\[]|\\[)\]]$", "", text.strip().strip("$")).strip()
+
+
 def _plain(text: str) -> Fraction | None:
     """A number with, at most, a currency sign before it and a unit after it."""
-    match = re.fullmatch(
-        rf"[\\$€£\s]*({extraction.NUMBER})\s*(?:\\?%|°|(?!pi\b)[a-zA-Z]{{2}}[a-zA-Z ]*|m)?[$.\s]*", text
-    )
+    match = re.fullmatch(rf"[\\$€£\s]*({extraction.NUMBER})(?:{_UNIT})?[$.\s]*", _bare(text))
     try:
         return Fraction(match[1].replace(",", "")) if match and len(match[1]) < _LONGEST_FORMULA else None
     except (ValueError, ZeroDivisionError):
@@ -65,7 +86,7 @@ def _same_value(found: str, right: str, precision: int | None) -> bool:
         if precision is not None:
             return round(float(ours), precision) == round(float(theirs), precision)
         return ours == theirs or (theirs.denominator > 1 and math.isclose(ours, theirs, rel_tol=0, abs_tol=5e-7))
-    if found.replace(" ", "") == right.replace(" ", ""):
+    if _bare(found).replace(" ", "") == _bare(right).replace(" ", ""):
         return True
     if len(found) > _LONGEST_FORMULA:
         return False
@@ -73,6 +94,6 @@ def _same_value(found: str, right: str, precision: int | None) -> bool:
 
     # Its time limit is an alarm, which only the main thread has. Its LaTeX grammar, alone, evaluates no Python.
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-    formulas = [re.sub(r"^\\[(\[]|\\[)\]]$", "", text.strip().strip("$")) for text in (right, found)]
+    formulas = _bare(right), _bare(found)
     wanted, given = (parse(f"${text}$", [LatexExtractionConfig()], parsing_timeout=seconds) for text in formulas)
     return verify(wanted, given, float_rounding=6 if precision is None else precision, timeout_seconds=seconds)

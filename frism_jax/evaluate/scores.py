@@ -56,19 +56,17 @@ def summary(predictions: Sequence[Prediction]) -> dict[str, Any]:
 
 
 def _detection(predictions: Sequence[Prediction]) -> dict[str, Any]:
-    """POPE's figures, with yes as the positive class. F1 is a ratio of sums, which gives its interval."""
+    """POPE's figures, with yes as the positive class. F1 is 2J / (1 + J) of the Jaccard index, a proportion."""
     said, true = np.array([(p.answer == "yes", p.question.answers[0].lower() == "yes") for p in predictions], float).T
     groups = [prediction.question.example.group for prediction in predictions]
 
-    def ratio(top: np.ndarray, bottom: np.ndarray) -> dict[str, Any] | None:
-        if not bottom.sum():
-            return None
-        own = stats.ratio(top, bottom, groups)
-        return dataclasses.asdict(dataclasses.replace(own, high=own.high and min(own.high, 1.0)))
+    def share(values: np.ndarray, among: np.ndarray) -> dict[str, Any] | None:
+        kept = np.flatnonzero(among)
+        return dataclasses.asdict(stats.score(values[kept], [groups[n] for n in kept])) if len(kept) else None
 
-    hits = said * true
-    shares = {"precision": (hits, said), "recall": (hits, true), "f1": (2 * hits, said + true)}
-    return {name: ratio(*parts) for name, parts in (shares | {"yes_share": (said, np.ones(len(said)))}).items()}
+    overlap = share(said * true, said + true)
+    f1 = overlap and {key: 2 * value / (1 + value) for key, value in overlap.items()}
+    return {"precision": share(true, said), "recall": share(said, true), "f1": f1, "yes_share": share(said, said >= 0)}
 
 
 def by_category(predictions: Sequence[Prediction]) -> dict[str, dict[str, Any]]:

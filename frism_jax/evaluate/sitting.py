@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from frism_jax.cache import Cache
+from frism_jax.data.batching import Prompt
 from frism_jax.data.questions import Question
 from frism_jax.evaluate.marking import mark
 from frism_jax.evaluate.scores import Prediction
@@ -34,18 +35,22 @@ class Examiner:
     images: ImageOptions
     cache: Cache
 
+    def prompts(self, paper: Paper) -> list[Prompt]:
+        examples = [question.example for question in paper.questions]
+        return encode_prompts(self.model, self.chat, examples, self.images, self.cache)
+
     def sit(self, paper: Paper, label: str, other: tuple[str, Callable[[], Model]] | None = None) -> list[Prediction]:
         """`other` is a merge: its key in the cache, and what makes it if a reply is not there."""
         key, load = other or (self.model.fingerprint, lambda: self.model)
-        examples, stop, how = [question.example for question in paper.questions], self.chat.stop_tokens, self.rules.how
-        prompts = encode_prompts(self.model, self.chat, examples, self.images, self.cache)
+        prompts, stop, how = self.prompts(paper), self.chat.stop_tokens, self.rules.how
         limit = paper.benchmark.max_new_tokens or self.rules.max_new_tokens or DEFAULT_NEW_TOKENS
         entries = answer_entries(key, prompts, limit, self.cache, how)
         answers = cached_answers(load, prompts, entries, limit, stop, f"{label}: {paper.benchmark.name}", how)
         predictions = []
-        for question, tokens in zip(paper.questions, answers, strict=True):
+        for question, prompt, tokens in zip(paper.questions, prompts, answers, strict=True):
             reply, stopped = self._decode(tokens), tokens[-1] in stop
-            predictions.append(Prediction(question, reply, tokens, stopped, *mark(question, reply, stopped)))
+            opened = "<think>" * self._decode(prompt.token_ids[-12:].tolist()).rstrip().endswith("<think>")
+            predictions.append(Prediction(question, reply, tokens, stopped, *mark(question, opened + reply, stopped)))
         return predictions
 
     def _decode(self, tokens: Sequence[int]) -> str:

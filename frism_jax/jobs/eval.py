@@ -69,8 +69,7 @@ def eval(
             result["difference"] = _compared(pooled(sat[0]), pooled(sat[1]))
             for name, own in result["benchmarks"].items():
                 own["difference"] = scores.difference(sat[0][name], sat[1][name])
-        if result["truncated"] > _MANY_TRUNCATED * result["replies"]:
-            progress.warn(f"{result['truncated']} of {result['replies']} replies were cut. Raise --max-new-tokens.")
+        warn_of_cuts(result, "replies", "--max-new-tokens")
         result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
         if output:
             result |= {"out": str(output.path), "report": str(output.path / REPORT_FILE)}
@@ -81,6 +80,11 @@ def eval(
                     inputs = dict(zip(("model", "against"), (source.pinned for source in sources), strict=False))
                     write_record(folder, "eval", recipe=recipe, inputs=inputs, result=result)
     return result
+
+
+def warn_of_cuts(summary: Mapping[str, Any], what: str, key: str) -> None:
+    if summary["truncated"] > _MANY_TRUNCATED * summary["replies"]:
+        progress.warn(f"{summary['truncated']} of {summary['replies']} {what} were cut. Raise {key}.")
 
 
 class Candidate:

@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from conversion import hosts, storage
+from conversion.errors import InputError, suggestion
 from conversion.files import write_json
 from conversion.output import RECORD_VERSION, REPORT_FILE, Output
 from conversion.source import locate
 from frism_jax import progress, stats
 from frism_jax.cache import Cache
+from frism_jax.data.example import check_images
+from frism_jax.data.readers import read_examples
 from frism_jax.evaluate import saving, scores
 from frism_jax.evaluate.splits import image_groups
-from frism_jax.jobs.eval import Candidate, input_files
+from frism_jax.jobs.eval import Candidate, input_files, warn_of_cuts
 from frism_jax.jobs.merge import publish
-from frism_jax.jobs.merge.settings import resolve_recipe, trains
+from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, trains
 from frism_jax.jobs.search.papers import SUITES, Split, all_papers, image_keys, read_splits
 from frism_jax.jobs.search.space import Arm, Keys, explore, read_space
 from frism_jax.jobs.search.trials import Bench, Sat, Trial, best, on_front, summarised
@@ -44,13 +47,17 @@ def search(
     """
     began, values = time.monotonic(), read_recipe(recipe) | keys
     with progress.kept_warnings() as warnings:
-        own = {key.name: values.pop(key.name) for key in dataclasses.fields(SearchRecipe) if key.name in values}
+        own_keys = [key.name for key in dataclasses.fields(SearchRecipe)]
+        own = {key: values.pop(key) for key in own_keys if key in values}
         settings, space = make_recipe(SearchRecipe, own), values.pop("space", None)
         suites = {suite: values.pop(suite, None) for suite in SUITES}
         common = read_recipe(values.pop("merge", None)) | values
+        known = [*own_keys, *SUITES, "space", "merge", *(key.name for key in dataclasses.fields(MergeRecipe))]
+        if unknown := [key for key in common if key not in known]:
+            raise InputError(f"Unknown recipe key '{unknown[0]}'. {suggestion(unknown[0], known)}")
         shared = make_recipe(MergeRecipe, common)
         arms = read_space(space, settings.trials, shared.method)
-        recipes = [resolve_recipe(None, common | tried, (), quiet=True) for arm in arms for tried in arm.grid()]
+        recipes = [recipe for arm in arms for recipe in _recipes(arm, common)]
 
         cache = Cache(cache_dir)
         output = Output(out, [Path(recipe)] if recipe and Path(recipe).is_file() else [], overwrite, together=True)
@@ -58,16 +65,23 @@ def search(
         validation, test = read_splits(suites, settings.validation_share, shared.seed)
         papers = all_papers(validation, test)
         output.protect([cache.root, *input_files(papers)])
+        unlabelled = read_examples(settings.drift, shared.examples)[: shared.examples] if settings.drift else []
+        check_images(unlabelled)
         candidate = _candidate(recipes, settings, papers)
         splits = {"validation": _sizes(validation), "test": _sizes(test)}
         _announce(splits, settings)
 
         with output.writing() as folder:
-            bench = Bench(candidate.examiner(cache), common, output, image_keys(test))
+            examiner = candidate.examiner(cache)
+            for paper in papers:  # A prompt that is too long is refused before the first trial.
+                examiner.prompts(paper)
+            bench = Bench(examiner, common, output, image_keys(test))
             vlm, trials = _explore(bench, arms, validation, settings, shared.seed)
             floor = vlm.accuracy("perception") - settings.max_perception_loss
             winner = best(trials, floor)
             _judge(winner, vlm, floor)
+            for suite in SUITES:
+                warn_of_cuts(winner.scores[suite], f"of the winner's {suite} replies", "the benchmark's max_new_tokens")
 
             # The choice is made. Only from here on is the test split asked.
             finalists = [best([t for t in trials if t.arm == arm.name], floor) for arm in arms if settings.test_each]
@@ -84,9 +98,21 @@ def search(
                 "merge": {key: value for key, value in merge.items() if key != "warnings"},
                 "warnings": list(dict.fromkeys(warnings)),
             }
+            for tested in result["test"].values() if unlabelled else ():
+                tested["kl"] = dataclasses.asdict(bench.drift(tested["keys"], unlabelled))
             if hosts.is_leader():
                 _write(folder, result, {"vlm": plain} | sat)
     return result
+
+
+def _recipes(arm: Arm, common: Keys) -> list[MergeRecipe]:
+    recipes = [resolve_recipe(None, common | tried, (), quiet=True) for tried in arm.grid()]
+    varied = {key for key in arm.options if len({repr(tried[key]) for tried in arm.grid()}) > 1}
+    if idle := sorted(varied.intersection(*map(idle_keys, recipes))):
+        progress.warn(f"{', '.join(idle)} has no effect on {arm.name}, so its trials repeat. Take it out of space.")
+    if "scale" in varied and any(recipe.kl_budget for recipe in recipes):
+        progress.warn(f"Under kl_budget, scale is only a ceiling for {arm.name}. To try scales, set kl_budget: null.")
+    return recipes
 
 
 def _candidate(recipes: Sequence[MergeRecipe], settings: SearchRecipe, papers: Any) -> Candidate:

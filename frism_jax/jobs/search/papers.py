@@ -44,4 +44,5 @@ def all_papers(*splits: Split) -> Sequence[Paper]:
 
 
 def image_keys(split: Split) -> set[str]:
-    return {image.key for paper in all_papers(split) for q in paper.questions for image in q.example.images}
+    """A question without an image stands for itself."""
+    return {key for paper in all_papers(split) for question in paper.questions for key in question.example.keys}

@@ -3,16 +3,17 @@
 import dataclasses
 import itertools
 import math
+import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from conversion.errors import InputError
-from frism_jax.recipes import DeviceOptions, ImageOptions, make_recipe
+from frism_jax.recipes import DeviceOptions, ImageOptions, MergeRecipe, make_recipe
 from frism_jax.recipes.values import convert
 
 Keys = dict[str, Any]
 _SHARED = ("vlm", *(field.name for kind in (ImageOptions, DeviceOptions) for field in dataclasses.fields(kind)))
-_WHOLE = ("rank", "steps", "batch_size", "examples", "adapter_rank", "ip_rank", "seed", "max_new_tokens")
+_WHOLE = [key for key, hint in typing.get_type_hints(MergeRecipe).items() if hint in (int, int | None)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +53,8 @@ def read_space(space: Any, trials: int | None, method: str) -> list[Arm]:
         arms.append(Arm(convert("name", part.get("name", "/".join(map(str, _listed(methods)))), str), options))
         if arms[-1].has_ranges and not trials:
             raise InputError(f"The space of {arms[-1].name} has a range, which no grid covers. Set trials.")
-    if twice := [arm.name for arm in arms if [other.name for other in arms].count(arm.name) > 1]:
-        raise InputError(f"Two parts of space are called '{twice[0]}'. Give each a name.")
+    if twice := [arm.name for arm in arms if ["vlm", *(other.name for other in arms)].count(arm.name) > 1]:
+        raise InputError(f"The name '{twice[0]}' is taken. Give each part of space a name of its own.")
     return arms
 
 
@@ -65,7 +66,9 @@ def _option(key: str, value: Any) -> list[Any] | Range:
     if not isinstance(value, Mapping):
         if not (values := list(value) if isinstance(value, list | tuple) else [value]):
             raise InputError(f"space lists no value for {key}. Give one or more.")
-        return values
+        hint = typing.get_type_hints(MergeRecipe, include_extras=True).get(key, str)
+        numbers = [convert(key, item, hint) if isinstance(item, str) else None for item in values]
+        return [own if isinstance(own, int | float) else item for item, own in zip(values, numbers, strict=True)]
     span = make_recipe(Range, value)
     if not span.low < span.high or (span.log and span.low <= 0):
         raise InputError(f"The range of {key} needs a low under its high, and above 0 with log. Mend it.")

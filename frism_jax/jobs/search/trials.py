@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from conversion.output import Output
-from frism_jax import progress
+from frism_jax import progress, stats
 from frism_jax.cache import digest
+from frism_jax.data.example import Example
 from frism_jax.evaluate import scores
+from frism_jax.evaluate.drift import measure_drift
 from frism_jax.evaluate.scores import Prediction
 from frism_jax.evaluate.sitting import Examiner
 from frism_jax.jobs.merge import Made, make
@@ -17,6 +19,9 @@ from frism_jax.jobs.merge.inputs import Inputs, open_inputs
 from frism_jax.jobs.merge.settings import resolve_recipe
 from frism_jax.jobs.search.papers import Split
 from frism_jax.models.model import Model
+from frism_jax.models.prompts import encode_prompts
+from frism_jax.recipes import MergeRecipe
+from frism_jax.training.teacher import teach
 
 Sat = dict[str, list[Prediction]]
 """By suite, pooled over its benchmarks."""
@@ -63,9 +68,7 @@ class Bench:
     def _open(self, keys: Mapping[str, Any]) -> tuple[Inputs, str]:
         """The inputs, and a key for all that decides the merged weights."""
         inputs = open_inputs(resolve_recipe(None, {**self._common, **keys}, (), quiet=True), self._output)
-        seen = (
-            {image.key for example in inputs.examples.all() for image in example.images} if inputs.examples else set()
-        )
+        seen = inputs.trained | {key for e in (inputs.examples.all() if inputs.examples else ()) for key in e.keys}
         if shared := seen & self._guarded:
             progress.warn(
                 f"{len(shared)} test images are calibration images too, which flatters the merge. Remove them."
@@ -83,6 +86,14 @@ class Bench:
     def made(self, keys: Mapping[str, Any]) -> Made:
         """Gates that were trained in this search are restored, not trained again."""
         return self._make(*self._open(keys))
+
+    def drift(self, keys: Mapping[str, Any], examples: Sequence[Example]) -> stats.Estimate:
+        """KL a token on the VLM's own answers."""
+        own, merged = self._examiner, self.made(keys).merged
+        prompts = encode_prompts(own.model, own.chat, examples, own.images, own.cache)
+        items = teach(own.model, prompts, MergeRecipe.max_new_tokens, own.chat.stop_tokens, own.cache)
+        model = own.model.with_tensors(merged, merged.changed)
+        return measure_drift(own.model, model, items, [example.group for example in examples], "Drift")
 
     def sit(self, keys: Mapping[str, Any] | None, split: Split, label: str) -> Sat:
         """The merge with these keys, or with None the VLM. It is made only if a reply is not in the cache."""
