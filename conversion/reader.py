@@ -21,6 +21,7 @@ from conversion.source import Source
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_PICKLE_FILE = "pytorch_model.bin"
 BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids", ".attn.bias", ".attention.bias", ".masked_bias")
 """Derived values that old checkpoints store. They are carried along, and never loaded or merged."""
 _ALIGNMENT = 64
@@ -224,17 +225,27 @@ def _open_files(source: Source) -> Mapping[str, Store]:
 
         converted = OrbaxFolder(source.folder)
         return dict.fromkeys(converted.specs, converted)
-    index = source.folder / INDEX_FILE
-    if (source.home / SINGLE_FILE).exists() or not index.exists():
-        source.fetch([SINGLE_FILE])
-        if not (source.home / SINGLE_FILE).exists():
-            raise InputError(
-                f"{source.name} has neither {SINGLE_FILE} nor {INDEX_FILE}. If its weights are .bin files, "
-                "load it in transformers and call save_pretrained, which writes safetensors."
-            )
-        file = TensorFile(source.home / SINGLE_FILE)
-        return dict.fromkeys(sorted(file.specs), file)
+    for single in (SINGLE_FILE, _PICKLE_FILE):
+        index = source.folder / f"{single}.index.json"
+        if (source.home / single).exists() or not index.exists():
+            source.fetch([single])
+        if (source.home / single).exists():
+            file = _open_file(source, single)
+            return dict.fromkeys(sorted(file.specs), file)
+        if index.exists():
+            return _open_shards(source, index)
+    raise InputError(f"{source.name} has neither {SINGLE_FILE} nor {INDEX_FILE}, nor .bin files. Get its weights.")
 
+
+def _open_file(source: Source, name: str) -> Store:
+    if not name.endswith(".bin"):
+        return TensorFile(source.home / name)
+    from conversion.pickled import PickledFile
+
+    return PickledFile(source, source.home / name)
+
+
+def _open_shards(source: Source, index: Path) -> Mapping[str, Store]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise InputError(f"{index} has no weight_map from tensor names to files. Restore the file.")
@@ -242,7 +253,9 @@ def _open_files(source: Source) -> Mapping[str, Store]:
     if outside := [shard for shard in shards if Path(shard).name != shard]:
         raise InputError(f"{index} names {some(outside)}, outside its folder. Put the shards beside it.")
     source.fetch(shards)
-    files = {shard: TensorFile(source.home / shard) for shard in shards}
+    files = {shard: _open_file(source, shard) for shard in shards}
+    tied = [name for name, shard in weight_map.items() if name in getattr(files[shard], "tied", ())]
+    weight_map = {name: shard for name, shard in weight_map.items() if name not in tied}
     for name, shard in weight_map.items():
         if name not in files[shard].specs:
             raise InputError(f"{index} puts {name} in {shard}, which lacks it. Get the model again.")

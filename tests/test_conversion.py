@@ -216,3 +216,26 @@ def test_an_output_spares_inputs_and_strangers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="working directory"):
         Output(".", overwrite=True)
+
+
+class Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_bin_files_are_read_and_their_code_is_never_run(models, tmp_path, sharded):
+    folder = shutil.copytree(models.base, tmp_path / "old", ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors, file = tiny.tensors_of(models.base), "pytorch_model-1.bin" if sharded else "pytorch_model.bin"
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    torch.save(tensors, folder / file)
+    if sharded:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, file)}))
+    assert not oracle.changed_tensors(frism_jax.save(frism_jax.load(folder), tmp_path / "new"), models.base)
+    torch.save({"x": Touches(tmp_path / "ran")}, folder / file)
+    with pytest.raises(InputError, match="holds more than tensors"):
+        frism_jax.load(folder)
+    assert not (tmp_path / "ran").exists()

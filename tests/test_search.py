@@ -141,7 +141,7 @@ def test_the_test_splits_labels_cannot_change_the_choice(root, recipe, tmp_path)
 
 def test_methods_are_searched_from_a_file_and_calibration_on_test_images_is_warned_of(root, recipe, tmp_path):
     space = [{"method": "frism", "alpha": {"low": 0.1, "high": 10, "log": True}}, {"method": "ties", "scale": 0.2}]
-    own = {"space": space, "trials": 2, "test_each": True, "data": root / "perception.jsonl", "steps": 2, **SHORT}
+    own = {"space": space, "trials": 2, "test_each": True, "data": root / "perception.jsonl", "steps": 3, **SHORT}
     (path := tmp_path / "search.yaml").write_text(json.dumps(recipe | own | {"describe": 0}, default=str))
     done = frism("search", path, "--out", tmp_path / "out", "--json")
     result = json.loads(done.stdout)

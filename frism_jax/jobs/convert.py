@@ -6,7 +6,7 @@ from typing import Any
 from conversion.errors import InputError
 from conversion.orbax import OrbaxFolder, Place, write_orbax
 from conversion.output import Output, write_record
-from conversion.reader import ORBAX_MANIFEST, Checkpoint
+from conversion.reader import ORBAX_MANIFEST, Checkpoint, TensorFile
 from conversion.source import locate
 from conversion.storage import require_local
 from conversion.writer import copy_as_they_are
@@ -30,6 +30,11 @@ def convert(
 
         identify(source)  # Refuses an unknown family before its weights are downloaded.
         plan = plan_model(checkpoint := Checkpoint(source))
+        if not all(isinstance(file, TensorFile) for file in checkpoint.files.values()):
+            raise InputError(
+                f"{source.name} is in .bin files, which could not be restored. Write it as safetensors first: "
+                "frism_jax.save(frism_jax.load(MODEL), OUT)."
+            )
         places = {
             name: _place(rule.path, layer, rule.axes, rule.ones) for name, (rule, layer) in plan.table.slots.items()
         }
