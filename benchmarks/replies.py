@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -17,7 +18,7 @@ def main(work: Path, model: str = DemoRecipe.vlm, count: int = 200, max_new_toke
     """Both sides are float32 and greedy, with one tile an image."""
     work.mkdir(parents=True, exist_ok=True)
     rows = easy_vqa_rows("test", count)
-    keys = {"hide_choices": True, "split_images": False, "max_new_tokens": max_new_tokens}
+    keys: dict[str, Any] = {"hide_choices": True, "split_images": False, "max_new_tokens": max_new_tokens}
     result = frism_jax.eval(
         model, data=write_rows(work / "easy-vqa.jsonl", rows), out=work / "ours", overwrite=True, **keys
     )

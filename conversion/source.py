@@ -17,11 +17,14 @@ from conversion.files import read_json
 from conversion.output import is_half_published
 
 ADAPTER_CONFIG = "adapter_config.json"
+GUIDE_FOLDER = "igvlm"
+"""An adapter that belongs to the model, and goes wherever its tokenizer goes."""
 _WEIGHT_FILES = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack"),
     *("*.gguf", "*.onnx", "*.onnx_data", "*.ot", "*.tflite"),
 )
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.md", "*.py", "LICENSE*", "NOTICE*"]
+_SMALL_FILES += [f"{GUIDE_FOLDER}/*"]
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?")
 
 
@@ -61,7 +64,8 @@ class Source:
         """The files beside the weights: configs, tokenizer, templates, licence."""
         skipped = (*_WEIGHT_FILES, "*.index.json", ADAPTER_CONFIG, ".*")
         paths = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
-        return sorted(p for p in paths if p.is_file() and not any(fnmatch.fnmatch(p.name, s) for s in skipped))
+        own = sorted(p for p in paths if p.is_file() and not any(fnmatch.fnmatch(p.name, s) for s in skipped))
+        return own + storage.files_under(self.folder / GUIDE_FOLDER)
 
     def fetch(self, files: list[str]) -> None:
         """Downloads `files` into `folder`, if the model is on the Hub."""
@@ -103,6 +107,11 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="frism-")
 
 
+def scratch_folder() -> Path:
+    """A new one, which lasts as long as the process."""
+    return Path(tempfile.mkdtemp(dir=_scratch().name))
+
+
 def _in_bucket(bucket: Path) -> Source:
     if is_half_published(bucket):
         raise InputError(f"{bucket} is not complete. Run the command that was writing it again.")
@@ -114,6 +123,7 @@ def _in_bucket(bucket: Path) -> Source:
     for path in [*bucket.iterdir(), *bucket.glob("additional_chat_templates/*")]:
         if not any(fnmatch.fnmatch(path.name, pattern) for pattern in _WEIGHT_FILES) and path.is_file():
             storage.copy_file(path, folder / str(path.relative_to(bucket)))
+    storage.copy_folder(bucket / GUIDE_FOLDER, folder / GUIDE_FOLDER)
     return Source(str(bucket), folder, bucket=bucket)
 
 

@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from frism_jax.jobs.eval import eval
     from frism_jax.jobs.generate import generate
     from frism_jax.jobs.inspect import inspect
+    from frism_jax.jobs.look import look
     from frism_jax.jobs.merge import merge
     from frism_jax.jobs.merge.customs import Tensor
     from frism_jax.jobs.plan import plan
     from frism_jax.jobs.search import search
+    from frism_jax.jobs.train import train
     from frism_jax.jobs.verify import verify
     from frism_jax.merging.deltas import delta
     from frism_jax.merging.spectra import Basis, decompose, inject
@@ -42,10 +44,12 @@ __all__ = [
     "inject",
     "inspect",
     "load",
+    "look",
     "merge",
     "plan",
     "save",
     "search",
+    "train",
     "verify",
 ]
 
@@ -65,10 +69,12 @@ _HOMES = {
     "inject": "frism_jax.merging.spectra",
     "inspect": "frism_jax.jobs.inspect",
     "load": "frism_jax.api",
+    "look": "frism_jax.jobs.look",
     "merge": "frism_jax.jobs.merge",
     "plan": "frism_jax.jobs.plan",
     "save": "frism_jax.api",
     "search": "frism_jax.jobs.search",
+    "train": "frism_jax.jobs.train",
     "verify": "frism_jax.jobs.verify",
 }
 

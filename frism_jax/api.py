@@ -7,12 +7,14 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from conversion import storage
 from conversion.errors import InputError
 from conversion.memory import InMemory
 from conversion.output import Output, write_record
 from conversion.reader import Checkpoint
-from conversion.source import locate
+from conversion.source import GUIDE_FOLDER, locate
 from frism_jax.merging.export import export_model
+from frism_jax.models.guide_files import write_guide
 from frism_jax.models.loading import identify, load_model
 from frism_jax.models.model import Model
 
@@ -46,5 +48,8 @@ def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = N
     output = Output(out, [source.home], overwrite)
     with output.writing() as folder:
         export.write(folder, "These weights were saved with frism-jax and may differ from the original's.")
+        storage.remove(folder / GUIDE_FOLDER)
+        if model.guide:
+            write_guide(folder, model.guide, Checkpoint(locate(folder)), model.table)
         write_record(folder, "save", inputs={"model": source.pinned})
     return output.path

@@ -10,7 +10,7 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 import jax
 import pytest
 
-from tests import families, tiny
+from tests import families, guided, tiny
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,6 +50,12 @@ def more(tmp_path_factory, models):
 def vlms(tmp_path_factory):
     """From a family's name to the folder of its tiny VLM."""
     return functools.cache(lambda family: families.BUILDERS[family](tmp_path_factory.mktemp("vlm")))
+
+
+@pytest.fixture(scope="session")
+def encoders(tmp_path_factory):
+    """From "clip" or "siglip" to the folder of a tiny model with both towers."""
+    return functools.cache(lambda kind: guided.build_encoders(tmp_path_factory.mktemp(kind), kind))
 
 
 @pytest.fixture(scope="session")

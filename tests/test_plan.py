@@ -81,10 +81,11 @@ def offline(monkeypatch):
     monkeypatch.setattr(Checkpoint, "__init__", refuse)
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_recipes()) - {"qwen2.5-vl-7b"}))
+@pytest.mark.parametrize("name", sorted(set(shipped_recipes()) - {"qwen2.5-vl-7b", "igvlm-smolvlm"}))
 def test_shipped_recipes_are_planned_offline(offline, name):
     result = frism_jax.plan(name, topology="h100:8")
     billions = {"smolvlm-256m": 0.256, "qwen2.5-vl-3b": 3.75, "qwen2.5-vl-32b": 33.5, "internvl3-8b": 7.94}
+    billions |= {"igvlm-vicuna-7b": 7.06, "igvlm-vicuna-13b": 13.35, "igvlm-qwen2.5-3b": 3.4}
     assert result["parameters"] / 1e9 == pytest.approx(billions[name], rel=0.005)
     assert result["fits"] and result["estimate"]
 

@@ -1,20 +1,27 @@
 """The real SmolVLM-256M and SmolLM2-135M against transformers, in float32."""
 
+import functools
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import skimage.data
 from PIL import Image
 
 import frism_jax
+from conversion.source import locate
 from frism_jax.methods.plain import PLAIN
-from tests import oracle
+from frism_jax.models.guide import Guide, fresh_steering
+from frism_jax.models.text_encoder import TextModel
+from frism_jax.recipes import GuideOptions
+from tests import guided, oracle
 
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("optimised")]
 
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DONOR, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
+SIGLIP = "google/siglip-base-patch16-224"
 CAT, COFFEE = Image.fromarray(skimage.data.chelsea()), Image.fromarray(skimage.data.coffee())
 ONE_TILE = {"split_images": False}, {"do_image_splitting": False}
 CASES = {
@@ -41,6 +48,7 @@ def theirs():
 def once(function):
     kept = []
 
+    @functools.wraps(function)
     def first_result(*arguments, **options):
         kept[:] = kept or [function(*arguments, **options)]
         return kept[0]
@@ -59,6 +67,18 @@ def test_logits_and_greedy_tokens(ours, theirs, case, record_property):
     record_property("logit_error", float(error))
     assert error < 1e-3
     assert oracle.our_tokens(ours, cases, 20, **options) == expected
+
+
+def test_siglips_text_encoder():
+    assert guided.text_encoder_error(SIGLIP, ["Where is the red shape?", "", "Word after word, " * 30]) < 1e-4
+
+
+def test_before_training_the_guided_model_is_exactly_the_plain_one(ours):
+    text, options = TextModel.at(locate(SIGLIP)), GuideOptions(blocks=3)
+    steering = fresh_steering(ours.module, options, text.module.blocks.width, jax.random.key(0))
+    wrapped = ours.replace(guide=Guide(steering, text.load(ours.mesh, "float32"), text, options))
+    inputs = oracle.process(ours.processor, [("What animal is this?", [CAT])], do_image_splitting=False)
+    np.testing.assert_array_equal(wrapped.logits(**inputs), ours.logits(**inputs))
 
 
 def test_open_gates_give_task_arithmetic_and_closed_gates_the_vlm(ours):

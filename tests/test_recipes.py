@@ -20,6 +20,7 @@ from frism_jax.recipes import (
     shipped_recipes,
     to_yaml,
 )
+from frism_jax.recipes.training import GuideOptions, StageOptions, is_training, read_stages
 
 
 def parsed(tmp_path, text):
@@ -63,7 +64,8 @@ def test_faults_are_named(tmp_path, text, message):
 def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "smolvlm-256m" in shipped_recipes()
-    assert all(make_recipe(MergeRecipe, read_recipe(name)).vlm for name in shipped_recipes())
+    for keys in map(read_recipe, shipped_recipes()):
+        assert read_stages(keys, {})[-1].data if is_training(keys) else make_recipe(MergeRecipe, keys).vlm
     with pytest.raises(InputError, match="Did you mean 'smolvlm-256m'"):
         read_recipe("smolvlm-256")
 
@@ -73,6 +75,8 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
     [
         (MergeRecipe, "recipes.md"),
         (DemoRecipe, "demo.md"),
+        (StageOptions, "training.md"),
+        (GuideOptions, "igvlm.md"),
         (InspectRecipe, "inspect.md"),
         (GenerateRecipe, "generation.md"),
         (VerifyRecipe, "convert.md"),

@@ -21,7 +21,7 @@ from frism_jax.report.page import with_interval
 
 _IMAGES: dict[str, Any] = {"split_images": False, "max_pixels": 512**2}
 _CALIBRATION = {"data": "builtin", "examples": 192, "held_out": 0.05, "max_new_tokens": 48}
-_SCALES = [0.25, 0.4, 0.55, 0.7]
+_SCALES = [0.1, 0.25, 0.5, 0.75]
 _BASELINE = "Task arithmetic"
 _SUITES = ("reasoning", "perception")
 
@@ -29,11 +29,11 @@ _SUITES = ("reasoning", "perception")
 def _space(prompts: str, steps: int) -> list[dict[str, Any]]:
     """Four settings a method."""
     frism = {"method": "frism", "steps": steps, "batch_size": 3, "learning_rate": 0.3, **_CALIBRATION}
-    donor = {"donor_prompts": prompts, "donor_max_new_tokens": 96}
+    donor = {"donor_prompts": prompts, "donor_max_new_tokens": 80}
     return [
-        {"name": "Linear", "method": "linear", "scale": [0.05, 0.1, 0.2, 0.4]},
+        {"name": "Linear", "method": "linear", "scale": [0.025, 0.05, 0.1, 0.2]},
         {"name": _BASELINE, "method": "task_arithmetic", "scale": _SCALES},
-        {"name": "TIES", "method": "ties", "density": 0.3, "scale": [0.3, 0.5, 0.7, 1]},
+        {"name": "TIES", "method": "ties", "density": 0.3, "scale": [0.15, 0.3, 0.6, 1]},
         {"name": "DARE", "method": "dare", "density": 0.5, "scale": _SCALES},
         {"name": "IP-Merging", "method": "ip_merging", "ip_top": [0.25, 1], "ip_power": [1, 2]},
         {"name": "FRANK", "method": "frank", "frank_k": [0, 0.05, 0.1, 0.2]},
@@ -71,8 +71,8 @@ def main(
         suites = items.suites(work / "data", count)
         questions = ({"question": task.lesson()[0]} for task in skills.tasks("prompts", 192))
         space = _space(items.write_rows(work / "data/prompts.jsonl", questions), steps)
-        common = {"vlm": vlm, "donor": str(donor), "base": base, "drift": items.photographs(work / "data/photographs")}
-        common |= _IMAGES | suites
+        common = _IMAGES | suites | {"vlm": vlm, "donor": str(donor), "base": base}
+        common["drift"] = items.photographs(work / "data/photographs")
         found = _searched(work / "methods", cache, **common, space=space)
 
         def merit(trial: dict[str, Any]) -> tuple[bool, float]:
@@ -81,7 +81,15 @@ def main(
 
         best = max((trial for trial in found["trials"] if trial["arm"].startswith("FRISM")), key=merit)
         seeds = [{"name": f"{best['arm']}, seed {seed}", **best["keys"], "seed": seed} for seed in (1, 2)]
-        again = _searched(work / "seeds", cache, **common, space=seeds)
+        skilled = {
+            name: max(among, key=lambda trial: trial["scores"]["reasoning"]["accuracy"])
+            for name, among in (
+                ("of all", found["trials"]),
+                ("of its kind", [trial for trial in found["trials"] if trial["arm"] == _BASELINE]),
+            )
+        }
+        rivals = [{"name": f"{own['arm']}, the most skilled {name}", **own["keys"]} for name, own in skilled.items()]
+        again = _searched(work / "seeds", cache, **common, space=[*seeds, *rivals])
         asked = {"instruction": "Work it out step by step.", "cache_dir": cache.root, **_IMAGES}
         prompted = {suite: frism_jax.eval(vlm, **suites[suite], **asked) for suite in _SUITES}
 

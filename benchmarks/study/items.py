@@ -66,12 +66,15 @@ def photographs(folder: Path) -> str:
 
 
 def suites(folder: Path, items: int) -> dict[str, dict[str, Any]]:
-    """`items` test questions a suite, and a third as many of skill and half as many of perception to choose on."""
+    """`items` test questions a suite, and for 300 of those, 80 of skill and 120 of perception to choose on."""
     folder.mkdir(parents=True, exist_ok=True)
-    found: dict[str, dict[str, Any]] = {"reasoning": {"max_new_tokens": 96}}
-    found["perception"] = {"max_new_tokens": 64, "hide_choices": True}
+    found: dict[str, dict[str, Any]] = {"reasoning": {"max_new_tokens": 80}}
+    found["perception"] = {"max_new_tokens": 56, "hide_choices": True}
     plan: list[tuple[str, Use, str, int, int]] = [("data", "test", "test", items, items)]
-    for key, use, public, skill, seen in [*plan, ("validation", "validation", "train", items // 3, items // 2)]:
+    for key, use, public, skill, seen in [
+        *plan,
+        ("validation", "validation", "train", 4 * items // 15, 2 * items // 5),
+    ]:
         found["reasoning"][key] = write_rows(folder / f"skill-{use}.jsonl", skill_rows(folder, use, skill))
         rows = [*easy_vqa_rows(public, seen // 2), *scene_rows(folder, use, seen - seen // 2)]
         found["perception"][key] = write_rows(folder / f"perception-{use}.jsonl", rows)

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from conversion import hosts
 from conversion.errors import InputError
-from frism_jax.cli import measuring
+from frism_jax.cli import measuring, training
 from frism_jax.cli.options import (
     AsJson,
     CacheDir,
@@ -91,6 +91,8 @@ def merge(
 
 app.command("eval")(measuring.evaluate)
 app.command()(measuring.search)
+app.command()(training.train)
+app.command()(training.look)
 
 
 @app.command()
@@ -103,11 +105,11 @@ def plan(
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
-    """Tell whether a FRISM merge fits a TPU slice or some GPUs, without having them."""
+    """Tell whether a FRISM merge or a training fits a TPU slice or some GPUs, without having them."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # Planning takes no accelerator away from a job, and looks for none.
     os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # Programs for absent devices cannot be loaded.
     with running(None):
-        keys = recipe_keys(settings, data=data, mesh=mesh)
+        keys = recipe_keys(settings, ["images"], data=data, mesh=mesh)
         from frism_jax.jobs.plan import plan
         from frism_jax.report.plan import plan_summary
 
@@ -202,7 +204,7 @@ def generate(
 
     with running(cache_dir, distributed) as stdout:
         flags = {"max_new_tokens": max_new_tokens, "sample": sample or None, "temperature": temperature, "seed": seed}
-        keys = recipe_keys(settings, system=system, mesh=mesh, **flags)
+        keys = recipe_keys(settings, (), system=system, mesh=mesh, **flags)
         if "data" in keys:
             raise InputError("'data' is not a recipe key of generate. Pass --data.")
         from frism_jax.jobs.generate import generate

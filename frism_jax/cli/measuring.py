@@ -29,7 +29,9 @@ def evaluate(
 ) -> None:
     """Score a model on benchmarks, with intervals."""
     with running(cache_dir, distributed):
-        keys = recipe_keys(settings, data=data, max_new_tokens=max_new_tokens, limit=limit, system=system, mesh=mesh)
+        keys = recipe_keys(
+            settings, ["images"], data=data, max_new_tokens=max_new_tokens, limit=limit, system=system, mesh=mesh
+        )
         from frism_jax.jobs.eval import eval
         from frism_jax.report.evaluation import evaluation_summary
 

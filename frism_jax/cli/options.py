@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,9 +35,9 @@ _ARGUMENTS: tuple[str, ...] = (
 _ARGUMENTS += ("topology", "estimate", "benchmark", "against")
 
 
-def recipe_keys(settings: list[str] | None, **flags: Any) -> dict[str, Any]:
+def recipe_keys(settings: list[str] | None, allowed: Collection[str] = (), **flags: Any) -> dict[str, Any]:
     keys = dict(map(parse_setting, settings or ()))
     for key in _ARGUMENTS:
-        if key in keys:
+        if key in keys and key not in allowed:
             raise InputError(f"'{key}' is not a recipe key, so --set cannot set it. See --help for the flags.")
     return {key: value for key, value in flags.items() if value not in (None, [])} | keys

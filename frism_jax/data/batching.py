@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+T = TypeVar("T")
 _FORWARD_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 """A forward pass compiles faster than a training step, so it can afford another length."""
 
@@ -61,6 +62,8 @@ class Batch(NamedTuple):
     teacher: Float[Array, "batch answer width"]
     tokens: Float[Array, " 2"] | None = None
     """In a part of a batch: how many positions are distilled, and how many imitated, in its average part."""
+    sights: Any = None
+    """Where image features are made within the step: a tree of what they are made from, by row."""
 
 
 def bucket(length: int, longest: int, shares: Sequence[float] = (1 / 8, 1 / 4, 1 / 2, 1)) -> int:
@@ -129,7 +132,7 @@ def stack_answered(
     return Batch(inputs, positions, labels, distilled, imitated, teacher)  # type: ignore[arg-type]
 
 
-def draw(items: Sequence[Answered], count: int, step: int, seed: int) -> list[Answered]:
+def draw(items: Sequence[T], count: int, step: int, seed: int) -> list[T]:
     """The `count` items of a training step, from shuffled epochs. A resumed run draws the same ones."""
     places = [divmod(step * count + offset, len(items)) for offset in range(count)]
     orders = {epoch: np.random.default_rng([seed, epoch]).permutation(len(items)) for epoch in dict(places)}

@@ -15,6 +15,8 @@ class Example:
     answer: str | None = None
     origin: str = "The prompt"
     """Where it came from, for messages: a file and a line."""
+    history: tuple[tuple[str, str], ...] = ()
+    """Earlier questions and answers. The images stand before the first."""
 
     @property
     def keys(self) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from conversion import storage
 from conversion.errors import InputError, first_line
@@ -50,6 +50,12 @@ class Picture:
             raise self._error("is not in an image format that Pillow reads. Replace or remove it") from error
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise self._error(f"cannot be decoded ({first_line(error)}). Replace or remove it") from error
+
+    def size(self) -> tuple[int, int]:
+        """Of an image that is known to open, as `open` would give it, without decoding it."""
+        with Image.open(io.BytesIO(self._bytes())) as image:
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (image.height, image.width) if is_turned else image.size
 
     def _bytes(self) -> bytes:
         if isinstance(self.content, bytes):

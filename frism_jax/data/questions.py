@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import random
 import re
+import statistics
 import string
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -75,7 +76,7 @@ def read_questions(benchmark: Benchmark) -> list[Question]:
             raise InputError(f"{data} has no field '{theirs}', only {', '.join(records[0][2])}. Check fields.")
     if longer := sum(len(as_list(fields.get("conversations"))) > 3 for *_, fields in records):
         progress.warn(f"{longer} conversations of {data} have several questions. Only the first of each is asked.")
-    questions = [_question(number, *row, folder, benchmark) for number, row in enumerate(records)]
+    questions = [as_question(number, *row, folder, benchmark) for number, row in enumerate(records)]
     if unasked := [
         origin for origin, _, fields in records if not first_of(fields, (*QUESTION_FIELDS, *names.values()))
     ]:
@@ -86,9 +87,11 @@ def read_questions(benchmark: Benchmark) -> list[Question]:
         progress.warn(f"{len(blind)} rows have no image, such as {blind[0]}. They are asked without one.")
     elif blind:
         progress.warn(f'No row of {data} has an image. If they should, call the field "image", or set fields.')
-    if benchmark.limit and benchmark.limit < len(units := list(dict.fromkeys(q.unit for q in questions))):
-        drawn = set(random.Random(0).sample(units, benchmark.limit))
-        questions = [question for question in questions if question.unit in drawn]
+    questions, size = _grouped(questions, benchmark)
+    names_of = [q.group if size > 1 else q.unit for q in questions]
+    if benchmark.limit and (wanted := -(-benchmark.limit // size)) < len(units := list(dict.fromkeys(names_of))):
+        drawn = set(random.Random(0).sample(units, wanted))
+        questions = [question for question, name in zip(questions, names_of, strict=True) if name in drawn]
     check_images([question.example for question in questions])
     if not benchmark.circular:
         return questions
@@ -96,7 +99,28 @@ def read_questions(benchmark: Benchmark) -> list[Question]:
     return [turned for q in questions for turned in (_rotations(q) if given[q.unit] == 1 else [q])]
 
 
-def _question(
+def _grouped(questions: list[Question], benchmark: Benchmark) -> tuple[list[Question], int]:
+    """With `group_size`, rows without a group are grouped by image. Also gives the size, or 1 if groups differ."""
+    if benchmark.group_size:
+        questions = [q if q.group else dataclasses.replace(q, group=q.example.group) for q in questions]
+    members: dict[str | None, dict[str, str]] = {}
+    for question in questions:
+        members.setdefault(question.group, {}).setdefault(question.unit, question.example.origin)
+    if None in members:
+        return questions, 1
+    size = benchmark.group_size or statistics.mode(map(len, members.values()))
+    if not (odd := [list(own.values()) for own in members.values() if len(own) != size]):
+        return questions, size
+    fault = (
+        f"{odd[0][0]}: its group has {len(odd[0])} questions, not {size} ({len(odd)} of {len(members)} groups differ)."
+    )
+    if benchmark.group_size:
+        raise InputError(f"{fault} Complete or remove them, or change group_size.")
+    progress.warn(f"{fault} So there are no scores by group.")
+    return questions, 1
+
+
+def as_question(
     number: int, origin: str, record: Any, fields: dict[str, Any], folder: Path | None, benchmark: Benchmark
 ) -> Question:
     for ours, theirs in benchmark.fields:

@@ -11,6 +11,7 @@ from PIL import Image
 from conversion import hosts, storage
 from conversion.errors import InputError, first_line
 from conversion.source import split_hub_id
+from frism_jax.data import quadrants
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture, is_file
 from frism_jax.data.rows import QUESTION_FIELDS, Row, as_list, dataset_rows, json_rows, table_rows
@@ -42,6 +43,8 @@ def read_rows(
     data: str, limit: int, config: str | None = None, split: str | None = None, question: str | None = None
 ) -> tuple[list[Row], Path | None]:
     """The records, and the folder that their images are relative to. A Hub data set has none."""
+    if data.startswith(quadrants.PREFIX):
+        return quadrants.quadrant_rows(data), None
     path = storage.as_path(data)
     if (path / "metadata.jsonl").is_file():
         path /= "metadata.jsonl"

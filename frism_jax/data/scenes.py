@@ -44,12 +44,15 @@ def write(draw: ImageDraw.ImageDraw, text: str, centre: tuple[int, int], size: i
     draw.text(centre, text, COLOURS[colour], ImageFont.load_default(size), anchor="mm")
 
 
-def _shape(draw: ImageDraw.ImageDraw, shape: str, colour: str, x: int, y: int, radius: int) -> None:
+def draw_shape(draw: ImageDraw.ImageDraw, shape: str, colour: str, x: int, y: int, radius: int) -> None:
     box, fill = (x - radius, y - radius, x + radius, y + radius), COLOURS[colour]
     if shape == "circle":
         draw.ellipse(box, fill)
     elif shape == "square":
         draw.rectangle(box, fill)
+    elif shape == "cross":
+        draw.rectangle((x - radius, y - radius // 3, x + radius, y + radius // 3), fill)
+        draw.rectangle((x - radius // 3, y - radius, x + radius // 3, y + radius), fill)
     else:
         draw.polygon([(x, y - radius), (x - radius, y + radius), (x + radius, y + radius)], fill)
 
@@ -57,7 +60,7 @@ def _shape(draw: ImageDraw.ImageDraw, shape: str, colour: str, x: int, y: int, r
 def _two_shapes(draw: ImageDraw.ImageDraw, rng: random.Random) -> Questions:
     shapes, colours = rng.sample(SHAPES, 3), rng.sample(list(COLOURS), 2)
     for shape, colour, x in zip(shapes, colours, rng.sample([130, 380], 2), strict=False):
-        _shape(draw, shape, colour, x + rng.randint(-25, 25), rng.randint(120, 390), rng.randint(55, 95))
+        draw_shape(draw, shape, colour, x + rng.randint(-25, 25), rng.randint(120, 390), rng.randint(55, 95))
     asked = rng.choice([shapes[0], shapes[2]])
     return [
         (f"What color is the {shapes[0]}?", colours[0]),
@@ -70,7 +73,7 @@ def _several(draw: ImageDraw.ImageDraw, rng: random.Random) -> Questions:
     shape, colour, count = rng.choice(SHAPES), rng.choice(list(COLOURS)), rng.randint(2, 5)
     for cell in rng.sample(range(9), count):
         x, y = (96 + 160 * place + rng.randint(-18, 18) for place in divmod(cell, 3))
-        _shape(draw, shape, colour, x, y, rng.randint(38, 56))
+        draw_shape(draw, shape, colour, x, y, rng.randint(38, 56))
     return [
         (f"How many {shape}s are there?", str(count)),
         (f"What color are the {shape}s?", colour),

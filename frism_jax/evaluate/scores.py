@@ -29,11 +29,14 @@ def by_unit(predictions: Sequence[Prediction]) -> dict[str, Prediction]:
     return worst
 
 
+def clusters_of(predictions: Sequence[Prediction]) -> dict[str, int]:
+    groups = image_groups([prediction.question for prediction in predictions])
+    return {question.unit: number for number, group in enumerate(groups) for question in group}
+
+
 def _scores(predictions: Sequence[Prediction]) -> tuple[list[float], list[int]]:
     """Each question's score, and the number of its cluster."""
-    groups = image_groups([prediction.question for prediction in predictions])
-    cluster = {question.unit: number for number, group in enumerate(groups) for question in group}
-    units = by_unit(predictions)
+    cluster, units = clusters_of(predictions), by_unit(predictions)
     return [prediction.score for prediction in units.values()], [cluster[unit] for unit in units]
 
 

@@ -16,7 +16,7 @@ from conversion.tokens import thinking_tokens
 from frism_jax import progress
 from frism_jax.cache import Cache, digest
 from frism_jax.data.questions import read_questions
-from frism_jax.evaluate import saving, scores
+from frism_jax.evaluate import groups, saving, scores
 from frism_jax.evaluate.scores import Prediction
 from frism_jax.evaluate.sitting import Examiner, Paper
 from frism_jax.models.chat import Chat, generation_settings
@@ -69,6 +69,9 @@ def eval(
             result["difference"] = _compared(pooled(sat[0]), pooled(sat[1]))
             for name, own in result["benchmarks"].items():
                 own["difference"] = scores.difference(sat[0][name], sat[1][name])
+                changes = groups.group_differences(sat[0][name], sat[1][name])
+                for score, change in zip(own["group_scores"], changes, strict=True):
+                    score["difference"] = change
         warn_of_cuts(result, "replies", "--max-new-tokens")
         result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
         if output:
@@ -145,7 +148,10 @@ def pooled(predictions: Mapping[str, Sequence[Prediction]]) -> list[Prediction]:
 
 
 def _scored(predictions: Predictions) -> dict[str, Any]:
-    each = {name: scores.summary(own) | {"categories": scores.by_category(own)} for name, own in predictions.items()}
+    each = {
+        name: scores.summary(own) | {"categories": scores.by_category(own), "group_scores": groups.group_scores(own)}
+        for name, own in predictions.items()
+    }
     whole = next(iter(each.values())) if len(each) == 1 else scores.summary(pooled(predictions))
     return whole | {"benchmarks": each}
 

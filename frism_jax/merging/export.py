@@ -98,9 +98,13 @@ def export_merge(merger: Merger, scale: Schedule, out_dtype: str | None = None) 
     return Export(alignment.vlm.checkpoint, slots, change, out_dtype, merger.memory)
 
 
-def export_model(model: "Model", out_dtype: str | None = None) -> Export:
-    """The model's parameters under the names and layouts of the checkpoint that it was loaded from."""
+def export_model(model: "Model", out_dtype: str | None = None, only: Collection[str] | None = None) -> Export:
+    """The model's parameters under the names and layouts of the checkpoint that it was loaded from.
+
+    With `only`, the paths of some leaves, the others' tensors are copied from the checkpoint.
+    """
     readers = model.table.from_tree(model.params)
+    readers = {name: read for name, read in readers.items() if only is None or model.table.slots[name][0].path in only}
 
     def change(name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, Totals]]:
         old, exact = model.checkpoint.read(name).astype(np.float32), readers[name]()

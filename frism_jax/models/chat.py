@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from frism_jax.models.processor import read_tokenizer
 
 _GROUNDING = re.compile(r"</?(ref|box|quad)>|<\|(object_ref|box|quad)_(start|end)\|>")
 """Special tokens that users write themselves, to point at things."""
+History = Sequence[tuple[str, str]]
 
 
 def load_processor(source: Source, family: Family, config: ModelConfig) -> Any:
@@ -45,12 +47,14 @@ def generation_settings(source: Source) -> dict[str, Any]:
 
 
 class Chat:
-    """One user turn and its answer. A language model without a template gets the bare text."""
+    """A user's turn and its answer. A language model without a template gets the bare text."""
 
     def __init__(self, source: Source, family: Family, config: ModelConfig, system: str | None = None) -> None:
         sees_images, self._system = family.vision is not None, system
         self.processor = load_processor(source, family, config)
         self.tokenizer = self.processor.tokenizer if sees_images else self.processor
+        self.one_at_a_time = threading.Lock()
+        """For callers with threads: a tokenizer cannot be called from two at once."""
         self._name, self._sees_images = source.name, sees_images
         if sees_images and not self.processor.chat_template:
             raise InputError(f"{source.name} has no chat template. Use the model's Instruct variant.")
@@ -78,18 +82,19 @@ class Chat:
         """Refuses what the model would misread."""
         if example.images and not self._sees_images:
             raise InputError(f"{self._name} is a language model and reads no images. Leave them out.")
-        if any("\ud800" <= character <= "\udfff" for character in example.question):
+        text = "\n".join([example.question, example.answer or "", *itertools.chain(*example.history)])
+        if re.search("[\ud800-\udfff]", text):
             raise InputError(f"{example.origin}: the text has half an emoji, or a byte that is not UTF-8. Remove it.")
         for marker in self._markers:
-            if marker in example.question:
+            if marker in text:
                 raise InputError(
                     f"{example.origin}: the text contains {marker}, a control token of {self._name}. "
                     "Remove it; images and chat markers are added for you."
                 )
 
-    def prompt_ids(self, question: str, images: int = 0) -> list[int]:
+    def prompt_ids(self, question: str, images: int = 0, history: History = ()) -> list[int]:
         """The prompt, with one image token for each image."""
-        text = self._render(question, images)
+        text = self._render(question, images, history=history)
         if self._sees_images:
             needs_start = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
         else:
@@ -108,6 +113,14 @@ class Chat:
         stops = [token for token in self._encode(after) if token in self.stop_tokens] + list(self.stop_tokens)
         return ids + stops[:1] if finished else ids
 
+    def question_in(self, token_ids: Sequence[int]) -> str:
+        """The question with which these tokens start, without its answer or any later turn."""
+        closing = self.decode(self._encode(self._render("probe").rpartition("probe")[2])).strip()
+        question, found, _ = self.decode(token_ids).partition(closing) if closing else ("", "", "")
+        if not found:
+            raise InputError(f"No question follows the images, in the template of {self._name}. Pass instructions.")
+        return question.strip()
+
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
@@ -115,7 +128,7 @@ class Chat:
         shown = [token for token in token_ids if not keep_special or token not in self.stop_tokens]
         return self.tokenizer.decode(shown, skip_special_tokens=not keep_special)
 
-    def _render(self, question: str, images: int = 0, answer: str | None = None) -> str:
+    def _render(self, question: str, images: int = 0, answer: str | None = None, history: History = ()) -> str:
         if not self.processor.chat_template:
             return question + (answer or "")
 
@@ -123,7 +136,8 @@ class Chat:
             parts = [*[{"type": "image"}] * pictures, {"type": "text", "text": text}]
             return {"role": role, "content": parts if self._sees_images else text}
 
-        turns = [turn("user", question, images), *([] if answer is None else [turn("assistant", answer)])]
+        said = [*itertools.chain(*history), question, *([] if answer is None else [answer])]
+        turns = [turn("assistant" if n % 2 else "user", text, 0 if n else images) for n, text in enumerate(said)]
         turns = [turn("system", self._system), *turns] if self._system else turns
         try:
             return self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=answer is None)

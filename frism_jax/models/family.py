@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from conversion.source import Source
 from frism_jax.data.batching import Inputs
 from frism_jax.layers.activations import activation
 from frism_jax.models.decoder import Decoder, DecoderConfig
-from frism_jax.models.vit import ViT, ViTConfig
+from frism_jax.models.vit import States, ViT, ViTConfig
 from frism_jax.recipes import ImageOptions
 
 
@@ -41,9 +41,11 @@ class ModelConfig:
 
 
 class LanguageModel(nn.Module):
-    """A decoder over embeddings. A VLM adds `embed_images`."""
+    """A decoder over embeddings. A VLM adds a tower, and `project`."""
 
     config: ModelConfig
+    taps_replace_last: ClassVar[bool] = False
+    """Whether the tower's taps, if it has any, are read in place of its last states, and not beside them."""
 
     def setup(self) -> None:
         self.decoder = Decoder(self.config.decoder)
@@ -54,7 +56,24 @@ class LanguageModel(nn.Module):
         return self.decoder.embed_text(token_ids)
 
     def embed_images(self, pixels: Any) -> Float[Array, "count tokens features"]:
-        raise InputError("A language model reads no images.")
+        if not self.config.vision:
+            raise InputError("A language model reads no images.")
+        return self.project(self.tower_outputs(*self.vision(pixels)))
+
+    def project(self, outputs: list[States]) -> Float[Array, "count tokens features"]:
+        """From `tower_outputs` to tokens."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def tower_outputs(self, last: States, tapped: list[States]) -> list[States]:
+        return tapped if tapped and self.taps_replace_last else [*tapped, last]
+
+    @property
+    def tower_reach(self) -> int:
+        """How many of the tower's blocks its outputs depend on."""
+        tower = self.config.vision
+        assert tower
+        return max(tower.taps) if tower.taps and self.taps_replace_last else tower.depth
 
     def __call__(self, inputs: Inputs) -> Float[Array, "batch length vocab"]:
         return self.decoder.unembed(self.decoder.read(inputs)[0])

@@ -11,11 +11,12 @@ from jax.sharding import Mesh
 from conversion.errors import InputError, first_line
 from conversion.names import NameTable, Tree, as_stored
 from conversion.reader import Checkpoint
-from conversion.source import Source
+from conversion.source import GUIDE_FOLDER, Source
 from frism_jax import progress
 from frism_jax.layers.fused import Kernel
 from frism_jax.models.families import FAMILIES
 from frism_jax.models.family import Family, LanguageModel, ModelConfig
+from frism_jax.models.guide_files import StoredGuide
 from frism_jax.models.model import Model
 from frism_jax.parallel.mesh import AnyMesh, make_mesh, platform
 from frism_jax.parallel.sharding import shardings
@@ -113,4 +114,8 @@ def load_model(
     kernel = placed["decoder"]["layers"]["down_proj"]["kernel"]
     if sizes["fsdp"] * sizes["tensor"] > 1 and kernel.is_fully_replicated:
         progress.warn(f"The weights do not divide over {plan.mesh.size} devices, so each holds them all. Use fewer.")
-    return plan.replace(params=plan.table.to_tree(checkpoint, placed))
+    guide = None
+    if (checkpoint.source.folder / GUIDE_FOLDER).is_dir():
+        (stored := StoredGuide(checkpoint.source)).check_fit(checkpoint, plan.table)
+        guide = stored.load(plan.module, plan.mesh, dtype)
+    return plan.replace(params=plan.table.to_tree(checkpoint, placed), guide=guide)

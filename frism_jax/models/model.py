@@ -3,7 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -17,10 +17,12 @@ from conversion.errors import InputError
 from conversion.names import NameTable, Tree
 from conversion.reader import Checkpoint, Tensors
 from frism_jax.data.batching import Inputs
-from frism_jax.models.chat import load_processor
+from frism_jax.models.chat import Chat, load_processor
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.family import Family, LanguageModel, ModelConfig, Views
+from frism_jax.models.guide import Guide, embed_seen, see, understand
 from frism_jax.models.positions import grid_positions
+from frism_jax.models.text_encoder import Words
 from frism_jax.parallel.mesh import make_mesh, whole_batch
 from frism_jax.parallel.sharding import replicated, shard_batch, shardings
 
@@ -34,6 +36,8 @@ class Model(struct.PyTreeNode):
     checkpoint: Checkpoint = struct.field(pytree_node=False)
     table: NameTable = struct.field(pytree_node=False)
     mesh: Mesh = struct.field(pytree_node=False)
+    guide: Guide | None = None
+    """iGVLM's adapter, whose arrays are leaves too. `replace(guide=None)` gives the plain model."""
 
     def __repr__(self) -> str:
         return f"Model({self.checkpoint.source.name!r})"
@@ -67,10 +71,15 @@ class Model(struct.PyTreeNode):
         attention_mask: Int[Array | np.ndarray, "batch length"] | None = None,
         **image_inputs: Any,
     ) -> Float[Array, "batch length vocab"]:
-        """Logits for what the processor returns. Pixels are sorted on the host, so they cannot be traced."""
+        """Logits for what the processor returns. Pixels are sorted on the host, so they cannot be traced.
+
+        With a `guide`, `instructions` gives a text for each row. By default it is the question after the row's images.
+        """
         return apply(self.module, "__call__", self.params, self.inputs(input_ids, attention_mask, **image_inputs))
 
-    def inputs(self, input_ids: Any, attention_mask: Any = None, **image_inputs: Any) -> Inputs:
+    def inputs(
+        self, input_ids: Any, attention_mask: Any = None, instructions: Sequence[str] | None = None, **image_inputs: Any
+    ) -> Inputs:
         """What the decoder reads, for what the processor returns. This runs the vision tower."""
         config = self.config.decoder
         input_ids, attention_mask = (
@@ -83,25 +92,51 @@ class Model(struct.PyTreeNode):
             and not 0 <= np.min(input_ids) <= np.max(input_ids) < config.vocab_size
         ):
             raise InputError(f"input_ids must lie from 0 to {config.vocab_size - 1}. Use the model's own tokenizer.")
+        views, asked = self.views(**image_inputs), self._instructions(input_ids, instructions)
+        copies = self.guide.copies if self.guide else 1
+        if copies > 1:
+            input_ids, attention_mask = _doubled(input_ids, attention_mask, self.config.image_token_id)
         rows, length = input_ids.shape
         if length > config.max_length:
             raise InputError(f"The input has {length} tokens, and the model reads {config.max_length}. Shorten it.")
         visible = np.ones((rows, length), bool) if attention_mask is None else attention_mask != 0
         positions = np.tile(np.arange(length, dtype=np.int32)[:, None], (rows, 1, 3))
         is_image, features = np.zeros((rows, length), bool), jnp.zeros((rows, length, config.feature_width))
-        if views := self.views(**image_inputs):
-            is_image, tokens = (
-                input_ids == self.config.image_token_id,
-                jnp.concatenate([*map(self.embed_images, views)]),
-            )
+        if views:
+            is_image = input_ids == self.config.image_token_id
+            tokens = self._embed_rows(views, asked, is_image.sum(axis=1))
             if not isinstance(is_image, jax.core.Tracer) and is_image.sum() != len(tokens):
                 raise InputError(f"The text has {is_image.sum()} image tokens, but the images give {len(tokens)}.")
             features = tokens[jnp.cumsum(is_image).reshape(rows, length) - 1]
-            if grids := [own.grid for own in views if own.grid]:
+            if grids := [(own.grid[0], copies * own.grid[1]) for own in views if own.grid]:
                 left = iter(grids)
                 for row, (marks, shown) in enumerate(zip(np.asarray(is_image), np.asarray(visible), strict=True)):
                     positions[row, shown] = grid_positions(marks[shown], left)
         return Inputs._make([input_ids, visible, is_image, features, positions])
+
+    def _instructions(self, input_ids: Any, given: Sequence[str] | None) -> Sequence[str]:
+        if given is not None and (not self.guide or isinstance(given, str) or len(given) != len(input_ids)):
+            raise InputError("instructions is for an iGVLM model, and is a list with one text for each row.")
+        if not self.guide or given is not None:
+            return given or ()
+        chat, marker = Chat(self.checkpoint.source, self.family, self.config), self.config.image_token_id
+        after = (
+            row[np.flatnonzero(row == marker)[-1] + 1 :] if marker in row else None for row in np.asarray(input_ids)
+        )
+        return ["" if ids is None else chat.question_in(ids.tolist()) for ids in after]
+
+    def _embed_rows(self, views: list[Views], asked: Sequence[str], counts: Any) -> Float[Array, "tokens features"]:
+        """The tokens of all images, each steered by its own row's instruction. Rows have `counts` image tokens."""
+        if not self.guide:
+            return jnp.concatenate([*map(self.embed_images, views)])
+        words, ends, parts = self.guide.words(asked), np.cumsum(counts), list[Array]()
+        for own in views:
+            # A run of tiles may span rows, so each of its tiles is taken alone.
+            count = len(jax.tree.leaves(own.pixels)[0])
+            for part in [Views(own.pixels[n : n + 1]) for n in range(count)] if own.order is None else [own]:
+                row = min(int(np.searchsorted(ends, sum(map(len, parts)), "right")), len(ends) - 1)
+                parts += self.embed_asked(part, [jax.tree.map(operator.itemgetter([row]), words)])
+        return jnp.concatenate(parts)
 
     def views(self, **image_inputs: Any) -> list[Views]:
         """The processor's image outputs, sorted into what the tower is run on."""
@@ -120,25 +155,38 @@ class Model(struct.PyTreeNode):
         return self.family.vision.views(self.config, **given)
 
     def embed_images(self, views: Views) -> Float[Array, "tokens features"]:
-        """The images' tokens. The tower takes one view a device at a time, so one compilation serves any number."""
+        """The images' tokens, from the plain tower."""
+        return self.embed_asked(views, [None])[0]
+
+    def embed_asked(self, views: Views, asked: Sequence[Words | None]) -> list[Float[Array, "tokens features"]]:
+        """The images' tokens for each instruction, or for None the plain ones. The plain branch runs once for all.
+
+        The tower takes one view a device at a time, so one compilation serves any number.
+        """
         group, count = whole_batch(1, self.mesh), len(jax.tree.leaves(views.pixels)[0])
+        guide, meanings = self.guide, [words and understand(self.guide, words) for words in asked]
         parts = []
         for start in range(0, count, group):
             chosen = np.arange(start, start + group).clip(max=count - 1)
             pixels = shard_batch(jax.tree.map(operator.itemgetter(chosen), views.pixels), self.mesh)
-            parts.append(apply(self.module, "embed_images", self.params, pixels))
-        rows = jnp.concatenate(parts)[:count].reshape(-1, self.config.decoder.feature_width)
-        return rows if views.order is None else rows[views.order]
+            if guide and any(meanings):
+                seen = see(self.module, guide.options, self.params, pixels)
+                parts.append([embed_seen(self.module, self.params, seen, own and guide, own) for own in meanings])
+            else:
+                parts.append([apply(self.module, "embed_images", self.params, pixels)[:, :, None]] * len(asked))
+        found = [jax.lax.collapse(jnp.concatenate(own)[:count], 0, 2) for own in zip(*parts, strict=True)]
+        return [(rows if views.order is None else rows[views.order]).reshape(-1, rows.shape[-1]) for rows in found]
 
     def towers(self) -> dict[Any, "Model"]:
-        """For each device of this host, a model for `embed_images` alone. So each device can take its own images."""
+        """For each device of this host, a model that only embeds images. So each device can take its own."""
         if self.mesh.size == 1:
             return {self.mesh.devices.flat[0]: self}
-        whole = replicated({name: part for name, part in self.params.items() if name != "decoder"}, self.mesh)
+        tower = {name: part for name, part in self.params.items() if name != "decoder"}
+        whole = replicated((tower, self.guide), self.mesh)
 
         def on(device: Any) -> "Model":
             own = jax.tree.map(lambda x: next(s.data for s in x.addressable_shards if s.device == device), whole)
-            return self.replace(params=own, mesh=make_mesh(devices=[device]))
+            return self.replace(params=own[0], guide=own[1], mesh=make_mesh(devices=[device]))
 
         return {device: on(device) for device in self.mesh.local_devices}
 
@@ -146,6 +194,17 @@ class Model(struct.PyTreeNode):
         """This model with the named checkpoint tensors read from `tensors`; the other leaves are shared."""
         changed = self.table.to_tree(tensors, shardings(self.params, self.mesh), only=names)
         return self.replace(params=overlay(self.params, changed))
+
+
+def _doubled(input_ids: Any, attention_mask: Any, image_token: int | None) -> list[np.ndarray]:
+    """Each image token twice, for interleaved branches. Rows are padded on the right."""
+    ids = np.asarray(input_ids)
+    times, mask = 1 + (ids == image_token), np.ones_like(ids) if attention_mask is None else np.asarray(attention_mask)
+    room = times.sum(axis=1).max() - times.sum(axis=1)
+    return [
+        np.stack([np.pad(row.repeat(n), (0, more)) for row, n, more in zip(x, times, room, strict=True)])
+        for x in (ids, mask)
+    ]
 
 
 def overlay(tree: Tree, part: Tree) -> Tree:

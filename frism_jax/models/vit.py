@@ -10,12 +10,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from frism_jax.layers import rope
 from frism_jax.layers.activations import activation
-from frism_jax.layers.attention import attend, join_heads, split_heads
+from frism_jax.layers.attention import attend, causal_mask, join_heads, split_heads
 from frism_jax.layers.fused import Kernel, attend_fused
+from frism_jax.layers.guidance import AdaLN, CrossAttention, Guidance, States
 from frism_jax.layers.rope import Rope
 from frism_jax.parallel.sharding import keep_rows_apart
 
-States = Float[Array, "count patches width"]
 _FUSED_FROM = 256
 """Shorter runs of patches would be mostly padding in a fused kernel."""
 
@@ -51,6 +51,8 @@ class ViTConfig:
     windowed: tuple[bool, ...] = ()
     """For each block, whether a patch sees only its own run."""
     kernel: Kernel | None = None
+    causal: bool = False
+    """For CLIP's text tower, which has the same blocks."""
 
     def blank(self) -> Any:
         """The smallest input."""
@@ -72,6 +74,15 @@ class Patches(NamedTuple):
     """Each image's rows and columns."""
 
 
+class Underway(NamedTuple):
+    """A pass through the tower, between two blocks."""
+
+    states: States
+    tapped: list[States]
+    places: Int[Array, "count patches 2"] | None
+    real: Bool[Array, "count patches"] | None
+
+
 def norm_layer(config: ViTConfig, name: str | None = None) -> nn.Module:
     return nn.RMSNorm(config.norm_epsilon, name=name) if config.rms_norm else layer_norm(config.norm_epsilon, name)
 
@@ -89,6 +100,7 @@ class ViTBlock(nn.Module):
         self,
         carry: tuple[States, list[States]],
         layer: Int[Array, ""],
+        guidance: Guidance | None,
         rotation: rope.Rotation | None,
         real: Bool[Array, "count patches"] | None,
     ) -> tuple[tuple[States, list[States]], None]:
@@ -98,7 +110,11 @@ class ViTBlock(nn.Module):
         def scaled(name: str, y: States) -> States:
             return y * self.param(name, nn.initializers.ones, (c.width,)) if c.layer_scale else y
 
-        h = norm_layer(c, "attention_norm")(x)
+        def normed(name: str, site: int, y: States) -> States:
+            y = norm_layer(c, name)(y)
+            return guidance.modulated(y, site) if isinstance(guidance, AdaLN) else y
+
+        h = normed("attention_norm", 0, x)
         if c.fused_qkv:
             q, k, v = jnp.split(nn.Dense(3 * c.width, c.qkv_bias, name="qkv_proj")(h), 3, axis=-1)
         else:
@@ -109,8 +125,10 @@ class ViTBlock(nn.Module):
         if rotation is not None:
             q, k = rope.rotate(q, rotation), rope.rotate(k, rotation)
         x += scaled("attention_scale", nn.Dense(c.width, name="o_proj")(_attention(c, layer, q, k, v, real)))
+        if isinstance(guidance, CrossAttention):
+            x += guidance.read(h, c.heads)
 
-        h = norm_layer(c, "mlp_norm")(x)
+        h = normed("mlp_norm", 1, x)
         inner = activation(c.activation)(nn.Dense(c.mlp_width, name="fc1")(h))
         if c.gated_mlp:
             inner *= nn.Dense(c.mlp_width, name="up_proj")(h)
@@ -118,8 +136,20 @@ class ViTBlock(nn.Module):
         return (x, [jnp.where(layer + 1 == tap, x, kept) for tap, kept in zip(c.taps, tapped, strict=True)]), None
 
 
+def stacked_blocks(config: ViTConfig) -> Any:
+    scanned = nn.scan(
+        nn.remat(ViTBlock, prevent_cse=False),
+        variable_axes={"params": 0},
+        split_rngs={"params": True},
+        in_axes=(0, 0, nn.broadcast, nn.broadcast),
+    )
+    return scanned(config, name="layers")
+
+
 def _attention(c: ViTConfig, layer: Array, q: Array, k: Array, v: Array, real: Array | None) -> States:
     count, heads, patches, size = q.shape
+    if c.causal:
+        return join_heads(attend(q, k, v, causal_mask(jnp.arange(patches)[None], patches)))
 
     def in_runs(run: int) -> States:
         parts = [x.reshape(count, heads, -1, run, size).swapaxes(1, 2).reshape(-1, heads, run, size) for x in (q, k, v)]
@@ -165,15 +195,26 @@ class ViT(nn.Module):
     config: ViTConfig
 
     @nn.compact
-    def __call__(self, images: Float[Array, "tiles 3 size size"] | Patches) -> tuple[States, list[States]]:
-        """The last states, and those of `taps`."""
+    def __call__(
+        self,
+        images: Float[Array, "tiles 3 size size"] | Patches | Underway,
+        blocks: range | None = None,
+        guidance: Guidance | None = None,
+    ) -> tuple[States, list[States]]:
+        """The last states, and those of `taps`. To run only some `blocks`, pass only their parameters."""
+        c = self.config
+        x, tapped, places, real = images if isinstance(images, Underway) else self._start(images)
+        rotation = c.rope.rotation(places) if c.rope and places is not None else None
+        (x, tapped), _ = stacked_blocks(c)((x, tapped), jnp.array(blocks or range(c.depth)), guidance, rotation, real)
+        return layer_norm(c.norm_epsilon, "norm")(x) if c.last_norm else x, tapped
+
+    def _start(self, images: Float[Array, "tiles 3 size size"] | Patches) -> Underway:
         c, patch = self.config, self.config.patch_size
         side = (c.image_size or 0) // patch
         table = self.param("positions", nn.initializers.normal(), (side**2 + c.class_token, c.width)) if side else None
-        embed, rotation, real = PatchEmbedding(c, name="patches"), None, None
+        embed, places, real = PatchEmbedding(c, name="patches"), None, None
         if isinstance(images, Patches):
-            assert c.rope
-            rotation, real = c.rope.rotation(images.places), images.real
+            places, real = images.places, images.real
             x = embed(images.pixels) + (0 if table is None else _interpolated(table, images).astype(table.dtype))
         else:
             grid = images[..., : side * patch, : side * patch].reshape(-1, 3, side, patch, side, patch)
@@ -184,11 +225,4 @@ class ViT(nn.Module):
             x += 0 if table is None else table
         if c.first_norm:
             x = layer_norm(c.norm_epsilon, "first_norm")(x)
-        blocks = nn.scan(
-            nn.remat(ViTBlock, prevent_cse=False),
-            variable_axes={"params": 0},
-            split_rngs={"params": True},
-            in_axes=(0, nn.broadcast, nn.broadcast),
-        )
-        (x, tapped), _ = blocks(c, name="layers")((x, [x] * len(c.taps)), jnp.arange(c.depth), rotation, real)
-        return layer_norm(c.norm_epsilon, "norm")(x) if c.last_norm else x, tapped
+        return Underway(x, [x] * len(c.taps), places, real)

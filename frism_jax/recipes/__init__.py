@@ -13,6 +13,7 @@ from frism_jax.recipes.keys import (
     SearchRecipe,
     VerifyRecipe,
 )
+from frism_jax.recipes.training import GuideOptions, TrainRecipe
 from frism_jax.recipes.values import make_recipe
 
 __all__ = [
@@ -21,10 +22,12 @@ __all__ = [
     "DeviceOptions",
     "EvalRecipe",
     "GenerateRecipe",
+    "GuideOptions",
     "ImageOptions",
     "InspectRecipe",
     "MergeRecipe",
     "SearchRecipe",
+    "TrainRecipe",
     "VerifyRecipe",
     "make_recipe",
     "parse_setting",

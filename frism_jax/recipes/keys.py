@@ -106,6 +106,7 @@ class Benchmark:
     instruction: str | None = None
     hide_choices: bool = False
     circular: bool = False
+    group_size: Count | None = None
     limit: Count | None = None
     max_new_tokens: Count | None = None
     validation: str | None = None

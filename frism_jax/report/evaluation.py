@@ -26,7 +26,29 @@ def _lines(own: Mapping[str, Any]) -> list[str]:
         f1 = f", F1 {with_interval(part['f1'], '.1f', 100)}" if part.get("f1") else ""
         lines += [f"  {name}: {percent(part)}% of {part['n']}{f1}"] * (len(own["benchmarks"]) > 1 or bool(f1))
         lines += [f"    {kind}: {percent(inner)}% of {inner['n']}" for kind, inner in part["categories"].items()]
+        lines += [f"    score({row[0]}): {row[1]} groups, {row[2]}%" for row in map(_group_row, part["group_scores"])]
     return lines
+
+
+def _group_row(score: Mapping[str, Any]) -> list[str]:
+    return [str(score["n"]), f"{score['count']} of {score['groups']}", with_interval(score["share"], ".1f", 100)]
+
+
+def _by_group(name: str, models: Sequence[Mapping[str, Any]]) -> Section:
+    from frism_jax.report import plots
+
+    sides = [model["benchmarks"][name]["group_scores"] for model in models]
+    rows = [
+        [
+            *_group_row(own),
+            *(cell for other in others for cell in (_group_row(other)[2], points(own["difference"]))),
+            "" if own["chance"] is None else f"{100 * own['chance']:.1f}",
+        ]
+        for own, *others in zip(*sides, strict=True)
+    ]
+    header = ["At least n right", "Groups", *(f"{m['model']}, %" for m in models), *["Difference"] * (len(models) - 1)]
+    figure = plots.group_scores([(model["model"], own) for model, own in zip(models, sides, strict=True)])
+    return Section(f"{name}, by group", [figure, Table([*header, "Guessing, %"], rows)])
 
 
 def evaluation_summary(result: Mapping[str, Any]) -> list[str]:
@@ -35,6 +57,8 @@ def evaluation_summary(result: Mapping[str, Any]) -> list[str]:
         verdict = "significant" if change["p_value"] < 0.05 else "not significant"
         lines += _lines(result["against"])
         lines.append(f"Difference: {points(change)}, which is {verdict}. {change['won']} won, {change['lost']} lost.")
+        scores = (score for part in result["benchmarks"].values() for score in part["group_scores"])
+        lines += [f"    score({score['n']}): {points(score['difference'])}" for score in scores]
     return [*lines, "Intervals are at 95%, clustered by image."]
 
 
@@ -70,6 +94,8 @@ def _examples(rows: Sequence[Sequence[Prediction]], models: Sequence[str]) -> li
 
 def evaluation_page(result: Mapping[str, Any], ours: Sequence[Prediction], theirs: Sequence[Prediction] = ()) -> str:
     sections = [Section("Scores", [_scores(result)])]
+    both = [result, *([result["against"]] if theirs else [])]
+    sections += [_by_group(name, both) for name, part in result["benchmarks"].items() if part["group_scores"]]
     if theirs:
         models = result["model"], result["against"]["model"]
         sections += [Section(side.title(), _examples(pairs, models)) for side, pairs in changed(ours, theirs).items()]

@@ -15,10 +15,12 @@ _LENGTHS = {
 def plan_summary(result: Mapping[str, Any]) -> list[str]:
     memory, peak = result["hbm_bytes_per_device"], result["peak_bytes_per_device"]
     mesh = ", ".join(f"{axis} {size}" for axis, size in result["mesh"].items())
+    is_merge, hours = "decomposition" in result["stages"], result["training_hours"]
+    rank = f", rank {result['rank'] or 'full'}" * is_merge
     lines = [
         f"{'Fits' if result['fits'] else 'Does not fit'} {result['topology']}: at most {in_bytes(peak)} of a "
         f"device's {in_bytes(memory)} ({peak / memory:.0%}). {_source(result)}",
-        f"Mesh: {mesh}. {result['compute_dtype']}, {result['attention']} attention, rank {result['rank'] or 'full'}.",
+        f"Mesh: {mesh}. {result['compute_dtype']}, {result['attention']} attention{rank}.",
         f"Batch: {result['batch_size']} rows of {result['length']:,} tokens ({_LENGTHS[result['length_from']]}).",
         "",
         f"{'Stage':<14}{'Frozen':>10}{'Temporary':>11}{'Peak':>10}",
@@ -29,11 +31,13 @@ def plan_summary(result: Mapping[str, Any]) -> list[str]:
         lines.append(f"{name:<14}{frozen:>10}{temporary:>11}{own:>10}{notes}")
     lines += [
         "",
-        f"Frozen arrays take {result['frozen_bytes_per_parameter']:.1f} bytes a parameter. "
-        f"Generation's KV cache takes {in_bytes(result['kv_cache_bytes_per_device'])} a device.",
-        f"A step is {result['flops_per_step'] / 1e12:,.4g} TFLOP. At an assumed {result['assumed_utilisation']:.0%} of "
-        f"the peak rate, training takes {result['training_hours']:.2g} hours; the other stages come on top.",
+        f"Frozen arrays take {result['frozen_bytes_per_parameter']:.1f} bytes a parameter."
+        + f" Generation's KV cache takes {in_bytes(result['kv_cache_bytes_per_device'])} a device." * is_merge,
+        f"A step is {result['flops_per_step'] / 1e12:,.4g} TFLOP.",
     ]
+    if hours is not None:
+        lines[-1] += f" At an assumed {result['assumed_utilisation']:.0%} of the peak rate, training takes {hours:.2g}"
+        lines[-1] += " hours; the other stages come on top." if is_merge else " hours."
     if collectives := result["collectives_per_step"]:
         kinds = (f"{own['count']:,} {kind} ({in_bytes(own['bytes'])})" for kind, own in collectives.items())
         lines.append(f"Collectives a step, with a device's results: {', '.join(kinds)}.")
@@ -41,9 +45,8 @@ def plan_summary(result: Mapping[str, Any]) -> list[str]:
     lines.append(f"By estimate, the smallest that fits is {smallest}." if smallest else "No size of this chip fits.")
     if not result["fits"]:
         rank = result["rank_that_fits"]
-        lines.append(
-            f"By estimate, it fits here with --set rank={rank}." if rank else "No rank fits here with this batch."
-        )
+        advice = f"By estimate, it fits here with --set rank={rank}." if rank else "No rank fits here with this batch."
+        lines += [advice] * is_merge
         lines.append(
             "A higher accumulate, or a lower max_length, shrinks what training needs beside the frozen arrays."
         )

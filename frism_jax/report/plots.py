@@ -2,7 +2,9 @@
 
 import io
 import itertools
+import textwrap
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib.figure
 import numpy as np
@@ -102,13 +104,54 @@ def front(
     for (name, own), marker in zip(named.items(), itertools.cycle("sDo^vP*X"), strict=False):
         x, y = np.array(own).transpose(1, 2, 0)
         bars = {"xerr": np.abs(x[1:] - x[0]), "yerr": np.abs(y[1:] - y[0]), "elinewidth": 0.5}
-        axes.errorbar(x[0], y[0], fmt=marker, label=name.replace("$", r"\$"), **bars)
+        axes.errorbar(x[0], y[0], fmt=marker, label=_plain(name), **bars)
     axes.plot(*np.array(sorted(edge)).T, "o--", color="black", markersize=14, fillstyle="none", label="the front")
     axes.axvline(floor, color="grey", linestyle=":", label="the floor")
     axes.set(xlabel="perception, %", ylabel="reasoning, %")
     axes.grid(alpha=0.3)
     canvas.legend(loc="outside right upper")
     return _finish(canvas, "Reasoning against perception, for every candidate")
+
+
+def group_scores(models: Sequence[tuple[str, Sequence[Mapping[str, Any]]]]) -> Figure:
+    canvas = _canvas(3.6)
+    axes, sizes = canvas.subplots(), np.arange(1, len(models[0][1]) + 1)
+    for place, (name, scores) in enumerate(models):
+        shares = 100 * np.array([[own["share"][key] for key in ("value", "low", "high")] for own in scores]).T
+        axes.errorbar(sizes + 0.03 * place, shares[0], np.abs(shares[1:] - shares[0]), fmt="o-", label=_plain(name))
+    if None not in (chances := [own["chance"] for own in models[0][1]]):
+        axes.plot(sizes, 100 * np.array(chances), ":", color="grey", label="guessing")
+    axes.set(xlabel="n", ylabel="groups with at least n right, %", ylim=(0, 102))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    canvas.legend(loc="outside right upper")
+    return _finish(canvas, "Groups with at least n questions right")
+
+
+def changes(
+    image: Float[np.ndarray, "height width 3"],
+    maps: Float[np.ndarray, "2 questions rows columns"],
+    questions: Sequence[str],
+) -> Figure:
+    """The image, and for each question both maps over it. Each row has one scale."""
+    canvas = _canvas(min(6.4, 1.2 + 2 * (_WIDTH - 1) / (len(questions) + 1)))
+    grid = canvas.subplots(2, len(questions) + 1)
+    for (first, *others), own, label in zip(grid, maps, ("whole change", "the question's own"), strict=True):
+        first.imshow(image, extent=(0, 1, 0, 1))
+        for axes, values in zip(others, own, strict=True):
+            axes.imshow(image.mean(axis=-1), cmap="gray", extent=(0, 1, 0, 1))
+            heat = axes.imshow(values, cmap="inferno", alpha=0.7, vmin=0, vmax=own.max() or 1, extent=(0, 1, 0, 1))
+        canvas.colorbar(heat, ax=others, label=label, shrink=0.7)
+    for axes in grid.flat:
+        axes.set_axis_off()
+    for axes, question in zip(grid[0, 1:], questions, strict=True):
+        axes.set_title(_plain(textwrap.fill(question.partition("\n")[0], 26, max_lines=3)), fontsize=8)
+    return _finish(canvas, "Where each question changes the image's features")
+
+
+def _plain(text: str) -> str:
+    """Between dollar signs, matplotlib would read mathematics."""
+    return text.replace("$", r"\$")
 
 
 def points(named: Mapping[str, tuple[float, float]], x_label: str, y_label: str) -> Figure:

@@ -1,4 +1,4 @@
-"""`frism plan`: whether a FRISM merge fits a set of accelerators, without having them."""
+"""`frism plan`: whether a FRISM merge or a training fits a set of accelerators, without having them."""
 
 import dataclasses
 import os
@@ -13,10 +13,13 @@ from frism_jax import progress
 from frism_jax.jobs.merge.settings import resolve_recipe, trains
 from frism_jax.jobs.plan.compiler import Compiled, absent_devices, can_compile, compile_program
 from frism_jax.jobs.plan.stages import Stage, Stages, device_bytes
+from frism_jax.jobs.plan.tuning import Schooling, TuningStages, schooling
 from frism_jax.jobs.plan.workload import Workload, workload
 from frism_jax.models.placement import mesh_shape
 from frism_jax.parallel.chips import Topology, parse_topology
 from frism_jax.parallel.mesh import AXES, AnyMesh, make_mesh
+from frism_jax.recipes import read_recipe
+from frism_jax.recipes.training import is_training, read_stages
 from frism_jax.training.flops import count_flops
 
 USABLE, USABLE_BY_ESTIMATE = 0.9, 0.85
@@ -31,18 +34,16 @@ def plan(
     """Returns what `frism plan --json` prints. No weights are read.
 
     Args:
-        recipe: As for `merge`, whose keys `keys` are.
+        recipe: As for `merge` or `train`, whose keys `keys` are.
         topology: Such as `v5p:2x2x2`, `v6e:4x4`, `h100:8` or `80gb`.
         estimate: Work from shapes even where the TPU compiler is installed. That takes seconds, not minutes.
     """
-    target, settings = parse_topology(topology), resolve_recipe(recipe, keys, ())
-    if not trains(settings):
-        raise InputError("This merge trains nothing, so there is no step to plan. frism inspect gives its costs.")
-    work, compiles = workload(settings), can_compile(target) and not estimate
-    main = _Plan(work, target, compiles)
+    target, work = parse_topology(topology), _work(read_recipe(recipe), keys)
+    main = _Plan(work, target, can_compile(target) and not estimate)
     rows, step, stages = main.rows(), main.compiled.get("training"), main.stages
-    flops = count_flops(stages.training.programs()[0].jaxpr)
-    seconds = flops / (ASSUMED_UTILISATION * target.chip.flops * target.devices)
+    flops = {name: count_flops(stages.all()[name].programs()[0].jaxpr) for name in stages.steps}
+    total = sum(flops[name] * (steps or 0) for name, steps in stages.steps.items())
+    hours = total / (ASSUMED_UTILISATION * target.chip.flops * target.devices) / 3600
     frozen = jax.tree.leaves((stages.params, stages.bases))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(stages.params))
     whole = [device_bytes(leaf) for leaf in frozen if leaf.sharding.shard_shape(leaf.shape) == leaf.shape]
@@ -55,7 +56,7 @@ def plan(
         "could_compile": can_compile(target),
         "compute_dtype": stages.dtype,
         "attention": stages.kernel or "plain",
-        "rank": settings.rank,
+        "rank": getattr(work.settings, "rank", None),
         "batch_size": work.rows,
         "length": work.length,
         "length_from": work.length_from,
@@ -68,17 +69,25 @@ def plan(
         "frozen_bytes_per_parameter": rows["training"]["frozen_bytes"] * target.devices / parameters,
         "largest_replicated_bytes": max(whole, default=0) if target.devices > 1 else None,
         "step_result_bytes": step[0].results if step else None,
-        "flops_per_step": flops,
+        "flops_per_step": flops["training"],
         "collectives_per_step": step[0].collectives if step else None,
         "assumed_utilisation": ASSUMED_UTILISATION,
-        "training_hours": settings.steps * seconds / 3600,
+        "training_hours": None if None in stages.steps.values() else hours,
         "smallest_fitting": _smallest(main),
         "rank_that_fits": None if all(row["fits"] for row in rows.values()) else _rank_that_fits(main),
     }
 
 
+def _work(recipe: dict[str, Any], keys: dict[str, Any]) -> Workload | Schooling:
+    if is_training(recipe | keys):
+        return schooling(read_stages(recipe, keys), "data" in keys)
+    if not trains(settings := resolve_recipe(None, recipe | keys, ())):
+        raise InputError("This merge trains nothing, so there is no step to plan. frism inspect gives its costs.")
+    return workload(settings)
+
+
 class _Plan:
-    def __init__(self, work: Workload, topology: Topology, compiles: bool) -> None:
+    def __init__(self, work: Any, topology: Topology, compiles: bool) -> None:
         self.work, self.topology, self.compiles = work, topology, compiles
         settings, chip = work.settings, topology.chip
         shape = mesh_shape(settings, work.config, topology.devices, settings.batch_size, settings.accumulate)
@@ -91,7 +100,7 @@ class _Plan:
             meshes = [
                 AbstractMesh(own, AXES, (AxisType.Auto,) * 3, abstract_device=device) for own in (shape, (1, 1, 1))
             ]
-        self.stages = Stages(work, *meshes)
+        self.stages = Stages(work, *meshes) if isinstance(work, Workload) else TuningStages(work, *meshes)
         self.compiled = self._compile() if compiles else {}
         """By stage. One that the compiler finds no room for is absent."""
 
@@ -137,6 +146,8 @@ def _smallest(main: _Plan) -> str | None:
 
 
 def _rank_that_fits(main: _Plan) -> int | None:
+    if not isinstance(main.work, Workload):
+        return None
     for rank in (rank for rank in _RANKS if rank < (main.work.settings.rank or main.work.config.decoder.width)):
         work = dataclasses.replace(main.work, settings=dataclasses.replace(main.work.settings, rank=rank))
         if _Plan(work, main.topology, False).fits():

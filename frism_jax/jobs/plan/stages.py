@@ -48,7 +48,7 @@ def device_bytes(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def _on(tree: Any, mesh: AnyMesh, sharding: NamedSharding | None = None) -> Any:
+def on_mesh(tree: Any, mesh: AnyMesh, sharding: NamedSharding | None = None) -> Any:
     placed = jax.tree.map(lambda _: sharding, tree) if sharding else shardings(tree, mesh)
     return jax.tree.map(lambda x, own: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=own), tree, placed)
 
@@ -65,20 +65,20 @@ class Stages:
         self._module, shapes = planned(work.family, work.config, self.dtype, traceable)
         self._config, self._size = self._module.config.decoder, jnp.dtype(self.dtype).itemsize
         self._decoder = Decoder(self._config)
-        self.params = _on(shapes, mesh)
+        self.params = on_mesh(shapes, mesh)
         depth = self._config.depth
         slots = [
             Slot(f"layers.{n}.{name}.weight", "projections", n) for n in range(depth) for name in PROJECTIONS.values()
         ]
         chosen = select(slots, depth, settings.modules, settings.layers)
         rows = dict.fromkeys((slot.module for slot in chosen), depth * len(settings.donor))
-        self.bases, self._scales = _on(frism.frozen_shapes(shapes, rows, settings.rank), mesh)
+        self.bases, self._scales = on_mesh(frism.frozen_shapes(shapes, rows, settings.rank), mesh)
         self._largest = max((projections(self.params)[name] for name in rows), key=lambda kernel: kernel.size)
         self._weights = device_bytes(self.params)
         retyped = settings.out_dtype or settings.adapter_rank  # Then the tower is read again too.
         self._with_copy = self._weights + device_bytes(self.params if retyped else self.params["decoder"])
         """A candidate merge, or the donor, stands beside the VLM."""
-        self.kv_cache = 0
+        self.kv_cache, self.steps = 0, dict[str, int | None](training=settings.steps)
 
     def all(self) -> dict[str, Stage]:
         names = ("vision", "generation", "teacher", "decomposition", "basis", "training", "export")
@@ -88,7 +88,7 @@ class Stages:
         c, work = self._config, self.work
         row = stack_answered([], 1, work.length, work.answer_length, c.width, c.feature_width)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), row)
-        return _on(shapes, self.mesh, by_rows(self.mesh))
+        return on_mesh(shapes, self.mesh, by_rows(self.mesh))
 
     def _forward(self) -> tuple[Batch, int]:
         rows = whole_batch(max(1, tokens_at_once(self.mesh) // self.work.length), self.mesh)
@@ -101,8 +101,8 @@ class Stages:
     def vision(self) -> Stage:
         tower = self._module.config.vision
         assert tower
-        params = _on({name: part for name, part in self.params.items() if name != "decoder"}, self._one)
-        pixels = _on(self.work.view, self._one, by_rows(self._one))
+        params = on_mesh({name: part for name, part in self.params.items() if name != "decoder"}, self._one)
+        pixels = on_mesh(self.work.view, self._one, by_rows(self._one))
         return Stage(
             self._weights + device_bytes(params) * (self.mesh.size > 1),
             device_bytes(pixels),
@@ -171,7 +171,7 @@ class Stages:
         params = jax.eval_shape(functools.partial(frism.init_gates, gate), self.bases)
         optimizer = frism.make_optimizer(settings.learning_rate)
         step = make_trainer(objective, params, optimizer, mesh, in_parts(settings.accumulate)).step
-        state = _on((params, jax.eval_shape(optimizer.init, params)), mesh)
+        state = on_mesh((params, jax.eval_shape(optimizer.init, params)), mesh)
         layer = sum(x.size for x in jax.tree.leaves((self.params["decoder"]["layers"], self.bases))) // c.depth
         return Stage(
             self._weights + device_bytes(self.bases),

@@ -2,23 +2,22 @@
 
 import dataclasses
 import math
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from conversion.files import read_json, write_json
-from conversion.source import Source, locate
+from conversion.source import Source, locate, scratch_folder
 from frism_jax import progress
 from frism_jax.jobs.merge.examples import checked_chat, gather_examples
 from frism_jax.models.family import Family, ModelConfig
 from frism_jax.models.loading import identify
-from frism_jax.recipes import MergeRecipe
+from frism_jax.recipes import ImageOptions, MergeRecipe
 
 SHAPES = Path(__file__).with_name("shapes.json")
-"""The sizes of the shipped recipes' VLMs, so that they can be planned offline."""
-_ASSUMED_LENGTH = 1024
+"""The sizes of the shipped recipes' models, so that they can be planned offline."""
+ASSUMED_LENGTH = 1024
 _WINDOW_PADDING = 1.5
 """An image of free size is padded to whole windows, and their number is rounded up."""
 
@@ -43,21 +42,23 @@ class Workload:
         return min(self.length, max(self.settings.max_new_tokens, donors))
 
 
+def config_of(name: str) -> Source:
+    """The model, or just its config if the package holds that."""
+    if name not in (shipped := read_json(SHAPES)) or Path(name).exists():
+        return locate(name)
+    write_json((folder := scratch_folder()) / "config.json", shipped[name])
+    return Source(name, folder)
+
+
 def workload(settings: MergeRecipe) -> Workload:
-    name, shipped = settings.vlm or "", read_json(SHAPES)
-    if name in shipped and not settings.data and not Path(name).exists():
-        with tempfile.TemporaryDirectory() as folder:
-            write_json(Path(folder) / "config.json", shipped[name])
-            source = Source(name, Path(folder))
-            family, config = identify(source)
-    else:
-        family, config = identify(source := locate(name))
+    source = (locate if settings.data else config_of)(settings.vlm or "")
+    family, config = identify(source)
     if settings.data or not config.vision:  # The template's check refuses a language model.
         length, view = _from_data(source, family, config, settings)
         length, origin = min(length, settings.max_length or length), "data"
     else:
-        length = settings.max_length or min(_ASSUMED_LENGTH, config.decoder.max_length)
-        origin, view = "max_length" if settings.max_length else "assumed", _largest_view(config, settings, length)
+        length = settings.max_length or min(ASSUMED_LENGTH, config.decoder.max_length)
+        origin, view = "max_length" if settings.max_length else "assumed", largest_view(config, settings, length)
     return Workload(settings, family, config, -(-length // 8) * 8, origin, view)
 
 
@@ -87,7 +88,7 @@ def _shapes(pixels: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), pixels)
 
 
-def _largest_view(config: ModelConfig, settings: MergeRecipe, length: int) -> Any:
+def largest_view(config: ModelConfig, settings: ImageOptions, length: int) -> Any:
     tower = config.vision
     assert tower
     if tower.frames:

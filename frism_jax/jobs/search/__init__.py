@@ -88,7 +88,7 @@ def search(
             sat = {t.arm: bench.sit(t.keys, test, f"Test, {t.arm}") for t in finalists or [winner]}
             plain = bench.sit(None, test, "Test, the VLM")
             merge = publish(bench.made(winner.keys), folder, output, warnings, began)
-            result = {key: merge[key] for key in ("out", "report", "seconds")} | {
+            result: dict[str, Any] = {key: merge[key] for key in ("out", "report", "seconds")} | {
                 "splits": splits,
                 "floor": floor,
                 "winner": dataclasses.asdict(winner) | {"meets_floor": winner.merit(floor) >= 0},

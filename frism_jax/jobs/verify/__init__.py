@@ -52,9 +52,10 @@ def verify(model: str | os.PathLike[str], images: Sequence[ImageLike] | ImageLik
     blockwise = size > _WHOLE_BYTES if settings.blockwise is None else settings.blockwise
     theirs = their_stages(plan, inputs, streamed=blockwise or (source.folder / ORBAX_MANIFEST).exists())
     with jax.default_matmul_precision("highest"):  # Accelerators multiply float32 in fewer bits by default.
-        ours = (
-            our_stages(plan, inputs) if blockwise else {"logits": np.asarray(load_model(checkpoint).logits(**inputs))}
-        )
+        if blockwise:
+            ours = our_stages(plan, inputs)
+        else:  # transformers knows nothing of an iGVLM adapter.
+            ours = {"logits": np.asarray(load_model(checkpoint).replace(guide=None).logits(**inputs))}
     errors = {name: _relative_error(value, theirs[name]) for name, value in ours.items()}
     return {
         "model": source.name,

@@ -19,7 +19,7 @@ from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import shardings
 
 
-def our_stages(plan: Model, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def our_stages(plan: Model, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """What enters the first block and what leaves each, and the logits. `plan` holds shapes only."""
     decoder, checkpoint = dataclasses.replace(plan.config.decoder, depth=1), plan.checkpoint
     module = plan.family.module(dataclasses.replace(plan.config, decoder=decoder))

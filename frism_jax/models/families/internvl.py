@@ -18,7 +18,7 @@ from frism_jax.models.families import llava, towers
 from frism_jax.models.families.text import decoder_config
 from frism_jax.models.family import ImageInputs, ModelConfig, Views
 from frism_jax.models.processor import Processor, read_template, read_tokenizer
-from frism_jax.models.vit import layer_norm
+from frism_jax.models.vit import States, layer_norm
 from frism_jax.recipes import ImageOptions
 
 _IMAGE_TOKEN = "<IMG_CONTEXT>"
@@ -34,14 +34,15 @@ _TURNS = (
 
 
 class InternVL(family.LanguageModel):
+    taps_replace_last = True
+
     def setup(self) -> None:
         super().setup()
         self.projector_norm = layer_norm(1e-5)
         self.projector = family.Projector(self.config, self.config.decoder.width)
 
-    def embed_images(self, pixels: Float[Array, "tiles 3 size size"]) -> Float[Array, "tiles tokens width"]:
-        last, tapped = self.vision(pixels)
-        x = family.pixel_shuffle([*tapped, last][0][:, 1:], self.config.projector.shuffle)
+    def project(self, outputs: list[States]) -> Float[Array, "tiles tokens width"]:
+        x = family.pixel_shuffle(outputs[0][:, 1:], self.config.projector.shuffle)
         return self.projector(self.projector_norm(x))
 
 

@@ -17,21 +17,24 @@ from frism_jax.models.decoder import decoder_rules
 from frism_jax.models.families import towers
 from frism_jax.models.families.text import decoder_config
 from frism_jax.models.family import ImageInputs, ModelConfig, Views
+from frism_jax.models.vit import States
 from frism_jax.recipes import ImageOptions
 
 Size = tuple[int, int]
 
 
 class Llava(family.LanguageModel):
+    taps_replace_last = True
+
     def setup(self) -> None:
         super().setup()
         self.projector = family.Projector(self.config, self.config.decoder.width)
         if self.config.projector.grids:
             self.newline = self.param("newline", nn.initializers.normal(), (self.config.decoder.width,))
 
-    def embed_images(self, pixels: Float[Array, "tiles 3 size size"]) -> Float[Array, "tiles tokens width"]:
+    def project(self, outputs: list[States]) -> Float[Array, "tiles tokens width"]:
         """In LLaVA-NeXT each tile's tokens end with the newline's, for `Views.order` to place."""
-        x = self.projector(jnp.concatenate(self.vision(pixels)[1], axis=-1)[:, self.config.projector.drops_first :])
+        x = self.projector(jnp.concatenate(outputs, axis=-1)[:, self.config.projector.drops_first :])
         if not self.config.projector.grids:
             return x
         return jnp.concatenate([x, jnp.broadcast_to(self.newline, x[:, :1].shape)], axis=1)

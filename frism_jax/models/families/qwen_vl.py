@@ -19,7 +19,7 @@ from frism_jax.models.families.text import decoder_config
 from frism_jax.models.families.towers import block_rules
 from frism_jax.models.family import ImageInputs, ModelConfig, Views
 from frism_jax.models.processor import Processor, read_template, read_tokenizer
-from frism_jax.models.vit import Patches, ViTConfig, norm_layer
+from frism_jax.models.vit import Patches, States, ViTConfig, norm_layer
 from frism_jax.recipes import ImageOptions
 
 _LONGEST_ASPECT = 200
@@ -46,8 +46,8 @@ class QwenVL(family.LanguageModel):
         self.projector = Merger(self.config)
         self.deep = [Merger(self.config, norm_last=True) for _ in range(self.config.decoder.deep_layers)]
 
-    def embed_images(self, pixels: Patches) -> Float[Array, "count tokens features"]:
-        last, tapped = self.vision(pixels)
+    def project(self, outputs: list[States]) -> Float[Array, "count tokens features"]:
+        *tapped, last = outputs
         deep = [merger(states) for merger, states in zip(self.deep, tapped, strict=True)]
         return jnp.concatenate([self.projector(last), *deep], axis=-1)
 

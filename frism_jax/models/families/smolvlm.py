@@ -16,6 +16,7 @@ from frism_jax.models.decoder import decoder_rules
 from frism_jax.models.families.text import decoder_config
 from frism_jax.models.families.towers import plain_tower, tower_rules
 from frism_jax.models.family import ImageInputs, ModelConfig, Views
+from frism_jax.models.vit import States
 from frism_jax.recipes import ImageOptions
 
 
@@ -24,8 +25,8 @@ class SmolVLM(family.LanguageModel):
         super().setup()
         self.projector = nn.Dense(self.config.decoder.width, use_bias=False)
 
-    def embed_images(self, pixels: Float[Array, "tiles 3 size size"]) -> Float[Array, "tiles tokens width"]:
-        return self.projector(family.pixel_shuffle(self.vision(pixels)[0], self.config.projector.shuffle))
+    def project(self, outputs: list[States]) -> Float[Array, "tiles tokens width"]:
+        return self.projector(family.pixel_shuffle(outputs[0], self.config.projector.shuffle))
 
 
 def _config(config: Any) -> ModelConfig:

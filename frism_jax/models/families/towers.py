@@ -7,6 +7,10 @@ from conversion import names
 from conversion.errors import InputError
 from frism_jax.models.vit import ViTConfig
 
+LAYERS = {"attention_norm": "layer_norm1", "mlp_norm": "layer_norm2", "fc1": "mlp.fc1", "fc2": "mlp.fc2"}
+LAYERS |= {f"{part}_proj": f"self_attn.{part}_proj" for part in "qkv"} | {"o_proj": "self_attn.out_proj"}
+"""For each layer of a block, its name in CLIP and SigLIP."""
+
 
 def plain_tower(config: Any, **options: Any) -> ViTConfig:
     """From the keys that transformers' towers have in common."""
@@ -44,11 +48,11 @@ def taps(layers: int | Sequence[int], depth: int) -> tuple[int, ...]:
     return tuple(layer % (depth + 1) for layer in listed)
 
 
-def block_rules(block: str, theirs: dict[str, str]) -> list[names.Rule]:
+def block_rules(block: str, theirs: dict[str, str], stack: str = "vision/layers") -> list[names.Rule]:
     """The rules of a tower's blocks, from the checkpoint's name for each of our layers."""
     rules = []
     for ours, name in theirs.items():
-        path = f"vision/layers/{ours}"
+        path = f"{stack}/{ours}"
         if ours.endswith("_scale"):
             rules.append(names.Rule(block + name, path))
         else:
@@ -58,13 +62,11 @@ def block_rules(block: str, theirs: dict[str, str]) -> list[names.Rule]:
 
 def tower_rules(prefix: str) -> list[names.Rule]:
     """The names of a CLIP or SigLIP tower that stands under `prefix` in a checkpoint."""
-    layers = {"attention_norm": "layer_norm1", "mlp_norm": "layer_norm2", "fc1": "mlp.fc1", "fc2": "mlp.fc2"}
-    layers |= {f"{part}_proj": f"self_attn.{part}_proj" for part in "qkv"} | {"o_proj": "self_attn.out_proj"}
     return [
         *names.linear(f"{prefix}embeddings.patch_embedding", "vision/patches", names.CONV),
         names.Rule(f"{prefix}embeddings.position_embedding.weight", "vision/positions"),
         names.Rule(f"{prefix}embeddings.class_embedding", "vision/class_token"),
         *names.norm(f"{prefix}pre_layrnorm", "vision/first_norm"),
-        *block_rules(prefix + "encoder.layers.{}.", layers),
+        *block_rules(prefix + "encoder.layers.{}.", LAYERS),
         *names.norm(f"{prefix}post_layernorm", "vision/norm"),
     ]

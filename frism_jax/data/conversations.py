@@ -1,0 +1,50 @@
+"""Examples with answers to learn: LLaVA's conversations, or questions as `frism eval` reads them."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from conversion import storage
+from conversion.errors import InputError
+from frism_jax import progress
+from frism_jax.data.example import Example, check_images
+from frism_jax.data.images import Picture
+from frism_jax.data.questions import as_question
+from frism_jax.data.readers import fields_of, pictures_of, read_rows
+from frism_jax.recipes import Benchmark
+
+
+def read_lessons(data: str, images: str | None, config: str | None, split: str | None) -> list[Example]:
+    """One example for each answer. It holds the turns before it, and nothing of those after."""
+    rows, folder = read_rows(data, 1 << 62, config, split)
+    folder, lessons, with_system = storage.as_path(images) if images else folder, list[Example](), []
+    for number, (origin, record) in enumerate(rows):
+        fields = fields_of(origin, record)
+        if isinstance(turns := fields.get("conversations"), list):
+            said = [turn for turn in turns if not isinstance(turn, dict) or turn.get("from") != "system"]
+            with_system += [origin] * (len(said) < len(turns))
+            lessons += _turns(origin, said, pictures_of(origin, fields, folder))
+        else:
+            question = as_question(number, origin, record, fields, folder, Benchmark())
+            lessons.append(dataclasses.replace(question.example, answer=statistics.mode(question.answers)))
+    if with_system:
+        progress.warn(f"{len(with_system)} conversations have a system turn, such as {with_system[0]}. It is left out.")
+    check_images(lessons)
+    return lessons
+
+
+def _turns(origin: str, turns: Sequence[Any], pictures: tuple[Picture, ...]) -> Iterator[Example]:
+    roles = ("human", "user"), ("gpt", "assistant")
+    for number, turn in enumerate(turns):
+        if not isinstance(turn, dict) or turn.get("from") not in roles[number % 2] or turn.get("value") is None:
+            wanted = f'{{"from": "{roles[number % 2][0]}", "value": "..."}}'
+            raise InputError(f"{origin}: turn {number + 1} should be like {wanted}. Mend it.")
+    if not turns or len(turns) % 2:
+        raise InputError(f"{origin}: the conversation does not end with an answer. Add one, or drop its last turn.")
+    if not pictures and any("<image>" in str(turn["value"]) for turn in turns[::2]):
+        raise InputError(f'{origin}: the text has <image>, but the row names none. Add its "image".')
+    texts = [str(turn["value"]).replace("<image>", "").strip() for turn in turns]
+    pairs = tuple(zip(texts[::2], texts[1::2], strict=True))
+    for number, (question, answer) in enumerate(pairs):
+        yield Example(question, pictures, answer, f"{origin}, answer {number + 1}", pairs[:number])

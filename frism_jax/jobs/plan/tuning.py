@@ -1,0 +1,135 @@
+"""The stages of `frism train` from shapes alone."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from conversion.source import GUIDE_FOLDER, Source, scratch_folder
+from frism_jax.data.batching import stack_answered
+from frism_jax.data.conversations import read_lessons
+from frism_jax.jobs.plan import estimates
+from frism_jax.jobs.plan.stages import Stage, device_bytes, on_mesh
+from frism_jax.jobs.plan.workload import ASSUMED_LENGTH, config_of, largest_view
+from frism_jax.jobs.train.start import Start
+from frism_jax.models.assembly import llava_config
+from frism_jax.models.family import Family, ModelConfig
+from frism_jax.models.guide import Guide, fresh_steering, steered
+from frism_jax.models.guide_files import StoredGuide
+from frism_jax.models.loading import choose_kernel, identify, planned
+from frism_jax.models.placement import compute_dtype
+from frism_jax.models.text_encoder import TextModel
+from frism_jax.parallel.mesh import AnyMesh, batch_shards, platform, whole_batch
+from frism_jax.parallel.sharding import by_rows
+from frism_jax.recipes import TrainRecipe
+from frism_jax.training import tuning
+from frism_jax.training.batches import in_parts
+from frism_jax.training.course import Course, Sizes, blank_sights, view_shapes
+from frism_jax.training.step import make_trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class Schooling:
+    """What a training recipe will run."""
+
+    settings: TrainRecipe
+    """Of the stage with the smallest batch, which the mesh must suit."""
+    stages: Sequence[tuple[TrainRecipe, Sizes, int | None]]
+    """Each with its largest row, and its steps if they are known."""
+    family: Family
+    config: ModelConfig
+    guide: Guide | None
+    length_from: str
+
+    @property
+    def rows(self) -> int:
+        return self.stages[-1][0].batch_size
+
+    @property
+    def length(self) -> int:
+        return self.stages[-1][1].length
+
+
+def schooling(stages: Sequence[TrainRecipe], measure: bool) -> Schooling:
+    """With `measure`, the sizes come from the data, which takes the checkpoints' headers too."""
+    first, least = stages[0], min(stages, key=lambda stage: stage.batch_size // stage.accumulate)
+    if measure:
+        here = [dataclasses.replace(stage, mesh=None, fused_attention=None) for stage in stages]
+        plan = (start := Start(here, set())).plan()
+        lessons = (read_lessons(s.data or "", s.images, s.data_config, s.data_split) for s in stages)
+        courses = [Course(plan, start.chat, own, stage) for stage, own in zip(stages, lessons, strict=True)]
+        sized = [(stage, own.largest, own.steps) for stage, own in zip(stages, courses, strict=True)]
+        return Schooling(least, sized, plan.family, plan.config, plan.guide, "data")
+    source = config_of(first.vlm) if first.vlm else Source("The new model", scratch_folder())
+    if not first.vlm:
+        tower, llm = config_of(first.vision_tower or ""), config_of(first.llm or "")
+        llava_config(tower, llm, llm.config.get("vocab_size", 0)).save_pretrained(source.folder)
+    family, config = identify(source)
+    holder, guide = config_of(first.adapter) if first.adapter else source, None
+    if first.adapter or (holder.folder / GUIDE_FOLDER).is_dir():
+        guide = Guide({}, {}, (stored := StoredGuide(holder)).text, stored.options)
+    elif first.method == "igvlm" and config.vision:
+        guide = Guide({}, {}, TextModel.at(config_of(first.text_encoder)), first.guide_options)
+    length = first.max_length or min(ASSUMED_LENGTH, config.decoder.max_length)
+    patches = largest_view(config, first, length).real.size if config.vision and config.vision.frames else 0
+    sizes = Sizes(length, length // 2, int(bool(config.vision)), patches)
+    origin = "max_length" if first.max_length else "assumed"
+    return Schooling(least, [(stage, sizes, stage.steps) for stage in stages], family, config, guide, origin)
+
+
+class TuningStages:
+    """As `Stages`, for training. The last is called "training"."""
+
+    bases, kv_cache = (), 0
+
+    def __init__(self, work: Schooling, mesh: AnyMesh, one: AnyMesh) -> None:
+        self._work, self.mesh, settings = work, mesh, work.settings
+        self.dtype = compute_dtype(settings, platform(mesh))
+        self.kernel = choose_kernel(work.config, mesh, self.dtype, settings.fused_attention)
+        traceable = "xla" if self.kernel == "cudnn" else self.kernel
+        self.module, shapes = planned(work.family, work.config, self.dtype, traceable)
+        self.params, self.guide = on_mesh(shapes, mesh), work.guide
+        if guide := work.guide:
+            own = fresh_steering.eval_shape(
+                self.module, guide.options, guide.text.module.blocks.width, jax.random.key(0)
+            )
+            own = jax.eval_shape(functools.partial(tuning.cast, dtype=self.dtype), own)
+            self.guide = on_mesh(guide.replace(params=own, text_params=guide.text.module.shapes(self.dtype)), mesh)
+        names = [*(f"stage {n}" for n in range(1, len(work.stages))), "training"]
+        self._stages = {name: self._stage(*own[:2]) for name, own in zip(names, work.stages, strict=True)}
+        self.steps = {name: own[2] for name, own in zip(names, work.stages, strict=True)}
+
+    def all(self) -> dict[str, Stage]:
+        return self._stages
+
+    def _stage(self, stage: TrainRecipe, sizes: Sizes) -> Stage:
+        module, mesh, guide, c = self.module, self.mesh, self.guide, self.module.config.decoder
+        rows, size = whole_batch(stage.batch_size, mesh, stage.accumulate), jnp.dtype(self.dtype).itemsize
+        sights = blank_sights(module, self.params, guide, 1, sizes, stage.cache_tower) if sizes.views else None
+        row = stack_answered([], 1, sizes.length, sizes.answer, 1, 1)._replace(sights=sights)
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), row)
+        batch, frozen = on_mesh(batch, mesh, by_rows(mesh)), (self.params, guide)
+        first = functools.partial(tuning.first_values, stage=stage, key=jax.random.key(0))
+        trained = on_mesh(jax.eval_shape(first, self.params, guide and guide.params), mesh)
+        optimizer = tuning.make_optimizer(stage, stage.steps or 100)
+        step = make_trainer(tuning.make_objective(module, stage), trained, optimizer, mesh, in_parts(stage.accumulate))
+        state = on_mesh((trained, jax.eval_shape(optimizer.init, trained)), mesh)
+        layer, part = sum(x.size for x in jax.tree.leaves(self.params["decoder"]["layers"])), rows // stage.accumulate
+        scratch = estimates.step(c, mesh, part, sizes.length, size, layer // c.depth)
+        # A copy in the compute dtype, its gradient, and that in float32, once more if parts are added up.
+        scratch += device_bytes(trained) * (size + 2 + 2 * (stage.accumulate > 1)) // 2
+        scratch += self._tower(sizes, size) * sizes.views * part // batch_shards(mesh)
+        # The first values stay beside the state, and the next batch is read ahead.
+        buffers = device_bytes([state, trained]) + 2 * device_bytes(batch)
+        return Stage(device_bytes(frozen), buffers, scratch, lambda: [step.step.trace(state, frozen, batch)])
+
+    def _tower(self, sizes: Sizes, size: int) -> int:
+        """For one view: a block's activations, and the input of each block that is steered."""
+        if not (tower := self.module.config.vision):
+            return 0
+        view = view_shapes(self.module, sizes.patches)
+        patches = sizes.patches or ((tower.image_size or 0) // tower.patch_size) ** 2
+        blocks = len(steered(self.module, self.guide.options)) if self.guide else 0
+        return estimates.vision(tower, view, 0) + (1 + len(tower.taps)) * blocks * patches * tower.width * size

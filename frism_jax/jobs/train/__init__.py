@@ -1,0 +1,122 @@
+"""`frism train`: iGVLM, or plain fine-tuning, in one stage or several."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from conversion import hosts, storage
+from conversion.errors import InputError
+from conversion.output import LOGS, REPORT_FILE, Output, write_record
+from conversion.reader import Checkpoint
+from conversion.source import locate
+from frism_jax import progress
+from frism_jax.cache import Cache
+from frism_jax.data.conversations import read_lessons
+from frism_jax.data.example import Example
+from frism_jax.jobs.look import changes_figure
+from frism_jax.jobs.merge import LOG_FOLDER
+from frism_jax.jobs.train.pupil import Pupil
+from frism_jax.jobs.train.start import Start
+from frism_jax.merging.export import export_model
+from frism_jax.models.chat import Chat
+from frism_jax.models.guide_files import write_guide
+from frism_jax.recipes import TrainRecipe, read_recipe
+from frism_jax.recipes.training import read_stages
+from frism_jax.report.page import Figure
+from frism_jax.report.training import training_page
+from frism_jax.training.course import Course
+
+_SHOWN_QUESTIONS = 4
+
+
+def train(
+    recipe: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str],
+    overwrite: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+    **keys: Any,
+) -> dict[str, Any]:
+    """Writes the trained model and a report to `out`, and returns what `frism train --json` prints.
+
+    `keys` override the recipe's, in every stage; docs/training.md lists them.
+    """
+    began = time.monotonic()
+    with progress.kept_warnings() as warnings:
+        values = hosts.in_step(lambda: read_recipe(recipe))
+        stages = read_stages(values, keys)
+        hosts.check_same(stages=[dataclasses.asdict(stage) for stage in stages])
+        own = [path for path in [storage.as_path(recipe or "")] if path.is_file()]
+        cache, output = hosts.in_step(lambda: (Cache(cache_dir), Output(out, own, overwrite, together=True)))
+        if stages[0].cache_tower:
+            cache.check_shared()
+        start = Start(stages, {*values, *keys})
+        output.protect([cache.root, *(source.home for source in start.sources.values())])
+        lessons = [_lessons(stage, output) for stage in stages]
+        plan, chat = start.plan(), start.chat
+        courses = [
+            Course(plan, chat, examples, stage) if examples else None
+            for stage, examples in zip(stages, lessons, strict=True)
+        ]
+        examples = [example for own in lessons for example in own]
+        if plan.guide:
+            plan.guide.warn_of_long(examples)
+            if stages[0].method == "igvlm" and examples and not any(example.images for example in examples):
+                raise InputError('No example has an image, so iGVLM has nothing to learn. Call the field "image".')
+
+        with output.writing() as folder:
+            pupil = Pupil(*start.load(examples), start.fingerprint())
+            done = [
+                pupil.learn(number, stage, course, cache, output.work)
+                for number, (stage, course) in enumerate(zip(stages, courses, strict=True), 1)
+            ]
+            _write_model(folder, pupil, stages[0], start)
+            figure = _picture(pupil, chat, examples)
+            result = {"out": str(output.path), "report": str(output.path / REPORT_FILE), "method": stages[0].method}
+            summaries = [{key: value for key, value in own.items() if key != "history"} for own in done]
+            result |= {"stages": summaries, "warnings": warnings, "seconds": round(time.monotonic() - began, 1)}  # type: ignore[dict-item]
+            if hosts.is_leader():
+                storage.copy_folder(output.work / LOGS, folder / LOG_FOLDER)
+                histories, recipes = [own["history"] for own in done], [*map(dataclasses.asdict, stages)]
+                (folder / REPORT_FILE).write_text(training_page(result, recipes, histories, figure), encoding="utf-8")
+                inputs = {name: source.pinned for name, source in start.sources.items()}
+                inputs |= {"fingerprint": start.fingerprint()}
+                write_record(folder, "train", stages=recipes, inputs=inputs, result=result, history=histories)
+    return result
+
+
+def _lessons(stage: TrainRecipe, output: Output) -> list[Example]:
+    if stage.steps == 0:
+        return []
+    if not stage.data:
+        raise InputError("There is no data to train on. Pass --data, or set data in each stage.")
+    lessons = read_lessons(stage.data, stage.images, stage.data_config, stage.data_split)
+    files = {p.content for example in lessons for p in example.images if not isinstance(p.content, bytes)}
+    output.protect([*filter(Path.exists, [Path(stage.data)]), *files])
+    return lessons
+
+
+def _write_model(folder: Path, pupil: Pupil, settings: TrainRecipe, start: Start) -> None:
+    model = pupil.finished()
+    inputs = ", ".join(f"`{source.name}`" for source in start.sources.values())
+    note = f"This model was trained with frism-jax (method `{settings.method}`) from {inputs}, whose licences apply."
+    if model.guide:
+        note += " Only frism-jax runs its iGVLM adapter: transformers loads the model without it."
+    export_model(model, only=pupil.changed).write(folder, note)
+    if guide := model.guide:
+        hosts.from_leader(lambda: write_guide(folder, guide, Checkpoint(locate(folder)), model.table))
+
+
+def _picture(pupil: Pupil, chat: Chat, examples: Sequence[Example]) -> Figure | None:
+    """Of the first training image that has several questions."""
+    if not pupil.model.guide:
+        return None
+    asked: dict[str, dict[str, Example]] = {}
+    for example in (example for example in examples if len(example.images) == 1):
+        asked.setdefault(example.group, {})[example.question.partition("\n")[0]] = example
+    if not (own := next((list(own.values()) for own in asked.values() if len(own) > 1), None)):
+        return None
+    return changes_figure(pupil.model, chat, own[0].images[0], [e.question for e in own[:_SHOWN_QUESTIONS]])[0]

@@ -1,0 +1,91 @@
+"""What a training starts from: its models, checked from their headers, and their place on the devices."""
+
+from collections.abc import Sequence, Set
+
+from conversion import hosts
+from conversion.errors import InputError
+from conversion.names import Tree
+from conversion.reader import Checkpoint
+from conversion.source import GUIDE_FOLDER, Source, locate
+from frism_jax.cache import digest
+from frism_jax.data.example import Example
+from frism_jax.methods.igvlm import first_steering
+from frism_jax.models.assembly import Assembled, assembled_source
+from frism_jax.models.chat import Chat
+from frism_jax.models.guide import Guide, steered
+from frism_jax.models.guide_files import StoredGuide
+from frism_jax.models.loading import identify, plan_model
+from frism_jax.models.model import Model
+from frism_jax.models.placement import place
+from frism_jax.models.text_encoder import TextModel
+from frism_jax.parallel.mesh import all_devices, checked_shape
+from frism_jax.parallel.sharding import shard
+from frism_jax.recipes import TrainRecipe
+from frism_jax.recipes.training import GUIDE_KEYS
+from frism_jax.training.tuning import cast
+
+
+class Start:
+    """Building it reads only configs. `given` are the keys that the user set."""
+
+    def __init__(self, stages: Sequence[TrainRecipe], given: Set[str]) -> None:
+        self._settings = own = stages[0]
+        for stage in stages if own.mesh else ():
+            checked_shape(own.mesh, len(all_devices()), stage.batch_size, stage.accumulate)  # type: ignore[arg-type]
+        named = {key: name for key in ("vlm", "vision_tower", "llm", "adapter") if (name := getattr(own, key))}
+        self.sources: dict[str, Source] = hosts.in_step(lambda: {key: locate(name) for key, name in named.items()})
+        self._source = self.sources.get("vlm") or assembled_source(self.sources["vision_tower"], self.sources["llm"])
+        if own.llm and not any(stage.train_projector for stage in stages):
+            raise InputError("A fresh projector must be trained. Set train_projector: true.")
+        family, config = identify(self._source)
+        if own.method == "igvlm" and not config.vision:
+            raise InputError(f"{self._source.name} reads no images. Name a VLM, or give a vision_tower and an llm.")
+        least = min(stages, key=lambda stage: stage.batch_size // stage.accumulate)
+        self._placement = place(own, config, least.batch_size, least.accumulate)
+        self.chat = Chat(self._source, family, config)
+
+        holder = self.sources.get("adapter", self._source)
+        self._stored = StoredGuide(holder) if own.adapter or (holder.folder / GUIDE_FOLDER).is_dir() else None
+        self._guide = None
+        if stored := self._stored:
+            for key in (
+                key for key in GUIDE_KEYS if key in given and getattr(own, key) != getattr(stored.options, key)
+            ):
+                raise InputError(f"The adapter in {holder.name} has {key}: {getattr(stored.options, key)}. Keep that.")
+            self._guide = Guide({}, {}, stored.text, stored.options)
+        elif own.method == "igvlm":
+            self.sources["text_encoder"] = hosts.in_step(lambda: locate(own.text_encoder))
+            self._guide = Guide({}, {}, TextModel.at(self.sources["text_encoder"]), own.guide_options)
+        if self._guide and config.vision:
+            steered(family.module(config), self._guide.options)
+
+    def plan(self) -> Model:
+        """The model as shapes. This downloads the weights, and checks their headers."""
+        if "vlm" in self.sources:
+            checkpoint = Checkpoint(self._source)
+        else:
+            tower, llm = (Checkpoint(self.sources[key]) for key in ("vision_tower", "llm"))
+            checkpoint = Assembled(self._source, tower, llm, self._settings.seed)
+        self._plan = plan_model(checkpoint, *self._placement).replace(guide=self._guide)
+        if self._stored:
+            self._stored.check_fit(checkpoint, self._plan.table)
+        if self._guide:
+            self._guide.text.table()
+        return self._plan
+
+    def load(self, examples: Sequence[Example]) -> tuple[Model, Tree | None]:
+        """After `plan`: the model, and its guide's parameters in float32."""
+        model, (mesh, dtype, _) = self._placement.load(self._plan.checkpoint), self._placement
+        if not self._guide:
+            return model, None
+        guide = self._guide.replace(text_params=self._guide.text.load(mesh, dtype))
+        if self._stored:
+            steering = self._stored.read(model.module)
+        else:
+            steering = first_steering(model.module, guide, [e.question for e in examples], self._settings.seed)
+        steering = shard(steering, mesh)
+        return model.replace(guide=guide.replace(params=cast(steering, dtype))), steering
+
+    def fingerprint(self) -> str:
+        adapter = self._settings.adapter and Checkpoint(self.sources["adapter"]).fingerprint
+        return digest(self._plan.fingerprint, adapter, self._guide and self._guide.text.checkpoint.fingerprint)

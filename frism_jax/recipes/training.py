@@ -1,0 +1,99 @@
+"""The keys of `frism train`; docs/training.md and docs/igvlm.md explain each."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+from conversion.errors import InputError
+from frism_jax.recipes.keys import DeviceOptions, ImageOptions
+from frism_jax.recipes.values import Count, Positive, Seed, Share, Weight, Whole, make_recipe
+
+TrainMethod = Literal["igvlm", "finetune"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GuideOptions:
+    """The shape of iGVLM's second branch. They are stored with it."""
+
+    conditioning: Literal["adaln", "cross_attention", "none"] = "adaln"
+    fusion: Literal["add", "dynamic_only", "interleave"] = "add"
+    zero_start: bool = True
+    guided_by: Literal["question", "first_line", "nothing"] = "question"
+    blocks: Count | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StageOptions:
+    """The keys that may differ from stage to stage."""
+
+    data: str | None = None
+    data_config: str | None = None
+    data_split: str | None = None
+    images: str | None = None
+    llm_tuning: Literal["frozen", "lora", "full"] = "frozen"
+    train_projector: bool = False
+    lora_rank: Count = 16
+    lora_alpha: Positive = 32.0
+    steps: Whole | None = None
+    epochs: Positive = 1.0
+    batch_size: Count = 8
+    accumulate: Count = 1
+    learning_rate: Positive = 2e-4
+    warmup: Share = 0.03
+    weight_decay: Weight = 0.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainRecipe(ImageOptions, DeviceOptions, GuideOptions, StageOptions):
+    """One stage, with all that the stages share."""
+
+    method: TrainMethod = "igvlm"
+    vlm: str | None = None
+    vision_tower: str | None = None
+    llm: str | None = None
+    text_encoder: str = "google/siglip-base-patch16-224"
+    adapter: str | None = None
+    max_length: Count | None = None
+    cache_tower: bool = False
+    seed: Seed = 0
+    profile: bool = False
+
+    @property
+    def guide_options(self) -> GuideOptions:
+        return GuideOptions(**{name: getattr(self, name) for name in GUIDE_KEYS})
+
+
+GUIDE_KEYS = tuple(field.name for field in dataclasses.fields(GuideOptions))
+STAGE_KEYS = tuple(field.name for field in dataclasses.fields(StageOptions))
+
+
+def is_training(values: Mapping[str, Any]) -> bool:
+    """Whether these are the keys of `train`, and not of `merge`."""
+    own = ("stages", "vision_tower", "llm", "text_encoder", "llm_tuning")
+    return values.get("method") in get_args(TrainMethod) or any(key in values for key in own)
+
+
+def read_stages(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[TrainRecipe]:
+    """A stage's keys rule over the recipe's, and `overrides` over both."""
+    stages = {**recipe, **overrides}.get("stages") or [{}]
+    if not isinstance(stages, list | tuple) or not all(isinstance(stage, Mapping) for stage in stages):
+        raise InputError("stages must be a list of keys, such as [{llm_tuning: frozen}, {llm_tuning: full}].")
+    found = []
+    for stage in stages:
+        values = {key: value for key, value in {**recipe, **stage, **overrides}.items() if key != "stages"}
+        found.append(_checked(make_recipe(TrainRecipe, values)))
+        if shared := [key for key in stage if key not in STAGE_KEYS]:
+            raise InputError(f"All stages share {shared[0]}. Move it to the top level.")
+    return found
+
+
+def _checked(own: TrainRecipe) -> TrainRecipe:
+    if bool(own.vlm) == bool(own.vision_tower or own.llm) or bool(own.vision_tower) != bool(own.llm):
+        raise InputError("Name either a vlm, or both a vision_tower and an llm, or a recipe such as igvlm-smolvlm.")
+    if own.batch_size % own.accumulate:
+        raise InputError(f"batch_size {own.batch_size} cannot be taken in {own.accumulate} equal parts. Change one.")
+    if own.method == "finetune" and own.llm_tuning == "frozen" and not own.train_projector:
+        raise InputError("This fine-tuning would train nothing. Set llm_tuning to lora or full, or train_projector.")
+    if own.conditioning == "none" and own.fusion != "add":
+        raise InputError(f"With conditioning: none and fusion: {own.fusion} the branch has nothing to train. Drop one.")
+    return own
