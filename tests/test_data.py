@@ -13,6 +13,7 @@ from conversion.errors import InputError
 from frism_jax.data import arithmetic, scenes
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
+from frism_jax.data.lettering import can_letter, lettered
 from frism_jax.data.readers import read_examples
 from frism_jax.evaluate.splits import split_by_image
 from frism_jax.jobs.merge.examples import gather_examples
@@ -199,3 +200,12 @@ def test_a_scenes_answers_are_in_its_pixels():
         count, colour, _ = scenes.scene("test", index)
         painted = (np.asarray(count.images[0].open()) == scenes.COLOURS[colour.answer]).all(-1)
         assert str(ndimage.label(painted, np.ones((3, 3)))[1]) == count.answer
+
+
+@pytest.mark.parametrize("text", ["What is 18 x 7?", "Wide MMMM words, 12 + 30. " * 22])
+def test_a_lettered_prompt_is_whole_in_its_image_and_not_in_its_text(text):
+    example = lettered(Example(text), seed=0)
+    inked = np.asarray(example.images[0].open()).max(axis=-1) < 128
+    assert inked.any() and not (inked[:, :2].any() or inked[:, -2:].any() or inked[:2].any() or inked[-2:].any())
+    assert can_letter(Example(text)) and not any(map(str.isdigit, example.question))
+    assert not can_letter(Example(text * 50)) and not can_letter(Example("√2?"))

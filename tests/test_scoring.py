@@ -79,7 +79,12 @@ FRUIT = {"choices": ["apple", "pear", "None", "red apple"], "answer": "pear"}
         (
             FRUIT,
             [
-                *("The correct option is B.", "The answer is B because it is green.", "It is green.\n\nB"),
+                *(
+                    "They are pears.",
+                    "The correct option is B.",
+                    "The answer is B because it is green.",
+                    "It is green.\n\nB",
+                ),
                 *("**Final Answer**\n\nB", "The answer would be B.", "Answer: \\(\\text{B}\\)"),
                 *("Option A is wrong, so I pick option B.", "A. apple: no.\nB. pear: yes.\nSo the correct one is B."),
                 *("B\n\nThe answer is based on its shape.", "The answer is (B). Note that the answer is not A."),

@@ -20,16 +20,16 @@ from frism_jax.report.evaluation import percent, points
 from frism_jax.report.page import with_interval
 
 _IMAGES: dict[str, Any] = {"split_images": False, "max_pixels": 512**2}
-_CALIBRATION = {"data": "builtin", "examples": 192, "held_out": 0.05, "max_new_tokens": 48}
+_CALIBRATION = {"describe": 0, "examples": 192, "held_out": 0.05, "max_new_tokens": 48}
 _SCALES = [0.1, 0.25, 0.5, 0.75]
 _BASELINE = "Task arithmetic"
 _SUITES = ("reasoning", "perception")
 
 
-def _space(prompts: str, steps: int) -> list[dict[str, Any]]:
+def _space(data: str, prompts: str, steps: int) -> list[dict[str, Any]]:
     """Four settings a method."""
-    frism = {"method": "frism", "steps": steps, "batch_size": 3, "learning_rate": 0.3, **_CALIBRATION}
-    donor = {"donor_prompts": prompts, "donor_max_new_tokens": 80}
+    frism = {"method": "frism", "data": data, "steps": steps, "batch_size": 3, "learning_rate": 0.3, **_CALIBRATION}
+    donor = {"donor_prompts": prompts, "donor_max_new_tokens": 80, "donor_pictured": 0.5}
     return [
         {"name": "Linear", "method": "linear", "scale": [0.025, 0.05, 0.1, 0.2]},
         {"name": _BASELINE, "method": "task_arithmetic", "scale": _SCALES},
@@ -40,7 +40,7 @@ def _space(prompts: str, steps: int) -> list[dict[str, Any]]:
         {"name": "FRISM as published", **frism, "alpha": [0.25, 0.5, 1, 2]},
         {"name": "FRISM, one gate a matrix", **frism, "gating": "matrix", "alpha": [0.25, 0.5, 1, 2]},
         {"name": "FRISM, alpha 0", **frism, "alpha": 0, "scale": [0.5, 1, 1.5, 2]},
-        {"name": "FRISM with the donor objective", **frism, **donor, "alpha": [0.15, 0.5], "beta": [1.5, 3]},
+        {"name": "FRISM with the donor objective", **frism, **donor, "alpha": [0, 0.15], "beta": [0.75, 1.5]},
     ]
 
 
@@ -70,7 +70,8 @@ def main(
         donor = taught_donor(Checkpoint(locate(base)), skills.lessons(donor_steps * BATCH_SIZE), 0, cache)
         suites = items.suites(work / "data", count)
         questions = ({"question": task.lesson()[0]} for task in skills.tasks("prompts", 192))
-        space = _space(items.write_rows(work / "data/prompts.jsonl", questions), steps)
+        prompts = items.write_rows(work / "data/prompts.jsonl", questions)
+        space = _space(items.calibration(work / "data"), prompts, steps)
         common = _IMAGES | suites | {"vlm": vlm, "donor": str(donor), "base": base}
         common["drift"] = items.photographs(work / "data/photographs")
         found = _searched(work / "methods", cache, **common, space=space)

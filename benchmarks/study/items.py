@@ -29,7 +29,10 @@ def skill_rows(folder: Path, use: Use, count: int) -> Iterable[dict[str, Any]]:
 
 
 def easy_vqa_rows(split: str, count: int) -> list[dict[str, Any]]:
-    """From Victor Zhou's easy-vqa, "train" or "test": three questions on each of its first images."""
+    """From Victor Zhou's easy-vqa, "train" or "test": three questions on each of its first images.
+
+    Negated questions are left out: to "is there not a circle?" it counts "No, there is no circle" as wrong.
+    """
     import easy_vqa
 
     paths, by_image = getattr(easy_vqa, f"get_{split}_image_paths")(), dict[int, list[dict[str, Any]]]()
@@ -37,9 +40,9 @@ def easy_vqa_rows(split: str, count: int) -> list[dict[str, Any]]:
     colours = [word for word in easy_vqa.get_answers() if word not in shapes + yes_no]
     for question, answer, image in zip(*getattr(easy_vqa, f"get_{split}_questions")(), strict=True):
         row = {"image": paths[image], "question": question, "answer": answer, "category": "easy-vqa"}
-        by_image.setdefault(image, []).append(
-            row | {"choices": next(c for c in (shapes, yes_no, colours) if answer in c)}
-        )
+        row |= {} if answer in yes_no else {"choices": shapes if answer in shapes else colours}
+        if " not " not in question:
+            by_image.setdefault(image, []).append(row)
     rng = random.Random(0)
     return [row for rows in by_image.values() for row in rng.sample(rows, min(_A_PICTURE, len(rows)))][:count]
 
@@ -54,6 +57,16 @@ def scene_rows(folder: Path, use: Use, count: int) -> Iterable[dict[str, Any]]:
             row = {"image": name, "question": example.question, "answer": example.answer}
             row |= {"category": "reading" if place % 2 else "counting"}
             yield row | next(({"choices": list(kind)} for kind in kinds if example.answer in kind), {})
+
+
+def calibration(folder: Path) -> str:
+    """Unlabelled: built-in scenes, and a quarter from easy-vqa's training images that validation does not use."""
+    rows = []
+    for example in scenes.calibration_scenes(144, seed=0):
+        example.images[0].open().save(folder / (name := f"calibration-{example.group}.png"))
+        rows.append({"image": name, "question": example.question})
+    public = [{key: row[key] for key in ("image", "question")} for row in easy_vqa_rows("train", 3000)[-48:]]
+    return write_rows(folder / "calibration.jsonl", rows + public)
 
 
 def photographs(folder: Path) -> str:

@@ -99,9 +99,10 @@ def _letter(text: str, is_stated: bool) -> str | None:
 
 
 def _place(option: str, text: str, said: str) -> int:
-    """Where the option is named, or -1. `said` is the text normalised, which drops signs and brackets."""
+    """Where the option or its plural is named, or -1. `said` is the text normalised, which drops signs and brackets."""
     if not re.search(r"\d", option):
-        return f" {said} ".find(f" {normalise(option)} ") if normalise(option) else -1
+        found = re.search(rf"(?<!\S){re.escape(normalise(option))}s?(?!\S)", said) if normalise(option) else None
+        return found.start() if found else -1
     text = re.sub(r"[a-zA-Z]+", lambda word: own if (own := normalise(word[0])).isdecimal() else word[0], text)
     found = re.search(rf"(?<![\w.\-{{/^]){re.escape(option.rstrip('.'))}(?![\w\\/^}}]|\.\d)", text, re.IGNORECASE)
     return found.start() if found else -1

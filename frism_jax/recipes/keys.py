@@ -191,6 +191,7 @@ class MergeRecipe(ImageOptions, DeviceOptions):
     donor_prompts: str | None = None
     beta: Weight = 2.0
     donor_max_new_tokens: Count = 256
+    donor_pictured: Share = 0.0
     steps: Whole = 60
     batch_size: Count = 4
     learning_rate: Positive = 0.2

@@ -16,6 +16,7 @@ from frism_jax import progress
 from frism_jax.cache import Cache, digest
 from frism_jax.data.batching import Answered
 from frism_jax.data.example import Example
+from frism_jax.data.lettering import can_letter, lettered
 from frism_jax.jobs.merge.calibration import Calibration
 from frism_jax.jobs.merge.customs import Customs
 from frism_jax.jobs.merge.inputs import Inputs
@@ -139,7 +140,7 @@ def _donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration,
     """The donors' own answers, in the VLM's template. Several donors take the prompts in turn.
 
     Each prompt follows an unrelated calibration image. Without one, the gates can learn to reason only
-    when there is no image.
+    when there is no image. The share `donor_pictured` stands in the image instead.
     """
     prompts, count = inputs.examples.donor if inputs.examples else [], len(inputs.donor_chats)
     pictures = itertools.cycle([example.images[:1] for example in calibration.train.examples if example.images] or [()])
@@ -148,7 +149,17 @@ def _donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration,
     for index, donor_chat in enumerate(inputs.donor_chats[: len(prompts)]):
         examples, checkpoint = prompts[index::count], inputs.alignment.pairs[index][0].checkpoint
         answers = _answers(inputs.placement.load(checkpoint), donor_chat, examples, settings, cache)
-        pictured = [dataclasses.replace(example, images=next(pictures)) for example in examples]
+        shown = [example for example in examples if can_letter(example)][
+            : round(settings.donor_pictured * len(examples))
+        ]
+        if len(shown) < round(settings.donor_pictured * len(examples)):
+            progress.warn(f"Only {len(shown)} donor prompts can be pictured. The others are too long, or not ASCII.")
+        pictured = [
+            lettered(example, settings.seed)
+            if example in shown
+            else dataclasses.replace(example, images=next(pictures))
+            for example in examples
+        ]
         asked = encode_prompts(calibration.vlm, calibration.chat, pictured, settings, cache)
         rows += [
             Answered(prompt, calibration.chat.answer_ids(example.question, *answer))

@@ -35,7 +35,7 @@ _TRAINING: tuple[str, ...] = (
     "batch_size",
     "learning_rate",
 )
-_TRAINING += ("accumulate", "profile")
+_TRAINING += ("donor_pictured", "accumulate", "profile")
 _OWN_KEYS = {
     "frism": ("weight",),
     "spectral_band": ("weight", "band"),

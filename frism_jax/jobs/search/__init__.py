@@ -145,16 +145,21 @@ def _explore(
     bench: Bench, arms: Sequence[Arm], validation: Split, settings: SearchRecipe, seed: int
 ) -> tuple[Trial, list[Trial]]:
     vlm, trials = Trial("", {}, summarised(bench.sit(None, validation, "The VLM"))), list[Trial]()
+    _tell(vlm)
 
     def merit(arm: Arm, keys: Keys) -> float:
         progress.log.info("Trial %d: %s.", len(trials) + 1, ", ".join(f"{k}={v}" for k, v in keys.items()) or arm.name)
         trials.append(Trial(arm.name, keys, summarised(bench.sit(keys, validation, f"Trial {len(trials) + 1}"))))
-        progress.log.info("Reasoning %.1f%%, perception %.1f%%.", *(100 * trials[-1].accuracy(s) for s in SUITES))
+        _tell(trials[-1])
         return trials[-1].merit(vlm.accuracy("perception") - settings.max_perception_loss)
 
     for arm in arms:
         explore(arm, settings.trials, seed, functools.partial(merit, arm))
     return vlm, trials
+
+
+def _tell(trial: Trial) -> None:
+    progress.log.info("Reasoning %.1f%%, perception %.1f%%.", *(100 * trial.accuracy(suite) for suite in SUITES))
 
 
 def _judge(winner: Trial, vlm: Trial, floor: float) -> None:
