@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from conversion import storage
-from conversion.errors import InputError, first_line
+from conversion.errors import InputError
 from conversion.memory import InMemory
+from conversion.reader import check_present
 from conversion.source import Source
 
 
@@ -20,12 +21,16 @@ class PickledFile:
             raise InputError(
                 f'{source.name} keeps its weights in .bin files, which need torch. Run: pip install ".[torch]"'
             ) from error
+        check_present(path)
+        fault = f"{path} is damaged, or holds more than tensors by name. Get it again, or save a plain state_dict."
         try:
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except Exception as error:  # The unpickler's errors are of many kinds.
-            raise InputError(
-                f"{path} is missing, damaged or holds more than tensors ({first_line(error)[:80]}). Get it again."
-            ) from error
+            raise InputError(fault) from error
+        if not isinstance(tensors, dict) or not all(
+            isinstance(k, str) and torch.is_tensor(v) for k, v in tensors.items()
+        ):
+            raise InputError(fault)
         self._path, self._tensors = path, InMemory(source, tensors)
         self.specs = self._tensors.specs
         self.tied = set(tensors) - set(self.specs)

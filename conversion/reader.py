@@ -155,20 +155,25 @@ class TensorFile:
         return len(found)
 
 
-def _checked_header(path: Path) -> bytes:
+def _first(path: Path, count: int) -> bytes:
+    if storage.is_remote(path):
+        return storage.read_range(path, 0, count)
+    with path.open("rb") as file:
+        return file.read(count)
+
+
+def check_present(path: Path) -> bytes:
+    """Refuses a file of weights that was never fetched. Returns its first bytes."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Download or copy it again.")
-
-    def first(count: int) -> bytes:
-        if storage.is_remote(path):
-            return storage.read_range(path, 0, count)
-        with path.open("rb") as file:
-            return file.read(count)
-
-    if (start := first(40)).startswith(b"version https://git-lfs"):
+    if (start := _first(path, 40)).startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not weights. Run 'git lfs pull' in its folder.")
-    size = int.from_bytes(start[:8], "little")
-    header = first(8 + size) if size <= _LONGEST_HEADER else start
+    return start
+
+
+def _checked_header(path: Path) -> bytes:
+    size = int.from_bytes((start := check_present(path))[:8], "little")
+    header = _first(path, 8 + size) if size <= _LONGEST_HEADER else start
     if not storage.is_remote(path):
         _validate(path, path)
         return header

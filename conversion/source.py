@@ -58,7 +58,7 @@ class Source:
         if not (self.folder / ADAPTER_CONFIG).is_file():
             return False
         self.fetch(["model.safetensors"])
-        return not any(self.home.glob("model.safetensors*"))
+        return not any(path for name in ("model.safetensors*", "pytorch_model.bin*") for path in self.home.glob(name))
 
     def side_files(self) -> list[Path]:
         """The files beside the weights: configs, tokenizer, templates, licence."""

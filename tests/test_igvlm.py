@@ -80,6 +80,20 @@ def test_qwens_packed_images_start_as_the_plain_models(vlms, encoders):
     )
 
 
+def test_the_instruction_is_the_question_alone(vlms, encoders):
+    ours = guided.wrapped(frism_jax.load(vlms("qwen3_vl")), encoders("clip"), guided_by="first_line")
+    chat, question = oracle.chat_of(ours), "What does the assistant hold?"
+
+    def after_the_image(**turns):
+        ids = chat.prompt_ids(question, 1, **turns)
+        return ids[ids.index(ours.config.image_token_id) + 1 :]
+
+    assert chat.question_in(after_the_image() + chat.answer_ids(question, "A cup")) == question
+    with pytest.raises(frism_jax.InputError, match="Pass instructions"):
+        chat.question_in(after_the_image(history=[("Who?", "Bob")]))
+    assert ours.guide.instruction("Hint: Count.\nQuestion: How many?\nA. 1") == "How many?"
+
+
 def test_several_questions_share_the_plain_branch(vlms, encoders, monkeypatch):
     ours, calls = guided.wrapped(frism_jax.load(vlms("llava")), encoders("clip"), 0.1), collections.Counter()
     for name in ("see", "embed_seen"):

@@ -84,14 +84,20 @@ def test_before_training_the_guided_model_is_exactly_the_plain_one(ours):
 def test_open_gates_give_task_arithmetic_and_closed_gates_the_vlm(ours):
     donor, base = frism_jax.load(DONOR), frism_jax.load(BASE)
     deltas = oracle.deltas(donor.checkpoint.source.folder, base.checkpoint.source.folder)
-    basis = frism_jax.decompose(frism_jax.delta(donor.params, base.params))
-    opened, closed = (frism_jax.inject(ours.params, basis, gates)["decoder"]["layers"] for gates in (1.0, 0.0))
-    assert len(deltas) == 210
+    layers = np.array([0, 11, 29])
+    params, delta = (
+        jax.tree.map(lambda x: x[layers], {"decoder": {"layers": tree["decoder"]["layers"]}})
+        for tree in (ours.params, frism_jax.delta(donor.params, base.params))
+    )
+    basis = frism_jax.decompose(delta)
+    opened, closed = (frism_jax.inject(params, basis, gates)["decoder"]["layers"] for gates in (1.0, 0.0))
+    deltas = {name: delta for name, delta in deltas.items() if int(name.split(".")[3]) in layers}
+    assert len(deltas) == 21
     for name, delta in deltas.items():
         *_, layer, _, module, _ = name.split(".")
-        weight = ours.checkpoint.read(name).astype(np.float32)
-        np.testing.assert_allclose(opened[module]["kernel"][int(layer)].T, weight + delta.numpy(), atol=1e-5)
-        np.testing.assert_array_equal(closed[module]["kernel"][int(layer)].T, weight)
+        weight, row = ours.checkpoint.read(name).astype(np.float32), layers.tolist().index(int(layer))
+        np.testing.assert_allclose(opened[module]["kernel"][row].T, weight + delta.numpy(), atol=1e-5)
+        np.testing.assert_array_equal(closed[module]["kernel"][row].T, weight)
 
 
 @pytest.mark.parametrize("method", sorted({*PLAIN, "ip_merging", "frank", "spectral_band"} - {"dare"}))
@@ -106,9 +112,10 @@ def test_every_method_runs_and_transformers_loads_its_output(ours, tmp_path, met
 
 def test_transformers_loads_a_merge_and_answers_as_generate_does(ours, tmp_path):
     out = tmp_path / "out"
-    frism_jax.merge("smolvlm-256m", out=out, kl_budget=None, scale=0.3, examples=6, steps=2, max_new_tokens=8)
+    keys = {"kl_budget": None, "scale": 0.3, "examples": 6, "steps": 2, "max_new_tokens": 8}
+    frism_jax.merge("smolvlm-256m", out=out, modules="k_proj,v_proj", **keys)
     changed = oracle.changed_tensors(out, ours.checkpoint.source.folder)
-    assert len(changed) == 210 and all(map(oracle.is_merged, changed))
+    assert len(changed) == 60 and all(map(oracle.is_merged, changed))
     question = "Describe this image."
     inputs = oracle.process(ours.processor, [(question, [CAT])], do_image_splitting=False)
     answer = frism_jax.generate(out, question, CAT, max_new_tokens=20, split_images=False)

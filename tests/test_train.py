@@ -98,6 +98,12 @@ def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, 
     }
 
 
+def test_a_files_other_splits_are_not_trained_on(tmp_path):
+    rows = [{"conversations": turns(split, "A"), "split": split} for split in ("train", "test")]
+    (data := tmp_path / "data.json").write_text(json.dumps(rows))
+    assert [lesson.question for lesson in read_lessons(str(data), None, None, "train")] == ["train"]
+
+
 def test_an_adapter_sits_on_a_merge_and_is_refused_by_another_model(trained, merged, models, vlms, tmp_path):
     frism_jax.train(vlm=merged[0], adapter=trained, steps=0, out=tmp_path / "on")
     frism_jax.merge(gates=merged[0], vlm=trained, out=tmp_path / "under")
@@ -133,9 +139,10 @@ def test_an_interrupted_run_with_a_cached_tower_ends_as_the_plain_one(recipe, tr
     assert "Resuming after step 3" in caplog.text and losses(tmp_path / "out") == pytest.approx(losses(trained), 1e-4)
 
 
-def test_two_hosts_with_a_mesh_train_as_one_device_does(recipe, trained, tmp_path):
+@pytest.mark.parametrize("hosts", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_mesh_trains_as_one_device_does(recipe, trained, tmp_path, hosts):
     command = ["train", *flags(recipe | {"mesh": "1x2x2", "accumulate": 2}), "--out", tmp_path / "out"]
-    assert launch([command], devices=2, hosts=2)[0].results()
+    assert launch([command], devices=4 // hosts, hosts=hosts)[0].results()
     assert losses(tmp_path / "out") == pytest.approx(losses(trained), rel=1e-4)
     np.testing.assert_allclose(logits(frism_jax.load(tmp_path / "out")), logits(frism_jax.load(trained)), atol=2e-3)
 
@@ -187,6 +194,7 @@ def test_stages_from_a_tower_and_an_llm_end_in_a_llava_that_transformers_runs(en
         ({"max_length": 8}, None, "7 of 7 examples have over 8 tokens"),
         ({}, {"conversations": turns("Who?")}, "line 1: the conversation does not end with an answer"),
         ({}, {"conversations": turns("Who?", "I")[::-1]}, "line 1: turn 1 should be like"),
+        ({}, {"conversations": turns("Who?", ["I"])}, "line 1: turn 2 should be like"),
         ({}, {"conversations": turns("<image>", "I")}, "the row names none"),
         ({}, {"question": "Who?", "answer": "I"}, "No example has an image"),
     ],

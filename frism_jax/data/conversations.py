@@ -10,17 +10,17 @@ from conversion.errors import InputError
 from frism_jax import progress
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import Picture
-from frism_jax.data.questions import as_question
-from frism_jax.data.readers import fields_of, pictures_of, read_rows
+from frism_jax.data.questions import as_question, in_split
+from frism_jax.data.readers import pictures_of, read_rows
 from frism_jax.recipes import Benchmark
 
 
 def read_lessons(data: str, images: str | None, config: str | None, split: str | None) -> list[Example]:
     """One example for each answer. It holds the turns before it, and nothing of those after."""
     rows, folder = read_rows(data, 1 << 62, config, split)
+    records = in_split(rows, split if folder else None, data)
     folder, lessons, with_system = storage.as_path(images) if images else folder, list[Example](), []
-    for number, (origin, record) in enumerate(rows):
-        fields = fields_of(origin, record)
+    for number, (origin, record, fields) in enumerate(records):
         if isinstance(turns := fields.get("conversations"), list):
             said = [turn for turn in turns if not isinstance(turn, dict) or turn.get("from") != "system"]
             with_system += [origin] * (len(said) < len(turns))
@@ -37,7 +37,8 @@ def read_lessons(data: str, images: str | None, config: str | None, split: str |
 def _turns(origin: str, turns: Sequence[Any], pictures: tuple[Picture, ...]) -> Iterator[Example]:
     roles = ("human", "user"), ("gpt", "assistant")
     for number, turn in enumerate(turns):
-        if not isinstance(turn, dict) or turn.get("from") not in roles[number % 2] or turn.get("value") is None:
+        value = turn.get("value") if isinstance(turn, dict) and turn.get("from") in roles[number % 2] else None
+        if not isinstance(value, str | int | float) or not str(value).strip():
             wanted = f'{{"from": "{roles[number % 2][0]}", "value": "..."}}'
             raise InputError(f"{origin}: turn {number + 1} should be like {wanted}. Mend it.")
     if not turns or len(turns) % 2:

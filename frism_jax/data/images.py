@@ -6,6 +6,7 @@ import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -51,11 +52,10 @@ class Picture:
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise self._error(f"cannot be decoded ({first_line(error)}). Replace or remove it") from error
 
-    def size(self) -> tuple[int, int]:
-        """Of an image that is known to open, as `open` would give it, without decoding it."""
+    def geometry(self) -> tuple[Any, ...]:
+        """Images that agree in this open to one size. It is read from the header of one that is known to open."""
         with Image.open(io.BytesIO(self._bytes())) as image:
-            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return (image.height, image.width) if is_turned else image.size
+            return *image.size, image.format, image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
 
     def _bytes(self) -> bytes:
         if isinstance(self.content, bytes):

@@ -17,7 +17,7 @@ from frism_jax import progress
 from frism_jax.cache import digest
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import fields_of, first_of, pictures_of, read_rows
-from frism_jax.data.rows import QUESTION_FIELDS, as_list
+from frism_jax.data.rows import QUESTION_FIELDS, Row, as_list
 from frism_jax.recipes.keys import Benchmark, Kind
 
 LETTERS = string.ascii_uppercase
@@ -64,13 +64,7 @@ def read_questions(benchmark: Benchmark) -> list[Question]:
     data, names = benchmark.data or "", dict(benchmark.fields)
     rows, folder = read_rows(data, 1 << 62, benchmark.data_config, benchmark.data_split, names.get("question"))
     folder = storage.as_path(benchmark.images) if benchmark.images else folder
-    records = [(origin, record, fields_of(origin, record)) for origin, record in rows]
-    if benchmark.data_split and folder and any("split" in fields for *_, fields in records):
-        if unsplit := [origin for origin, _, fields in records if "split" not in fields]:
-            raise InputError(f'{unsplit[0]}: no "split", which other rows have. Add one, or leave out data_split.')
-        if not (kept := [row for row in records if row[2]["split"] == benchmark.data_split]):
-            raise InputError(f"No row of {data} has the split '{benchmark.data_split}'. Check data_split.")
-        records = kept
+    records = in_split(rows, benchmark.data_split if folder else None, data)
     for theirs in names.values():
         if not any(theirs in fields for *_, fields in records):
             raise InputError(f"{data} has no field '{theirs}', only {', '.join(records[0][2])}. Check fields.")
@@ -99,6 +93,18 @@ def read_questions(benchmark: Benchmark) -> list[Question]:
     return [turned for q in questions for turned in (_rotations(q) if given[q.unit] == 1 else [q])]
 
 
+def in_split(rows: Sequence[Row], split: str | None, data: str) -> list[tuple[str, Any, dict[str, Any]]]:
+    """Each row's origin, record and fields. If the rows of a file have a `split`, only those of this one."""
+    records = [(origin, record, fields_of(origin, record)) for origin, record in rows]
+    if not split or not any("split" in fields for *_, fields in records):
+        return records
+    if unsplit := [origin for origin, _, fields in records if "split" not in fields]:
+        raise InputError(f'{unsplit[0]}: no "split", which other rows have. Add one, or leave out data_split.')
+    if not (kept := [row for row in records if row[2]["split"] == split]):
+        raise InputError(f"No row of {data} has the split '{split}'. Check data_split.")
+    return kept
+
+
 def _grouped(questions: list[Question], benchmark: Benchmark) -> tuple[list[Question], int]:
     """With `group_size`, rows without a group are grouped by image. Also gives the size, or 1 if groups differ."""
     if benchmark.group_size:
@@ -107,6 +113,9 @@ def _grouped(questions: list[Question], benchmark: Benchmark) -> tuple[list[Ques
     for question in questions:
         members.setdefault(question.group, {}).setdefault(question.unit, question.example.origin)
     if None in members:
+        if len(members) > 1:
+            origin = next(iter(members[None].values()))
+            progress.warn(f'{origin}: no "group", which other rows have. So there are no scores by group.')
         return questions, 1
     size = benchmark.group_size or statistics.mode(map(len, members.values()))
     if not (odd := [list(own.values()) for own in members.values() if len(own) != size]):

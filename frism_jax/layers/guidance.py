@@ -16,7 +16,8 @@ class AdaLN(NamedTuple):
     shift: Float[Array, "*blocks count 2 width"]
 
     def modulated(self, normed: States, site: int) -> States:
-        return normed * (1 + self.scale[:, site, None]) + self.shift[:, site, None]
+        # In bfloat16, 1 + scale would round a small scale away.
+        return normed + (normed * self.scale[:, site, None] + self.shift[:, site, None])
 
 
 class CrossAttention(NamedTuple):

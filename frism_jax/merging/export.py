@@ -83,7 +83,7 @@ class Export:
         if (total := self.total).surviving < _LEAST_SURVIVING * total.update:
             progress.warn(
                 f"Only {total.surviving / total.update:.0%} of the change outlives rounding. "
-                "Raise scale, or set out_dtype=float32."
+                "Set out_dtype=float32, or make a larger change."
             )
         return {}
 

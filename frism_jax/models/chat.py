@@ -114,11 +114,15 @@ class Chat:
         return ids + stops[:1] if finished else ids
 
     def question_in(self, token_ids: Sequence[int]) -> str:
-        """The question with which these tokens start, without its answer or any later turn."""
-        closing = self.decode(self._encode(self._render("probe").rpartition("probe")[2])).strip()
-        question, found, _ = self.decode(token_ids).partition(closing) if closing else ("", "", "")
-        if not found:
-            raise InputError(f"No question follows the images, in the template of {self._name}. Pass instructions.")
+        """The one question that these tokens, which follow the images, hold. Its answer is left out."""
+        ends = [self._render("probe", answer=answer).rpartition("probe")[2] for answer in (None, "reply")]
+        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*ends, strict=False))
+        closing = "".join(pair[0] for pair in shared).strip()
+        question, *after = self.tokenizer.decode(token_ids).split(closing) if closing else [""]
+        for marker in self._markers:
+            question = question.replace(marker, "")
+        if len(after) != 1 or not question.strip():
+            raise InputError("A row does not have exactly one question after its images. Pass instructions.")
         return question.strip()
 
     def _encode(self, text: str) -> list[int]:

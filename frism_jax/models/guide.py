@@ -9,6 +9,7 @@ are the paper's.
 import dataclasses
 import functools
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -92,7 +93,7 @@ class Guide(struct.PyTreeNode):
 
     def instruction(self, question: str) -> str:
         """What of the question steers the tower. Earlier turns never do."""
-        lines = question.strip().splitlines() or [""]
+        lines = re.sub(r"^Hint: .*?\nQuestion: ", "", question, flags=re.DOTALL).strip().splitlines() or [""]
         return {"question": question, "first_line": lines[0], "nothing": ""}[self.options.guided_by]
 
     def words(self, questions: Sequence[str]) -> Words:

@@ -65,6 +65,10 @@ class Model(struct.PyTreeNode):
         """The processor, or for a language model its tokenizer. Read on first use."""
         return load_processor(self.checkpoint.source, self.family, self.config)
 
+    @functools.cached_property
+    def _chat(self) -> Chat:
+        return Chat(self.checkpoint.source, self.family, self.config)
+
     def logits(
         self,
         input_ids: Int[Array | np.ndarray, "batch length"],
@@ -92,8 +96,9 @@ class Model(struct.PyTreeNode):
             and not 0 <= np.min(input_ids) <= np.max(input_ids) < config.vocab_size
         ):
             raise InputError(f"input_ids must lie from 0 to {config.vocab_size - 1}. Use the model's own tokenizer.")
-        views, asked = self.views(**image_inputs), self._instructions(input_ids, instructions)
-        copies = self.guide.copies if self.guide else 1
+        views = self.views(**image_inputs)
+        asked = self._instructions(input_ids, instructions) if views else ()
+        copies = self.guide.copies if self.guide and views else 1
         if copies > 1:
             input_ids, attention_mask = _doubled(input_ids, attention_mask, self.config.image_token_id)
         rows, length = input_ids.shape
@@ -119,11 +124,11 @@ class Model(struct.PyTreeNode):
             raise InputError("instructions is for an iGVLM model, and is a list with one text for each row.")
         if not self.guide or given is not None:
             return given or ()
-        chat, marker = Chat(self.checkpoint.source, self.family, self.config), self.config.image_token_id
+        marker = self.config.image_token_id
         after = (
             row[np.flatnonzero(row == marker)[-1] + 1 :] if marker in row else None for row in np.asarray(input_ids)
         )
-        return ["" if ids is None else chat.question_in(ids.tolist()) for ids in after]
+        return ["" if ids is None else self._chat.question_in(ids.tolist()) for ids in after]
 
     def _embed_rows(self, views: list[Views], asked: Sequence[str], counts: Any) -> Float[Array, "tokens features"]:
         """The tokens of all images, each steered by its own row's instruction. Rows have `counts` image tokens."""

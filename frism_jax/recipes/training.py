@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 from conversion.errors import InputError
-from frism_jax.recipes.keys import DeviceOptions, ImageOptions
+from frism_jax.recipes.keys import DeviceOptions, ImageOptions, MergeRecipe
 from frism_jax.recipes.values import Count, Positive, Seed, Share, Weight, Whole, make_recipe
 
 TrainMethod = Literal["igvlm", "finetune"]
@@ -54,6 +54,7 @@ class TrainRecipe(ImageOptions, DeviceOptions, GuideOptions, StageOptions):
     text_encoder: str = "google/siglip-base-patch16-224"
     adapter: str | None = None
     max_length: Count | None = None
+    out_dtype: Literal["bfloat16", "float16", "float32"] | None = None
     cache_tower: bool = False
     seed: Seed = 0
     profile: bool = False
@@ -69,8 +70,9 @@ STAGE_KEYS = tuple(field.name for field in dataclasses.fields(StageOptions))
 
 def is_training(values: Mapping[str, Any]) -> bool:
     """Whether these are the keys of `train`, and not of `merge`."""
-    own = ("stages", "vision_tower", "llm", "text_encoder", "llm_tuning")
-    return values.get("method") in get_args(TrainMethod) or any(key in values for key in own)
+    own, merges = ({field.name for field in dataclasses.fields(kind)} for kind in (TrainRecipe, MergeRecipe))
+    is_own = not {"stages", *own - merges}.isdisjoint(values)
+    return is_own or values.get("method") in get_args(TrainMethod) or ("vlm" in values and own.issuperset(values))
 
 
 def read_stages(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[TrainRecipe]:
@@ -80,7 +82,10 @@ def read_stages(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> list
         raise InputError("stages must be a list of keys, such as [{llm_tuning: frozen}, {llm_tuning: full}].")
     found = []
     for stage in stages:
-        values = {key: value for key, value in {**recipe, **stage, **overrides}.items() if key != "stages"}
+        values: dict[str, Any] = {}
+        for layer in (recipe, stage, overrides):
+            values |= ({"steps": None} if "epochs" in layer else {}) | dict(layer)
+        values.pop("stages", None)
         found.append(_checked(make_recipe(TrainRecipe, values)))
         if shared := [key for key in stage if key not in STAGE_KEYS]:
             raise InputError(f"All stages share {shared[0]}. Move it to the top level.")

@@ -103,7 +103,7 @@ class Course:
             check_tokens(self._plan, layout, made * self._copies)
             return [layout, count, patches]
 
-        sizes = dict(zip(self._pictures, map(tuple, spread(Picture.size, [*self._pictures.values()])), strict=True))
+        sizes = dict(zip(self._pictures, map(tuple, spread(Picture.geometry, [*self._pictures.values()])), strict=True))
         samples = {size: self._pictures[key] for key, size in sizes.items()}
         found = spread(measure, list(samples.values()), "Measuring images")
         by_size = {size: _Measured(Layout(*own[0]), *own[1:]) for size, own in zip(samples, found, strict=True)}

@@ -69,7 +69,7 @@ def train(
             history.append({name: float(value) for name, value in fetch(metrics).items()})
             if not all(map(math.isfinite, history[-1].values())):
                 raise InputError(
-                    f"The loss or its gradient is not finite at step {index + 1}. Lower scale or learning_rate."
+                    f"The loss or its gradient is not finite at step {index + 1}. Lower learning_rate or any scale."
                 )
             now = time.monotonic()
             logs.write(index + 1, history[-1] | speed.rates(batch, flops, now - began))

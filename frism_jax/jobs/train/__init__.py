@@ -105,7 +105,7 @@ def _write_model(folder: Path, pupil: Pupil, settings: TrainRecipe, start: Start
     note = f"This model was trained with frism-jax (method `{settings.method}`) from {inputs}, whose licences apply."
     if model.guide:
         note += " Only frism-jax runs its iGVLM adapter: transformers loads the model without it."
-    export_model(model, only=pupil.changed).write(folder, note)
+    export_model(model, settings.out_dtype, pupil.changed).write(folder, note)
     if guide := model.guide:
         hosts.from_leader(lambda: write_guide(folder, guide, Checkpoint(locate(folder)), model.table))
 

@@ -7,6 +7,7 @@ from conversion.errors import InputError
 from conversion.names import Tree
 from conversion.reader import Checkpoint
 from conversion.source import GUIDE_FOLDER, Source, locate
+from frism_jax import progress
 from frism_jax.cache import digest
 from frism_jax.data.example import Example
 from frism_jax.methods.igvlm import first_steering
@@ -40,6 +41,8 @@ class Start:
         family, config = identify(self._source)
         if own.method == "igvlm" and not config.vision:
             raise InputError(f"{self._source.name} reads no images. Name a VLM, or give a vision_tower and an llm.")
+        if not config.vision and any(stage.llm_tuning == "frozen" for stage in stages):
+            raise InputError(f"{self._source.name} has no projector, so nothing would train. Set llm_tuning.")
         least = min(stages, key=lambda stage: stage.batch_size // stage.accumulate)
         self._placement = place(own, config, least.batch_size, least.accumulate)
         self.chat = Chat(self._source, family, config)
@@ -52,10 +55,14 @@ class Start:
                 key for key in GUIDE_KEYS if key in given and getattr(own, key) != getattr(stored.options, key)
             ):
                 raise InputError(f"The adapter in {holder.name} has {key}: {getattr(stored.options, key)}. Keep that.")
+            if "text_encoder" in given:
+                progress.warn(f"text_encoder has no effect: the adapter in {holder.name} has its own.")
             self._guide = Guide({}, {}, stored.text, stored.options)
         elif own.method == "igvlm":
             self.sources["text_encoder"] = hosts.in_step(lambda: locate(own.text_encoder))
             self._guide = Guide({}, {}, TextModel.at(self.sources["text_encoder"]), own.guide_options)
+        elif idle := [key for key in (*GUIDE_KEYS, "text_encoder") if key in given]:
+            progress.warn(f"These keys have no effect on a fine-tuning: {', '.join(idle)}.")
         if self._guide and config.vision:
             steered(family.module(config), self._guide.options)
 
