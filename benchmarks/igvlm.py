@@ -59,7 +59,7 @@ def at_lower_resolution(vlm: str, side: int, out: Path) -> Path:
 
 def time_ratio(folder: Path, repeats: int = 5) -> float:
     """Of a forward pass over one image and its question, from pixels to logits, with the adapter and without."""
-    model, example = frism_jax.load(folder), read_questions(Benchmark("quadrants:test:1"))[0].example
+    model, example = frism_jax.load(folder), read_questions(Benchmark("quadrants:test:1", hide_choices=True))[0].example
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": example.question}]}
     text, image = model.processor.apply_chat_template([turn], add_generation_prompt=True), example.images[0].open()
     inputs = model.processor(text=[text], images=[[image]], do_image_splitting=False, return_tensors="np")
@@ -84,7 +84,8 @@ def main(
             models[name] = work / name
             if not (work / name / RECORD_FILE).exists():
                 frism_jax.train(RECIPE, out=work / name, cache_dir=cache, vlm=models["plain"], **keys | ARMS[name])
-        asked: dict[str, Any] = {"data": f"quadrants:{split}", "split_images": False, "max_new_tokens": 6}
+        asked: dict[str, Any] = {"data": f"quadrants:{split}", "split_images": False, "max_new_tokens": 12}
+        asked["hide_choices"] = True
         found = {
             name: frism_jax.eval(model, against=models["igvlm"], cache_dir=cache, **asked)
             for name, model in models.items()

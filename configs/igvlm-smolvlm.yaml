@@ -3,10 +3,10 @@ method: igvlm
 vlm: HuggingFaceTB/SmolVLM-256M-Instruct
 text_encoder: google/siglip-base-patch16-224
 blocks: 2
-guided_by: first_line
 
-data: quadrants:train:250
+data: quadrants:train:400
+hide_choices: true  # This model cannot tie a letter to an option.
 split_images: false
 cache_tower: true
 batch_size: 4
-learning_rate: 1e-4
+learning_rate: 2e-4

@@ -214,7 +214,8 @@ def test_the_donor_objective_lowers_the_cross_entropy_on_the_donors_answers(keys
     prompts.write_text("".join(json.dumps({"question": f"What is {n} + {n}?"}) + "\n" for n in range(4)))
     final = {}
     for beta in (0, 5):
-        frism_jax.merge(out=tmp_path / str(beta), **keys, donor_prompts=prompts, donor_max_new_tokens=8, beta=beta)
+        own = {"donor_prompts": prompts, "donor_max_new_tokens": 8, "donor_pictured": 0.5, "beta": beta}
+        frism_jax.merge(out=tmp_path / str(beta), **keys, **own)
         final[beta] = record_of(tmp_path / str(beta))["history"][-1]["donor"]
     assert 0 < final[5] < final[0] - 0.1
 

@@ -84,7 +84,7 @@ def test_eval_scores_groups_and_look_draws(trained, models, data, tmp_path):
 
 def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, data):
     model = guided.wrapped(frism_jax.load(models.vlm), encoders("siglip"))
-    lessons, chat = read_lessons(str(data), None, None, None)[1:3], oracle.chat_of(model)
+    lessons, chat = read_lessons(TrainRecipe(data=str(data)))[1:3], oracle.chat_of(model)
     batch = Course(model, chat, lessons, TrainRecipe(batch_size=2, split_images=False)).batch_at(0)
     rows = {
         model.guide.text.tokenizer.decode(words, skip_special_tokens=True): (chat.decode(ids[seen]), chat.decode(y[m]))
@@ -101,7 +101,14 @@ def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, 
 def test_a_files_other_splits_are_not_trained_on(tmp_path):
     rows = [{"conversations": turns(split, "A"), "split": split} for split in ("train", "test")]
     (data := tmp_path / "data.json").write_text(json.dumps(rows))
-    assert [lesson.question for lesson in read_lessons(str(data), None, None, "train")] == ["train"]
+    assert [lesson.question for lesson in read_lessons(TrainRecipe(data=str(data), data_split="train"))] == ["train"]
+
+
+def test_a_choice_is_taught_as_its_letter_or_with_hidden_choices_as_its_text():
+    shown, hidden = (read_lessons(TrainRecipe(data="quadrants:train:1", hide_choices=own))[0] for own in (False, True))
+    assert f"\n{shown.answer}. {hidden.answer}\n" in shown.question and shown.question.startswith(
+        hidden.question + "\n"
+    )
 
 
 def test_an_adapter_sits_on_a_merge_and_is_refused_by_another_model(trained, merged, models, vlms, tmp_path):
@@ -152,7 +159,7 @@ def their_loss(folder, data):
     """Of every answer, by transformers' model and processor."""
     model, processor, terms = oracle.load_vlm(folder), transformers.AutoProcessor.from_pretrained(folder), []
     chat = oracle.chat_of(frism_jax.load(folder))
-    for lesson in read_lessons(str(data), None, None, None):
+    for lesson in read_lessons(TrainRecipe(data=str(data))):
         said = [*(text for pair in lesson.history for text in pair), lesson.question]
         parts = [
             [{"type": "image"}] * len(lesson.images) * (not n) + [{"type": "text", "text": t}]

@@ -10,14 +10,16 @@ from conversion.errors import InputError
 from frism_jax import progress
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import Picture
-from frism_jax.data.questions import as_question, in_split
+from frism_jax.data.questions import LETTERS, as_question, in_split
 from frism_jax.data.readers import pictures_of, read_rows
 from frism_jax.recipes import Benchmark
+from frism_jax.recipes.training import StageOptions
 
 
-def read_lessons(data: str, images: str | None, config: str | None, split: str | None) -> list[Example]:
+def read_lessons(stage: StageOptions) -> list[Example]:
     """One example for each answer. It holds the turns before it, and nothing of those after."""
-    rows, folder = read_rows(data, 1 << 62, config, split)
+    data, images, split = stage.data or "", stage.images, stage.data_split
+    rows, folder = read_rows(data, 1 << 62, stage.data_config, split)
     records = in_split(rows, split if folder else None, data)
     folder, lessons, with_system = storage.as_path(images) if images else folder, list[Example](), []
     for number, (origin, record, fields) in enumerate(records):
@@ -26,8 +28,10 @@ def read_lessons(data: str, images: str | None, config: str | None, split: str |
             with_system += [origin] * (len(said) < len(turns))
             lessons += _turns(origin, said, pictures_of(origin, fields, folder))
         else:
-            question = as_question(number, origin, record, fields, folder, Benchmark())
-            lessons.append(dataclasses.replace(question.example, answer=statistics.mode(question.answers)))
+            question = as_question(number, origin, record, fields, folder, Benchmark(hide_choices=stage.hide_choices))
+            answer = statistics.mode(question.answers)
+            answer = question.choices[LETTERS.index(answer)] if question.choices and stage.hide_choices else answer
+            lessons.append(dataclasses.replace(question.example, answer=answer))
     if with_system:
         progress.warn(f"{len(with_system)} conversations have a system turn, such as {with_system[0]}. It is left out.")
     check_images(lessons)

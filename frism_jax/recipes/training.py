@@ -30,6 +30,7 @@ class StageOptions:
     data_config: str | None = None
     data_split: str | None = None
     images: str | None = None
+    hide_choices: bool = False
     llm_tuning: Literal["frozen", "lora", "full"] = "frozen"
     train_projector: bool = False
     lora_rank: Count = 16

@@ -20,14 +20,17 @@ from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.models.chat import Chat
 from frism_jax.models.family import LanguageModel
-from frism_jax.models.guide import Guide, see
+from frism_jax.models.guide import Guide, see, understand
 from frism_jax.models.model import Model, apply
 from frism_jax.models.prompts import Layout, check_tokens, prepare, splice
-from frism_jax.models.text_encoder import Words
+from frism_jax.models.text_encoder import Meaning, Words
 from frism_jax.parallel.mesh import whole_batch
-from frism_jax.parallel.sharding import own_rows, shard_batch
+from frism_jax.parallel.sharding import fetch, own_rows, shard_batch
 from frism_jax.parallel.spread import spread
 from frism_jax.recipes import TrainRecipe
+
+_MOST_MEANINGS = 2048
+"""So many encoded instructions are kept in memory: about 400 MB."""
 
 
 class Sights(NamedTuple):
@@ -35,7 +38,8 @@ class Sights(NamedTuple):
     """Pixels, or `Seen`. The leaves' first axes are rows and views, padded with zeros."""
     sources: Int[Array | np.ndarray, "rows length"]
     """For each image token, its place among the tokens of its row's views."""
-    words: Words | None
+    words: Words | Meaning | None
+    """Each row's instruction, or what the text encoder makes of it."""
 
 
 class Sizes(NamedTuple):
@@ -68,6 +72,7 @@ class Course:
         self._plan, self._chat, self._settings = plan, chat, settings
         self._tokens_a_view = functools.cache(self._count_tokens)
         self._stored: dict[str, Entry] = {}
+        self._meanings: dict[str, Meaning] = {}
         for example in examples:
             chat.check(example)
         self._pictures = {picture.key: picture for example in examples for picture in example.images}
@@ -128,7 +133,7 @@ class Course:
         return Sizes(len(item), len(item.answer), sum(own.views for own in shown), patches)
 
     def store_tower(self, model: Model, cache: Cache) -> None:
-        """Runs the plain branch once on each image, so that a step starts at the fork."""
+        """Runs the plain branch once on each image, so that a step starts at the fork. Likewise the text encoder."""
         options, own = model.guide and model.guide.options, self._settings
         fork = options and (options.blocks, options.conditioning == "none")
         entries = {key: cache.entry("seen", model.fingerprint, own.image_options, fork, key) for key in self._pictures}
@@ -146,6 +151,10 @@ class Course:
         keys = list(entries)
         spread(store, [keys[place] for place in missing(list(entries.values()))], "Encoding images", list(towers))
         self._stored = entries
+        if guide := model.guide:
+            texts = dict.fromkeys(["", *(guide.instruction(example.question) for example, _ in self.rows)])
+            if len(texts) <= _MOST_MEANINGS:
+                self._meanings = {text: fetch(understand(guide, guide.text.words([text]))) for text in texts}
 
     def _views(self, picture: Picture) -> tuple[Any, Int[np.ndarray, " tokens"]]:
         own, (_, views) = self._measured[picture.key], prepare(self._plan, self._chat, picture, self._settings)
@@ -179,7 +188,9 @@ class Course:
             sights.sources[row, batch.inputs.is_image[row]] = np.concatenate(sources).ravel()
         if plan.guide:
             questions = [example.question for example in examples] + [""] * (rows - len(examples))
-            sights = sights._replace(words=plan.guide.words(questions))
+            kept = [self._meanings[plan.guide.instruction(text)] for text in questions if self._meanings]
+            words = jax.tree.map(lambda *parts: np.concatenate(parts), *kept) if kept else plan.guide.words(questions)
+            sights = sights._replace(words=words)
         return shard_batch(batch._replace(sights=sights), plan.mesh)
 
     def _padded(self, needs: Sequence[Sizes]) -> Sizes:

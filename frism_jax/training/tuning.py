@@ -12,6 +12,7 @@ from frism_jax.merging.deltas import in_projections, projections
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.family import LanguageModel
 from frism_jax.models.guide import Guide, Seen, embed_seen, see, understand
+from frism_jax.models.text_encoder import Words
 from frism_jax.recipes import TrainRecipe
 from frism_jax.training.course import Sights
 from frism_jax.training.losses import answer_states, masked_mean, token_losses
@@ -61,7 +62,8 @@ def image_features(
 ) -> Float[Array, "rows length features"]:
     views = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), sights.views)
     seen = views if isinstance(views, Seen) else see(module, guide and guide.options, params, views)
-    tokens = embed_seen(module, params, seen, guide, guide and understand(guide, sights.words))
+    meaning = understand(guide, sights.words) if isinstance(sights.words, Words) else sights.words
+    tokens = embed_seen(module, params, seen, guide, meaning)
     by_row = tokens.reshape(len(sights.sources), -1, tokens.shape[-1])
     return jnp.take_along_axis(by_row, sights.sources[..., None], axis=1)
 

@@ -58,8 +58,7 @@ def schooling(stages: Sequence[TrainRecipe], measure: bool) -> Schooling:
     if measure:
         here = [dataclasses.replace(stage, mesh=None, fused_attention=None) for stage in stages]
         plan = (start := Start(here, set())).plan()
-        lessons = (read_lessons(s.data or "", s.images, s.data_config, s.data_split) for s in stages)
-        courses = [Course(plan, start.chat, own, stage) for stage, own in zip(stages, lessons, strict=True)]
+        courses = [Course(plan, start.chat, read_lessons(stage), stage) for stage in stages]
         sized = [(stage, own.largest, own.steps) for stage, own in zip(stages, courses, strict=True)]
         return Schooling(least, sized, plan.family, plan.config, plan.guide, "data")
     source = config_of(first.vlm) if first.vlm else Source("The new model", scratch_folder())

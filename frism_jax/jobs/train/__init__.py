@@ -93,7 +93,7 @@ def _lessons(stage: TrainRecipe, output: Output) -> list[Example]:
         return []
     if not stage.data:
         raise InputError("There is no data to train on. Pass --data, or set data in each stage.")
-    lessons = read_lessons(stage.data, stage.images, stage.data_config, stage.data_split)
+    lessons = read_lessons(stage)
     files = {p.content for example in lessons for p in example.images if not isinstance(p.content, bytes)}
     output.protect([*filter(Path.exists, [Path(stage.data)]), *files])
     return lessons
