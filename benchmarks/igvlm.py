@@ -63,11 +63,11 @@ def time_ratio(folder: Path, repeats: int = 5) -> float:
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": example.question}]}
     text, image = model.processor.apply_chat_template([turn], add_generation_prompt=True), example.images[0].open()
     inputs = model.processor(text=[text], images=[[image]], do_image_splitting=False, return_tensors="np")
-    sides = (model, {"instructions": [example.question]}), (model.replace(guide=None), {})
+    sides = (model, [example.question]), (model.replace(guide=None), None)
     seconds = np.zeros((repeats + 1, 2))
     for repeat, side in np.ndindex(seconds.shape):
         began = time.perf_counter()
-        jax.block_until_ready(sides[side][0].logits(**inputs, **sides[side][1]))
+        jax.block_until_ready(sides[side][0].logits(**inputs, instructions=sides[side][1]))
         seconds[repeat, side] = time.perf_counter() - began
     return float(np.median(seconds[1:, 0] / seconds[1:, 1]))
 
