@@ -46,6 +46,7 @@ def test_an_adapter_is_the_delta_and_names_its_own_base(models, tmp_path, config
     assert not oracle.changed_tensors(tmp_path / "again", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_frism_learns_from_an_adapter_and_its_answers(keys, models, tmp_path):
     make_adapter(models.base, tmp_path / "lora")
     (prompts := tmp_path / "prompts.jsonl").write_text(json.dumps({"question": "What is 1 + 1?"}))

@@ -45,6 +45,7 @@ def test_orbax_itself_restores_a_layer(converted, vlms):
     np.testing.assert_array_equal(layer["k_proj"]["kernel"].astype(np.float32), expected.float().T)
 
 
+@pytest.mark.slow
 def test_a_converted_folder_serves_every_command(converted, vlms, tmp_path):
     source, (donor, base) = vlms("qwen2_5_vl"), families.donor_for(vlms("qwen2_5_vl"), tmp_path)
     for name, vlm in (("a", source), ("b", converted)):

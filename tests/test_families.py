@@ -52,6 +52,7 @@ def test_preprocessing_gives_what_transformers_own_processor_gave(vlms, family):
         np.testing.assert_allclose(ours, moments, atol=0.05)  # Pillow and torchvision round differently.
 
 
+@pytest.mark.slow
 def test_every_family_answers_without_torch(vlms, original, tmp_path):
     tiny.noise_image(0).save(image := tmp_path / "a.png")
     folders = [*map(vlms, ("qwen2_5_vl", "internvl", "llava", "llava_next")), original]
@@ -89,7 +90,7 @@ def test_the_original_internvl_layout(vlms, original):
     assert oracle.our_tokens(ours, cases, 8) == oracle.their_tokens(theirs, inputs, 8)
 
 
-@pytest.mark.parametrize("family", [*MAIN, "original"])
+@pytest.mark.parametrize("family", tiny.mostly_slow([*MAIN, "original"], "qwen2_5_vl"))
 def test_frism_from_end_to_end(vlms, original, family, tmp_path):
     source = original if family == "original" else vlms(family)
     donor, base = families.donor_for(vlms("internvl") if family == "original" else source, tmp_path)

@@ -82,6 +82,7 @@ def test_a_bfloat16_run_reaches_the_float32_runs_kl_and_energy(keys, tmp_path):
     assert rounded["held_out_kl"]["value"] == pytest.approx(exact["held_out_kl"]["value"], rel=0.15)
 
 
+@pytest.mark.slow
 def test_accumulating_takes_the_same_steps_under_a_budget_and_with_donor_prompts(keys, tmp_path):
     (prompts := tmp_path / "prompts.jsonl").write_text('{"question": "1 + 1?"}\n{"question": "And 2 + 20?"}\n')
     changes = {"kl_budget": 0.05, "donor_prompts": prompts, "donor_max_new_tokens": 5, "steps": 3}

@@ -16,6 +16,7 @@ from frism_jax.models.guide import Guide, fresh_steering
 from frism_jax.models.text_encoder import TextModel
 from frism_jax.recipes import GuideOptions
 from tests import guided, oracle
+from tests.tiny import mostly_slow
 
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("optimised")]
 
@@ -56,7 +57,7 @@ def once(function):
     return first_result
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", mostly_slow(CASES, "text", "padded batch"))
 def test_logits_and_greedy_tokens(ours, theirs, case, record_property):
     cases, options, their_options = CASES[case]
     inputs = oracle.process(ours.processor, cases, **their_options)
@@ -81,6 +82,7 @@ def test_before_training_the_guided_model_is_exactly_the_plain_one(ours):
     np.testing.assert_array_equal(wrapped.logits(**inputs), ours.logits(**inputs))
 
 
+@pytest.mark.slow
 def test_open_gates_give_task_arithmetic_and_closed_gates_the_vlm(ours):
     donor, base = frism_jax.load(DONOR), frism_jax.load(BASE)
     deltas = oracle.deltas(donor.checkpoint.source.folder, base.checkpoint.source.folder)
@@ -100,7 +102,9 @@ def test_open_gates_give_task_arithmetic_and_closed_gates_the_vlm(ours):
         np.testing.assert_array_equal(closed[module]["kernel"][row].T, weight)
 
 
-@pytest.mark.parametrize("method", sorted({*PLAIN, "ip_merging", "frank", "spectral_band"} - {"dare"}))
+@pytest.mark.parametrize(
+    "method", mostly_slow(sorted({*PLAIN, "ip_merging", "frank", "spectral_band"} - {"dare"}), "ties")
+)
 def test_every_method_runs_and_transformers_loads_its_output(ours, tmp_path, method):
     keys = {"vlm": VLM, "donor": DONOR, "base": BASE, "frank_k": 0.05, "band": "0-15", "ip_top": 0.5, "layers": "14-15"}
     frism_jax.merge(out=tmp_path / "out", method=method, scale=1 if method == "model_stock" else 0.5, **keys)

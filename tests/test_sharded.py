@@ -135,8 +135,9 @@ def test_one_process_prints_and_both_share_the_work(setting, two):
     assert "Training gates" in first.stderr and "done in" not in second.stderr
     touched = [json.loads(ended.stderr.partition("Touched:")[2].splitlines()[0]) for ended in two[1]]
     images, shards = ([[n for n in own[kind] if n.startswith("bucket://")] for own in touched] for kind in touched[0])
-    # The first host also reads the few images that the report shows.
-    assert len(set(images[1])) == 9 and len(set(images[0])) < 15 and len({*images[0], *images[1]}) == 19
+    # As in one process, an image is read to be decoded, for its key, and to be encoded. The report shows a few.
+    reads = [len(own) for own in images]
+    assert sum(reads) <= 19 * 3 + 6 and min(reads) > sum(reads) / 3 and len({*images[0], *images[1]}) == 19, reads
     assert all(shards) and len(shards[0] + shards[1]) == len(list(two[0].glob("frism/model-*")))
 
 

@@ -146,7 +146,8 @@ def test_an_interrupted_run_with_a_cached_tower_ends_as_the_plain_one(recipe, tr
     assert "Resuming after step 3" in caplog.text and losses(tmp_path / "out") == pytest.approx(losses(trained), 1e-4)
 
 
-@pytest.mark.parametrize("hosts", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.slow
 def test_a_mesh_trains_as_one_device_does(recipe, trained, tmp_path, hosts):
     command = ["train", *flags(recipe | {"mesh": "1x2x2", "accumulate": 2}), "--out", tmp_path / "out"]
     assert launch([command], devices=4 // hosts, hosts=hosts)[0].results()
@@ -175,7 +176,7 @@ def their_loss(folder, data):
     return np.mean(terms)
 
 
-@pytest.mark.parametrize(("kind", "tuning"), [("clip", "full"), ("siglip", "lora")])
+@pytest.mark.parametrize(("kind", "tuning"), [("clip", "full"), pytest.param("siglip", "lora", marks=pytest.mark.slow)])
 def test_stages_from_a_tower_and_an_llm_end_in_a_llava_that_transformers_runs(encoders, data, tmp_path, kind, tuning):
     """The last stage takes one step on all the data at no rate, so its loss is that of the weights as written."""
     llm = tiny.build_llm(tmp_path / "llm", vocab_size=259, tie_word_embeddings=kind == "clip")

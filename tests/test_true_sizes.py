@@ -95,6 +95,7 @@ def test_the_7b_recipe_has_the_papers_number_of_gates(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["Qwen2.5-VL-7B", "InternVL3-8B"])
+@pytest.mark.slow
 def test_a_block_and_a_slice_of_the_tower_at_full_width(tmp_path, name):
     """One decoder block, and two of the tower's: in Qwen's, one with windows and one without."""
     config, small = (

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -155,3 +156,8 @@ def tensors_of(folder):
 
 def noise_image(seed, size=(50, 40)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+
+
+def mostly_slow(cases, *quick):
+    """Parameters of a test, of which only `quick` run by default."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
