@@ -138,6 +138,7 @@ def test_one_process_prints_and_both_share_the_work(setting, two):
     # As in one process, an image is read to be decoded, for its key, and to be encoded. The report shows a few.
     reads = [len(own) for own in images]
     assert sum(reads) <= 19 * 3 + 6 and min(reads) > sum(reads) / 3 and len({*images[0], *images[1]}) == 19, reads
+    shards = [[name for name in own if "/model-" in name] for own in shards]
     assert all(shards) and len(shards[0] + shards[1]) == len(list(two[0].glob("frism/model-*")))
 
 
