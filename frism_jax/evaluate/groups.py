@@ -25,12 +25,16 @@ def _right(groups: Sequence[Sequence[Prediction]]) -> np.ndarray:
     return np.array([sum(prediction.score == 1 for prediction in group) for group in groups])
 
 
+def _clusters(groups: Sequence[Sequence[Prediction]], predictions: Sequence[Prediction]) -> list[int]:
+    cluster = clusters_of(predictions)
+    return [cluster[group[0].question.unit] for group in groups]
+
+
 def group_scores(predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
     """For each n: the `count` of groups, their `share` with its interval, and the share that guessing gives."""
     if not (groups := _groups(predictions)):
         return []
-    right, cluster = _right(groups), clusters_of(predictions)
-    clusters = [cluster[group[0].question.unit] for group in groups]
+    right, clusters = _right(groups), _clusters(groups, predictions)
     chances = _chances(groups, collections.Counter(prediction.question.unit for prediction in predictions))
     return [
         {
@@ -57,8 +61,7 @@ def group_differences(first: Sequence[Prediction], second: Sequence[Prediction])
     """For each n, the paired difference of two models' shares."""
     if not (groups := _groups(first)):
         return []
-    ours, theirs, cluster = _right(groups), _right(_groups(second)), clusters_of(first)
-    clusters = [cluster[group[0].question.unit] for group in groups]
+    ours, theirs, clusters = _right(groups), _right(_groups(second)), _clusters(groups, first)
     return [
         dataclasses.asdict(stats.difference(ours >= n, theirs >= n, clusters)) for n in range(1, len(groups[0]) + 1)
     ]

@@ -149,10 +149,9 @@ def _donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration,
     for index, donor_chat in enumerate(inputs.donor_chats[: len(prompts)]):
         examples, checkpoint = prompts[index::count], inputs.alignment.pairs[index][0].checkpoint
         answers = _answers(inputs.placement.load(checkpoint), donor_chat, examples, settings, cache)
-        shown = [example for example in examples if can_letter(example)][
-            : round(settings.donor_pictured * len(examples))
-        ]
-        if len(shown) < round(settings.donor_pictured * len(examples)):
+        wanted = round(settings.donor_pictured * len(examples))
+        shown = list(filter(can_letter, examples))[:wanted]
+        if len(shown) < wanted:
             progress.warn(f"Only {len(shown)} donor prompts can be pictured. The others are too long, or not ASCII.")
         pictured = [
             lettered(example, settings.seed)

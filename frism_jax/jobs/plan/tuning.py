@@ -84,7 +84,7 @@ class TuningStages:
     bases, kv_cache = (), 0
 
     def __init__(self, work: Schooling, mesh: AnyMesh, one: AnyMesh) -> None:
-        self._work, self.mesh, settings = work, mesh, work.settings
+        self.mesh, settings = mesh, work.settings
         self.dtype = compute_dtype(settings, platform(mesh))
         self.kernel = choose_kernel(work.config, mesh, self.dtype, settings.fused_attention)
         traceable = "xla" if self.kernel == "cudnn" else self.kernel

@@ -68,7 +68,8 @@ def train(
                 raise InputError('No example has an image, so iGVLM has nothing to learn. Call the field "image".')
 
         with output.writing() as folder:
-            pupil = Pupil(*start.load(examples), start.fingerprint())
+            fingerprint = start.fingerprint()
+            pupil = Pupil(*start.load(examples), fingerprint)
             done = [
                 pupil.learn(number, stage, course, cache, output.work)
                 for number, (stage, course) in enumerate(zip(stages, courses, strict=True), 1)
@@ -83,7 +84,7 @@ def train(
                 histories, recipes = [own["history"] for own in done], [*map(dataclasses.asdict, stages)]
                 (folder / REPORT_FILE).write_text(training_page(result, recipes, histories, figure), encoding="utf-8")
                 inputs = {name: source.pinned for name, source in start.sources.items()}
-                inputs |= {"fingerprint": start.fingerprint()}
+                inputs |= {"fingerprint": fingerprint}
                 write_record(folder, "train", stages=recipes, inputs=inputs, result=result, history=histories)
     return result
 

@@ -51,10 +51,9 @@ class Start:
         self._stored = StoredGuide(holder) if own.adapter or (holder.folder / GUIDE_FOLDER).is_dir() else None
         self._guide = None
         if stored := self._stored:
-            for key in (
-                key for key in GUIDE_KEYS if key in given and getattr(own, key) != getattr(stored.options, key)
-            ):
-                raise InputError(f"The adapter in {holder.name} has {key}: {getattr(stored.options, key)}. Keep that.")
+            for key in GUIDE_KEYS:
+                if key in given and getattr(own, key) != (kept := getattr(stored.options, key)):
+                    raise InputError(f"The adapter in {holder.name} has {key}: {kept}. Keep that.")
             if "text_encoder" in given:
                 progress.warn(f"text_encoder has no effect: the adapter in {holder.name} has its own.")
             self._guide = Guide({}, {}, stored.text, stored.options)
