@@ -1,6 +1,5 @@
 """iGVLM on the real SmolVLM beside the plain model, a control without the question, and ablations. It resumes."""
 
-import json
 import time
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,10 @@ import numpy as np
 import typer
 
 import frism_jax
-from conversion.files import read_json, write_json
-from conversion.output import RECORD_FILE
-from conversion.reader import Checkpoint, TensorSpec
-from conversion.source import locate
-from conversion.writer import InTurn, copy_as_they_are, write_weights
+from benchmarks.smolvlm import at_lower_resolution, print_table, trained
 from frism_jax.cli.running import running
 from frism_jax.data.questions import read_questions
-from frism_jax.recipes import Benchmark, parse_setting, read_recipe
+from frism_jax.recipes import Benchmark, parse_setting
 from frism_jax.report.evaluation import percent, points
 
 RECIPE = "igvlm-smolvlm"
@@ -30,34 +25,9 @@ ARMS: dict[str, dict[str, Any]] = {
     "interleaved": {"fusion": "interleave"},
     "cross-attention": {"conditioning": "cross_attention"},
 }
-_POSITIONS = "model.vision_model.embeddings.position_embedding.weight"
 
 
-def at_lower_resolution(vlm: str, side: int, out: Path) -> Path:
-    """SmolVLM for tiles of `side` pixels. Each patch takes the position that its corner had in a full tile."""
-    if (out / "config.json").exists():
-        return out
-    old = Checkpoint(source := locate(vlm))
-    config = json.loads(json.dumps(source.config))
-    tower = config["vision_config"]
-    full, kept = tower["image_size"] // tower["patch_size"], side // tower["patch_size"]
-    chosen = np.arange(kept) * full // kept
-    table = old.read(_POSITIONS)[(chosen[:, None] * full + chosen).ravel()]
-    specs = old.specs | {_POSITIONS: TensorSpec(table.shape, table.dtype)}
-    out.mkdir(parents=True, exist_ok=True)
-    write_weights(out, InTurn(specs, lambda name: table if name == _POSITIONS else old.read(name)))
-    copy_as_they_are(source, out)
-    changes = {
-        "preprocessor_config.json": {"max_image_size": {"longest_edge": side}},
-        "processor_config.json": {"image_seq_len": (kept // config["scale_factor"]) ** 2},
-        "config.json": {"vision_config": tower | {"image_size": side}},
-    }
-    for name, own in changes.items():
-        write_json(out / name, read_json(out / name) | own)
-    return out
-
-
-def time_ratio(folder: Path, repeats: int = 5) -> float:
+def time_ratio(folder: str, repeats: int = 5) -> float:
     """Of a forward pass over one image and its question, from pixels to logits, with the adapter and without."""
     model, example = frism_jax.load(folder), read_questions(Benchmark("quadrants:test:1", hide_choices=True))[0].example
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": example.question}]}
@@ -78,12 +48,9 @@ def main(
     """Each KEY, as name=value, overrides the recipe. Try settings with --split validation, each in its own WORK."""
     keys, cache = dict(map(parse_setting, key or ())), work.parent / "cache"
     with running(str(cache)):
-        vlm = read_recipe(RECIPE)["vlm"]
-        models = {"plain": vlm if side == 512 else at_lower_resolution(vlm, side, work.parent / f"smolvlm-{side}")}
+        models = {"plain": at_lower_resolution(side, work.parent)}
         for name in arms.split(","):
-            models[name] = work / name
-            if not (work / name / RECORD_FILE).exists():
-                frism_jax.train(RECIPE, out=work / name, cache_dir=cache, vlm=models["plain"], **keys | ARMS[name])
+            models[name] = trained(RECIPE, work / name, cache_dir=cache, vlm=models["plain"], **keys | ARMS[name])
         asked: dict[str, Any] = {"data": f"quadrants:{split}", "split_images": False, "max_new_tokens": 12}
         asked["hide_choices"] = True
         found = {
@@ -92,11 +59,11 @@ def main(
         }
         ratio = time_ratio(models["igvlm"])
     header = ["Model", "Right, %", *(f"score({n})" for n in range(1, 5)), *(f"score({n}) less iGVLM's" for n in (3, 4))]
-    print("|", " | ".join(header), "|")
-    print("|---" * 8 + "|")
+    rows = []
     for name, own in found.items():
         changes = ["" if name == "igvlm" else points(score["difference"]) for score in own["group_scores"][2:]]
-        print("|", " | ".join([name, percent(own), *(str(s["count"]) for s in own["group_scores"]), *changes]), "|")
+        rows.append([name, percent(own), *(str(score["count"]) for score in own["group_scores"]), *changes])
+    print_table(header, rows)
     print(f"\nWith the adapter, a forward pass takes {ratio:.2f} times as long.")
 
 

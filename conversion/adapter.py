@@ -1,7 +1,9 @@
 """PEFT LoRA adapters: one read as the model that it makes of its base, and one written from factors."""
 
+import dataclasses
 import functools
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,7 +15,7 @@ from conversion.errors import InputError, Misfit, some
 from conversion.files import hash_files, read_json, write_json
 from conversion.layout import loaded_name
 from conversion.reader import Checkpoint, TensorFile, TensorSpec
-from conversion.source import ADAPTER_CONFIG, Source
+from conversion.source import ADAPTER_CONFIG, Source, locate
 from conversion.writer import InTurn, write_tensor_file
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -55,6 +57,17 @@ def adapter_base(source: Source) -> str:
     return f"{name}@{config['revision']}" if config.get("revision") else str(name)
 
 
+def locate_runnable(model: str | os.PathLike[str]) -> Source:
+    """As `locate`. For a PEFT adapter, the base that it names, with the `adapter` noted."""
+    if not (source := locate(model, adapters=True)).is_adapter:
+        return source
+    try:
+        return dataclasses.replace(locate(adapter_base(source)), adapter=source)
+    except InputError as error:
+        fix = f"The adapter {source.name} needs its base, base_model_name_or_path in its {ADAPTER_CONFIG}."
+        raise InputError(f"{error} {fix}") from error
+
+
 def _is_transposed(base: Source) -> bool:
     """Whether the blocks store [inputs, outputs]. peft goes by the kind of layer, whatever `fan_in_fan_out` says."""
     return base.config.get("model_type") == "gpt2"
@@ -69,7 +82,8 @@ class _Update(NamedTuple):
 class Adapted(Checkpoint):
     """A base with an adapter folded in, in float32, as it is read. Its `source` is the base's."""
 
-    def __init__(self, adapter: Source, base: Checkpoint) -> None:
+    def __init__(self, adapter: Source, base: Checkpoint, aliases: Mapping[str, str] | None = None) -> None:
+        """`aliases` lead from more of transformers' names for the loaded model's tensors to the stored ones."""
         self.source, self._adapter, self._base = base.source, adapter, base
         config = adapter_config(adapter)
         adapter.fetch([ADAPTER_FILE])
@@ -80,7 +94,7 @@ class Adapted(Checkpoint):
             raise InputError(f"The adapter {adapter.name} holds more than LoRA on matrices: {some(others)}. {_FOLD}")
 
         names = {loaded_name(name, base.source.config.get("model_type")): name for name in base.specs}
-        names |= {name: name for name in base.specs}
+        names |= {**(aliases or {}), **{name: name for name in base.specs}}
         self._updates = {}
         for module in sorted({match[1] for name in self._file.specs if (match := _FACTOR.fullmatch(name))}):
             name = names.get(f"{module}.weight", "")

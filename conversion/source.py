@@ -17,14 +17,15 @@ from conversion.files import read_json
 from conversion.output import is_half_published
 
 ADAPTER_CONFIG = "adapter_config.json"
-GUIDE_FOLDER = "igvlm"
-"""An adapter that belongs to the model, and goes wherever its tokenizer goes."""
+GUIDE_FOLDER, SOFT_FOLDER, FUSION_FOLDER = "igvlm", "soft_prompt", "visionfuse"
+ATTACHED = (GUIDE_FOLDER, SOFT_FOLDER, FUSION_FOLDER)
+"""Parts of a model that transformers does not load. They go wherever its tokenizer goes."""
 _WEIGHT_FILES = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack"),
     *("*.gguf", "*.onnx", "*.onnx_data", "*.ot", "*.tflite"),
 )
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.md", "*.py", "LICENSE*", "NOTICE*"]
-_SMALL_FILES += [f"{GUIDE_FOLDER}/*"]
+_SMALL_FILES += [f"{name}/*" for name in ATTACHED]
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?")
 
 
@@ -37,6 +38,21 @@ class Source:
     revision: str | None = None
     bucket: Path | None = None
     """Where a remote model's weights stay. `folder` then holds copies of its other files."""
+    adapter: "Source | None" = None
+    """A PEFT adapter that is to be folded into this model as it is read."""
+
+    @property
+    def label(self) -> str:
+        """What the user called it."""
+        return (self.adapter or self).name
+
+    @property
+    def homes(self) -> list[Path]:
+        return [own.home for own in (self, self.adapter) if own]
+
+    @property
+    def attached(self) -> list[str]:
+        return [name for name in ATTACHED if (self.folder / name).is_dir()]
 
     @property
     def home(self) -> Path:
@@ -46,6 +62,8 @@ class Source:
     @property
     def pinned(self) -> str:
         """A name that finds the same files again, from any working directory."""
+        if self.adapter:
+            return self.adapter.pinned
         return f"{self.name}@{self.revision}" if self.revision else str(self.home)
 
     @functools.cached_property
@@ -65,7 +83,7 @@ class Source:
         skipped = (*_WEIGHT_FILES, "*.index.json", ADAPTER_CONFIG, ".*")
         paths = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
         own = sorted(p for p in paths if p.is_file() and not any(fnmatch.fnmatch(p.name, s) for s in skipped))
-        return own + storage.files_under(self.folder / GUIDE_FOLDER)
+        return own + [path for name in ATTACHED for path in storage.files_under(self.folder / name)]
 
     def fetch(self, files: list[str]) -> None:
         """Downloads `files` into `folder`, if the model is on the Hub."""
@@ -123,13 +141,14 @@ def _in_bucket(bucket: Path) -> Source:
     for path in [*bucket.iterdir(), *bucket.glob("additional_chat_templates/*")]:
         if not any(fnmatch.fnmatch(path.name, pattern) for pattern in _WEIGHT_FILES) and path.is_file():
             storage.copy_file(path, folder / str(path.relative_to(bucket)))
-    storage.copy_folder(bucket / GUIDE_FOLDER, folder / GUIDE_FOLDER)
+    for name in ATTACHED:
+        storage.copy_folder(bucket / name, folder / name)
     return Source(str(bucket), folder, bucket=bucket)
 
 
 def _check_kind(source: Source) -> None:
     if source.is_adapter:
-        raise InputError(f"{source.name} is a PEFT adapter, which can only be a donor. Name a whole model.")
+        raise InputError(f"{source.name} is a PEFT adapter, which can be run, or be a donor. Name a whole model.")
     if not (source.folder / "config.json").is_file():
         raise InputError(f"{source.name} has no config.json. Give a full-precision Hugging Face model.")
     if source.config.get("quantization_config"):

@@ -40,6 +40,12 @@ def thinking_tokens(source: Source) -> dict[int, str]:
     return {id: word for id, word in (_vocabulary(source) or _added(source)).items() if word in ("<think>", "</think>")}
 
 
+def added_ids(source: Source) -> set[int]:
+    """Of the tokens that were added to the vocabulary, such as an image's marker."""
+    listed = read_json(path).get("added_tokens") if (path := source.folder / "tokenizer.json").is_file() else None
+    return {*_added(source), *(token.get("id", -1) for token in listed or () if isinstance(token, dict))}
+
+
 def _vocabulary(source: Source) -> dict[int, str] | None:
     try:
         if (path := source.folder / "tokenizer.json").is_file():

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from frism_jax.api import load, save
     from frism_jax.jobs.convert import convert
     from frism_jax.jobs.demo import demo
+    from frism_jax.jobs.diagnose import diagnose
     from frism_jax.jobs.eval import eval
+    from frism_jax.jobs.fuse import fuse
     from frism_jax.jobs.generate import generate
     from frism_jax.jobs.inspect import inspect
     from frism_jax.jobs.look import look
@@ -39,7 +41,9 @@ __all__ = [
     "decompose",
     "delta",
     "demo",
+    "diagnose",
     "eval",
+    "fuse",
     "generate",
     "inject",
     "inspect",
@@ -64,7 +68,9 @@ _HOMES = {
     "decompose": "frism_jax.merging.spectra",
     "delta": "frism_jax.merging.deltas",
     "demo": "frism_jax.jobs.demo",
+    "diagnose": "frism_jax.jobs.diagnose",
     "eval": "frism_jax.jobs.eval",
+    "fuse": "frism_jax.jobs.fuse",
     "generate": "frism_jax.jobs.generate",
     "inject": "frism_jax.merging.spectra",
     "inspect": "frism_jax.jobs.inspect",

@@ -8,15 +8,18 @@ from typing import Any
 from jax.sharding import Mesh
 
 from conversion import storage
+from conversion.adapter import locate_runnable
 from conversion.errors import InputError
 from conversion.memory import InMemory
 from conversion.output import Output, write_record
 from conversion.reader import Checkpoint
 from conversion.source import GUIDE_FOLDER, locate
 from frism_jax.merging.export import export_model
+from frism_jax.models.fusion_files import write_fusion
 from frism_jax.models.guide_files import write_guide
-from frism_jax.models.loading import identify, load_model
+from frism_jax.models.loading import identify, load_model, open_checkpoint
 from frism_jax.models.model import Model
+from frism_jax.models.soft_prompt import write_soft_prompt
 
 
 def load(
@@ -26,7 +29,7 @@ def load(
     mesh: Mesh | None = None,
     dtype: str = "float32",
 ) -> Model:
-    """Loads a Hub id (`owner/name`, or `owner/name@revision`) or a folder, Hugging Face or converted.
+    """Loads a Hub id (`owner/name`, or `owner/name@revision`) or a folder, Hugging Face, converted or PEFT's.
 
     With a `state_dict` of torch tensors or NumPy arrays, `model` supplies only the config and the processor.
     `mesh` has the axes "data", "fsdp" and "tensor"; by default the weights are spread over all devices.
@@ -34,9 +37,9 @@ def load(
     """
     if dtype not in ("float32", "bfloat16"):
         raise InputError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
-    source = locate(model)
+    source = locate_runnable(model)
     identify(source)  # Refuses an unknown family before its weights are downloaded.
-    return load_model(Checkpoint(source) if state_dict is None else InMemory(source, state_dict), mesh, dtype)
+    return load_model(open_checkpoint(source) if state_dict is None else InMemory(source, state_dict), mesh, dtype)
 
 
 def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = None, overwrite: bool = False) -> Path:
@@ -45,11 +48,15 @@ def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = N
     Each tensor is rounded to the dtype that it had, or to `out_dtype`.
     """
     source, export = model.checkpoint.source, export_model(model, out_dtype)
-    output = Output(out, [source.home], overwrite)
+    output = Output(out, source.homes, overwrite)
     with output.writing() as folder:
         export.write(folder, "These weights were saved with frism-jax and may differ from the original's.")
         storage.remove(folder / GUIDE_FOLDER)
         if model.guide:
             write_guide(folder, model.guide, Checkpoint(locate(folder)), model.table)
+        write_soft_prompt(folder, model.soft)
+        write_fusion(
+            folder, model.fusion, [(own.checkpoint.source, export_model(own, out_dtype)) for own in model.members]
+        )
         write_record(folder, "save", inputs={"model": source.pinned})
     return output.path

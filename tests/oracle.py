@@ -5,14 +5,18 @@ import torch
 import transformers
 
 import frism_jax
+from conversion.adapter import locate_runnable
 from frism_jax.cache import Cache
+from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
+from frism_jax.evaluate.probing import probe
+from frism_jax.jobs.eval import Candidate
 from frism_jax.jobs.merge.examples import gather_examples
 from frism_jax.models.chat import Chat
 from frism_jax.models.generation import generate_all
 from frism_jax.models.prompts import encode_prompts
-from frism_jax.recipes import ImageOptions, MergeRecipe, make_recipe
+from frism_jax.recipes import DiagnoseRecipe, ImageOptions, MergeRecipe, make_recipe
 from tests.tiny import tensors_of
 
 
@@ -109,3 +113,32 @@ def deltas(donor, base):
     new, old = tensors_of(donor), tensors_of(base)
     renamed = {name.replace("model.", "model.text_model.", 1): new[name].float() - old[name].float() for name in old}
     return {name: value for name, value in renamed.items() if is_merged(name)}
+
+
+def probed(model, **keys):
+    """The outcomes behind `diagnose`."""
+    settings = make_recipe(DiagnoseRecipe, keys)
+    return probe(
+        Candidate(locate_runnable(model), settings, [], []).examiner(Cache()), read_episodes(settings, 0), settings, ""
+    )
+
+
+@torch.no_grad()
+def episode_error(model, theirs=None, options=None, **keys):
+    """The largest difference in the first episode's pooled states: after the projector, and final."""
+    outcome, processor = probed(model, max_new_tokens=1, **keys)[0], frism_jax.load(model).processor
+    example, theirs = outcome.episode.example(make_recipe(DiagnoseRecipe, keys)), theirs or load_vlm(model)
+    parts = [part for lead in example.leads for part in ({"type": "text", "text": lead}, {"type": "image"})]
+    turn = {"role": "user", "content": [*parts, {"type": "text", "text": example.question}]}
+    text = processor.apply_chat_template([turn], add_generation_prompt=True)
+    images = [[picture.open() for picture in example.images]]
+    inputs = as_torch(processor(text=[text], images=images, return_tensors="np", **options or {}))
+    layers, is_image = (
+        theirs(**inputs, output_hidden_states=True).hidden_states,
+        inputs["input_ids"] == theirs.config.image_token_id,
+    )
+    expected = [layers[n][is_image].unflatten(0, (len(example.images), -1)).mean(1).numpy() for n in (0, -1)]
+    return max(
+        np.abs(own - other).max() / np.abs(other).max()
+        for own, other in zip(outcome.states()[[0, -1]], expected, strict=True)
+    )

@@ -81,7 +81,10 @@ def offline(monkeypatch):
     monkeypatch.setattr(Checkpoint, "__init__", refuse)
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_recipes()) - {"qwen2.5-vl-7b", "igvlm-smolvlm"}))
+NOT_FOR_A_POD = {"igvlm-smolvlm", "lsc-smolvlm", "visionfuse-llava-7b"}
+
+
+@pytest.mark.parametrize("name", sorted(set(shipped_recipes()) - {"qwen2.5-vl-7b", *NOT_FOR_A_POD}))
 def test_shipped_recipes_are_planned_offline(offline, name):
     result = frism_jax.plan(name, topology="h100:8")
     billions = {"smolvlm-256m": 0.256, "qwen2.5-vl-3b": 3.75, "qwen2.5-vl-32b": 33.5, "internvl3-8b": 7.94}

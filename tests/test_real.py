@@ -124,3 +124,8 @@ def test_transformers_loads_a_merge_and_answers_as_generate_does(ours, tmp_path)
     inputs = oracle.process(ours.processor, [(question, [CAT])], do_image_splitting=False)
     answer = frism_jax.generate(out, question, CAT, max_new_tokens=20, split_images=False)
     assert [answer["token_ids"]] == oracle.their_tokens(oracle.load_vlm(out), inputs, 20)
+
+
+def test_an_episodes_embeddings_and_final_states_are_transformers(theirs):
+    keys = {"data": "bongard:test:14", "shots": 1, "episodes": 1, **ONE_TILE[0]}
+    assert oracle.episode_error(VLM, theirs, ONE_TILE[1], **keys) < 1e-4

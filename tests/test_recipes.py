@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 
 from conversion.errors import InputError
+from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.recipes import (
     Benchmark,
     DemoRecipe,
+    EpisodeOptions,
     EvalRecipe,
     GenerateRecipe,
     ImageOptions,
@@ -20,6 +22,7 @@ from frism_jax.recipes import (
     shipped_recipes,
     to_yaml,
 )
+from frism_jax.recipes.fusion import FuseRecipe
 from frism_jax.recipes.training import GuideOptions, StageOptions, is_training, read_stages
 
 
@@ -65,7 +68,10 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "smolvlm-256m" in shipped_recipes()
     for keys in map(read_recipe, shipped_recipes()):
-        assert read_stages(keys, {})[-1].data if is_training(keys) else make_recipe(MergeRecipe, keys).vlm
+        if "member" in keys:
+            assert resolve_fusion(keys)[1].vlm_role == "member"
+        else:
+            assert read_stages(keys, {})[-1].data if is_training(keys) else make_recipe(MergeRecipe, keys).vlm
     with pytest.raises(InputError, match="Did you mean 'smolvlm-256m'"):
         read_recipe("smolvlm-256")
 
@@ -83,10 +89,12 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
         (Benchmark, "evaluation.md"),
         (EvalRecipe, "evaluation.md"),
         (SearchRecipe, "search.md"),
+        (EpisodeOptions, "diagnose.md"),
+        (FuseRecipe, "visionfuse.md"),
     ],
 )
 def test_every_key_is_documented(kind, page):
     text = (Path(__file__).parent.parent / "docs" / page).read_text(encoding="utf-8")
     shared = {field.name for field in dataclasses.fields(ImageOptions) if f"`{field.name}`" in text}
-    rows = set(re.findall(r"^\| `(\w+)`", text, re.MULTILINE))
+    rows = set(re.findall(r"\w+", " ".join(re.findall(r"^\| (`[^|]*)", text, re.MULTILINE))))
     assert {field.name for field in dataclasses.fields(kind)} <= rows | shared

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from conversion import hosts
 from conversion.errors import InputError
-from frism_jax.cli import measuring, training
+from frism_jax.cli import fusing, measuring, training
 from frism_jax.cli.options import (
     AsJson,
     CacheDir,
@@ -89,7 +89,9 @@ def merge(
     print(json.dumps(result) if as_json else "\n".join(lines))
 
 
+app.command()(fusing.fuse)
 app.command("eval")(measuring.evaluate)
+app.command()(measuring.diagnose)
 app.command()(measuring.search)
 app.command()(training.train)
 app.command()(training.look)

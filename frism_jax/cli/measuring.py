@@ -1,4 +1,4 @@
-"""The commands that score models: `eval` and `search`."""
+"""The commands that score models: `eval`, `diagnose` and `search`."""
 
 import json
 from typing import Annotated, Any
@@ -39,6 +39,33 @@ def evaluate(
         result = eval(model, benchmark=benchmark or (), against=against, **places | keys)
     last = f"Report: {result['report']}" if out else "Pass --out DIR for a report and every prediction."
     print(json.dumps(result) if as_json else "\n".join([*evaluation_summary(result), last]))
+
+
+def diagnose(
+    model: Model,
+    data: Annotated[str | None, Option(help="Episodes: a file, a folder of class folders, or bongard:test.")] = None,
+    against: Annotated[str | None, Option(help="A model to compare with, on the same episodes.")] = None,
+    episodes: Annotated[int | None, Option(help="How many to draw. Default: all of a file, or 500.")] = None,
+    shots: Annotated[int | None, Option(help="Examples a side. Default: all of a file's, or 6.")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="The longest reply. Default: 16, or 512 step by step.")] = None,
+    mesh: MeshShape = None,
+    distributed: Distributed = False,
+    out: Annotated[str | None, Option(help="A folder for the report and every outcome.", metavar="DIR")] = None,
+    overwrite: Overwrite = False,
+    settings: Settings = None,
+    cache_dir: CacheDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tell whether a model fails to see or fails to reason, by the Linear Separability Ceiling."""
+    with running(cache_dir, distributed):
+        flags = {"data": data, "episodes": episodes, "shots": shots, "max_new_tokens": max_new_tokens, "mesh": mesh}
+        keys = recipe_keys(settings, ["images"], **flags)
+        from frism_jax.jobs.diagnose import diagnose
+        from frism_jax.report.diagnosis import diagnosis_summary
+
+        result = diagnose(model, against=against, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
+    last = f"Report: {result['report']}" if out else "Pass --out DIR for the plots and every outcome."
+    print(json.dumps(result) if as_json else "\n".join([*diagnosis_summary(result), last]))
 
 
 def search(

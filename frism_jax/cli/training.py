@@ -13,7 +13,7 @@ from frism_jax.cli.running import running
 def train(
     recipe: Annotated[str | None, Argument(help="A YAML file, or a name such as igvlm-smolvlm.")] = None,
     vlm: Annotated[str | None, Option(help="The model to start from: a Hub id or a folder.")] = None,
-    data: Annotated[str | None, Option(help="LLaVA conversations, or questions with answers.")] = None,
+    data: Annotated[str | None, Option(help="LLaVA conversations, questions with answers, or episodes.")] = None,
     adapter: Annotated[str | None, Option(help="Start from this model's iGVLM adapter.", metavar="DIR")] = None,
     mesh: MeshShape = None,
     distributed: Distributed = False,
@@ -24,7 +24,7 @@ def train(
     cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Train iGVLM's question-guided vision, or fine-tune a model."""
+    """Train iGVLM's question-guided vision, align a model on episodes, or fine-tune it."""
     with running(cache_dir, distributed):
         keys = recipe_keys(
             settings, ["images"], vlm=vlm, data=data, adapter=adapter, mesh=mesh, profile=profile or None

@@ -12,6 +12,9 @@ T = TypeVar("T")
 _FORWARD_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 """A forward pass compiles faster than a training step, so it can afford another length."""
 
+TEXT, SOFT = -1, -2
+"""The owners of tokens that belong to no image: text, and a soft prompt's vectors."""
+
 Stored = Callable[[], Float[np.ndarray, "tokens width"]]
 """Reads an array from the cache when a batch needs it, so that memory does not grow with the data."""
 
@@ -20,11 +23,14 @@ Stored = Callable[[], Float[np.ndarray, "tokens width"]]
 class Prompt:
     token_ids: Int[np.ndarray, " length"]
     is_image: Bool[np.ndarray, " length"]
+    """Where a row of `images` stands in place of the token's embedding. A soft prompt enters that way too."""
     images: tuple[Stored, ...] = ()
     key: str = ""
     """A digest of the tokens and the images."""
     positions: Int[np.ndarray, "length 3"] | None = None
     """Rope's coordinates, where they are not the tokens' indices."""
+    owners: Int[np.ndarray, " length"] | None = None
+    """For each token the number of its image, or `TEXT` or `SOFT`."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -51,6 +57,16 @@ class Inputs(NamedTuple):
     positions: Int[Array, "batch length 3"]
 
 
+class Marks(NamedTuple):
+    """What a soft prompt and a contrastive loss need to know of each row."""
+
+    owners: Int[Array | np.ndarray, "batch length"]
+    sides: Int[Array | np.ndarray, "batch images"]
+    """As in `Example`, padded with zeros."""
+    progress: Float[Array | np.ndarray, " batch"]
+    """The share of the training that is done."""
+
+
 class Batch(NamedTuple):
     """Right-padded rows. The state at `positions[b, i]` predicts `labels[b, i]`."""
 
@@ -64,6 +80,7 @@ class Batch(NamedTuple):
     """In a part of a batch: how many positions are distilled, and how many imitated, in its average part."""
     sights: Any = None
     """Where image features are made within the step: a tree of what they are made from, by row."""
+    marks: Marks | None = None
 
 
 def bucket(length: int, longest: int, shares: Sequence[float] = (1 / 8, 1 / 4, 1 / 2, 1)) -> int:
@@ -106,6 +123,14 @@ def stack_prompts(
             positions[row, :end] = prompt.positions
             positions[row, end:] += prompt.positions.max() + 1 - end
     return Inputs(token_ids, visible, is_image, features, positions)  # type: ignore[arg-type]
+
+
+def stack_owners(prompts: Sequence[Prompt], rows: int, length: int) -> Int[np.ndarray, "rows length"]:
+    owners = np.full((rows, length), TEXT, np.int32)
+    for row, prompt in enumerate(prompts):
+        assert prompt.owners is not None
+        owners[row, : len(prompt)] = prompt.owners
+    return owners
 
 
 def stack_answered(

@@ -1,4 +1,4 @@
-"""Examples with answers to learn: LLaVA's conversations, or questions as `frism eval` reads them."""
+"""Examples with answers to learn: LLaVA's conversations, questions as `frism eval` reads them, or episodes."""
 
 import dataclasses
 import statistics
@@ -8,16 +8,21 @@ from typing import Any
 from conversion import storage
 from conversion.errors import InputError
 from frism_jax import progress
+from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import Picture
 from frism_jax.data.questions import LETTERS, as_question, in_split
 from frism_jax.data.readers import pictures_of, read_rows
-from frism_jax.recipes import Benchmark
-from frism_jax.recipes.training import StageOptions
+from frism_jax.recipes import Benchmark, TrainRecipe
 
 
-def read_lessons(stage: StageOptions) -> list[Example]:
+def read_lessons(stage: TrainRecipe) -> list[Example]:
     """One example for each answer. It holds the turns before it, and nothing of those after."""
+    if stage.method == "lsc":
+        episodes = read_episodes(stage, stage.seed)
+        if stage.contrastive and any(episode.captions for episode in episodes):
+            raise InputError(f"The contrastive loss compares images, but {stage.data} has captions. Leave it out.")
+        return [episode.example(stage) for episode in episodes]
     data, images, split = stage.data or "", stage.images, stage.data_split
     rows, folder = read_rows(data, 1 << 62, stage.data_config, split)
     records = in_split(rows, split if folder else None, data)

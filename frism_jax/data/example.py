@@ -1,7 +1,8 @@
 """The one type that every reader and generator of data returns."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from frism_jax.cache import digest
 from frism_jax.data.images import Picture
@@ -17,6 +18,10 @@ class Example:
     """Where it came from, for messages: a file and a line."""
     history: tuple[tuple[str, str], ...] = ()
     """Earlier questions and answers. The images stand before the first."""
+    leads: tuple[str, ...] = ()
+    """If given, the text before each image."""
+    sides: tuple[int, ...] = ()
+    """In an episode, what each image is to the query: one of `episodes.Side`."""
 
     @property
     def keys(self) -> list[str]:
@@ -29,6 +34,10 @@ class Example:
         return "+".join(self.keys)
 
 
+def image_paths(examples: Iterable[Example]) -> set[Path]:
+    return {own.content for example in examples for own in example.images if not isinstance(own.content, bytes)}
+
+
 def check_images(examples: Sequence[Example]) -> None:
     """Refuses an image that cannot be decoded. Each host reads a share of them, and tells the others their keys."""
 
@@ -37,8 +46,8 @@ def check_images(examples: Sequence[Example]) -> None:
         return picture.key
 
     pictures = [picture for example in examples for picture in example.images]
-    distinct = list({picture.content: picture for picture in reversed(pictures)}.values())[::-1]
+    distinct = list({(picture.content, picture.box): picture for picture in reversed(pictures)}.values())[::-1]
     keys = spread(checked_key, distinct, "Checking images" if len(examples) > 1 else None)
-    by_content = {picture.content: key for picture, key in zip(distinct, keys, strict=True)}
+    by_content = {(picture.content, picture.box): key for picture, key in zip(distinct, keys, strict=True)}
     for picture in pictures:
-        picture.set_key(by_content[picture.content])
+        picture.set_key(by_content[picture.content, picture.box])

@@ -22,6 +22,8 @@ class Picture:
 
     content: Path | bytes = dataclasses.field(repr=False)
     origin: str = ""
+    box: tuple[int, int, int, int] | None = None
+    """The part to show: left, top, right and bottom, in pixels. What lies outside the image is cut off."""
 
     @classmethod
     def of(cls, image: Image.Image, origin: str = "") -> "Picture":
@@ -32,7 +34,7 @@ class Picture:
     @functools.cached_property
     def key(self) -> str:
         """A digest of the content: copies of an image have one key."""
-        return digest(self._bytes())
+        return digest(self._bytes(), *([self.box] if self.box else []))
 
     def set_key(self, key: str) -> None:
         """Takes the key from another host, so that this one need not read the image."""
@@ -46,16 +48,23 @@ class Picture:
         data = self._bytes()
         try:
             with Image.open(io.BytesIO(data)) as image:
-                return upright_rgb(image)
+                whole = upright_rgb(image)
         except Image.UnidentifiedImageError as error:
             raise self._error("is not in an image format that Pillow reads. Replace or remove it") from error
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise self._error(f"cannot be decoded ({first_line(error)}). Replace or remove it") from error
+        if not self.box:
+            return whole
+        left, top, right, bottom = np.clip(self.box, 0, whole.size * 2).tolist()
+        if left >= right or top >= bottom:
+            raise self._error(f"has {whole.width} by {whole.height} pixels, and none lies in its crop. Mend the box")
+        return whole.crop((left, top, right, bottom))
 
     def geometry(self) -> tuple[Any, ...]:
         """Images that agree in this open to one size. It is read from the header of one that is known to open."""
         with Image.open(io.BytesIO(self._bytes())) as image:
-            return *image.size, image.format, image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return *image.size, image.format, is_turned, *(self.box or ())
 
     def _bytes(self) -> bytes:
         if isinstance(self.content, bytes):

@@ -49,7 +49,7 @@ def read_rows(
     if (path / "metadata.jsonl").is_file():
         path /= "metadata.jsonl"
     folder: Path | None = path if path.is_dir() else path.parent
-    if path.is_dir() and not (path / "metadata.parquet").exists() and (images := _image_files(path)):
+    if path.is_dir() and not (path / "metadata.parquet").exists() and (images := image_files(path)):
         rows = _general_questions(images)
     elif path.is_dir():
         has_tables = any(path.rglob("*.parquet"))
@@ -67,7 +67,7 @@ def read_rows(
     return rows, folder
 
 
-def _image_files(folder: Path) -> list[Path]:
+def image_files(folder: Path) -> list[Path]:
     return [
         path
         for path in sorted(folder.rglob("*"))
@@ -109,7 +109,7 @@ def pictures_of(origin: str, fields: Mapping[str, Any], folder: Path | None) -> 
         raise InputError(f'{origin}: Video input ("{videos[0]}") is not implemented. Name frames under "image".')
     numbered = [fields[key] for n in range(1, 10) if first_of(fields, [key := f"image_{n}"])]
     named = first_of(fields, _IMAGE_FIELDS) or numbered
-    return tuple(_picture(origin, item, folder) for item in as_list(named))
+    return tuple(picture_of(origin, item, folder) for item in as_list(named))
 
 
 def _example(origin: str, fields: Mapping[str, Any], folder: Path | None) -> Example:
@@ -119,7 +119,7 @@ def _example(origin: str, fields: Mapping[str, Any], folder: Path | None) -> Exa
     return Example(question.strip(), pictures_of(origin, fields, folder), origin=origin)
 
 
-def _picture(origin: str, value: Any, folder: Path | None) -> Picture:
+def picture_of(origin: str, value: Any, folder: Path | None) -> Picture:
     if isinstance(value, Picture):
         return value
     if isinstance(value, Path):

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -44,17 +45,20 @@ def write(draw: ImageDraw.ImageDraw, text: str, centre: tuple[int, int], size: i
     draw.text(centre, text, COLOURS[colour], ImageFont.load_default(size), anchor="mm")
 
 
-def draw_shape(draw: ImageDraw.ImageDraw, shape: str, colour: str, x: int, y: int, radius: int) -> None:
-    box, fill = (x - radius, y - radius, x + radius, y + radius), COLOURS[colour]
+def draw_shape(
+    draw: ImageDraw.ImageDraw, shape: str, colour: str, x: int, y: int, radius: int, hollow: bool = False
+) -> None:
+    box = (x - radius, y - radius, x + radius, y + radius)
+    ink: dict[str, Any] = {"outline": COLOURS[colour], "width": 7} if hollow else {"fill": COLOURS[colour]}
     if shape == "circle":
-        draw.ellipse(box, fill)
+        draw.ellipse(box, **ink)
     elif shape == "square":
-        draw.rectangle(box, fill)
+        draw.rectangle(box, **ink)
     elif shape == "cross":
-        draw.rectangle((x - radius, y - radius // 3, x + radius, y + radius // 3), fill)
-        draw.rectangle((x - radius // 3, y - radius, x + radius // 3, y + radius), fill)
+        draw.rectangle((x - radius, y - radius // 3, x + radius, y + radius // 3), **ink)
+        draw.rectangle((x - radius // 3, y - radius, x + radius // 3, y + radius), **ink)
     else:
-        draw.polygon([(x, y - radius), (x - radius, y + radius), (x + radius, y + radius)], fill)
+        draw.polygon([(x, y - radius), (x - radius, y + radius), (x + radius, y + radius)], **ink)
 
 
 def _two_shapes(draw: ImageDraw.ImageDraw, rng: random.Random) -> Questions:

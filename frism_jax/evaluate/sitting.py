@@ -48,11 +48,14 @@ class Examiner:
         answers = cached_answers(load, prompts, entries, limit, stop, f"{label}: {paper.benchmark.name}", how)
         predictions = []
         for question, prompt, tokens in zip(paper.questions, prompts, answers, strict=True):
-            reply, stopped = self._decode(tokens), tokens[-1] in stop
-            opened = "<think>" * self._decode(prompt.token_ids[-12:].tolist()).rstrip().endswith("<think>")
+            reply, stopped, opened = self.decode(tokens), tokens[-1] in stop, self.opening(prompt)
             predictions.append(Prediction(question, reply, tokens, stopped, *mark(question, opened + reply, stopped)))
         return predictions
 
-    def _decode(self, tokens: Sequence[int]) -> str:
+    def opening(self, prompt: Prompt) -> str:
+        """The thinking tag, if the prompt opens it for the model."""
+        return "<think>" * self.decode(prompt.token_ids[~prompt.is_image][-12:].tolist()).rstrip().endswith("<think>")
+
+    def decode(self, tokens: Sequence[int]) -> str:
         runs = itertools.groupby(tokens, self.thinking.get)
         return "".join(tag or self.chat.decode(list(run)) for tag, run in runs)

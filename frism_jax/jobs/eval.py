@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from conversion import hosts
+from conversion.adapter import locate_runnable
 from conversion.errors import InputError
 from conversion.output import RECORD_FILE, REPORT_FILE, Output, read_record, write_record
-from conversion.reader import Checkpoint
 from conversion.source import Source, locate
 from conversion.tokens import thinking_tokens
 from frism_jax import progress
 from frism_jax.cache import Cache, digest
+from frism_jax.data.example import Example, image_paths
 from frism_jax.data.questions import read_questions
 from frism_jax.evaluate import groups, saving, scores
 from frism_jax.evaluate.scores import Prediction
 from frism_jax.evaluate.sitting import Examiner, Paper
 from frism_jax.models.chat import Chat, generation_settings
-from frism_jax.models.loading import identify
+from frism_jax.models.loading import identify, open_checkpoint
 from frism_jax.models.placement import place
 from frism_jax.models.settings import decoding
 from frism_jax.recipes import EvalRecipe, GenerateRecipe, make_recipe
@@ -55,17 +56,17 @@ def eval(
         settings = make_recipe(EvalRecipe, {key: value for key, value in keys.items() if key not in shared})
         benchmarks, cache = read_benchmarks(benchmark or {}, shared), Cache(cache_dir)
         output = None if out is None else Output(out, overwrite=overwrite, together=True)
-        sources = hosts.in_step(lambda: [locate(name) for name in (model, against) if name is not None])
+        sources = hosts.in_step(lambda: [locate_runnable(name) for name in (model, against) if name is not None])
         cache.check_shared()
         papers = [Paper(own, read_questions(own)) for own in benchmarks]
         if output:
-            output.protect([cache.root, *(source.home for source in sources), *input_files(papers)])
-        candidates = [Candidate(source, settings, papers, donors_of(source)) for source in sources]
+            output.protect([cache.root, *(home for source in sources for home in source.homes), *input_files(papers)])
+        candidates = [Candidate(source, settings, examples_of(papers), donors_of(source)) for source in sources]
         sat = [_sit(candidate, papers, cache) for candidate in candidates]
 
-        result = {"model": sources[0].name, **_scored(sat[0])}
+        result = {"model": sources[0].label, **_scored(sat[0])}
         if against is not None:
-            result["against"] = {"model": sources[1].name, **_scored(sat[1])}
+            result["against"] = {"model": sources[1].label, **_scored(sat[1])}
             result["difference"] = _compared(pooled(sat[0]), pooled(sat[1]))
             for name, own in result["benchmarks"].items():
                 own["difference"] = scores.difference(sat[0][name], sat[1][name])
@@ -94,13 +95,12 @@ class Candidate:
     """A model that is known to run and to take every question. Its weights are not read yet."""
 
     def __init__(
-        self, source: Source, settings: EvalRecipe, papers: Sequence[Paper], donors: Iterable[str], *batch: int
+        self, source: Source, settings: EvalRecipe, examples: Sequence[Example], donors: Iterable[str], *batch: int
     ) -> None:
         """`batch` is the size and the parts of a training batch, if the mesh is to suit one."""
         family, config = identify(source)
         self.source, self._settings, self._placement = source, settings, place(settings, config, *batch)
         self._chat = Chat(source, family, config, settings.system)
-        examples = [question.example for paper in papers for question in paper.questions]
         for example in examples:
             self._chat.check(example)
         asked = digest([(example.question, example.group) for example in examples])
@@ -112,8 +112,12 @@ class Candidate:
         self._thinking |= {} if settings.think_end is None else {settings.think_end: "</think>"}
 
     def examiner(self, cache: Cache) -> Examiner:
-        model = self._placement.load(Checkpoint(self.source))
+        model = self._placement.load(open_checkpoint(self.source))
         return Examiner(model, self._chat, self._rules, self._thinking, self._settings, cache)
+
+
+def examples_of(papers: Sequence[Paper]) -> list[Example]:
+    return [question.example for paper in papers for question in paper.questions]
 
 
 def donors_of(source: Source) -> list[str]:
@@ -133,14 +137,13 @@ def _donors_tags(donors: Iterable[str]) -> dict[int, str]:
 
 
 def input_files(papers: Sequence[Paper]) -> list[Path]:
-    pictures = (picture for paper in papers for question in paper.questions for picture in question.example.images)
     named = (Path(name) for paper in papers for name in (paper.benchmark.data, paper.benchmark.validation) if name)
-    return [*filter(Path.exists, named), *{p.content for p in pictures if not isinstance(p.content, bytes)}]
+    return [*filter(Path.exists, named), *image_paths(examples_of(papers))]
 
 
 def _sit(candidate: Candidate, papers: Sequence[Paper], cache: Cache) -> Predictions:
     examiner = candidate.examiner(cache)
-    return {paper.benchmark.name or "": examiner.sit(paper, Path(candidate.source.name).name) for paper in papers}
+    return {paper.benchmark.name or "": examiner.sit(paper, Path(candidate.source.label).name) for paper in papers}
 
 
 def pooled(predictions: Mapping[str, Sequence[Prediction]]) -> list[Prediction]:
@@ -166,5 +169,5 @@ def _write(folder: Path, sources: Sequence[Source], sat: Sequence[Predictions], 
     for prefix, source, predictions in zip(("", "against-"), sources, sat, strict=False):
         saving.write_predictions(folder / f"{prefix}predictions.jsonl", predictions)
         for name, own in predictions.items():
-            saving.write_for_vlmevalkit(folder / "vlmevalkit", prefix + Path(source.name).name, name, own)
+            saving.write_for_vlmevalkit(folder / "vlmevalkit", prefix + Path(source.label).name, name, own)
     (folder / REPORT_FILE).write_text(evaluation_page(result, *map(pooled, sat)), encoding="utf-8")

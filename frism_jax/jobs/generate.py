@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from conversion import hosts
+from conversion.adapter import locate_runnable
 from conversion.errors import InputError
-from conversion.reader import Checkpoint
-from conversion.source import locate
 from frism_jax import progress
 from frism_jax.cache import Cache, digest
 from frism_jax.data.example import Example, check_images
@@ -19,7 +18,7 @@ from frism_jax.data.images import ImageLike, as_pictures
 from frism_jax.data.readers import read_examples
 from frism_jax.models.chat import Chat, generation_settings
 from frism_jax.models.generation import generate_tokens
-from frism_jax.models.loading import identify
+from frism_jax.models.loading import identify, open_checkpoint
 from frism_jax.models.placement import place
 from frism_jax.models.prompts import encode_prompts
 from frism_jax.models.settings import decoding
@@ -44,7 +43,7 @@ def generate(
     """
     settings = make_recipe(GenerateRecipe, keys)
     examples = _examples(prompt, images, data, settings)
-    cache, source = hosts.in_step(lambda: (Cache(cache_dir), locate(model)))
+    cache, source = hosts.in_step(lambda: (Cache(cache_dir), locate_runnable(model)))
     asked = digest([(example.question, example.group) for example in examples])
     hosts.check_same(**dataclasses.asdict(settings), model=source.pinned, questions=asked)
     family, config = identify(source)
@@ -53,7 +52,7 @@ def generate(
     for example in examples:
         chat.check(example)
     rules = decoding(generation_settings(source), settings, source.name)
-    loaded = placement.load(Checkpoint(source))
+    loaded = placement.load(open_checkpoint(source))
     prompts = encode_prompts(loaded, chat, examples, settings, cache)
     limits = [rules.limit(len(prompt)) for prompt in prompts]
 

@@ -1,5 +1,6 @@
 """Text to tokens and back, in a model's own chat template."""
 
+import functools
 import itertools
 import re
 import threading
@@ -46,6 +47,12 @@ def generation_settings(source: Source) -> dict[str, Any]:
     return (source.config.get("text_config") or {}) | top
 
 
+def shared_start(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of their common beginning."""
+    pairs = list(zip(first, second, strict=False))
+    return next((place for place, (one, two) in enumerate(pairs) if one != two), len(pairs))
+
+
 class Chat:
     """A user's turn and its answer. A language model without a template gets the bare text."""
 
@@ -82,7 +89,7 @@ class Chat:
         """Refuses what the model would misread."""
         if example.images and not self._sees_images:
             raise InputError(f"{self._name} is a language model and reads no images. Leave them out.")
-        text = "\n".join([example.question, example.answer or "", *itertools.chain(*example.history)])
+        text = "\n".join([example.question, example.answer or "", *example.leads, *itertools.chain(*example.history)])
         if re.search("[\ud800-\udfff]", text):
             raise InputError(f"{example.origin}: the text has half an emoji, or a byte that is not UTF-8. Remove it.")
         for marker in self._markers:
@@ -92,14 +99,22 @@ class Chat:
                     "Remove it; images and chat markers are added for you."
                 )
 
-    def prompt_ids(self, question: str, images: int = 0, history: History = ()) -> list[int]:
-        """The prompt, with one image token for each image."""
+    def prompt_ids(self, question: str, images: int = 0, history: History = (), leads: Sequence[str] = ()) -> list[int]:
+        """The prompt, with one image token for each image. With `leads`, each image follows its own text."""
+        if leads:  # Some templates move all images to the front, so they are written into the text.
+            question, images = self._image_mark.join([*leads, question]), 0
         text = self._render(question, images, history=history)
         if self._sees_images:
             needs_start = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
         else:
             needs_start = not self.processor.chat_template
         return self.tokenizer.encode(text, add_special_tokens=needs_start)
+
+    @functools.cached_property
+    def _image_mark(self) -> str:
+        one, two = (self._render("probe", images) for images in (1, 2))
+        start = shared_start(one, two)
+        return two[start : start + len(two) - len(one)]
 
     def answer_ids(self, question: str, answer: str, finished: bool = True) -> list[int]:
         """`answer` as this model would write it after the prompt. Only a finished one gets a stop token."""

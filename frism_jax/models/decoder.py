@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from conversion import names
@@ -31,6 +32,7 @@ PROJECTIONS = {
 """The seven matrices of a block: our name, and the checkpoints'."""
 PROBES = "probes"
 """A variable collection. Where it is mutable, each block leaves its queries, keys and mask in it."""
+_POOLING = "pooling"
 _KEPT_ENTRIES = 400 * 10**6
 
 
@@ -97,6 +99,16 @@ States = Float[Array, "batch length width"]
 Carry = tuple[States, KVCache | None]
 
 
+def pooled(x: States, members: Bool[Array, "batch groups length"]) -> Float[Array, "batch groups width"]:
+    """The mean state of each group of positions, in float32. An empty group gives zeros."""
+    sums = jnp.matmul(members.astype(jnp.float32), x.astype(jnp.float32), precision=jax.lax.Precision.HIGHEST)
+    return sums / jnp.maximum(members.sum(axis=-1, keepdims=True), 1)
+
+
+def members_of(owners: Int[Array | np.ndarray, "batch length"], count: int) -> Bool[Any, "batch count length"]:
+    return owners[:, None] == np.arange(count)[:, None]
+
+
 class Block(nn.Module):
     """One layer, as the body of a scan. The cache is carried so that it is updated in place."""
 
@@ -118,6 +130,8 @@ class Block(nn.Module):
         # For one token a row it is cheaper to move the activations to the weights.
         settled = keep_rows_apart if x.shape[1] > 1 else lambda x: x
         x = settled(x)
+        if self.has_variable(_POOLING, "owners"):
+            self.sow(PROBES, "pooled", pooled(x, self.get_variable(_POOLING, "owners")))
 
         h = nn.RMSNorm(c.norm_epsilon, name="attention_norm")(x)
         query, key, value = (
@@ -180,6 +194,7 @@ class Decoder(nn.Module):
         self.layers = nn.scan(
             nn.remat(Block, prevent_cse=False, policy=_remat_policy(c)),
             variable_axes={"params": 0, DELTAS: 0, PROBES: 0},
+            variable_broadcast=_POOLING,
             split_rngs={"params": True},
             in_axes=(0, *[nn.broadcast] * 4),
         )(c)
@@ -233,6 +248,16 @@ class Decoder(nn.Module):
         rotation = c.rope.rotation(places[..., None].repeat(3, -1) if positions is None else positions)
         (x, cache), _ = self.layers((x, cache), jnp.arange(c.depth), rotation, mask, visible, additions)
         return x, None if cache is None else cache._replace(length=cache.length + length)
+
+
+def read_pooled(
+    decoder: Decoder, params: names.Tree, inputs: Inputs, cache: KVCache, members: Bool[Array, "batch groups length"]
+) -> tuple[Carry, Float[Array, "batch layers groups width"]]:
+    """As `Decoder.read`, with the pooled states too: of each block's input, and then the final ones."""
+    variables = {"params": params, _POOLING: {"layers": {"owners": members}}}
+    carry, probes = decoder.apply(variables, inputs, cache, method="read", mutable=PROBES)
+    layers = jnp.concatenate([probes[PROBES]["layers"]["pooled"][0], pooled(carry[0], members)[None]])
+    return carry, layers.swapaxes(0, 1)
 
 
 def decoder_rules(prefix: str, head: str = "lm_head") -> list[names.Rule]:

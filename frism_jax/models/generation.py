@@ -14,12 +14,12 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from conversion.names import Tree
 from frism_jax import progress
-from frism_jax.data.batching import Inputs, Prompt, by_length, stack_prompts
-from frism_jax.models.decoder import Decoder, DecoderConfig, KVCache
+from frism_jax.data.batching import Inputs, Prompt, by_length, stack_owners, stack_prompts
+from frism_jax.models.decoder import Decoder, DecoderConfig, KVCache, members_of, read_pooled
 from frism_jax.models.model import Model
 from frism_jax.models.sampling import Sampling, adjusted, choose
 from frism_jax.parallel.mesh import AnyMesh, batch_shards, tokens_at_once, whole_batch
-from frism_jax.parallel.sharding import by_rows_and_heads, own_rows, shard_batch
+from frism_jax.parallel.sharding import by_rows_and_heads, fetch, own_rows, shard_batch
 
 _POOL_TOKENS = 16384
 """Prompt and answer tokens in a device's part of the pool, which bounds the cache's memory."""
@@ -67,10 +67,12 @@ def generate_tokens(
     how: Sampling | None = None,
     seed: int = 0,
     on_token: Callable[[int, list[int]], None] = lambda index, tokens: None,
+    on_states: Callable[[int, np.ndarray], None] | None = None,
 ) -> Iterator[tuple[int, list[int]]]:
     """Yields each prompt's index and new tokens as it ends. A stop token ends an answer and is kept.
 
     So does the model's longest sequence. `on_token` gets a prompt's index and its answer so far.
+    `on_states` gets its index and the mean states of each of its `owners`, as [layers, owners, width].
     """
     if not prompts:
         return
@@ -87,6 +89,7 @@ def generate_tokens(
     most = longest + int(limits.max())
     pool = _empty(program, size, min(most, longest + _FIRST_ROOM))
     owners: dict[int, int] = {}
+    groups = 1 + max(own.owners.max() for own in prompts if own.owners is not None) if on_states else 0
     answers: list[list[int]] = [[] for _ in prompts]
 
     with progress.task(label or "", int(limits.sum()) if label else 0) as advance:
@@ -98,7 +101,12 @@ def generate_tokens(
                 entering = [prompts[index] for index in indices]
                 inputs = stack_prompts(entering, rows, length, config.feature_width, own_rows(rows, model.mesh))
                 padding = rows - len(indices)  # Such rows are sent past the pool's end, which drops them.
-                new = _prefill(program, params, shard_batch(inputs, model.mesh), seed, np.pad(indices, (0, padding)))
+                members = members_of(stack_owners(entering, rows, length), groups) if on_states else None
+                inputs, members = shard_batch((inputs, members), model.mesh)
+                new, states = _prefill(program, params, inputs, seed, np.pad(indices, (0, padding)), members)
+                if on_states:
+                    for index, own in zip(indices, fetch(states), strict=False):
+                        on_states(index, own)
                 pool = _admit(program, pool, new, np.pad(free[: len(indices)], (0, padding), constant_values=size))
 
             tokens = np.asarray(pool.rows.token).tolist()
@@ -174,9 +182,16 @@ def _next(program: _Program, logits: Array, rows: _Rows) -> _Rows:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _prefill(program: _Program, params: Tree, inputs: Inputs, seed: int, indices: Int[Array, " rows"]) -> _Pool:
+def _prefill(
+    program: _Program, params: Tree, inputs: Inputs, seed: int, indices: Int[Array, " rows"], members: Any = None
+) -> tuple[_Pool, Any]:
     bound, (count, length) = program.decoder.bind({"params": params}), inputs.token_ids.shape
-    hidden, cache = bound.read(inputs, KVCache.empty(program.decoder.config, count, length, program.dtype))
+    empty = KVCache.empty(program.decoder.config, count, length, program.dtype)
+    (hidden, cache), states = (
+        (bound.read(inputs, empty), None)
+        if members is None
+        else read_pooled(program.decoder, params, inputs, empty, members)
+    )
     assert cache
     lengths, rows, width = inputs.visible.sum(axis=1), jnp.arange(count), _seen_width(program)
     marked = jnp.where(inputs.visible, inputs.token_ids, width)
@@ -185,7 +200,7 @@ def _prefill(program: _Program, params: Tree, inputs: Inputs, seed: int, indices
     keys = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(seed)))(indices)
     start = _Rows(lengths, position, jnp.zeros_like(lengths), seen, keys)
     first = _next(program, bound.unembed(hidden[rows, lengths - 1]), start)
-    return _placed(_Pool(first, cache._replace(length=lengths)), program.mesh)
+    return _placed(_Pool(first, cache._replace(length=lengths)), program.mesh), states
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)

@@ -8,16 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from conversion.adapter import Adapted
 from conversion.errors import InputError, first_line
 from conversion.names import NameTable, Tree, as_stored
 from conversion.reader import Checkpoint
-from conversion.source import GUIDE_FOLDER, Source
+from conversion.source import FUSION_FOLDER, GUIDE_FOLDER, Source
 from frism_jax import progress
 from frism_jax.layers.fused import Kernel
 from frism_jax.models.families import FAMILIES
 from frism_jax.models.family import Family, LanguageModel, ModelConfig
+from frism_jax.models.fusion_files import read_fusion
 from frism_jax.models.guide_files import StoredGuide
 from frism_jax.models.model import Model
+from frism_jax.models.soft_prompt import read_soft_prompt
 from frism_jax.parallel.mesh import AnyMesh, make_mesh, platform
 from frism_jax.parallel.sharding import shardings
 
@@ -57,6 +60,20 @@ def name_table(family: Family, module: LanguageModel, checkpoint: Checkpoint) ->
     return NameTable(as_stored(family.rules, family.older, checkpoint.specs), shapes_of(module), family.unused)
 
 
+def loaded_names(model: Model) -> dict[str, str]:
+    """For each stored tensor, the name of its parameter in the model that transformers loads."""
+    names = {rule.path: rule.name for rule in model.family.rules}
+    return {name: names[rule.path].format(layer) for name, (rule, layer) in model.table.slots.items()}
+
+
+def open_checkpoint(source: Source) -> Checkpoint:
+    """With the source's PEFT adapter, if it has one, folded in."""
+    base = Checkpoint(source)
+    if not source.adapter:
+        return base
+    return Adapted(source.adapter, base, {loaded: name for name, loaded in loaded_names(plan_model(base)).items()})
+
+
 def planned(family: Family, config: ModelConfig, dtype: str, kernel: Kernel | None) -> tuple[LanguageModel, Tree]:
     """The module that runs with this attention kernel, and its parameters' shapes in `dtype`."""
     vision = config.vision and dataclasses.replace(config.vision, kernel=kernel)
@@ -90,7 +107,11 @@ def _is_ampere_or_later(device: Any) -> bool:
 
 
 def plan_model(
-    checkpoint: Checkpoint, mesh: Mesh | None = None, dtype: str = "float32", fused: bool | None = None
+    checkpoint: Checkpoint,
+    mesh: Mesh | None = None,
+    dtype: str = "float32",
+    fused: bool | None = None,
+    with_decoder: bool = True,
 ) -> Model:
     """A model whose parameters are only shapes. Every name and shape is checked against the headers."""
     family, config = identify(checkpoint.source)
@@ -100,6 +121,7 @@ def plan_model(
         config = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied=False))
     mesh = mesh or make_mesh()
     module, shapes = planned(family, config, dtype, choose_kernel(config, mesh, dtype, fused))
+    shapes = {name: part for name, part in shapes.items() if with_decoder or name != "decoder"}
     table = NameTable(rules, shapes, family.unused)
     table.check(checkpoint, checkpoint.source.name)
     return Model(shapes, module, family, checkpoint, table, mesh)
@@ -114,8 +136,15 @@ def load_model(
     kernel = placed["decoder"]["layers"]["down_proj"]["kernel"]
     if sizes["fsdp"] * sizes["tensor"] > 1 and kernel.is_fully_replicated:
         progress.warn(f"The weights do not divide over {plan.mesh.size} devices, so each holds them all. Use fewer.")
-    guide = None
-    if (checkpoint.source.folder / GUIDE_FOLDER).is_dir():
-        (stored := StoredGuide(checkpoint.source)).check_fit(checkpoint, plan.table)
+    source, guide = checkpoint.source, None
+    if GUIDE_FOLDER in source.attached:
+        (stored := StoredGuide(source)).check_fit(checkpoint, plan.table)
         guide = stored.load(plan.module, plan.mesh, dtype)
-    return plan.replace(params=plan.table.to_tree(checkpoint, placed), guide=guide)
+    fusion, others = read_fusion(source) if FUSION_FOLDER in source.attached else (None, [])
+    members = [plan_model(Checkpoint(other), plan.mesh, dtype, fused, with_decoder=False) for other in others]
+    soft = read_soft_prompt(source, plan.config.decoder.width)
+    return _read(plan).replace(guide=guide, soft=soft, fusion=fusion, members=tuple(map(_read, members)))
+
+
+def _read(plan: Model) -> Model:
+    return plan.replace(params=plan.table.to_tree(plan.checkpoint, shardings(plan.params, plan.mesh)))

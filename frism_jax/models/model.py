@@ -14,17 +14,24 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from conversion.errors import InputError
+from conversion.files import hash_files
 from conversion.names import NameTable, Tree
 from conversion.reader import Checkpoint, Tensors
+from conversion.source import FUSION_FOLDER, SOFT_FOLDER
+from frism_jax.cache import digest
 from frism_jax.data.batching import Inputs
 from frism_jax.models.chat import Chat, load_processor
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.family import Family, LanguageModel, ModelConfig, Views
 from frism_jax.models.guide import Guide, embed_seen, see, understand
 from frism_jax.models.positions import grid_positions
+from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.models.text_encoder import Words
 from frism_jax.parallel.mesh import make_mesh, whole_batch
 from frism_jax.parallel.sharding import replicated, shard_batch, shardings
+from frism_jax.recipes.fusion import FusionOptions
+
+_NOT_OF_THE_TOWER = {"README.md", "report.html", "generation_config.json", SOFT_FOLDER, FUSION_FOLDER}
 
 
 class Model(struct.PyTreeNode):
@@ -38,9 +45,14 @@ class Model(struct.PyTreeNode):
     mesh: Mesh = struct.field(pytree_node=False)
     guide: Guide | None = None
     """iGVLM's adapter, whose arrays are leaves too. `replace(guide=None)` gives the plain model."""
+    soft: SoftPrompt | None = None
+    """Trained vectors that stand around every prompt."""
+    members: tuple["Model", ...] = ()
+    """In a fused model, the members after the first. They have no decoder."""
+    fusion: FusionOptions | None = struct.field(pytree_node=False, default=None)
 
     def __repr__(self) -> str:
-        return f"Model({self.checkpoint.source.name!r})"
+        return f"Model({self.checkpoint.name!r})"
 
     @property
     def config(self) -> ModelConfig:
@@ -48,12 +60,27 @@ class Model(struct.PyTreeNode):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.params["decoder"]["embed"]["embedding"].dtype
+        return jax.tree.leaves(self.params)[0].dtype
 
     @property
     def fingerprint(self) -> str:
         """Of the model as it was loaded, for cache keys."""
         return self.checkpoint.fingerprint + ("" if self.dtype == np.float32 else f"-{self.dtype.name}")
+
+    @functools.cached_property
+    def tower_fingerprint(self) -> str:
+        """Of all that decides an image's plain or steered features. Merges and most adapters share it."""
+        source, slots = self.checkpoint.source, sorted(self.table.slots.items())
+        files = [
+            path for path in source.side_files() if path.relative_to(source.folder).parts[0] not in _NOT_OF_THE_TOWER
+        ]
+        names = [name for name, (rule, _) in slots if not rule.path.startswith("decoder/")]
+        return digest([digest(self.checkpoint.read(name)) for name in names], hash_files(files), self.dtype.name)
+
+    @property
+    def copies(self) -> int:
+        """How many tokens stand where the plain tower gives one."""
+        return self.guide.copies if self.guide else 1
 
     @property
     def decoder(self) -> Decoder:
@@ -66,7 +93,7 @@ class Model(struct.PyTreeNode):
         return load_processor(self.checkpoint.source, self.family, self.config)
 
     @functools.cached_property
-    def _chat(self) -> Chat:
+    def chat(self) -> Chat:
         return Chat(self.checkpoint.source, self.family, self.config)
 
     def logits(
@@ -78,6 +105,8 @@ class Model(struct.PyTreeNode):
         """Logits for what the processor returns. Pixels are sorted on the host, so they cannot be traced.
 
         With a `guide`, `instructions` gives a text for each row. By default it is the question after the row's images.
+        With a `soft` prompt the rows are longer by its vectors. A fused model takes `images`, a list of Pillow images
+        or paths, and one image token for each in `input_ids`; its rows come back padded on the right.
         """
         return apply(self.module, "__call__", self.params, self.inputs(input_ids, attention_mask, **image_inputs))
 
@@ -96,9 +125,13 @@ class Model(struct.PyTreeNode):
             and not 0 <= np.min(input_ids) <= np.max(input_ids) < config.vocab_size
         ):
             raise InputError(f"input_ids must lie from 0 to {config.vocab_size - 1}. Use the model's own tokenizer.")
+        if self.fusion and any(value is not None for value in image_inputs.values()):
+            from frism_jax.models.prompts import fused_inputs  # It builds on this module.
+
+            return fused_inputs(self, np.asarray(input_ids), attention_mask, **image_inputs)
         views = self.views(**image_inputs)
         asked = self._instructions(input_ids, instructions) if views else ()
-        copies = self.guide.copies if self.guide and views else 1
+        copies = self.copies if views else 1
         if copies > 1:
             input_ids, attention_mask = _doubled(input_ids, attention_mask, self.config.image_token_id)
         rows, length = input_ids.shape
@@ -117,7 +150,8 @@ class Model(struct.PyTreeNode):
                 left = iter(grids)
                 for row, (marks, shown) in enumerate(zip(np.asarray(is_image), np.asarray(visible), strict=True)):
                     positions[row, shown] = grid_positions(marks[shown], left)
-        return Inputs._make([input_ids, visible, is_image, features, positions])
+        inputs = Inputs._make([input_ids, visible, is_image, features, positions])
+        return self.soft.around(inputs) if self.soft else inputs
 
     def _instructions(self, input_ids: Any, given: Sequence[str] | None) -> Sequence[str]:
         if given is not None and (not self.guide or isinstance(given, str) or len(given) != len(input_ids)):
@@ -128,7 +162,7 @@ class Model(struct.PyTreeNode):
         after = (
             row[np.flatnonzero(row == marker)[-1] + 1 :] if marker in row else None for row in np.asarray(input_ids)
         )
-        return ["" if ids is None else self._chat.question_in(ids.tolist()) for ids in after]
+        return ["" if ids is None else self.chat.question_in(ids.tolist()) for ids in after]
 
     def _embed_rows(self, views: list[Views], asked: Sequence[str], counts: Any) -> Float[Array, "tokens features"]:
         """The tokens of all images, each steered by its own row's instruction. Rows have `counts` image tokens."""

@@ -1,34 +1,23 @@
-"""Examples to prompts. Each image passes through the vision tower once, and its features are cached."""
+"""Examples to prompts. Each image passes through a vision tower once, and its features are cached."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import jax
 import numpy as np
 
 from conversion import hosts
 from conversion.errors import InputError
-from frism_jax.cache import Cache, Entry, digest, missing
-from frism_jax.data.batching import Prompt
+from frism_jax.cache import Cache, digest
+from frism_jax.data.batching import SOFT, TEXT, Inputs, Prompt, Stored, stack_prompts
 from frism_jax.data.example import Example
-from frism_jax.data.images import Picture
+from frism_jax.data.images import ImageLike, Picture, as_pictures
 from frism_jax.models.chat import Chat
-from frism_jax.models.family import Views
+from frism_jax.models.features import Layout, Sight, embed_fused, stored_features
 from frism_jax.models.model import Model
 from frism_jax.models.positions import grid_positions
-from frism_jax.models.text_encoder import Words
-from frism_jax.parallel.spread import spread
 from frism_jax.recipes import ImageOptions
-
-
-class Layout(NamedTuple):
-    """How an image stands in a prompt."""
-
-    token_ids: Sequence[int]
-    grid: Sequence[int]
-    """Its rows and columns of tokens, where the decoder's rope follows them."""
 
 
 def encode_prompts(
@@ -40,77 +29,84 @@ def encode_prompts(
     if guide := model.guide:
         guide.warn_of_long(examples)
 
-    def key(picture: Picture, example: Example) -> tuple[str, ...]:
+    def key(picture: Picture, example: Example) -> Sight:
         return (picture.key, guide.instruction(example.question)) if guide else (picture.key,)
 
-    pictures = {picture.key: picture for example in examples for picture in example.images}
-    keys = list(dict.fromkeys(key(picture, example) for example in examples for picture in example.images))
-    entries = {own: cache.entry("features", model.fingerprint, options.image_options, *own) for own in keys}
-    jobs: dict[str, list[tuple[Words | None, Entry]]] = {}
-    for own in (keys[place] for place in missing(list(entries.values()))):
-        jobs.setdefault(own[0], []).append((guide.text.words(own[1:]) if guide else None, entries[own]))
-    if jobs:
-        towers, new = model.towers(), [(pictures[name], asked) for name, asked in jobs.items()]
-        spread(functools.partial(_encode_image, towers, chat, options), new, "Encoding images", list(towers))
-    read = hosts.share_out(lambda own: [[entries[k].read(n).tolist() for n in Layout._fields] for k in own], keys)
-    layouts = {own: Layout(*layout) for own, layout in zip(keys, read, strict=True)}
+    pictures = {key(picture, example): picture for example in examples for picture in example.images}
+    entries = stored_features(model, chat, pictures, options, cache)
+    read = hosts.share_out(lambda own: [[e.read(n).tolist() for n in Layout._fields] for e in own], [*entries.values()])
+    layouts = {own: Layout(*layout) for own, layout in zip(entries, read, strict=True)}
 
     def prompt(example: Example) -> Prompt:
         own = [key(picture, example) for picture in example.images]
         plain = splice(model, chat, example, [layouts[name] for name in own])
-        if len(plain) >= model.config.decoder.max_length:
-            raise InputError(
-                f"{example.origin}: the prompt has {len(plain)} tokens, and the model reads "
-                f"{model.config.decoder.max_length}. Shorten it, lower max_pixels or set split_images=false."
-            )
-        stored = tuple(functools.partial(entries[name].read, "features") for name in own)
+        _check_length(model, plain, example.origin)
+        stored = [functools.partial(entries[name].read, "features") for name in own]
         named = digest(plain.token_ids, [entries[name].path.name for name in own])
-        return dataclasses.replace(plain, images=stored, key=named)
+        return dataclasses.replace(plain, images=_with_soft_prompt(model, stored), key=named)
 
     return [prompt(example) for example in examples]
 
 
-def prepare(model: Model, chat: Chat, picture: Picture, options: ImageOptions) -> tuple[Layout, Views]:
-    """All that is done to an image on the host. No weights are needed."""
-    assert model.family.vision
-    image, copies = picture.open(), model.guide.copies if model.guide else 1
-    with chat.one_at_a_time:
-        token_ids, inputs = model.family.vision.prepare(model.config, chat.processor, image, options)
-    (views,) = model.views(**inputs)
-    repeated = np.repeat(token_ids, np.where(np.equal(token_ids, model.config.image_token_id or 0), copies, 1))
-    return Layout(repeated.tolist(), (views.grid[0], copies * views.grid[1]) if views.grid else ()), views
-
-
-def _encode_image(
-    towers: Mapping[Any, Model],
-    chat: Chat,
-    options: ImageOptions,
-    job: tuple[Picture, Sequence[tuple[Words | None, Entry]]],
-) -> None:
-    model, (picture, asked) = towers[jax.default_device.value], job
-    layout, views = prepare(model, chat, picture, options)
-    for features, (_, entry) in zip(model.embed_asked(views, [words for words, _ in asked]), asked, strict=True):
-        check_tokens(model, layout, len(features))
-        entry.write(features=np.asarray(features, np.float32), **layout._asdict())
-
-
-def check_tokens(model: Model, layout: Layout, from_tower: int) -> None:
-    if (count := layout.token_ids.count(model.config.image_token_id)) != from_tower:
+def _check_length(model: Model, prompt: Prompt, origin: str) -> None:
+    if len(prompt) >= (most := model.config.decoder.max_length):
         raise InputError(
-            f"The processor of {model.checkpoint.name} gives an image {count} tokens, and its tower {from_tower}. "
-            "Copy the processor's files from the original model."
+            f"{origin}: the prompt has {len(prompt)} tokens, and the model reads {most}. Shorten it, lower max_pixels "
+            f"or set split_images=false{', or fuse again with max_tokens' * bool(model.fusion)}."
         )
 
 
+def _with_soft_prompt(model: Model, images: Sequence[Stored]) -> tuple[Stored, ...]:
+    if not model.soft:
+        return tuple(images)
+    prefix, postfix = (functools.partial(np.asarray, x) for x in model.soft.widened(model.config.decoder.feature_width))
+    return prefix, *images, postfix
+
+
 def splice(model: Model, chat: Chat, example: Example, images: Sequence[Layout]) -> Prompt:
-    """The prompt with room for its images, and without their features."""
-    spans = (image.token_ids for image in images)
-    image_token = model.config.image_token_id
-    plain = chat.prompt_ids(example.question, len(images), example.history)
-    if sum(token == image_token for token in plain) != len(images):
+    """The prompt with room for its images and its soft prompt, and without their features."""
+    plain = chat.prompt_ids(example.question, len(images), example.history, example.leads)
+    if plain.count(model.config.image_token_id) != len(images):  # type: ignore[arg-type]
         raise InputError(f"The chat template of {model.checkpoint.name} does not place images. Restore the template.")
+    return _spliced(model, plain, images)
+
+
+def _spliced(model: Model, plain: Sequence[int], images: Sequence[Layout]) -> Prompt:
+    image_token, spans = model.config.image_token_id, (image.token_ids for image in images)
     parts = [next(spans) if token == image_token else [token] for token in plain]
     token_ids = np.concatenate(parts).astype(np.int32)
-    grids = [(image.grid[0], image.grid[1]) for image in images] if model.config.decoder.rope.axes else []
-    positions = grid_positions(token_ids == image_token, iter(grids)) if grids else None
-    return Prompt(token_ids, token_ids == image_token, positions=positions)
+    numbers = np.repeat(np.cumsum([token == image_token for token in plain]) - 1, [*map(len, parts)])
+    soft = model.soft.counts if model.soft else (0, 0)
+    owners = np.pad(np.where(token_ids == image_token, numbers, TEXT), soft, constant_values=SOFT)
+    positions = None
+    if model.config.decoder.rope.axes and (grids := {n: own.grid for n, own in enumerate(images) if own.grid}):
+        on_grid = np.zeros(len(owners), bool)
+        for number, (rows, columns) in grids.items():  # Tokens beyond the grid are other members', and count as text.
+            on_grid[np.flatnonzero(owners == number)[: rows * columns]] = True
+        positions = grid_positions(on_grid, ((rows, columns) for rows, columns in grids.values()))
+    token_ids = np.pad(token_ids, soft, constant_values=image_token or 0)
+    return Prompt(token_ids, owners != TEXT, positions=positions, owners=owners)
+
+
+def fused_inputs(
+    model: Model, input_ids: np.ndarray, mask: Any, images: Sequence[ImageLike] = (), **more: Any
+) -> Inputs:
+    """`Model.inputs` for a fused model. `more` may hold the image keys."""
+    rows = (
+        input_ids.tolist()
+        if mask is None
+        else [row[own != 0].tolist() for row, own in zip(input_ids, mask, strict=True)]
+    )
+    counts, pictures = [row.count(model.config.image_token_id) for row in rows], as_pictures(images)
+    if sum(counts) != len(pictures) or not more.keys() <= {field.name for field in dataclasses.fields(ImageOptions)}:
+        raise InputError(
+            "Each member of a fused model prepares the images itself. Pass images=[...], and input_ids from the "
+            "tokenizer, with one image token for each."
+        )
+    embedded, prompts = (embed_fused(model, picture, ImageOptions(**more)) for picture in pictures), []
+    for number, (row, count) in enumerate(zip(rows, counts, strict=True), 1):
+        own = [next(embedded) for _ in range(count)]
+        _check_length(model, prompt := _spliced(model, row, [layout for layout, _ in own]), f"Row {number}")
+        stored = [functools.partial(np.asarray, features) for _, features in own]
+        prompts.append(dataclasses.replace(prompt, images=_with_soft_prompt(model, stored)))
+    return stack_prompts(prompts, len(prompts), max(map(len, prompts)), model.config.decoder.feature_width)

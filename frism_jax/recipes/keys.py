@@ -121,6 +121,25 @@ class EvalRecipe(ImageOptions, DeviceOptions):
     think_end: Whole | None = None
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EpisodeOptions:
+    """Where episodes are, and how they are laid out; docs/diagnose.md explains each key."""
+
+    data: str | None = None
+    images: str | None = None
+    episodes: Count | None = None
+    shots: Count | None = None
+    layout: Literal["labelled", "interleaved"] = "labelled"
+    query_first: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class DiagnoseRecipe(EvalRecipe, EpisodeOptions):
+    step_by_step: bool = False
+    max_new_tokens: Count | None = None
+    seed: Seed = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class SearchRecipe:
     """The plain keys of `frism search`; docs/search.md explains them, and the others."""

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 from conversion.errors import InputError
-from frism_jax.recipes.keys import DeviceOptions, ImageOptions, MergeRecipe
+from frism_jax.recipes.keys import DeviceOptions, EpisodeOptions, ImageOptions, MergeRecipe
 from frism_jax.recipes.values import Count, Positive, Seed, Share, Weight, Whole, make_recipe
 
-TrainMethod = Literal["igvlm", "finetune"]
+TrainMethod = Literal["igvlm", "finetune", "lsc"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,15 +23,14 @@ class GuideOptions:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StageOptions:
+class StageOptions(EpisodeOptions):
     """The keys that may differ from stage to stage."""
 
-    data: str | None = None
     data_config: str | None = None
     data_split: str | None = None
-    images: str | None = None
     hide_choices: bool = False
     llm_tuning: Literal["frozen", "lora", "full"] = "frozen"
+    tower_tuning: Literal["frozen", "lora"] = "frozen"
     train_projector: bool = False
     lora_rank: Count = 16
     lora_alpha: Positive = 32.0
@@ -42,6 +41,7 @@ class StageOptions:
     learning_rate: Positive = 2e-4
     warmup: Share = 0.03
     weight_decay: Weight = 0.0
+    contrastive: Weight = 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,9 @@ class TrainRecipe(ImageOptions, DeviceOptions, GuideOptions, StageOptions):
     llm: str | None = None
     text_encoder: str = "google/siglip-base-patch16-224"
     adapter: str | None = None
+    prefix: Whole = 0
+    postfix: Whole = 0
+    as_adapter: bool = False
     max_length: Count | None = None
     out_dtype: Literal["bfloat16", "float16", "float32"] | None = None
     cache_tower: bool = False
@@ -98,8 +101,19 @@ def _checked(own: TrainRecipe) -> TrainRecipe:
         raise InputError("Name either a vlm, or both a vision_tower and an llm, or a recipe such as igvlm-smolvlm.")
     if own.batch_size % own.accumulate:
         raise InputError(f"batch_size {own.batch_size} cannot be taken in {own.accumulate} equal parts. Change one.")
-    if own.method == "finetune" and own.llm_tuning == "frozen" and not own.train_projector:
-        raise InputError("This fine-tuning would train nothing. Set llm_tuning to lora or full, or train_projector.")
+    changes_states = own.llm_tuning != "frozen" or own.tower_tuning != "frozen" or own.train_projector or own.prefix
+    if own.method != "igvlm" and not (changes_states or own.postfix):
+        raise InputError("This would train nothing. Set llm_tuning, tower_tuning, train_projector, prefix or postfix.")
+    if own.contrastive and own.method != "lsc":
+        raise InputError("The contrastive loss needs episodes. Set method: lsc, or leave out contrastive.")
+    if own.contrastive and not changes_states:
+        raise InputError("A postfix cannot change the images' states, so contrastive has no effect. Leave it out.")
+    if own.cache_tower and own.tower_tuning != "frozen":
+        raise InputError("The states of a tower that is tuned cannot be kept. Set cache_tower: false.")
+    if own.as_adapter and (
+        own.method == "igvlm" or own.llm or own.llm_tuning == "full" or own.train_projector or own.prefix or own.postfix
+    ):
+        raise InputError("A PEFT adapter holds only LoRA on a finished model. Train nothing else, or drop as_adapter.")
     if own.conditioning == "none" and own.fusion != "add":
         raise InputError(f"With conditioning: none and fusion: {own.fusion} the branch has nothing to train. Drop one.")
     return own

@@ -128,6 +128,32 @@ def group_scores(models: Sequence[tuple[str, Sequence[Mapping[str, Any]]]]) -> F
     return _finish(canvas, "Groups with at least n questions right")
 
 
+def separability(models: Sequence[tuple[str, Sequence[Mapping[str, float]], float]]) -> Figure:
+    """For each model: its name, the probe's accuracy by layer, and its generative accuracy."""
+    canvas = _canvas(3.8)
+    axes = canvas.subplots()
+    for name, layers, generative in models:
+        value, low, high = (100 * np.array([own[key] for own in layers]) for key in ("value", "low", "high"))
+        (line,) = axes.plot(value, marker=".", label=_plain(f"{name[-40:]}: probe"))
+        axes.fill_between(range(len(layers)), low, high, alpha=0.15)
+        axes.axhline(100 * generative, color=line.get_color(), linestyle="--", label="its answers")
+    axes.axhline(50, color="grey", linestyle=":", label="chance")
+    axes.set(xlabel="blocks passed (0 is the ceiling)", ylabel="right, %")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    canvas.legend(loc="outside right upper")
+    return _finish(canvas, "The probe's accuracy by layer")
+
+
+def scatter(panels: Mapping[str, Float[np.ndarray, "points 2"]], labels: Sequence[str]) -> Figure:
+    canvas = _canvas(3.8)
+    for axes, (title, own) in zip(canvas.subplots(1, len(panels)), panels.items(), strict=True):
+        marks = [axes.scatter(*own[np.equal(labels, name)].T, s=18, alpha=0.7) for name in sorted(set(labels))]
+        axes.set(title=title, xticks=[], yticks=[])
+    canvas.legend(marks, sorted(set(labels)), loc="outside right upper")
+    return _finish(canvas, "A projection of the embeddings")
+
+
 def changes(
     image: Float[np.ndarray, "height width 3"],
     maps: Float[np.ndarray, "2 questions rows columns"],

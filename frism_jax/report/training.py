@@ -30,7 +30,7 @@ def training_page(
     from frism_jax.report import plots
 
     sections = [
-        Section(f"Stage {n}", [plots.curves({key: [step[key] for step in own] for key in ("loss", "gradient_norm")})])
+        Section(f"Stage {n}", [plots.curves({key: [step[key] for step in own] for key in own[0]})])
         for n, own in enumerate(histories, 1)
         if own
     ]

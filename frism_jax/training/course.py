@@ -15,14 +15,15 @@ from conversion.errors import InputError
 from conversion.names import Tree
 from frism_jax import progress
 from frism_jax.cache import Cache, Entry, digest, missing
-from frism_jax.data.batching import Answered, Batch, bucket, draw, stack_answered
+from frism_jax.data.batching import Answered, Batch, Marks, bucket, draw, stack_answered, stack_owners
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.models.chat import Chat
 from frism_jax.models.family import LanguageModel
+from frism_jax.models.features import Layout, check_tokens, prepare
 from frism_jax.models.guide import Guide, see, understand
 from frism_jax.models.model import Model, apply
-from frism_jax.models.prompts import Layout, check_tokens, prepare, splice
+from frism_jax.models.prompts import splice
 from frism_jax.models.text_encoder import Meaning, Words
 from frism_jax.parallel.mesh import whole_batch
 from frism_jax.parallel.sharding import fetch, own_rows, shard_batch
@@ -96,7 +97,7 @@ class Course:
         return math.ceil(own.epochs * len(self.rows) / own.batch_size) if own.steps is None else own.steps
 
     def fingerprint(self) -> str:
-        return digest([(e.question, e.answer, len(e.history), e.group) for e, _ in self.rows])
+        return digest([(e.question, e.answer, len(e.history), e.group, *e.leads) for e, _ in self.rows])
 
     def _measure_images(self) -> dict[str, _Measured]:
         """How an image is laid out follows from its size, so one image of each size is prepared."""
@@ -105,7 +106,7 @@ class Course:
             layout, views = prepare(self._plan, self._chat, picture, self._settings)
             count, patches = len(jax.tree.leaves(views.pixels)[0]), getattr(views.pixels, "real", np.zeros(0)).size
             made = count * self._tokens_a_view(patches) if views.order is None else len(views.order)
-            check_tokens(self._plan, layout, made * self._copies)
+            check_tokens(self._plan, layout, made * self._plan.copies)
             return [layout, count, patches]
 
         sizes = dict(zip(self._pictures, map(tuple, spread(Picture.geometry, [*self._pictures.values()])), strict=True))
@@ -113,10 +114,6 @@ class Course:
         found = spread(measure, list(samples.values()), "Measuring images")
         by_size = {size: _Measured(Layout(*own[0]), *own[1:]) for size, own in zip(samples, found, strict=True)}
         return {key: by_size[size] for key, size in sizes.items()}
-
-    @property
-    def _copies(self) -> int:
-        return self._plan.guide.copies if self._plan.guide else 1
 
     def _count_tokens(self, patches: int) -> int:
         plan = self._plan
@@ -136,7 +133,9 @@ class Course:
         """Runs the plain branch once on each image, so that a step starts at the fork. Likewise the text encoder."""
         options, own = model.guide and model.guide.options, self._settings
         fork = options and (options.blocks, options.conditioning == "none")
-        entries = {key: cache.entry("seen", model.fingerprint, own.image_options, fork, key) for key in self._pictures}
+        entries = {
+            key: cache.entry("seen", model.tower_fingerprint, own.image_options, fork, key) for key in self._pictures
+        }
         towers = model.towers()
 
         def store(key: str) -> None:
@@ -171,7 +170,14 @@ class Course:
         plan, own = self._plan, self._settings
         examples, needs = zip(*draw(self.rows, own.batch_size, step, own.seed), strict=True)
         sizes, rows = self._padded(needs), whole_batch(own.batch_size, plan.mesh, own.accumulate)
-        batch = stack_answered([*map(self._answered, examples)], rows, sizes.length, sizes.answer, 1, 1)
+        items = [*map(self._answered, examples)]
+        batch = stack_answered(items, rows, sizes.length, sizes.answer, 1, 1)
+        owners = stack_owners([item.prompt for item in items], rows, sizes.length)
+        if plan.soft or own.contrastive:
+            sides = np.zeros((rows, sizes.views), np.int32)
+            for row, example in enumerate(examples):
+                sides[row, : len(example.sides)] = example.sides
+            batch = batch._replace(marks=Marks(owners, sides, np.full(rows, (step + 0.5) / self.steps, np.float32)))
         if not sizes.views:
             return shard_batch(batch, plan.mesh)
         sights = blank_sights(plan.module, plan.params, plan.guide, rows, sizes, bool(self._stored))
@@ -183,9 +189,9 @@ class Course:
                 for target, leaf in zip(targets, leaves, strict=True):
                     target[row, first : first + len(leaf)][tuple(map(slice, leaf.shape))] = leaf
                 view, token = np.divmod(order, self._tokens_a_view(self._measured[picture.key].patches))
-                sources.append(((first + view) * room + token)[:, None] * self._copies + np.arange(self._copies))
+                sources.append(((first + view) * room + token)[:, None] * plan.copies + np.arange(plan.copies))
                 first += len(leaves[0])
-            sights.sources[row, batch.inputs.is_image[row]] = np.concatenate(sources).ravel()
+            sights.sources[row, owners[row] >= 0] = np.concatenate(sources).ravel()
         if plan.guide:
             questions = [example.question for example in examples] + [""] * (rows - len(examples))
             kept = [self._meanings[plan.guide.instruction(text)] for text in questions if self._meanings]

@@ -19,7 +19,10 @@ Unembed = Callable[[Float[Array, "tokens width"]], Float[Array, "tokens vocab"]]
 
 def answer_states(decoder: Decoder, batch: Batch) -> Float[Array, "batch answer width"]:
     """The final hidden states that predict each answer token. `decoder` is bound to its variables."""
-    hidden, _ = decoder.read(batch.inputs)
+    return at_answers(decoder.read(batch.inputs)[0], batch)
+
+
+def at_answers(hidden: Float[Array, "batch length width"], batch: Batch) -> Float[Array, "batch answer width"]:
     return jnp.take_along_axis(hidden, batch.positions[..., None], axis=1)
 
 

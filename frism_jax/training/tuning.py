@@ -1,4 +1,6 @@
-"""Next-token training of an adapter, a projector, a LoRA or a whole language model. Pure."""
+"""Next-token training of an adapter, a projector, a soft prompt, a LoRA or a whole language model. Pure."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -7,18 +9,22 @@ from jaxtyping import Array, Float
 
 from conversion.names import Tree
 from frism_jax.data.batching import Batch
-from frism_jax.layers.gated_delta import DELTAS, GatedDelta
-from frism_jax.merging.deltas import in_projections, projections
+from frism_jax.layers.gated_delta import DELTAS
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.family import LanguageModel
 from frism_jax.models.guide import Guide, Seen, embed_seen, see, understand
+from frism_jax.models.model import overlay
+from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.models.text_encoder import Words
 from frism_jax.recipes import TrainRecipe
+from frism_jax.training import lora
 from frism_jax.training.course import Sights
-from frism_jax.training.losses import answer_states, masked_mean, token_losses
+from frism_jax.training.losses import at_answers, masked_mean, token_losses
 from frism_jax.training.step import Metrics, Objective
 
 Frozen = tuple[Tree, Guide | None]
+Loss = Callable[[Float[Array, ""], Float[Array, "batch length width"], Batch], tuple[Float[Array, ""], Metrics]]
+"""From the answers' cross-entropy and the final states to the loss, and what to log."""
 
 
 def cast(tree: Tree, dtype: jax.typing.DTypeLike) -> Tree:
@@ -26,35 +32,21 @@ def cast(tree: Tree, dtype: jax.typing.DTypeLike) -> Tree:
 
 
 def trained_parts(params: Tree, stage: TrainRecipe) -> list[str]:
-    """The tower is never trained. All but it and the decoder is the projector."""
+    """All but the tower and the decoder is the projector."""
     wanted = {"vision": False, "decoder": stage.llm_tuning == "full"}
     return [name for name in params if wanted.get(name, stage.train_projector)]
 
 
-def first_values(params: Tree, steering: Tree | None, stage: TrainRecipe, key: Array) -> Tree:
-    """What the stage trains, in float32: `weights` of the model, and maybe `steering` and `lora`."""
-    trained = {"weights": {name: params[name] for name in trained_parts(params, stage)}}
+def first_values(params: Tree, steering: Tree | None, soft: SoftPrompt | None, stage: TrainRecipe, key: Array) -> Tree:
+    """What the stage trains, in float32: `weights` of the model, and maybe `steering`, `soft` and `lora`."""
+    trained: Tree = {"weights": {name: params[name] for name in trained_parts(params, stage)}}
     if stage.method == "igvlm" and steering is not None:
         trained["steering"] = steering
-    if stage.llm_tuning == "lora":
-        start, rank = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", batch_axis=0), stage.lora_rank
-        trained["lora"] = in_projections(
-            {
-                name: {
-                    "left": start(jax.random.fold_in(key, number), (*kernel.shape[:2], rank)),
-                    "right": jnp.zeros((len(kernel), rank, kernel.shape[2])),
-                }
-                for number, (name, kernel) in enumerate(sorted(projections(params).items()))
-            }
-        )
+    if soft:
+        trained["soft"] = jnp.concatenate(soft)
+    if factors := lora.first_factors(params, stage, key):
+        trained["lora"] = factors
     return cast(trained, jnp.float32)
-
-
-def lora_deltas(lora: Tree, stage: TrainRecipe) -> Tree:
-    def delta(left: Array, right: Array) -> GatedDelta:
-        return GatedDelta(left, jnp.full(right.shape[:2], stage.lora_alpha / stage.lora_rank), right)
-
-    return in_projections({name: delta(**own) for name, own in projections(lora).items()})
 
 
 def image_features(
@@ -68,24 +60,28 @@ def image_features(
     return jnp.take_along_axis(by_row, sights.sources[..., None], axis=1)
 
 
-def make_objective(module: LanguageModel, stage: TrainRecipe) -> Objective:
-    """The mean cross-entropy of the answers' tokens."""
+def make_objective(module: LanguageModel, stage: TrainRecipe, loss: Loss | None = None) -> Objective:
+    """By default the mean cross-entropy of the answers' tokens."""
     config = module.config.decoder
 
     def objective(trained: Tree, frozen: Frozen, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
         params, guide = frozen
         own = cast(trained, params["decoder"]["embed"]["embedding"].dtype)
-        params = params | own["weights"]
+        deltas = lora.deltas(own.get("lora", {}), stage)
+        # The tower's layers take no delta beside their weights, so theirs is folded in.
+        params = overlay(params | own["weights"], lora.folded(params, deltas.keys() - {"decoder"}, deltas))
         guide = guide and guide.replace(params=own.get("steering", guide.params))
         if batch.sights:
             features = image_features(module, params, guide, batch.sights)
         else:
             features = jnp.zeros((*batch.inputs.token_ids.shape, config.feature_width))
-        batch = batch._replace(inputs=batch.inputs._replace(image_features=features))
-        deltas = {DELTAS: lora_deltas(own["lora"], stage)["decoder"]} if "lora" in own else {}
-        decoder = Decoder(config).bind({"params": params["decoder"], **deltas})
-        _, cross_entropy = token_losses(decoder.unembed, answer_states(decoder, batch), batch.labels)
-        return masked_mean(cross_entropy, batch.imitated, None if batch.tokens is None else batch.tokens[1]), {}
+        if batch.marks and "soft" in own:
+            features = SoftPrompt.of(own["soft"], stage.prefix).among(features, batch.marks.owners)
+        decoder = Decoder(config).bind({"params": params["decoder"], DELTAS: deltas.get("decoder", {})})
+        hidden, _ = decoder.read(batch.inputs._replace(image_features=features))
+        _, each = token_losses(decoder.unembed, at_answers(hidden, batch), batch.labels)
+        cross_entropy = masked_mean(each, batch.imitated, None if batch.tokens is None else batch.tokens[1])
+        return loss(cross_entropy, hidden, batch) if loss else (cross_entropy, {})
 
     return objective
 

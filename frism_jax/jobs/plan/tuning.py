@@ -6,20 +6,23 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from conversion.source import GUIDE_FOLDER, Source, scratch_folder
-from frism_jax.data.batching import stack_answered
+from frism_jax.data.batching import Marks, stack_answered
 from frism_jax.data.conversations import read_lessons
 from frism_jax.jobs.plan import estimates
 from frism_jax.jobs.plan.stages import Stage, device_bytes, on_mesh
 from frism_jax.jobs.plan.workload import ASSUMED_LENGTH, config_of, largest_view
 from frism_jax.jobs.train.start import Start
+from frism_jax.methods import lsc
 from frism_jax.models.assembly import llava_config
 from frism_jax.models.family import Family, ModelConfig
 from frism_jax.models.guide import Guide, fresh_steering, steered
 from frism_jax.models.guide_files import StoredGuide
 from frism_jax.models.loading import choose_kernel, identify, planned
 from frism_jax.models.placement import compute_dtype
+from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.models.text_encoder import TextModel
 from frism_jax.parallel.mesh import AnyMesh, batch_shards, platform, whole_batch
 from frism_jax.parallel.sharding import by_rows
@@ -108,27 +111,34 @@ class TuningStages:
         rows, size = whole_batch(stage.batch_size, mesh, stage.accumulate), jnp.dtype(self.dtype).itemsize
         sights = blank_sights(module, self.params, guide, 1, sizes, stage.cache_tower) if sizes.views else None
         row = stack_answered([], 1, sizes.length, sizes.answer, 1, 1)._replace(sights=sights)
+        vectors = np.zeros((stage.prefix + stage.postfix, c.width), np.float32)
+        soft = SoftPrompt(*np.split(vectors, [stage.prefix])) if len(vectors) else None
+        if soft or stage.contrastive:
+            sides = np.zeros((1, sizes.views), np.int32)
+            row = row._replace(marks=Marks(row.inputs.token_ids, sides, np.zeros(1, np.float32)))
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), row)
         batch, frozen = on_mesh(batch, mesh, by_rows(mesh)), (self.params, guide)
-        first = functools.partial(tuning.first_values, stage=stage, key=jax.random.key(0))
+        first = functools.partial(tuning.first_values, soft=soft, stage=stage, key=jax.random.key(0))
         trained = on_mesh(jax.eval_shape(first, self.params, guide and guide.params), mesh)
         optimizer = tuning.make_optimizer(stage, stage.steps or 100)
-        step = make_trainer(tuning.make_objective(module, stage), trained, optimizer, mesh, in_parts(stage.accumulate))
+        objective = tuning.make_objective(module, stage, lsc.combined_loss(stage))
+        step = make_trainer(objective, trained, optimizer, mesh, in_parts(stage.accumulate))
         state = on_mesh((trained, jax.eval_shape(optimizer.init, trained)), mesh)
         layer, part = sum(x.size for x in jax.tree.leaves(self.params["decoder"]["layers"])), rows // stage.accumulate
         scratch = estimates.step(c, mesh, part, sizes.length, size, layer // c.depth)
         # A copy in the compute dtype, its gradient, and that in float32, once more if parts are added up.
         scratch += device_bytes(trained) * (size + 2 + 2 * (stage.accumulate > 1)) // 2
-        scratch += self._tower(sizes, size) * sizes.views * part // batch_shards(mesh)
+        scratch += self._tower(stage, sizes, size) * sizes.views * part // batch_shards(mesh)
         # The first values stay beside the state, and the next batch is read ahead.
         buffers = device_bytes([state, trained]) + 2 * device_bytes(batch)
         return Stage(device_bytes(frozen), buffers, scratch, lambda: [step.step.trace(state, frozen, batch)])
 
-    def _tower(self, sizes: Sizes, size: int) -> int:
-        """For one view: a block's activations, and the input of each block that is steered."""
+    def _tower(self, stage: TrainRecipe, sizes: Sizes, size: int) -> int:
+        """For one view: a block's activations, and the input of each block that is steered or tuned."""
         if not (tower := self.module.config.vision):
             return 0
         view = view_shapes(self.module, sizes.patches)
         patches = sizes.patches or ((tower.image_size or 0) // tower.patch_size) ** 2
         blocks = len(steered(self.module, self.guide.options)) if self.guide else 0
+        blocks += tower.depth * (stage.tower_tuning != "frozen")
         return estimates.vision(tower, view, 0) + (1 + len(tower.taps)) * blocks * patches * tower.width * size

@@ -19,7 +19,7 @@ from frism_jax.data.example import check_images
 from frism_jax.data.readers import read_examples
 from frism_jax.evaluate import saving, scores
 from frism_jax.evaluate.splits import image_groups
-from frism_jax.jobs.eval import Candidate, input_files, warn_of_cuts
+from frism_jax.jobs.eval import Candidate, examples_of, input_files, warn_of_cuts
 from frism_jax.jobs.merge import publish
 from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, trains
 from frism_jax.jobs.search.papers import SUITES, Split, all_papers, image_keys, read_splits
@@ -121,7 +121,9 @@ def _candidate(recipes: Sequence[MergeRecipe], settings: SearchRecipe, papers: A
     options = {name: getattr(own, name) for own in (first, settings) for name in names if hasattr(own, name)}
     batches = [(own.batch_size, own.accumulate) for own in recipes if trains(own)]
     donors = dict.fromkeys(donor for own in recipes for donor in own.donor)
-    return Candidate(locate(first.vlm or ""), EvalRecipe(**options), papers, donors, *min(batches, default=()))
+    return Candidate(
+        locate(first.vlm or ""), EvalRecipe(**options), examples_of(papers), donors, *min(batches, default=())
+    )
 
 
 def _sizes(split: Split) -> dict[str, dict[str, Any]]:

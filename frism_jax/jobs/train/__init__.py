@@ -1,4 +1,4 @@
-"""`frism train`: iGVLM, or plain fine-tuning, in one stage or several."""
+"""`frism train`: iGVLM, alignment on episodes, or plain fine-tuning, in one stage or several."""
 
 import dataclasses
 import os
@@ -15,14 +15,16 @@ from conversion.source import locate
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.conversations import read_lessons
-from frism_jax.data.example import Example
+from frism_jax.data.example import Example, image_paths
 from frism_jax.jobs.look import changes_figure
 from frism_jax.jobs.merge import LOG_FOLDER
+from frism_jax.jobs.train.adapter import write_lora
 from frism_jax.jobs.train.pupil import Pupil
 from frism_jax.jobs.train.start import Start
 from frism_jax.merging.export import export_model
 from frism_jax.models.chat import Chat
 from frism_jax.models.guide_files import write_guide
+from frism_jax.models.soft_prompt import write_soft_prompt
 from frism_jax.recipes import TrainRecipe, read_recipe
 from frism_jax.recipes.training import read_stages
 from frism_jax.report.page import Figure
@@ -95,8 +97,7 @@ def _lessons(stage: TrainRecipe, output: Output) -> list[Example]:
     if not stage.data:
         raise InputError("There is no data to train on. Pass --data, or set data in each stage.")
     lessons = read_lessons(stage)
-    files = {p.content for example in lessons for p in example.images if not isinstance(p.content, bytes)}
-    output.protect([*filter(Path.exists, [Path(stage.data)]), *files])
+    output.protect([*filter(Path.exists, [Path(stage.data)]), *image_paths(lessons)])
     return lessons
 
 
@@ -106,7 +107,12 @@ def _write_model(folder: Path, pupil: Pupil, settings: TrainRecipe, start: Start
     note = f"This model was trained with frism-jax (method `{settings.method}`) from {inputs}, whose licences apply."
     if model.guide:
         note += " Only frism-jax runs its iGVLM adapter: transformers loads the model without it."
+    if model.soft:
+        note += " Only frism-jax runs its soft prompt: transformers loads the model without it."
+    if settings.as_adapter:
+        return write_lora(folder, model, pupil.loras, note)
     export_model(model, settings.out_dtype, pupil.changed).write(folder, note)
+    hosts.from_leader(lambda: write_soft_prompt(folder, model.soft))
     if guide := model.guide:
         hosts.from_leader(lambda: write_guide(folder, guide, Checkpoint(locate(folder)), model.table))
 

@@ -11,11 +11,13 @@ from flax import traverse_util
 from conversion.names import Tree
 from conversion.output import LOGS
 from frism_jax.cache import Cache, digest
-from frism_jax.merging.deltas import in_projections, projections
+from frism_jax.layers.gated_delta import GatedDelta
+from frism_jax.methods import lsc
 from frism_jax.models.model import Model, overlay
+from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.parallel.sharding import fetch, shard
 from frism_jax.recipes import TrainRecipe
-from frism_jax.training import tuning
+from frism_jax.training import lora, tuning
 from frism_jax.training.batches import in_parts
 from frism_jax.training.course import Course
 from frism_jax.training.loop import train
@@ -26,6 +28,8 @@ class Pupil:
         self.model, self._steering, self._run = model, steering, fingerprint
         self.changed: dict[str, jax.Array] = {}
         """By path in the model's parameters."""
+        self.loras: list[dict[str, GatedDelta]] = []
+        """What each stage's LoRA added, by path."""
 
     def _exact(self) -> Tree:
         return overlay(self.model.params, traverse_util.unflatten_dict(self.changed, sep="/"))
@@ -41,8 +45,8 @@ class Pupil:
         self._run = digest(self._run, deciding, course.fingerprint())
         key = jax.random.fold_in(jax.random.key(stage.seed), number)
         trained, history = train(
-            tuning.make_objective(model.module, stage),
-            tuning.first_values(self._exact(), self._steering, stage, key),
+            tuning.make_objective(model.module, stage, lsc.combined_loss(stage)),
+            tuning.first_values(self._exact(), self._steering, model.soft, stage, key),
             (model.params, model.guide),
             course.batch_at,
             optimizer=tuning.make_optimizer(stage, course.steps),
@@ -67,13 +71,14 @@ class Pupil:
     def _keep(self, trained: Tree, stage: TrainRecipe) -> None:
         model, new = self.model, trained["weights"]
         if "lora" in trained:
-            kernels, deltas = projections(self._exact()), projections(tuning.lora_deltas(trained["lora"], stage))
-            folded = {name: kernels[name] + own.fold(jax.lax.Precision.HIGHEST) for name, own in deltas.items()}
-            new = new | shard(in_projections(folded), model.mesh)
+            deltas = lora.deltas(trained["lora"], stage)
+            new = new | shard(lora.folded(self._exact(), deltas, deltas, jax.lax.Precision.HIGHEST), model.mesh)
+            self.loras.append(traverse_util.flatten_dict(deltas, sep="/"))
         self.changed |= traverse_util.flatten_dict(new, sep="/")
         self._steering = trained.get("steering", self._steering)
         guide = model.guide and model.guide.replace(params=tuning.cast(self._steering or {}, model.dtype))
-        self.model = model.replace(params=overlay(model.params, tuning.cast(new, model.dtype)), guide=guide)
+        soft = model.soft and SoftPrompt.of(fetch(trained["soft"]), stage.prefix)
+        self.model = model.replace(params=overlay(model.params, tuning.cast(new, model.dtype)), guide=guide, soft=soft)
 
     def finished(self) -> Model:
         """For writing: with all that was trained on the host, unrounded."""

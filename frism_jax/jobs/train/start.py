@@ -6,7 +6,7 @@ from conversion import hosts
 from conversion.errors import InputError
 from conversion.names import Tree
 from conversion.reader import Checkpoint
-from conversion.source import GUIDE_FOLDER, Source, locate
+from conversion.source import FUSION_FOLDER, GUIDE_FOLDER, Source, locate
 from frism_jax import progress
 from frism_jax.cache import digest
 from frism_jax.data.example import Example
@@ -18,6 +18,7 @@ from frism_jax.models.guide_files import StoredGuide
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.model import Model
 from frism_jax.models.placement import place
+from frism_jax.models.soft_prompt import SoftPrompt, read_soft_prompt
 from frism_jax.models.text_encoder import TextModel
 from frism_jax.parallel.mesh import all_devices, checked_shape
 from frism_jax.parallel.sharding import shard
@@ -39,16 +40,23 @@ class Start:
         if own.llm and not any(stage.train_projector for stage in stages):
             raise InputError("A fresh projector must be trained. Set train_projector: true.")
         family, config = identify(self._source)
-        if own.method == "igvlm" and not config.vision:
+        if FUSION_FOLDER in self._source.attached:
+            raise InputError(f"{self._source.name} is a fused model, which cannot be trained. Train its members.")
+        if not config.vision and (own.method != "finetune" or any(s.tower_tuning != "frozen" for s in stages)):
             raise InputError(f"{self._source.name} reads no images. Name a VLM, or give a vision_tower and an llm.")
-        if not config.vision and any(stage.llm_tuning == "frozen" for stage in stages):
+        if not (config.vision or own.prefix or own.postfix) and any(stage.llm_tuning == "frozen" for stage in stages):
             raise InputError(f"{self._source.name} has no projector, so nothing would train. Set llm_tuning.")
         least = min(stages, key=lambda stage: stage.batch_size // stage.accumulate)
         self._placement = place(own, config, least.batch_size, least.accumulate)
         self.chat = Chat(self._source, family, config)
 
+        self._soft = read_soft_prompt(self._source, config.decoder.width)
+        if self._soft and self._soft.counts != (own.prefix, own.postfix):
+            before, after = self._soft.counts
+            raise InputError(f"{self._source.name} has a soft prompt. Set prefix: {before} and postfix: {after}.")
+
         holder = self.sources.get("adapter", self._source)
-        self._stored = StoredGuide(holder) if own.adapter or (holder.folder / GUIDE_FOLDER).is_dir() else None
+        self._stored = StoredGuide(holder) if own.adapter or GUIDE_FOLDER in holder.attached else None
         self._guide = None
         if stored := self._stored:
             for key in GUIDE_KEYS:
@@ -72,7 +80,9 @@ class Start:
         else:
             tower, llm = (Checkpoint(self.sources[key]) for key in ("vision_tower", "llm"))
             checkpoint = Assembled(self._source, tower, llm, self._settings.seed)
-        self._plan = plan_model(checkpoint, *self._placement).replace(guide=self._guide)
+        plan, own = plan_model(checkpoint, *self._placement), self._settings
+        soft = self._soft or SoftPrompt.drawn(checkpoint, plan.table, own.prefix, own.postfix, own.seed)
+        self._plan = plan.replace(guide=self._guide, soft=soft)
         if self._stored:
             self._stored.check_fit(checkpoint, self._plan.table)
         if self._guide:
@@ -82,6 +92,7 @@ class Start:
     def load(self, examples: Sequence[Example]) -> tuple[Model, Tree | None]:
         """After `plan`: the model, and its guide's parameters in float32."""
         model, (mesh, dtype, _) = self._placement.load(self._plan.checkpoint), self._placement
+        model = model.replace(soft=self._plan.soft)
         if not self._guide:
             return model, None
         guide = self._guide.replace(text_params=self._guide.text.load(mesh, dtype))

@@ -14,6 +14,7 @@ from conversion.errors import InputError
 from conversion.reader import ORBAX_MANIFEST, Checkpoint
 from conversion.source import locate
 from conversion.storage import require_local
+from frism_jax import progress
 from frism_jax.data.example import Example
 from frism_jax.data.images import ImageLike, as_pictures
 from frism_jax.data.scenes import calibration_scenes
@@ -42,6 +43,8 @@ def verify(model: str | os.PathLike[str], images: Sequence[ImageLike] | ImageLik
             f"transformers runs {source.name} only through the checkpoint's own code, which frism never runs. "
             "Verify the same model in its -hf layout."
         )
+    if source.attached:
+        progress.warn(f"transformers does not load the part '{source.attached[0]}', so both run without it.")
     chat = Chat(source, family, config)
     chat.check(Example(settings.prompt, pictures))
     opened = [picture.open() for picture in pictures] or ([_sample_image()] if family.vision else [])
@@ -54,8 +57,9 @@ def verify(model: str | os.PathLike[str], images: Sequence[ImageLike] | ImageLik
     with jax.default_matmul_precision("highest"):  # Accelerators multiply float32 in fewer bits by default.
         if blockwise:
             ours = our_stages(plan, inputs)
-        else:  # transformers knows nothing of an iGVLM adapter.
-            ours = {"logits": np.asarray(load_model(checkpoint).replace(guide=None).logits(**inputs))}
+        else:  # transformers knows nothing of what is attached to a model.
+            plain = load_model(checkpoint).replace(guide=None, soft=None, members=(), fusion=None)
+            ours = {"logits": np.asarray(plain.logits(**inputs))}
     errors = {name: _relative_error(value, theirs[name]) for name, value in ours.items()}
     return {
         "model": source.name,
