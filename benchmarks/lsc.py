@@ -26,14 +26,14 @@ def main(
     work: Path,
     arms: str = ",".join(ARMS),
     split: str = "test",
-    episodes: int = 300,
+    episodes: int = 200,
     side: int = 128,
     key: list[str] | None = None,
 ) -> None:
     """Each KEY, as name=value, overrides the recipe. Try settings with --split validation, each in its own WORK."""
     keys, cache = dict(map(parse_setting, key or ())), work.parent / "cache"
     asked = {name: value for name, value in (read_recipe(RECIPE) | keys).items() if name in _LAYOUT}
-    asked |= {"data": f"bongard:{split}", "episodes": episodes, "max_new_tokens": 6, "cache_dir": cache}
+    asked |= {"data": f"bongard:{split}", "episodes": episodes, "cache_dir": cache}
     with running(str(cache)):
         plain = at_lower_resolution(side, work.parent)
         found = {"untouched": frism_jax.diagnose(plain, **asked)}
@@ -47,12 +47,14 @@ def main(
             name,
             *(with_interval(own["intervals"][measure], ".1f", 100) for measure in MEASURES),
             points(own["difference"]["generative"]) if "difference" in own else "",
+            points(own["against_ceiling"]["generative"]),
             "{positive}, {negative}, {none}".format(**own["answers"]),
             own["verdict"],
         ]
         for name, own in found.items()
     ]
-    print_table(["Model", *MEASURES, "Generative less the untouched's", "cat_2, cat_1, neither", "Verdict"], rows)
+    changes = ["Generative less the untouched's", "Less the ceiling"]  # No arm changes the ceiling.
+    print_table(["Model", *MEASURES, *changes, "cat_2, cat_1, neither", "Verdict"], rows)
 
 
 if __name__ == "__main__":

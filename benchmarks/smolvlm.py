@@ -1,5 +1,6 @@
 """What the experiments on the real SmolVLM share: a cheaper copy of it, resumable training, and their table."""
 
+import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,11 +9,14 @@ from typing import Any
 import numpy as np
 
 import frism_jax
+from conversion.errors import InputError
 from conversion.files import read_json, write_json
-from conversion.output import RECORD_FILE
+from conversion.output import RECORD_FILE, read_record
 from conversion.reader import Checkpoint, TensorSpec
 from conversion.source import locate
 from conversion.writer import InTurn, copy_as_they_are, write_weights
+from frism_jax.recipes import read_recipe
+from frism_jax.recipes.training import read_stages
 
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _POSITIONS = "model.vision_model.embeddings.position_embedding.weight"
@@ -44,9 +48,13 @@ def at_lower_resolution(side: int, root: Path) -> str:
     return str(out)
 
 
-def trained(recipe: str | None, out: Path, **keys: Any) -> str:
+def trained(recipe: str | None, out: Path, cache_dir: Path, **keys: Any) -> str:
+    """Trains, unless `out` holds this very training."""
+    wanted = json.loads(json.dumps([*map(dataclasses.asdict, read_stages(read_recipe(recipe), keys))]))
     if not (out / RECORD_FILE).exists():
-        frism_jax.train(recipe, out=out, **keys)
+        frism_jax.train(recipe, out=out, cache_dir=cache_dir, **keys)
+    elif read_record(out)["stages"] != wanted:
+        raise InputError(f"{out} was trained with other settings. Name another WORK.")
     return str(out)
 
 

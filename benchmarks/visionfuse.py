@@ -5,6 +5,7 @@ One member sees the whole scene at a low resolution, and the other its magnified
 
 import json
 import random
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +14,23 @@ from PIL import ImageDraw
 
 import frism_jax
 from benchmarks.smolvlm import at_lower_resolution, print_table, trained
-from conversion import storage
 from conversion.files import read_json, write_json
 from frism_jax import stats
+from frism_jax.cache import digest
 from frism_jax.cli.running import running
 from frism_jax.data import scenes
 from frism_jax.data.quadrants import quadrant_rows
 from frism_jax.models.features import cropped
 from frism_jax.report.evaluation import points
+from frism_jax.report.fusion import fusion_summary
 from frism_jax.report.page import with_interval
 
 CENTRE = (0.4375, 0.4375, 0.5625, 0.5625)
-SCENES = {"train": 100, "validation": 30, "test": 100}
+VIEWS = {"whole": None, "centre": CENTRE}
+SCENES = {"train": 80, "validation": 25, "test": 60}
 SCALES, BUDGETS = (0.1, 0.3, 0.5, 0.7, 0.9, 1.0), (24, 16)
-TRAINING = {"method": "finetune", "llm_tuning": "lora", "steps": 60, "batch_size": 4, "learning_rate": 5e-4}
-CONTROLS: dict[str, dict[str, Any]] = {
-    "duplicate tokens": {"tokens": "duplicate"},
-    "added tokens": {"tokens": "add"},
-    "no merge": {"merge_llm": False},
-    "one encoder": {"tokens": "first"},
-}
+TRAINING: dict[str, Any] = {"method": "finetune", "llm_tuning": "lora", "steps": 60, "batch_size": 4}
+TRAINING |= {"learning_rate": 5e-4, "cache_tower": True, "out_dtype": "float32"}
 
 
 def write_scenes(folder: Path, split: str) -> dict[str, list[dict[str, str]]]:
@@ -69,73 +67,69 @@ def _saved(path: Path, rows: list[dict[str, str]]) -> str:
     return str(path)
 
 
-def main(work: Path, side: int = 256) -> None:
-    """λ and then the token budget are chosen on validation. The controls take that λ."""
-    common: dict[str, Any] = {"cache_dir": work / "cache", "split_images": False}
-    with running(str(work / "cache")):
+class Experiment:
+    def __init__(self, work: Path, side: int) -> None:
+        self._work, self._common = work, dict[str, Any](cache_dir=work / "cache", split_images=False)
         base, folder = at_lower_resolution(side, work), work / "scenes"
         asked = {split: write_scenes(folder, split) for split in SCENES}
-        data = {split: _saved(folder / f"{split}.json", own["whole"] + own["centre"]) for split, own in asked.items()}
+        self._data = {
+            name: _saved(folder / f"{name}.json", own["whole"] + own["centre"]) for name, own in asked.items()
+        }
         lessons = asked["train"]
         lessons["centre"] = [row | {"image": row["image"].replace(".", "-centre.")} for row in lessons["centre"]]
-        members = [
-            trained(
-                None,
-                work / view,
-                vlm=base,
-                data=_saved(folder / f"{view}.json", rows),
-                cache_tower=True,
-                **TRAINING,
-                **common,
-            )
-            for view, rows in lessons.items()
+        files = {view: _saved(folder / f"{view}.json", rows) for view, rows in lessons.items()}
+        self.members = [trained(None, work / v, vlm=base, data=files[v], **TRAINING, **self._common) for v in VIEWS]
+        self._keys: dict[str, Any] = {"member": self.members, "base": base, "crops": [*VIEWS.values()], "check": "off"}
+
+    def fuse(self, **keys: Any) -> dict[str, Any]:
+        return frism_jax.fuse(out=self._work / "fused", overwrite=True, **self._keys | self._common | keys)
+
+    def scores(self, split: str, **keys: Any) -> list[float]:
+        """Only the scores are kept: each model takes a gigabyte."""
+        path, out = self._work / f"{split}-{digest(self._keys | keys, SCENES)}.json", self._work / "scored"
+        if not path.exists():
+            asked: dict[str, Any] = {"data": self._data[split], "max_new_tokens": 6} | self._common
+            frism_jax.eval(self.fuse(**keys)["out"], out=out, overwrite=True, **asked)
+            lines = (out / "predictions.jsonl").read_text().splitlines()
+            write_json(path, {"keys": keys, "scores": [json.loads(line)["score"] for line in lines]})
+        return list(read_json(path)["scores"])
+
+    def validated(self, **keys: Any) -> float:
+        return 100 * statistics.mean(self.scores("validation", **keys))
+
+
+def main(work: Path, side: int = 256) -> None:
+    """λ and then the budget are chosen on validation. A tie goes to the λ nearer 0.5, and to the fewer tokens."""
+    with running(str(work / "cache")):
+        run = Experiment(work, side)
+        curve = {scale: run.validated(scale=scale) for scale in (0, *SCALES)}
+        merge = {"scale": max(SCALES, key=lambda scale: (curve[scale], -abs(scale - 0.5)))}
+        budgets: list[dict[str, Any]] = [
+            {},
+            *({"max_tokens": count, "drop": drop} for count in BUDGETS for drop in ("random", "redundant")),
         ]
-        fusing: dict[str, Any] = {"member": members, "base": base, "crops": [None, CENTRE], "check": "off"}
-
-        def scored(split: str, **keys: Any) -> list[dict[str, Any]]:
-            """Only the predictions are kept: each model takes half a gigabyte."""
-            path = work / f"{split} {' '.join(f'{key}={keys[key]}' for key in keys if key != 'member')}.json"
-            if not path.exists():
-                model = frism_jax.fuse(out=work / "fused", overwrite=True, **fusing | keys, **common)["out"]
-                frism_jax.eval(model, data=data[split], max_new_tokens=6, out=work / "scored", overwrite=True, **common)
-                lines = (work / "scored/predictions.jsonl").read_text().splitlines()
-                write_json(path, {"predictions": [*map(json.loads, lines)]})
-                storage.remove(work / "fused")
-            return list(read_json(path)["predictions"])
-
-        def accuracy(**keys: Any) -> float:
-            return sum(scores := [own["score"] for own in scored("validation", **keys)]) / len(scores)
-
-        curve = {scale: accuracy(scale=scale) for scale in SCALES}
-        scale = max(curve, key=curve.__getitem__)
-        budgets = [{"max_tokens": count, "drop": drop} for count in BUDGETS for drop in ("redundant", "random")]
-        tried = [({}, curve[scale]), *((own, accuracy(scale=scale, **own)) for own in budgets)]
-        budget = max(reversed(tried), key=lambda pair: pair[1])[0]  # A tie goes to the fewer tokens.
-        found = {
-            view: scored("test", member=[member], crops=[crop], merge_llm=False)
-            for view, member, crop in zip(lessons, members, (None, CENTRE), strict=True)
+        tried = [(own, run.validated(**merge, **own)) for own in budgets]
+        budget = max(reversed(tried), key=lambda pair: pair[1])[0]
+        arms: dict[str, dict[str, Any]] = {
+            view: {"member": [member], "crops": [crop], "merge_llm": False}
+            for (view, crop), member in zip(VIEWS.items(), run.members, strict=True)
         }
-        found["fusion"] = scored("test", scale=scale, **budget)
-        found |= {
-            name: scored("test", **own | {"scale": scale} if "tokens" in own else own) for name, own in CONTROLS.items()
-        }
-        check = frism_jax.fuse(
-            out=work / "fused", overwrite=True, scale=scale, **fusing | budget | {"check": "all"}, **common
-        )
-    print_table(["λ", *map(str, curve)], [["Validation, %", *(f"{100 * own:.1f}" for own in curve.values())]])
-    print(
-        f"\nBudgets at λ = {scale}: {tried}. Chosen: {budget}.\nFamily check: {check['from_base']}, {check['pairs']}\n"
-    )
+        arms |= {"fusion": merge | budget, "no merge": {"merge_llm": False} | budget}
+        arms |= {f"tokens: {own}": merge | budget | {"tokens": own} for own in ("duplicate", "add", "first")}
+        found = {name: run.scores("test", **keys) for name, keys in arms.items()}
+        check = run.fuse(**merge, check="all")
+    print_table(["λ", *map(str, curve)], [["Validation, %", *(f"{own:.1f}" for own in curve.values())]])
+    print(f"\nBudgets: {tried}\nChosen: {merge | budget}", *fusion_summary(check), "", sep="\n")
     rows = [_row(name, own, found["fusion"]) for name, own in found.items()]
     print_table(["Model", "Shapes, %", "Print, %", "Pooled, %", "Fusion less this, points"], rows)
 
 
-def _row(name: str, own: list[dict[str, Any]], fused: list[dict[str, Any]]) -> list[str]:
-    (theirs, ours), half = ([row["score"] for row in side] for side in (own, fused)), len(own) // 2
+def _row(name: str, own: list[float], fused: list[float]) -> list[str]:
+    half = len(own) // 2
     groups = [place % half // 2 for place in range(len(own))]  # A scene's questions are not independent.
-    parts = (f"{100 * sum(part) / half:.1f}" for part in (theirs[:half], theirs[half:]))
-    change = "" if own is fused else points(vars(stats.difference(ours, theirs, groups)))
-    return [name, *parts, with_interval(vars(stats.score(theirs, groups)), ".1f", 100), change]
+    parts = (f"{100 * statistics.mean(part):.1f}" for part in (own[:half], own[half:]))
+    change = "" if own is fused else points(vars(stats.difference(fused, own, groups)))
+    return [name, *parts, with_interval(vars(stats.score(own, groups)), ".1f", 100), change]
 
 
 if __name__ == "__main__":

@@ -12,5 +12,6 @@ shots: 2
 episodes: 1000
 split_images: false
 cache_tower: true
+steps: 200
 batch_size: 4
 learning_rate: 1e-3

@@ -37,7 +37,7 @@ def load(
     """
     if dtype not in ("float32", "bfloat16"):
         raise InputError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
-    source = locate_runnable(model)
+    source = locate_runnable(model) if state_dict is None else locate(model)
     identify(source)  # Refuses an unknown family before its weights are downloaded.
     return load_model(open_checkpoint(source) if state_dict is None else InMemory(source, state_dict), mesh, dtype)
 

@@ -74,6 +74,15 @@ def test_planted_cases_give_each_verdict(count, ceiling, final, generative, expe
     assert separability.verdict(right, range(count)) == expected
 
 
+def test_neither_few_groups_nor_the_commoner_label_earn_a_verdict():
+    right = {
+        name: (np.arange(500) < count).tolist()
+        for name, count in zip(separability.MEASURES, (300, 300, 425), strict=True)
+    }
+    assert separability.verdict(right, [n % 5 for n in range(500)]) == "too_few"
+    assert [separability.verdict(right, range(500), share) for share in (0.5, 0.85)] == ["non_linear", "at_ceiling"]
+
+
 def outcome(is_positive, answer, group, query=None, category=""):
     episode = Episode((), (), query, is_positive, "", category=category, group=str(group))
     return Outcome(episode, [1, -1], "", True, answer, None, ())
@@ -103,12 +112,20 @@ def test_winogrounds_scores_need_both_choices_of_a_kind():
         ("category 1", False, False),
         ("cat_1 or cat_2", False, None),
         ("cat_12", False, None),
+        ("It is not cat_1.", False, None),
+        ("cat_1: blue. cat_2: red. I cannot tell.", True, None),
+        ("cat_1: blue. cat_2: red. So cat_1.", True, False),
         ("The cat_2 images are red, unlike cat_1.\n**Conclusion:** cat\\_1", True, False),
         ("<think>cat_1?</think>cat_2", False, True),
     ],
 )
 def test_a_replys_label(reply, steps, expected):
     assert label_in(reply, True, steps) is expected
+
+
+def test_a_cut_reply_counts_only_if_it_has_given_its_answer():
+    cut = ["The cat_2 images are red, and", "Comparing with cat_1, I", "cat_2, because", "The query is cat_1 since"]
+    assert [label_in(reply, False, False) for reply in cut] == [None, None, True, False]
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +177,7 @@ def test_drawn_episodes_are_balanced_and_never_show_their_query(root):
 
 
 def test_the_test_concepts_and_scenes_are_held_out():
-    found = {split: bongard.contrasts(f"bongard:{split}:14") for split in ("train", "test")}
+    found = {split: bongard.contrasts(f"bongard:{split}:14") for split in ("validation", "test")}
     concepts = [{name for own in split for name in own.classes} for split in found.values()]
     keys = [{p.key for own in split for side in own.classes.values() for p in side} for split in found.values()]
     assert not concepts[0] & concepts[1] and not keys[0] & keys[1]
@@ -182,6 +199,11 @@ def test_a_faulty_episode_is_named(root, row, message):
         read(written(root, OURS, row))
 
 
+def test_only_the_named_split_is_read(root):
+    data = written(root, OURS | {"split": "test"}, OURS | {"split": "train", "label": "negative"})
+    assert [own.is_positive for own in read(data, data_split="train")] == [False]
+
+
 def test_an_empty_class_is_named(tmp_path):
     for name in ("cats", "dogs"):
         (tmp_path / name).mkdir()
@@ -200,7 +222,7 @@ def test_the_command_compares_two_models_and_encodes_each_image_once(models, mer
     words += ["--set", "split_images=false", "--cache-dir", tmp_path / "cache"]
     done = frism("diagnose", merged[0], "--against", models.vlm, *words, "--json")
     result = json.loads(done.stdout)
-    assert result["verdict"] == "too_few" and "12 episodes are too few" in result["warnings"][0]
+    assert result["verdict"] == "too_few" and "These are 12 in 12" in result["warnings"][0]
     assert result["difference"]["ceiling"]["value"] == 0 and len(result["by_layer"]) == 4
     assert len(list(tmp_path.glob("cache/*/features/*"))) == 14
     rows = [json.loads(line) for line in (tmp_path / "o/episodes.jsonl").read_text().splitlines()]
@@ -215,4 +237,5 @@ def test_winoground_pools_its_captions_tokens(models, root):
     ids = frism_jax.load(models.vlm).chat.tokenizer.encode("a dog bites", add_special_tokens=False)
     np.testing.assert_allclose(outcomes[0].states()[0, 1], table[ids].mean(axis=0), atol=1e-6)
     assert [own.episode.category for own in outcomes] == ["text", "text", "image", "image"]
-    assert frism_jax.diagnose(models.vlm, **keys)["winoground"].keys() == {"ceiling", "final", "generative"}
+    result = frism_jax.diagnose(models.vlm, **keys)
+    assert result["verdict"] == "captions" and result["winoground"].keys() == {"ceiling", "final", "generative"}

@@ -25,9 +25,9 @@ def decoder_of(folder):
     return own | {"lm_head.weight": model.lm_head.weight.data}
 
 
-def on_base(vlm, base, folder, seed):
+def on_base(vlm, base, folder, seed, size=0.04):
     """The VLM, with blocks that are a fine-tune of the base's."""
-    tuned, tensors = tiny.tensors_of(tiny.tuned(base, folder.with_suffix(".llm"), seed)), tiny.tensors_of(vlm)
+    tuned, tensors = tiny.tensors_of(tiny.tuned(base, folder.with_suffix(".llm"), seed, size)), tiny.tensors_of(vlm)
     for name in (name for name in tensors if ".layers." in name and "vision" not in name):
         tensors[name] = tuned["model.layers." + name.partition(".layers.")[2]]
     return families.rewritten(vlm, folder, tensors)
@@ -90,13 +90,32 @@ def test_members_of_two_families_match_a_reference_of_transformers_modules(pair,
 @pytest.mark.parametrize("family", tiny.mostly_slow(["qwen3_vl", "llava_next"], "qwen3_vl"))
 def test_one_member_at_scale_1_is_that_member(vlms, tmp_path, family):
     base = families.donor_for(vlms(family), tmp_path)[1]
-    frism_jax.fuse(out=tmp_path / "out", member=[vlms(family)], base=base, max_tokens=500, check="off")
+    frism_jax.fuse(out=tmp_path / "out", member=[vlms(family)], base=base, max_tokens=500)
     ours = frism_jax.load(tmp_path / "out")
     inputs = oracle.as_torch(oracle.process(ours.processor, [("Why?", [IMAGE])]))
     expected = oracle.load_vlm(vlms(family))(**inputs).logits.detach().numpy()
     assert ours.fusion and not oracle.changed_tensors(tmp_path / "out", vlms(family))
     found = ours.logits(np.array([ours.chat.prompt_ids("Why?", 1)]), images=[IMAGE])
     np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "shares"),
+    [
+        ({}, (0.5, 0.5)),
+        ({"normalize": True}, (0.5, 0.5)),
+        ({"method": "linear", "weight": 3}, (0.25, 0.75)),
+        ({"frozen": True}, (0.5, 0)),
+    ],
+)
+def test_the_members_shares(pair, tmp_path, keys, shares):
+    (first, second), name = pair["member"], "model.layers.1.mlp.up_proj.weight"
+    if keys.get("frozen"):
+        second, keys = on_base(second, pair["base"], tmp_path / "frozen", 0, size=0), {}
+    frism_jax.fuse(out=tmp_path / "out", **pair | keys | {"member": [first, second]})
+    base = tiny.tensors_of(pair["base"])[name].float()
+    expected = sum(share * (decoder_of(own)[name] - base) for share, own in zip(shares, pair["member"], strict=True))
+    torch.testing.assert_close(decoder_of(tmp_path / "out")[name] - base, expected, atol=1e-6, rtol=0)
 
 
 def test_the_family_check_measures_the_weights_and_warns_of_strangers(pair, fused, models, tmp_path):
@@ -161,7 +180,8 @@ def test_sharded_it_gives_the_same_check_and_answer(pair, fused, tmp_path):
     asking += ["--max-new-tokens", 4, "--set", "split_images=false"]
     rest = ["--mesh", "1x2x2", "--cache-dir", tmp_path / "cache"]
     result, answer = launch([fusing + rest, asking + rest], devices=2, hosts=2)[0].results()
-    assert result["pairs"][0] == pytest.approx(fused[1]["pairs"][0], abs=1e-4)
+    for name in ("distance", "token_cosine", "attention_overlap"):
+        assert result["pairs"][0][name] == pytest.approx(fused[1]["pairs"][0][name], abs=1e-4)
     assert answer["text"] == frism_jax.generate(fused[0], **ASKED)["text"]
 
 

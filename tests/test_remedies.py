@@ -90,11 +90,26 @@ def test_the_combined_loss_is_the_papers():
         ({}, "would train nothing"),
         ({"postfix": 2, "contrastive": 0.4}, "postfix cannot change"),
         ({"postfix": 2, "llm_tuning": "lora", "as_adapter": True}, "holds only LoRA"),
+        ({"steps": 0, "llm_tuning": "lora", "as_adapter": True}, "no LoRA to write"),
     ],
 )
 def test_a_training_that_cannot_work_is_refused(models, tmp_path, keys, message):
     with pytest.raises(frism_jax.InputError, match=message):
         frism_jax.train(out=tmp_path / "out", vlm=models.vlm, **QUICK | keys)
+
+
+@pytest.mark.slow
+def test_a_soft_prompt_trains_on_captions(models, tmp_path):
+    for name in "ab":
+        tiny.noise_image(ord(name)).save(tmp_path / f"{name}.png")
+    (tmp_path / "examples.jsonl").write_text('{"image_0": "a", "image_1": "b", "caption_0": "x y", "caption_1": "y x"}')
+    frism_jax.train(
+        out=tmp_path / "out",
+        vlm=models.vlm,
+        postfix=2,
+        **QUICK | {"data": tmp_path / "examples.jsonl", "batch_size": 4},
+    )
+    assert losses(tmp_path / "out")[-1] < losses(tmp_path / "out")[0]
 
 
 @pytest.mark.slow

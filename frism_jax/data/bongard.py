@@ -1,4 +1,4 @@
-"""Our generated scenes of two shapes, and the concepts that sort them. Each split has its own scenes and concepts."""
+"""Our generated scenes of two shapes, and the concepts that sort them. The concepts of `test` are held out."""
 
 import random
 import re
@@ -22,21 +22,16 @@ _TRAITS: dict[str, Sequence[str]] = {
     "fill": ("solid", "hollow"),
     "place": tuple(_DIRECTIONS),
 }
+_TAUGHT = (
+    ("atomic", "red", "green", "blue", "yellow"),
+    ("atomic", "circle", "square"),
+    ("atomic", "large", "small"),
+    ("relational", "side by side", "stacked"),
+    ("relational", "like shapes", "unlike shapes"),
+)
 _CONCEPTS = {
-    "train": (
-        ("atomic", "red", "green", "blue", "yellow"),
-        ("atomic", "circle", "square"),
-        ("atomic", "large", "small"),
-        ("relational", "side by side", "stacked"),
-        ("relational", "like shapes", "unlike shapes"),
-    ),
-    "validation": (
-        ("atomic", "red", "black"),
-        ("atomic", "green", "orange"),
-        ("atomic", "circle", "triangle"),
-        ("relational", "stacked", "diagonal"),
-        ("relational", "side by side", "touching"),
-    ),
+    "train": _TAUGHT,
+    "validation": _TAUGHT,
     "test": (
         ("atomic", "purple", "orange", "black"),
         ("atomic", "triangle", "cross"),

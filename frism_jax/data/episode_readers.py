@@ -15,6 +15,7 @@ from frism_jax.data import bongard
 from frism_jax.data.episodes import Episode, Member
 from frism_jax.data.example import check_images
 from frism_jax.data.images import Picture, is_file
+from frism_jax.data.questions import in_split
 from frism_jax.data.readers import fields_of, first_of, image_files, picture_of, read_rows
 from frism_jax.data.rows import as_list
 from frism_jax.recipes import EpisodeOptions
@@ -35,14 +36,16 @@ def read_episodes(options: EpisodeOptions, seed: int) -> list[Episode]:
 def _read(options: EpisodeOptions, rng: random.Random) -> list[Episode]:
     if not (data := options.data):
         raise InputError("There are no episodes. Pass --data: a file, a folder of class folders, or bongard:test.")
-    shots, path = options.shots or SHOTS, storage.as_path(data)
+    shots, path, split = options.shots or SHOTS, storage.as_path(data), options.data_split
     if data.startswith(bongard.PREFIX):
         return _drawn(data, bongard.contrasts(data), shots, options.episodes or DRAWN, rng)
     if (path / "examples.jsonl").is_file():
         path /= "examples.jsonl"
     elif path.is_dir():
         return _drawn(data, _classes(path), shots, options.episodes or DRAWN, rng)
-    rows, folder = read_rows(str(path) if path.exists() else data, 1 << 62, question="query")
+    rows, folder = read_rows(str(path) if path.exists() else data, 1 << 62, options.data_config, split, "query")
+    if split and folder and all(isinstance(record, dict) for _, record in rows):
+        rows = [(origin, record) for origin, record, _ in in_split(rows, split, data)]
     folder = storage.as_path(options.images) if options.images else folder
     problems = [[*_problem(origin, record, folder)] for origin, record in rows]
     if options.episodes:  # Whole problems are kept.
@@ -145,6 +148,7 @@ def _drawn(
     for name, pictures in (pair for contrast in contrasts for pair in contrast.classes.items()):
         if len(pictures) <= shots:
             fix = "Add images, or lower shots." if len(pictures) > 1 else "Add images, or remove it."
+            fix = "Raise the count of images, or lower shots." if data.startswith(bongard.PREFIX) else fix
             raise InputError(f"{data}: the class '{name}' has {len(pictures)} images, and needs {shots + 1}. {fix}")
     episodes = []
     for number in range(count):

@@ -15,8 +15,8 @@ _TASK = "The cat_2 images share a concept that the cat_1 images lack."
 _QUESTION = "Is the query cat_1 or cat_2?"
 _MATCH = "Which matches the query, cat_1 or cat_2?"
 _DIRECT, _STEPS = "Answer with the label.", "Think step by step, and end with 'Conclusion:' and the label."
-_LABEL = re.compile(r"(?<![a-z])cat(?:egory)?[\\_ -]{0,2}([12])(?!\d)", re.IGNORECASE)
-_CONCLUSION = re.compile(r"conclusion|answer(?: is|\W{0,3}:)", re.IGNORECASE)
+_LABEL = re.compile(r"(?<![a-z])(?<!not )cat(?:egory)?[\\_ -]{0,2}([12])(?!\d| images)", re.IGNORECASE)
+_CONCLUSION = re.compile(r"conclusion|answer(?: is|\W{0,3}:)|query(?: image)? (?:is|belongs to)", re.IGNORECASE)
 
 Member = Picture | str
 """An image, or in Winoground a caption."""
@@ -88,5 +88,7 @@ def label_in(reply: str, stopped: bool, step_by_step: bool) -> bool | None:
     for stated in reversed(_CONCLUSION.split(text)[1:]):
         if found := _LABEL.findall(stated.strip().partition("\n")[0]):
             return found[0] == "2" if len(set(found)) == 1 else None
-    found = _LABEL.findall(text)[-1:] * stopped if step_by_step else _LABEL.findall(text)
+    if step_by_step:  # Its reasons name both labels.
+        text = re.split(r"[.\n]", text.strip(". \n"))[-1] * stopped
+    found = _LABEL.findall(text) if stopped or _LABEL.match(text.lstrip(" *\n")) else []
     return found[0] == "2" if len(set(found)) == 1 else None

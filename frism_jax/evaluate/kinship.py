@@ -34,8 +34,7 @@ from frism_jax.training.losses import answer_states
 
 UNRELATED = 1.0
 """Independent weights of one size are √2 of that size apart."""
-_ONE_VIEW = ImageOptions(max_pixels=512**2, split_images=False)
-_CELLS, _TOP = 32, 0.25
+_MOST_PIXELS, _CELLS, _TOP = 512**2, 32, 0.25
 
 
 def distances(members: Sequence[Checkpoint], base: Checkpoint | None) -> dict[str, Any]:
@@ -57,7 +56,7 @@ class Gaze(NamedTuple):
     """The quarter of its view that the model attends to most, on the whole image."""
 
 
-def gaze(model: Model, examples: Sequence[Example], crop: Crop | None, cache: Cache) -> Gaze:
+def gaze(model: Model, examples: Sequence[Example], crop: Crop | None, max_pixels: int | None, cache: Cache) -> Gaze:
     """Each image is cut to a square and seen as one view, so that every family's tokens form a square grid."""
 
     def squared(example: Example) -> Example:
@@ -65,7 +64,8 @@ def gaze(model: Model, examples: Sequence[Example], crop: Crop | None, cache: Ca
         square = ImageOps.fit(image, (min(image.size), min(image.size)))
         return dataclasses.replace(example, images=(Picture.of(cropped(square, crop)),))
 
-    prompts = encode_prompts(model, model.chat, [*map(squared, examples)], _ONE_VIEW, cache)
+    one_view = ImageOptions(min(max_pixels or _MOST_PIXELS, _MOST_PIXELS), split_images=False)
+    prompts = encode_prompts(model, model.chat, [*map(squared, examples)], one_view, cache)
     regions = np.zeros((len(prompts), _CELLS, _CELLS), bool)
     for indices, batch in forward_batches(model, [Answered(prompt, [0]) for prompt in prompts], "Attention to images"):
         weights = fetch(_attention(model.decoder, model.params["decoder"], batch))

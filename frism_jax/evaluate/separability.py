@@ -12,7 +12,7 @@ from frism_jax import stats
 from frism_jax.evaluate.probing import Outcome
 
 MEASURES = ("ceiling", "final", "generative")
-FEWEST = 50
+FEWEST, FEWEST_GROUPS = 50, 25
 """With fewer episodes the paper's rule can miss a difference of 20 points."""
 _CONSTANT = 0.95
 """An answer that takes this share of the replies with an answer is called constant."""
@@ -38,20 +38,24 @@ def compared(first: Sequence[bool], second: Sequence[bool], groups: Sequence[str
     }
 
 
-def verdict(right: Mapping[str, Sequence[bool]], groups: Sequence[str]) -> str:
-    """By the paper's rule. `fails_to_see` and `too_few` are ours."""
-    if len(groups) < FEWEST:
+def are_too_few(groups: Sequence[str]) -> bool:
+    return len(groups) < FEWEST or len(set(groups)) < FEWEST_GROUPS
+
+
+def verdict(right: Mapping[str, Sequence[bool]], groups: Sequence[str], commonest: float = 0.5) -> str:
+    """By the paper's rule. `fails_to_see` and `too_few` are ours. `commonest` is the share of the commoner label."""
+    if are_too_few(groups):
         return "too_few"
     generative, final = (compared(right[name], right["ceiling"], groups) for name in ("generative", "final"))
-    if generative["significant"] and generative["value"] > 0 and _beats_chance(right["generative"], groups):
+    if generative["significant"] and generative["value"] > 0 and _beats(commonest, right["generative"], groups):
         return "better_separability" if final["significant"] and final["value"] > 0 else "non_linear"
-    if not _beats_chance(right["ceiling"], groups):
+    if not _beats(0.5, right["ceiling"], groups):
         return "fails_to_see"
     return "alignment_gap" if generative["significant"] and generative["value"] < 0 else "at_ceiling"
 
 
-def _beats_chance(right: Sequence[bool], groups: Sequence[str]) -> bool:
-    return (stats.score(right, groups).low or 0) > 0.5
+def _beats(chance: float, right: Sequence[bool], groups: Sequence[str]) -> bool:
+    return (stats.score(right, groups).low or 0) > chance
 
 
 def _columns(outcomes: Sequence[Outcome]) -> tuple[dict[str, list[bool]], list[str]]:
@@ -71,8 +75,11 @@ def summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     is_constant = len(answers) > 1 and max(sum(answers), answers.count(False)) >= _CONSTANT * len(answers)
     categories = sorted({own.episode.category for own in outcomes} - {""})
     by_layer = (np.array([own.margins for own in outcomes]) > 0).T
+    positive = float(np.mean([own.episode.is_positive for own in outcomes]))
+    paired = [own for own in outcomes if own.episode.captions]
     found = _scores(outcomes) | {
-        "verdict": verdict(right, groups),
+        "verdict": "captions" if paired else verdict(right, groups, max(positive, 1 - positive)),
+        "positive_share": positive,
         "against_ceiling": {name: compared(right[name], right["ceiling"], groups) for name in MEASURES[1:]},
         "answers": {"positive": sum(answers), "negative": answers.count(False), "none": len(outcomes) - len(answers)},
         "truncated": sum(own.answer is None and not own.stopped for own in outcomes),
@@ -80,7 +87,6 @@ def summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "by_layer": [dataclasses.asdict(stats.score(own, groups)) for own in by_layer],
         "categories": {name: _scores([own for own in outcomes if own.episode.category == name]) for name in categories},
     }
-    paired = [own for own in outcomes if own.episode.captions]
     return found | ({"winoground": {name: _winoground(paired, name) for name in MEASURES}} if paired else {})
 
 

@@ -19,9 +19,9 @@ from frism_jax.evaluate import separability
 from frism_jax.evaluate.probing import Outcome, probe
 from frism_jax.jobs.eval import Candidate, Name, donors_of
 from frism_jax.recipes import DiagnoseRecipe, make_recipe
-from frism_jax.report.diagnosis import diagnosis_page
+from frism_jax.report.diagnosis import VERDICTS, diagnosis_page
 
-_MANY_UNANSWERED = 0.05
+_MANY_UNANSWERED, _UNBALANCED = 0.05, 0.1
 
 
 def diagnose(
@@ -51,8 +51,10 @@ def diagnose(
         if output:
             output.protect([cache.root, *(home for source in sources for home in source.homes)])
             output.protect([*filter(Path.exists, [Path(settings.data or "")]), *image_paths(examples)])
-        if len(episodes) < separability.FEWEST:
-            progress.warn(f"{len(episodes)} episodes are too few for a verdict, which takes {separability.FEWEST}.")
+        if separability.are_too_few(groups := [episode.group for episode in episodes]):
+            progress.warn(f"{VERDICTS['too_few']} These are {len(groups)} in {len(set(groups))}.")
+        if abs((share := sum(episode.is_positive for episode in episodes) / len(episodes)) - 0.5) > _UNBALANCED:
+            progress.warn(f"{share:.0%} of the queries are positive, so a constant answer can score well above 50%.")
         candidates = [Candidate(source, settings, examples, donors_of(source)) for source in sources]
         probed = [probe(own.examiner(cache), episodes, settings, Path(own.source.label).name) for own in candidates]
 

@@ -121,8 +121,8 @@ def examples_of(papers: Sequence[Paper]) -> list[Example]:
 
 
 def donors_of(source: Source) -> list[str]:
-    record = read_record(source.home) if (source.home / RECORD_FILE).is_file() else {}
-    return list(record.get("recipe", {}).get("donor", ())) if record.get("command") == "merge" else []
+    records = [read_record(home) for home in source.homes if (home / RECORD_FILE).is_file()]
+    return [name for own in records if own.get("command") == "merge" for name in own.get("recipe", {}).get("donor", ())]
 
 
 def _donors_tags(donors: Iterable[str]) -> dict[int, str]:

@@ -126,6 +126,8 @@ class EpisodeOptions:
     """Where episodes are, and how they are laid out; docs/diagnose.md explains each key."""
 
     data: str | None = None
+    data_config: str | None = None
+    data_split: str | None = None
     images: str | None = None
     episodes: Count | None = None
     shots: Count | None = None

@@ -26,8 +26,6 @@ class GuideOptions:
 class StageOptions(EpisodeOptions):
     """The keys that may differ from stage to stage."""
 
-    data_config: str | None = None
-    data_split: str | None = None
     hide_choices: bool = False
     llm_tuning: Literal["frozen", "lora", "full"] = "frozen"
     tower_tuning: Literal["frozen", "lora"] = "frozen"
@@ -93,6 +91,8 @@ def read_stages(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> list
         found.append(_checked(make_recipe(TrainRecipe, values)))
         if shared := [key for key in stage if key not in STAGE_KEYS]:
             raise InputError(f"All stages share {shared[0]}. Move it to the top level.")
+    if found[0].as_adapter and all(stage.steps == 0 for stage in found):
+        raise InputError("With steps: 0 there is no LoRA to write. Raise steps, or drop as_adapter.")
     return found
 
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from frism_jax.data.episodes import LABELS, Side
 from frism_jax.evaluate.probing import Outcome
-from frism_jax.evaluate.separability import FEWEST, MEASURES
+from frism_jax.evaluate.separability import FEWEST, FEWEST_GROUPS, MEASURES
 from frism_jax.methods.lsc import unit
 from frism_jax.report.evaluation import points
 from frism_jax.report.page import Figure, Section, Table, render, with_interval
 
 VERDICTS = {
-    "too_few": f"There are too few episodes for a verdict, which takes {FEWEST}.",
+    "too_few": f"There are too few episodes for a verdict, which takes {FEWEST} in {FEWEST_GROUPS} groups.",
+    "captions": "Captions get no verdict: two with the same words have one mean embedding, so the ceiling is void.",
     "fails_to_see": "It fails to see: its image embeddings do not separate the sides better than chance. A merge of "
     "the language model cannot change them.",
     "alignment_gap": "It has an alignment gap: its answers fall short of what its image embeddings already separate. "

@@ -175,7 +175,7 @@ class Course:
         owners = stack_owners([item.prompt for item in items], rows, sizes.length)
         if plan.soft or own.contrastive:
             sides = np.zeros((rows, sizes.views), np.int32)
-            for row, example in enumerate(examples):
+            for row, example in enumerate(examples if own.contrastive else ()):
                 sides[row, : len(example.sides)] = example.sides
             batch = batch._replace(marks=Marks(owners, sides, np.full(rows, (step + 0.5) / self.steps, np.float32)))
         if not sizes.views:

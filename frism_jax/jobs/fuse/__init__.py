@@ -47,7 +47,7 @@ def fuse(
         examples = probes(settings)
         members = hosts.in_step(lambda: Members(settings, merging, examples))
         output.protect([cache.root, *image_paths(examples), *(source.home for source in members.all_sources)])
-        inputs = open_inputs(merging, output) if settings.merge_llm else None
+        inputs = open_inputs(merging, output, needs_deltas=False) if settings.merge_llm else None
 
         result: dict[str, Any] = {"out": str(output.path), "report": str(output.path / REPORT_FILE)}
         result |= {"members": [source.name for source in members.sources], **members.token_counts}
@@ -76,9 +76,10 @@ def _family_check(members: Members, settings: FuseRecipe, merging: MergeRecipe, 
         found = kinship.distances(members.checkpoints, Checkpoint(members.base) if members.base else None)
     if settings.check == "all" and found["pairs"]:
         cache.check_shared()
+        models = (place(merging, plan.config).load(plan.checkpoint) for plan in members.plans)
         gazes = [
-            kinship.gaze(place(merging, plan.config).load(plan.checkpoint), members.examples, settings.crop(n), cache)
-            for n, plan in enumerate(members.plans)
+            kinship.gaze(next(models), members.examples, settings.crop(number), merging.max_pixels, cache)
+            for number in range(len(members.plans))
         ]
         for pair in found["pairs"]:
             pair |= kinship.likeness(*(gazes[number - 1] for number in pair["members"]))

@@ -43,20 +43,25 @@ def resolve_fusion(values: Mapping[str, Any]) -> tuple[FuseRecipe, MergeRecipe]:
 def _merge_keys(own: FuseRecipe, given: Mapping[str, Any]) -> dict[str, Any]:
     """By default the members have equal shares."""
     (first, *others), count = own.member, len(own.member)
-    method = make_recipe(MergeRecipe, {"method": given.get("method", "task_arithmetic")}).method
+    asked = make_recipe(MergeRecipe, {"method": "task_arithmetic", **given})
+    method = asked.method
     if method in ("frism", "custom"):
         raise InputError(f"The method {method} cannot merge the members. {_FRISM}")
     if not others and method != "task_arithmetic":
         raise InputError(f"{method} needs a second member. Add one, or leave out method.")
     keys: dict[str, Any] = {"method": method, "vlm": first, "donor": others or [first], "seed": own.seed}
     steps = PLAIN.get(method)
-    if steps and steps.on_weights:
-        return keys | {"modules": "all", "scale": (count - 1) / count, **given}
+    if method == "linear":
+        weights = [1, *asked.weight * (len(others) if len(asked.weight) == 1 else 1)]
+        return keys | {"modules": "all", **given, "donor": own.member, "weight": weights}
+    if method == "slerp":
+        return keys | {"modules": "all", "scale": 0.5, **given}
     if not own.base:
         raise InputError("No base is named. Pass the language model that all members were made from as --base.")
     keys["base"] = [own.base] * len(keys["donor"])
     if steps:
-        keys |= {"modules": "all", "scale": 1 if steps.normalize or steps.joining == "stock" else 1 / count}
+        is_mean = steps.joining == "stock" or (steps.normalize if asked.normalize is None else asked.normalize)
+        keys |= {"modules": "all", "scale": 1 if is_mean else 1 / count}
         keys |= {} if same_model(first, own.base) else {"vlm_role": "member"}
     # A lone member is its own donor, and must count once.
     return keys | dict(given) | ({} if others else {"weight": 0})

@@ -86,13 +86,13 @@ def _locate(settings: MergeRecipe) -> _Sources:
     return _Sources(vlm, list(zip(donors, bases, strict=True)), once(settings.vlm_base) if settings.vlm_base else None)
 
 
-def _check_sources(sources: _Sources, settings: MergeRecipe) -> None:
+def _check_sources(sources: _Sources, settings: MergeRecipe, needs_deltas: bool) -> None:
     vlm, others = sources.vlm, sources.all()[1:]
     check_configs(vlm, [source for source in others if not source.is_adapter])
     for donor, base in sources.pairs:
         if donor.is_adapter:
             adapter_config(donor)
-        elif donor.folder == base.folder and not (on_weights(settings) and len(sources.pairs) > 1):
+        elif needs_deltas and donor.folder == base.folder and not (on_weights(settings) and len(sources.pairs) > 1):
             raise nothing_to_inject(donor.name, base.name)
         note_rope(vlm, base if donor.is_adapter else donor)
     is_llm_merge = any(source.folder == vlm.folder for source in others)
@@ -100,7 +100,7 @@ def _check_sources(sources: _Sources, settings: MergeRecipe) -> None:
         progress.warn(f"{vlm.name} seems to have no vision tower. Check that --vlm and --donor are not swapped.")
 
 
-def _align(sources: _Sources, settings: MergeRecipe) -> Alignment:
+def _align(sources: _Sources, settings: MergeRecipe, needs_deltas: bool) -> Alignment:
     opened: dict[Path, Checkpoint] = {}
 
     def weights(source: Source) -> Checkpoint:
@@ -119,7 +119,7 @@ def _align(sources: _Sources, settings: MergeRecipe) -> Alignment:
     vlm_base = weights(sources.vlm_base) if sources.vlm_base else None
     alignment = Alignment(vlm, pairs, vlm_base, settings.modules, settings.layers)
     _check_selection(alignment, settings)
-    if not on_weights(settings):
+    if needs_deltas and not on_weights(settings):
         check_deltas(alignment)
     return alignment
 
@@ -147,13 +147,14 @@ def _check_selection(alignment: Alignment, settings: MergeRecipe) -> None:
             raise InputError(f"An adapter holds only the blocks' linear layers, not {name}. {fix}")
 
 
-def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
+def open_inputs(settings: MergeRecipe, output: Output, needs_deltas: bool = True) -> Inputs:
+    """Without `needs_deltas`, a donor may equal its base."""
     named = {"data": settings.data, "donor_prompts": settings.donor_prompts, "gates": settings.gates}
     paths = {key: path for key, name in named.items() if name and (path := storage.as_path(name)).exists()}
     output.protect(paths.values())
     sources = hosts.in_step(lambda: _locate(settings))
     output.protect(source.home for source in sources.all())
-    hosts.in_step(lambda: _check_sources(sources, settings))
+    hosts.in_step(lambda: _check_sources(sources, settings, needs_deltas))
 
     earlier = read_record(paths["gates"])["inputs"] if settings.gates else {}
     trained = frozenset(earlier.get("trained_on", ()))
@@ -171,7 +172,7 @@ def open_inputs(settings: MergeRecipe, output: Output) -> Inputs:
             speakers = [base if donor.is_adapter else donor for donor, base in sources.pairs]
             donor_chats = [checked_chat(source, examples.donor, needs_vision=False) for source in speakers]
 
-    alignment = hosts.in_step(lambda: _align(sources, settings))
+    alignment = hosts.in_step(lambda: _align(sources, settings, needs_deltas))
     is_quick = settings.method in (*PLAIN, "custom") and not examples and not settings.adapter_rank
     delta = "" if is_quick else survey(alignment)
     saved_gates = None

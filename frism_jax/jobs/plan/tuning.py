@@ -11,6 +11,7 @@ import numpy as np
 from conversion.source import GUIDE_FOLDER, Source, scratch_folder
 from frism_jax.data.batching import Marks, stack_answered
 from frism_jax.data.conversations import read_lessons
+from frism_jax.data.episode_readers import SHOTS
 from frism_jax.jobs.plan import estimates
 from frism_jax.jobs.plan.stages import Stage, device_bytes, on_mesh
 from frism_jax.jobs.plan.workload import ASSUMED_LENGTH, config_of, largest_view
@@ -76,7 +77,8 @@ def schooling(stages: Sequence[TrainRecipe], measure: bool) -> Schooling:
         guide = Guide({}, {}, TextModel.at(config_of(first.text_encoder)), first.guide_options)
     length = first.max_length or min(ASSUMED_LENGTH, config.decoder.max_length)
     patches = largest_view(config, first, length).real.size if config.vision and config.vision.frames else 0
-    sizes = Sizes(length, length // 2, int(bool(config.vision)), patches)
+    views = 2 * (first.shots or SHOTS) + 1 if first.method == "lsc" else int(bool(config.vision))
+    sizes = Sizes(length, length // 2, views, patches)
     origin = "max_length" if first.max_length else "assumed"
     return Schooling(least, [(stage, sizes, stage.steps) for stage in stages], family, config, guide, origin)
 
@@ -112,7 +114,7 @@ class TuningStages:
         sights = blank_sights(module, self.params, guide, 1, sizes, stage.cache_tower) if sizes.views else None
         row = stack_answered([], 1, sizes.length, sizes.answer, 1, 1)._replace(sights=sights)
         vectors = np.zeros((stage.prefix + stage.postfix, c.width), np.float32)
-        soft = SoftPrompt(*np.split(vectors, [stage.prefix])) if len(vectors) else None
+        soft = SoftPrompt.of(vectors, stage.prefix) if len(vectors) else None
         if soft or stage.contrastive:
             sides = np.zeros((1, sizes.views), np.int32)
             row = row._replace(marks=Marks(row.inputs.token_ids, sides, np.zeros(1, np.float32)))
