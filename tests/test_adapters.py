@@ -74,7 +74,7 @@ def test_other_kinds_of_adapter_are_refused(models, tmp_path, config, message):
 
 def test_an_adapter_of_another_model_or_in_another_role_is_refused(models, tmp_path):
     make_adapter(tiny.build_llm(tmp_path / "wide", hidden_size=64), tmp_path / "lora")
-    for role, message in (("donor", "do not fit"), ("base", "can only be a donor")):
+    for role, message in (("donor", "do not fit"), ("base", "can be run, or be a donor")):
         with pytest.raises(frism_jax.InputError, match=message):
             frism_jax.merge(out=tmp_path / "out", **models._asdict() | {role: tmp_path / "lora"}, method="ties")
 

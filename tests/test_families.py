@@ -21,7 +21,7 @@ CASES = families.conversations()
 MAIN = [name for name in families.BUILDERS if "," not in name]
 
 
-@pytest.mark.parametrize("family", families.BUILDERS)
+@pytest.mark.parametrize("family", tiny.mostly_slow(families.BUILDERS, *(n for n in families.BUILDERS if "," not in n)))
 def test_logits_and_greedy_tokens(vlms, family):
     ours, theirs = frism_jax.load(vlms(family)), oracle.load_vlm(vlms(family))
     for name, cases in CASES.items():

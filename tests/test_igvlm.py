@@ -50,7 +50,7 @@ def test_the_branch_is_the_formula_around_transformers_modules(vlms, encoders, b
     ("family", "options"),
     [
         ("qwen2_5_vl", {"blocks": 3, "fusion": "interleave"}),
-        ("qwen3_vl", {"blocks": 2}),
+        pytest.param("qwen3_vl", {"blocks": 2}, marks=pytest.mark.slow),
         ("internvl", {"conditioning": "cross_attention", "fusion": "dynamic_only"}),
         ("llava_next", {"conditioning": "none", "zero_start": False}),
     ],

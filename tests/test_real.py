@@ -126,6 +126,7 @@ def test_transformers_loads_a_merge_and_answers_as_generate_does(ours, tmp_path)
     assert [answer["token_ids"]] == oracle.their_tokens(oracle.load_vlm(out), inputs, 20)
 
 
+@pytest.mark.slow
 def test_an_episodes_embeddings_and_final_states_are_transformers(theirs):
     keys = {"data": "bongard:test:14", "shots": 1, "episodes": 1, **ONE_TILE[0]}
     assert oracle.episode_error(VLM, theirs, ONE_TILE[1], **keys) < 1e-4
