@@ -88,7 +88,9 @@ def _store(
 
 
 def cropped(image: Image.Image, crop: Crop | None) -> Image.Image:
-    box = np.multiply(crop or (0, 0, 1, 1), image.size * 2)
+    if not crop:
+        return image
+    box = np.multiply(crop, image.size * 2)
     return image.crop((*np.floor(box[:2]), *np.ceil(box[2:])))
 
 

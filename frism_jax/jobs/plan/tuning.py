@@ -71,7 +71,7 @@ def schooling(stages: Sequence[TrainRecipe], measure: bool) -> Schooling:
         llava_config(tower, llm, llm.config.get("vocab_size", 0)).save_pretrained(source.folder)
     family, config = identify(source)
     holder, guide = config_of(first.adapter) if first.adapter else source, None
-    if first.adapter or (holder.folder / GUIDE_FOLDER).is_dir():
+    if first.adapter or GUIDE_FOLDER in holder.attached:
         guide = Guide({}, {}, (stored := StoredGuide(holder)).text, stored.options)
     elif first.method == "igvlm" and config.vision:
         guide = Guide({}, {}, TextModel.at(config_of(first.text_encoder)), first.guide_options)
