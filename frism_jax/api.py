@@ -33,10 +33,11 @@ def load(
 
     With a `state_dict` of torch tensors or NumPy arrays, `model` supplies only the config and the processor.
     `mesh` has the axes "data", "fsdp" and "tensor"; by default the weights are spread over all devices.
-    `dtype`, "float32" or "bfloat16", is that of the parameters and of the activations. Logits are float32.
+    `dtype`, "float32" or "bfloat16", is that of the parameters and of the activations. "mixed" is float32 with
+    matrix products in bfloat16. Logits are float32.
     """
-    if dtype not in ("float32", "bfloat16"):
-        raise InputError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
+    if dtype not in ("float32", "bfloat16", "mixed"):
+        raise InputError(f"dtype must be 'float32', 'bfloat16' or 'mixed', not {dtype!r}.")
     source = locate_runnable(model) if state_dict is None else locate(model)
     identify(source)  # Refuses an unknown family before its weights are downloaded.
     return load_model(open_checkpoint(source) if state_dict is None else InMemory(source, state_dict), mesh, dtype)

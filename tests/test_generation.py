@@ -11,19 +11,21 @@ import transformers
 from scipy import stats
 
 import frism_jax
-from frism_jax.models import generation
+from frism_jax.models import generation, pool
 from frism_jax.models.sampling import Sampling, adjusted, choose
 from tests import oracle, tiny
 from tests.test_cli import frism
 
 
-def test_rows_are_refilled_and_a_long_answer_holds_up_no_other(vlms, monkeypatch):
+@pytest.mark.parametrize("large_layer", [pool._LARGE_LAYER, 0], ids=["scanned", "layer by layer"])
+def test_rows_are_refilled_and_a_long_answer_holds_up_no_other(vlms, monkeypatch, large_layer):
     ours, theirs = frism_jax.load(vlms("qwen2_5_vl")), oracle.load_vlm(vlms("qwen2_5_vl"))
     cases = [("Why?" * (1 + n % 3), [tiny.noise_image(n, (20 + 9 * (n % 2), 30))][: n % 4]) for n in range(20)]
-    limits, sizes, step = [150, *(2 + n % 5 for n in range(19))], [], generation._step
+    limits, sizes, step = [150, *(2 + n % 5 for n in range(19))], [], pool.step
     monkeypatch.setattr(generation, "_MOST_ROWS", 8)
     monkeypatch.setattr(generation, "_FIRST_ROOM", 16)
-    monkeypatch.setattr(generation, "_step", lambda *a: sizes.append(len(a[2].rows.token)) or step(*a))
+    monkeypatch.setattr(pool, "_LARGE_LAYER", large_layer)
+    monkeypatch.setattr(pool, "step", lambda *a: sizes.append(len(a[2].rows.token)) or step(*a))
     done = list(generation.generate_tokens(ours, oracle.our_prompts(ours, cases), limits, ()))
     assert done[-1][0] == 0 and len(sizes) == 149 and sizes[-1] == 2 and sizes.count(8) < 20
     theirs.generation_config.eos_token_id = None

@@ -12,7 +12,9 @@ import frism_jax
 from conversion.reader import Checkpoint
 from conversion.source import locate
 from frism_jax.layers.fused import attend_fused
+from frism_jax.layers.products import product
 from frism_jax.merging import spectra
+from frism_jax.models.generation import generate_all
 from frism_jax.models.loading import load_model
 from frism_jax.training.flops import count_flops
 from tests import oracle, tiny
@@ -72,11 +74,38 @@ def test_bfloat16_logits_are_near_float32s(vlms, family):
     assert 0 < np.linalg.norm(logits - expected) < 0.05 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("shape", [(5, 24, 7), (2, 3, 40), (64, 8, 2)])
+def test_mixed_products_and_their_gradients_are_those_of_rounded_factors(shape):
+    rng, (rows, inner, outputs) = np.random.default_rng(0), shape
+    given = [rng.normal(size=own).astype("f4") for own in ((rows, inner), (inner, outputs), (rows, outputs))]
+
+    @jax.jit
+    def both_ways(a, b, change):
+        result, backward = jax.vjp(lambda a, b: product(a, b, mixed=True), a, b)
+        return result, *backward(change)
+
+    a, b, change = (x.astype(jnp.bfloat16).astype(float) for x in given)
+    for ours, expected in zip(both_ways(*given), (a @ b, change @ b.T, a.T @ change), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+def test_a_mixed_model_is_near_float32s_and_shares_no_cache_entry_with_it(vlms, monkeypatch):
+    monkeypatch.setattr("frism_jax.models.pool._LARGE_LAYER", 0)
+    exact, mixed = (frism_jax.load(vlms("qwen2_5_vl"), dtype=dtype) for dtype in ("float32", "mixed"))
+    assert exact.fingerprint != mixed.fingerprint and exact.tower_fingerprint != mixed.tower_fingerprint
+    cases = [("What is this?", [tiny.noise_image(0)]), ("Why?", [])]
+    expected, logits = (own.logits(**oracle.process(exact.processor, cases[:1])) for own in (exact, mixed))
+    assert 0 < np.linalg.norm(logits - expected) < 0.03 * np.linalg.norm(expected)
+    prompts = oracle.our_prompts(exact, cases)
+    assert generate_all(mixed, prompts, 3, ()) == generate_all(exact, prompts, 3, ())
+
+
 @pytest.mark.slow
-def test_a_bfloat16_run_reaches_the_float32_runs_kl_and_energy(keys, tmp_path):
+@pytest.mark.parametrize("lower", ["bfloat16", "mixed"])
+def test_a_run_in_lower_precision_reaches_the_float32_runs_kl_and_energy(keys, tmp_path, lower):
     longer = keys | {"steps": 20}
     exact, rounded = (
-        frism_jax.merge(out=tmp_path / dtype, **longer, compute_dtype=dtype) for dtype in ("float32", "bfloat16")
+        frism_jax.merge(out=tmp_path / dtype, **longer, compute_dtype=dtype) for dtype in ("float32", lower)
     )
     assert rounded["energy"] != exact["energy"]
     assert rounded["energy"] == pytest.approx(exact["energy"], rel=0.05)

@@ -63,16 +63,18 @@ def main(
     count: int = 300,
     donor_steps: int = 200,
     steps: int = 40,
+    compute_dtype: str = "float32",
 ) -> None:
     """WORK keeps the cache and the searches, whose report.html has the plot. COUNT is the test items a suite."""
     cache = Cache(work / "cache")
     with running(str(cache.root)):
-        donor = taught_donor(Checkpoint(locate(base)), skills.lessons(donor_steps * BATCH_SIZE), 0, cache)
+        lessons, options = skills.lessons(donor_steps * BATCH_SIZE), _IMAGES | {"compute_dtype": compute_dtype}
+        donor = taught_donor(Checkpoint(locate(base)), lessons, 0, cache, compute_dtype)
         suites = items.suites(work / "data", count)
         questions = ({"question": task.lesson()[0]} for task in skills.tasks("prompts", 192))
         prompts = items.write_rows(work / "data/prompts.jsonl", questions)
         space = _space(items.calibration(work / "data"), prompts, steps)
-        common = _IMAGES | suites | {"vlm": vlm, "donor": str(donor), "base": base}
+        common = options | suites | {"vlm": vlm, "donor": str(donor), "base": base}
         common["drift"] = items.photographs(work / "data/photographs")
         found = _searched(work / "methods", cache, **common, space=space)
 
@@ -91,7 +93,7 @@ def main(
         }
         rivals = [{"name": f"{own['arm']}, the most skilled {name}", **own["keys"]} for name, own in skilled.items()]
         again = _searched(work / "seeds", cache, **common, space=[*seeds, *rivals])
-        asked = {"instruction": "Work it out step by step.", "cache_dir": cache.root, **_IMAGES}
+        asked = {"instruction": "Work it out step by step.", "cache_dir": cache.root, **options}
         prompted = {suite: frism_jax.eval(vlm, **suites[suite], **asked) for suite in _SUITES}
 
     print(

@@ -1,5 +1,6 @@
 """A linear layer that can carry a gated delta beside its weight."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
+
+from frism_jax.layers.products import product
 
 DELTAS = "deltas"
 """The variable collection that holds a `GatedDelta` at the path of each kernel that has one."""
@@ -23,10 +26,14 @@ class GatedDelta(NamedTuple):
     right: Float[Array, "*stack rank outputs"]
 
     def fold(self, precision: jax.lax.Precision | None = None) -> Float[Array, "*stack inputs outputs"]:
+        return jnp.matmul(*self.scaled(), precision=precision)
+
+    def scaled(self) -> tuple[Float[Array, "*stack inputs rank"], Float[Array, "*stack rank outputs"]]:
+        """The factors, with the gates in the smaller."""
         left, gates, right = self
-        if left.shape[-2] <= right.shape[-1]:  # Scale the smaller factor.
-            return jnp.matmul((left * gates[..., None, :]).astype(left.dtype), right, precision=precision)
-        return jnp.matmul(left, (gates[..., None] * right).astype(right.dtype), precision=precision)
+        if left.shape[-2] <= right.shape[-1]:
+            return (left * gates[..., None, :]).astype(left.dtype), right
+        return left, (gates[..., None] * right).astype(right.dtype)
 
     def summed(self, count: int) -> "GatedDelta":
         """A stack of `count` matrices, each the sum of a run of this stack's, with their factors side by side."""
@@ -49,21 +56,20 @@ class GatedLinear(nn.Module):
 
     features: int
     use_bias: bool = False
+    mixed: bool = False
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
         delta: GatedDelta | None = self.get_variable(DELTAS, "kernel")
-        rows = x.reshape(-1, x.shape[-1])
+        rows, times = x.reshape(-1, x.shape[-1]), functools.partial(product, mixed=self.mixed)
         if delta is None:
-            y = rows @ kernel
+            y = times(rows, kernel)
         elif should_fold(math.prod(x.shape[:-1]), x.shape[-1], delta.gates.size, self.features):
-            y = rows @ (kernel + delta.fold())
+            y = times(rows, kernel + times(*delta.scaled()))
         else:
-            y = (
-                rows @ kernel
-                + (checkpoint_name(rows @ delta.left, PRODUCT) * delta.gates).astype(x.dtype) @ delta.right
-            )
+            along = checkpoint_name(times(rows, delta.left), PRODUCT) * delta.gates
+            y = times(rows, kernel) + times(along.astype(x.dtype), delta.right)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return checkpoint_name(y, PRODUCT).reshape(*x.shape[:-1], self.features)

@@ -1,6 +1,7 @@
 """The one decoder: pre-norm blocks with rotary, grouped-query attention and a gated MLP."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,6 +62,8 @@ class DecoderConfig:
     tied: bool = False
     kernel: Kernel | None = None
     """For attention over whole sequences. By default the scores are written out."""
+    mixed: bool = False
+    """Whether the blocks' matrix products round their factors to bfloat16."""
 
     @property
     def feature_width(self) -> int:
@@ -126,6 +129,7 @@ class Block(nn.Module):
     ) -> tuple[Carry, None]:
         c = self.config
         x, cache = carry
+        linear = functools.partial(GatedLinear, mixed=c.mixed)
         is_whole = 1 < x.shape[1] == mask.shape[2]
         # For one token a row it is cheaper to move the activations to the weights.
         settled = keep_rows_apart if x.shape[1] > 1 else lambda x: x
@@ -135,7 +139,7 @@ class Block(nn.Module):
 
         h = nn.RMSNorm(c.norm_epsilon, name="attention_norm")(x)
         query, key, value = (
-            split_heads(GatedLinear(heads * c.head_size, c.qkv_bias, name=name)(h), heads)
+            split_heads(linear(heads * c.head_size, c.qkv_bias, name=name)(h), heads)
             for name, heads in (("q_proj", c.heads), ("k_proj", c.kv_heads), ("v_proj", c.kv_heads))
         )
         if c.head_norms:
@@ -153,12 +157,12 @@ class Block(nn.Module):
             seen = attend_fused(query, key, value, visible, c.kernel, causal=True, window=c.window)
         else:
             seen = attend(query, key, value, mask)
-        x = settled(x + GatedLinear(c.width, c.output_bias, name="o_proj")(join_heads(seen)))
+        x = settled(x + linear(c.width, c.output_bias, name="o_proj")(join_heads(seen)))
 
         h = nn.RMSNorm(c.norm_epsilon, name="mlp_norm")(x)
-        gate = activation(c.activation)(GatedLinear(c.mlp_width, c.mlp_bias, name="gate_proj")(h))
-        up = GatedLinear(c.mlp_width, c.mlp_bias, name="up_proj")(h)
-        x += GatedLinear(c.width, c.mlp_bias, name="down_proj")(gate * up)
+        gate = activation(c.activation)(linear(c.mlp_width, c.mlp_bias, name="gate_proj")(h))
+        up = linear(c.mlp_width, c.mlp_bias, name="up_proj")(h)
+        x += linear(c.width, c.mlp_bias, name="down_proj")(gate * up)
         if additions is not None and len(additions):
             x += jnp.where(layer < len(additions), additions[jnp.minimum(layer, len(additions) - 1)], 0)
         return (settled(x), cache), None

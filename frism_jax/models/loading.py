@@ -5,7 +5,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from conversion import hosts
@@ -16,6 +15,7 @@ from conversion.reader import Checkpoint
 from conversion.source import FUSION_FOLDER, GUIDE_FOLDER, Source
 from frism_jax import progress
 from frism_jax.layers.fused import Kernel
+from frism_jax.layers.products import MIXED, stored_dtype
 from frism_jax.models.families import FAMILIES
 from frism_jax.models.family import Family, LanguageModel, ModelConfig
 from frism_jax.models.fusion_files import read_fusion
@@ -80,11 +80,11 @@ def with_adapter(adapter: Source, base: Checkpoint) -> Checkpoint:
 
 def planned(family: Family, config: ModelConfig, dtype: str, kernel: Kernel | None) -> tuple[LanguageModel, Tree]:
     """The module that runs with this attention kernel, and its parameters' shapes in `dtype`."""
-    vision = config.vision and dataclasses.replace(config.vision, kernel=kernel)
-    decoder = dataclasses.replace(config.decoder, kernel=kernel)
+    vision = config.vision and dataclasses.replace(config.vision, kernel=kernel, mixed=dtype == MIXED)
+    decoder = dataclasses.replace(config.decoder, kernel=kernel, mixed=dtype == MIXED)
     shapes = shapes_of(family.module(config))
     module = family.module(dataclasses.replace(config, decoder=decoder, vision=vision))
-    return module, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(dtype)), shapes)
+    return module, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, stored_dtype(dtype)), shapes)
 
 
 def choose_kernel(config: ModelConfig, mesh: AnyMesh, dtype: str, fused: bool | None) -> Kernel | None:
@@ -145,7 +145,7 @@ def load_model(
     source, guide = checkpoint.source, None
     if GUIDE_FOLDER in source.attached:
         (stored := StoredGuide(source)).check_fit(checkpoint, plan.table)
-        guide = stored.load(plan.module, plan.mesh, dtype)
+        guide = stored.load(plan.module, plan.mesh, plan.dtype.name)
     fusion, others = read_fusion(source) if FUSION_FOLDER in source.attached else (None, [])
     members = [plan_model(Checkpoint(other), plan.mesh, dtype, fused, with_decoder=False) for other in others]
     soft = read_soft_prompt(source, plan.config.decoder.width)

@@ -20,6 +20,7 @@ from conversion.reader import Checkpoint, Tensors
 from conversion.source import FUSION_FOLDER, SOFT_FOLDER
 from frism_jax.cache import digest
 from frism_jax.data.batching import Inputs
+from frism_jax.layers.products import MIXED
 from frism_jax.models.chat import Chat, load_processor
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.family import Family, LanguageModel, ModelConfig, Views
@@ -63,9 +64,14 @@ class Model(struct.PyTreeNode):
         return jax.tree.leaves(self.params)[0].dtype
 
     @property
+    def precision(self) -> str:
+        """The `compute_dtype` that gives this model."""
+        return MIXED if self.config.decoder.mixed else self.dtype.name
+
+    @property
     def fingerprint(self) -> str:
         """Of the model as it was loaded, for cache keys."""
-        return self.checkpoint.fingerprint + ("" if self.dtype == np.float32 else f"-{self.dtype.name}")
+        return self.checkpoint.fingerprint + ("" if self.precision == "float32" else f"-{self.precision}")
 
     @functools.cached_property
     def tower_fingerprint(self) -> str:
@@ -75,7 +81,7 @@ class Model(struct.PyTreeNode):
             path for path in source.side_files() if path.relative_to(source.folder).parts[0] not in _NOT_OF_THE_TOWER
         ]
         names = [name for name, (rule, _) in slots if not rule.path.startswith("decoder/")]
-        return digest([digest(self.checkpoint.read(name)) for name in names], hash_files(files), self.dtype.name)
+        return digest([digest(self.checkpoint.read(name)) for name in names], hash_files(files), self.precision)
 
     @property
     def copies(self) -> int:

@@ -1,6 +1,7 @@
 """The one vision transformer: square tiles or the patches of a whole image in, a feature for each patch out."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -13,6 +14,7 @@ from frism_jax.layers.activations import activation
 from frism_jax.layers.attention import attend, causal_mask, join_heads, split_heads
 from frism_jax.layers.fused import Kernel, attend_fused
 from frism_jax.layers.guidance import AdaLN, CrossAttention, Guidance, States
+from frism_jax.layers.products import mixed_dot
 from frism_jax.layers.rope import Rope
 from frism_jax.parallel.sharding import keep_rows_apart
 
@@ -51,6 +53,7 @@ class ViTConfig:
     windowed: tuple[bool, ...] = ()
     """For each block, whether a patch sees only its own run."""
     kernel: Kernel | None = None
+    mixed: bool = False
     causal: bool = False
     """For CLIP's text tower, which has the same blocks."""
 
@@ -106,6 +109,7 @@ class ViTBlock(nn.Module):
     ) -> tuple[tuple[States, list[States]], None]:
         c = self.config
         x, tapped = keep_rows_apart(carry[0]), carry[1]
+        dense = functools.partial(nn.Dense, dot_general=mixed_dot if c.mixed else None)
 
         def scaled(name: str, y: States) -> States:
             return y * self.param(name, nn.initializers.ones, (c.width,)) if c.layer_scale else y
@@ -116,23 +120,23 @@ class ViTBlock(nn.Module):
 
         h = normed("attention_norm", 0, x)
         if c.fused_qkv:
-            q, k, v = jnp.split(nn.Dense(3 * c.width, c.qkv_bias, name="qkv_proj")(h), 3, axis=-1)
+            q, k, v = jnp.split(dense(3 * c.width, c.qkv_bias, name="qkv_proj")(h), 3, axis=-1)
         else:
-            q, k, v = (nn.Dense(c.width, c.qkv_bias, name=f"{part}_proj")(h) for part in "qkv")
+            q, k, v = (dense(c.width, c.qkv_bias, name=f"{part}_proj")(h) for part in "qkv")
         if c.qk_norms:
             q, k = nn.RMSNorm(1e-6, name="q_norm")(q), nn.RMSNorm(1e-6, name="k_norm")(k)
         q, k, v = (split_heads(part, c.heads) for part in (q, k, v))
         if rotation is not None:
             q, k = rope.rotate(q, rotation), rope.rotate(k, rotation)
-        x += scaled("attention_scale", nn.Dense(c.width, name="o_proj")(_attention(c, layer, q, k, v, real)))
+        x += scaled("attention_scale", dense(c.width, name="o_proj")(_attention(c, layer, q, k, v, real)))
         if isinstance(guidance, CrossAttention):
             x += guidance.read(h, c.heads)
 
         h = normed("mlp_norm", 1, x)
-        inner = activation(c.activation)(nn.Dense(c.mlp_width, name="fc1")(h))
+        inner = activation(c.activation)(dense(c.mlp_width, name="fc1")(h))
         if c.gated_mlp:
-            inner *= nn.Dense(c.mlp_width, name="up_proj")(h)
-        x += scaled("mlp_scale", nn.Dense(c.width, name="fc2")(inner))
+            inner *= dense(c.mlp_width, name="up_proj")(h)
+        x += scaled("mlp_scale", dense(c.width, name="fc2")(inner))
         return (x, [jnp.where(layer + 1 == tap, x, kept) for tap, kept in zip(c.taps, tapped, strict=True)]), None
 
 

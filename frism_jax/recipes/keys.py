@@ -66,7 +66,7 @@ class DeviceOptions:
     """How a model is run. None leaves the choice to us; docs/scaling.md explains each."""
 
     mesh: MeshShape | None = None
-    compute_dtype: Literal["bfloat16", "float32"] | None = None
+    compute_dtype: Literal["bfloat16", "float32", "mixed"] | None = None
     fused_attention: bool | None = None
 
 

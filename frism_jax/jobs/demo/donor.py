@@ -30,9 +30,11 @@ def make_donor(base: Checkpoint, steps: int, seed: int, cache: Cache) -> Path:
     return taught_donor(base, lessons, seed, cache)
 
 
-def taught_donor(base: Checkpoint, lessons: Sequence[tuple[str, str]], seed: int, cache: Cache) -> Path:
+def taught_donor(
+    base: Checkpoint, lessons: Sequence[tuple[str, str]], seed: int, cache: Cache, dtype: str = "float32"
+) -> Path:
     """The folder, in the cache, of `base` after one pass over these questions and answers."""
-    path = cache.folder("demo-donor", base.fingerprint, lessons, _TEMPLATE, _LEARNING_RATE, seed)
+    path = cache.folder("demo-donor", base.fingerprint, lessons, _TEMPLATE, _LEARNING_RATE, seed, dtype)
     if path.exists():
         return path
     chat = Chat(base.source, *identify(base.source))
@@ -44,7 +46,7 @@ def taught_donor(base: Checkpoint, lessons: Sequence[tuple[str, str]], seed: int
     output = Output(path)
     with output.writing() as folder:
         donor, history = finetune(
-            load_model(base),
+            load_model(base, dtype=dtype),
             items,
             steps=len(lessons) // BATCH_SIZE,
             batch_size=BATCH_SIZE,

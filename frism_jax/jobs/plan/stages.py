@@ -17,11 +17,12 @@ from frism_jax.evaluate.drift import row_kl
 from frism_jax.jobs.merge.learning import built_in_loss, project_compiled
 from frism_jax.jobs.plan import estimates
 from frism_jax.jobs.plan.workload import Workload
+from frism_jax.layers.products import stored_dtype
 from frism_jax.merging import gates, spectra
 from frism_jax.merging.deltas import projections
 from frism_jax.merging.selection import select
 from frism_jax.methods import frism
-from frism_jax.models import generation
+from frism_jax.models import generation, pool
 from frism_jax.models.decoder import PROJECTIONS, Decoder
 from frism_jax.models.loading import choose_kernel, planned
 from frism_jax.models.model import apply
@@ -63,7 +64,8 @@ class Stages:
         self.kernel = choose_kernel(work.config, mesh, self.dtype, settings.fused_attention)
         traceable = "xla" if self.kernel == "cudnn" else self.kernel  # cuDNN must be installed even to be traced.
         self._module, shapes = planned(work.family, work.config, self.dtype, traceable)
-        self._config, self._size = self._module.config.decoder, jnp.dtype(self.dtype).itemsize
+        self._config, self._stored = self._module.config.decoder, stored_dtype(self.dtype)
+        self._size = self._stored.itemsize
         self._decoder = Decoder(self._config)
         self.params = on_mesh(shapes, mesh)
         depth = self._config.depth
@@ -114,15 +116,13 @@ class Stages:
     def generation(self) -> Stage:
         (batch, scratch), c, length = self._forward(), self._config, self.work.length
         rows = generation.pool_size(self.work.settings.examples, length, self.mesh)
-        pool, entering = (
-            generation.cache_shapes(c, n, length, self.dtype, self.mesh) for n in (rows, len(batch.labels))
-        )
-        self.kv_cache = device_bytes(pool)
+        held, entering = (pool.cache_shapes(c, n, length, self._stored, self.mesh) for n in (rows, len(batch.labels)))
+        self.kv_cache = device_bytes(held)
         return Stage(
             self._with_copy,
             2 * self.kv_cache + device_bytes(batch.inputs),  # The cache is copied when it grows.
             scratch + 2 * device_bytes(entering),
-            lambda: generation.traced(self._decoder, self.params["decoder"], batch.inputs, rows, length, self.mesh),
+            lambda: pool.traced(self._decoder, self.params["decoder"], batch.inputs, rows, length, self.mesh),
         )
 
     @functools.cached_property
@@ -187,7 +187,7 @@ class Stages:
         rank = min(*shape, settings.rank or shape[0])
         delta, vectors = self._matrix(*shape[::-1]), self._matrix(min(shape), rank)
         by_layer = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-        stack = jax.ShapeDtypeStruct((-(-depth // mesh.size) * mesh.size, *shape), self.dtype, sharding=by_layer)
+        stack = jax.ShapeDtypeStruct((-(-depth // mesh.size) * mesh.size, *shape), self._stored, sharding=by_layer)
 
         def programs() -> list[Any]:
             merging = gates.gated.on("tpu").trace(delta, vectors, self._matrix(rank), self._matrix())

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from conversion.source import GUIDE_FOLDER, Source, scratch_folder
@@ -16,6 +15,7 @@ from frism_jax.jobs.plan import estimates
 from frism_jax.jobs.plan.stages import Stage, device_bytes, on_mesh
 from frism_jax.jobs.plan.workload import ASSUMED_LENGTH, config_of, largest_view
 from frism_jax.jobs.train.start import Start
+from frism_jax.layers.products import stored_dtype
 from frism_jax.methods import lsc
 from frism_jax.models.assembly import llava_config
 from frism_jax.models.family import Family, ModelConfig
@@ -94,13 +94,16 @@ class TuningStages:
         self.kernel = choose_kernel(work.config, mesh, self.dtype, settings.fused_attention)
         traceable = "xla" if self.kernel == "cudnn" else self.kernel
         self.module, shapes = planned(work.family, work.config, self.dtype, traceable)
+        self._stored = stored_dtype(self.dtype)
         self.params, self.guide = on_mesh(shapes, mesh), work.guide
         if guide := work.guide:
             own = fresh_steering.eval_shape(
                 self.module, guide.options, guide.text.module.blocks.width, jax.random.key(0)
             )
-            own = jax.eval_shape(functools.partial(tuning.cast, dtype=self.dtype), own)
-            self.guide = on_mesh(guide.replace(params=own, text_params=guide.text.module.shapes(self.dtype)), mesh)
+            own = jax.eval_shape(functools.partial(tuning.cast, dtype=self._stored), own)
+            self.guide = on_mesh(
+                guide.replace(params=own, text_params=guide.text.module.shapes(self._stored.name)), mesh
+            )
         names = [*(f"stage {n}" for n in range(1, len(work.stages))), "training"]
         self._stages = {name: self._stage(*own[:2]) for name, own in zip(names, work.stages, strict=True)}
         self.steps = {name: own[2] for name, own in zip(names, work.stages, strict=True)}
@@ -110,7 +113,7 @@ class TuningStages:
 
     def _stage(self, stage: TrainRecipe, sizes: Sizes) -> Stage:
         module, mesh, guide, c = self.module, self.mesh, self.guide, self.module.config.decoder
-        rows, size = whole_batch(stage.batch_size, mesh, stage.accumulate), jnp.dtype(self.dtype).itemsize
+        rows, size = whole_batch(stage.batch_size, mesh, stage.accumulate), self._stored.itemsize
         sights = blank_sights(module, self.params, guide, 1, sizes, stage.cache_tower) if sizes.views else None
         row = stack_answered([], 1, sizes.length, sizes.answer, 1, 1)._replace(sights=sights)
         vectors = np.zeros((stage.prefix + stage.postfix, c.width), np.float32)

@@ -104,17 +104,17 @@ class Start:
 
     def load(self, examples: Sequence[Example]) -> tuple[Model, Tree | None]:
         """After `plan`: the model, and its guide's parameters in float32."""
-        model, (mesh, dtype, _) = self._placement.load(self._plan.checkpoint), self._placement
+        model = self._placement.load(self._plan.checkpoint)
         model = model.replace(soft=self._plan.soft)
         if not self._guide:
             return model, None
-        guide = self._guide.replace(text_params=self._guide.text.load(mesh, dtype))
+        guide = self._guide.replace(text_params=self._guide.text.load(model.mesh, model.dtype.name))
         if self._stored:
             steering = self._stored.read(model.module)
         else:
             steering = first_steering(model.module, guide, [e.question for e in examples], self._settings.seed)
         steering = shard(steering, mesh)
-        return model.replace(guide=guide.replace(params=cast(steering, dtype))), steering
+        return model.replace(guide=guide.replace(params=cast(steering, model.dtype))), steering
 
     def fingerprint(self) -> str:
         adapter = self._settings.adapter and Checkpoint(self.sources["adapter"]).fingerprint

@@ -1,0 +1,52 @@
+"""Matrix products of float32 arrays whose factors are rounded to bfloat16, as a TPU's are by default.
+
+On a CPU with bfloat16 instructions these are the fastest that XLA has: it converts arrays that are stored in
+bfloat16 back to float32 for every other operation.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+MIXED = "mixed"
+"""The `compute_dtype` that uses these products."""
+
+
+def stored_dtype(compute_dtype: str) -> jnp.dtype:
+    return jnp.dtype("float32" if compute_dtype == MIXED else compute_dtype)
+
+
+def product(
+    a: Float[Array, "*batch inner"], b: Float[Array, "inner outputs"], mixed: bool
+) -> Float[Array, "*batch outputs"]:
+    """`a @ b`. A product with a vector is not rounded, since XLA has no fast kernel for it in bfloat16."""
+    if not mixed or 1 in (a.size // len(b), *b.shape):
+        return a @ b
+    return _rounded(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], -1)
+
+
+def mixed_dot(a: Array, b: Array, dimensions: Any, **options: Any) -> Array:
+    """For the `dot_general` of a `Dense`."""
+    return product(a, b, True)
+
+
+def _multiply(subscripts: str, a: Array, b: Array) -> Array:
+    # The barriers keep XLA from folding a transposition into the product: it has no bfloat16 kernel for most.
+    a, b = jax.lax.optimization_barrier((a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)))
+    return jax.lax.optimization_barrier(jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32))
+
+
+@jax.custom_vjp
+def _rounded(a: Float[Array, "rows inner"], b: Float[Array, "inner outputs"]) -> Float[Array, "rows outputs"]:
+    return _multiply("ri,io->ro", a, b)
+
+
+def _backward(factors: tuple[Array, Array], change: Array) -> tuple[Array, Array]:
+    """JAX's own rule would leave `change` in float32."""
+    a, b = factors
+    return _multiply("ro,io->ri", change, b), _multiply("ir,ro->io", jax.lax.optimization_barrier(a.T), change)
+
+
+_rounded.defvjp(lambda a, b: (_rounded(a, b), (a, b)), _backward)
