@@ -25,20 +25,28 @@ class Cost(NamedTuple):
     """Peak resident memory."""
 
 
-def measure(command: Sequence[object], out: Path) -> Cost:
-    """Runs a command that writes `out`, with an empty compilation cache and no earlier writes pending. Linux only."""
-    shutil.rmtree(out, ignore_errors=True)
+def timed(command: Sequence[object], compiled: str | None = None) -> tuple[Cost, str]:
+    """What a command costs and prints, with empty caches and no earlier writes pending. Linux only.
+
+    `compiled` is a compilation cache to use all the same.
+    """
     os.sync()
     with tempfile.TemporaryDirectory() as scratch:
         peak, environment = Path(scratch, "peak"), os.environ | {"FRISM_CACHE": scratch, "JAX_PLATFORMS": "cpu"}
-        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        environment["JAX_COMPILATION_CACHE_DIR"] = compiled or str(Path(scratch, "compiled"))
         launch = [sys.executable, "-S", "-c", _LAUNCHER, str(peak), *map(str, command)]
         began = time.perf_counter()
         done = subprocess.run(launch, env=environment, capture_output=True, text=True, check=False)
         seconds = time.perf_counter() - began
         if done.returncode:
             sys.exit(f"{command} failed:\n{done.stderr[-3000:]}")
-        return Cost(seconds, int(peak.read_text()) * 1024 / 1e9)
+        return Cost(seconds, int(peak.read_text()) * 1024 / 1e9), done.stdout
+
+
+def measure(command: Sequence[object], out: Path) -> Cost:
+    """Of a command that writes `out`."""
+    shutil.rmtree(out, ignore_errors=True)
+    return timed(command)[0]
 
 
 def frism(*arguments: object, out: Path) -> Cost:

@@ -1,21 +1,29 @@
 """One FRISM step on a model of Qwen2.5-3B's shape with random weights, beside PyTorch. It needs no network.
 
-Both sides get the same weights, basis, tokens and cached teacher states, recompute each block in the backward
-pass, use fused attention, and run in a process of their own.
+Both sides get the same weights, basis, tokens and cached teacher states, and run in a process of their own. On a GPU
+both use fused attention and recompute each block in the backward pass.
 """
 
+import dataclasses
 import json
 import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import typer
 
-SHAPES = {"3b": (2048, 36, 16, 2, 11008, 151936), "tiny": (64, 2, 4, 2, 96, 512)}
+from frism_jax.cli.running import running
+
+SHAPES = {
+    "3b": (2048, 36, 16, 2, 11008, 151936),
+    "135m": (576, 30, 9, 3, 1536, 49280),
+    "tiny": (64, 2, 4, 2, 96, 512),
+}
 """Width, depth, heads, key-value heads, MLP width and vocabulary."""
 _ANSWER, _WARM_UP, _RATE = 96, 2, 0.2
 
@@ -25,6 +33,7 @@ class Job(NamedTuple):
     rows: int
     length: int
     on_gpu: bool
+    bfloat16: bool
 
     def matrices(self) -> dict[str, tuple[int, int]]:
         width, _, heads, kv_heads, mlp, _ = SHAPES[self.shape]
@@ -67,6 +76,7 @@ def _ours(job: Job) -> tuple[Callable[[], float], dict[str, Any]]:
     dtype, turns = jnp.bfloat16 if job.on_gpu else jnp.float32, rope.Rope(tuple(rope.frequencies(width // heads, 1e6)))
     sizes = vocab, width, depth, heads, kv_heads, width // heads, mlp, job.length
     config = DecoderConfig(*sizes, turns, 1e-6, qkv_bias=True, tied=True, kernel="cudnn" if job.on_gpu else None)
+    config = dataclasses.replace(config, mixed=job.bfloat16 and not job.on_gpu)
 
     def stacked(value: np.ndarray) -> jax.Array:
         return jnp.broadcast_to(jnp.asarray(value, dtype), (depth, *value.shape))
@@ -98,7 +108,21 @@ def _ours(job: Job) -> tuple[Callable[[], float], dict[str, Any]]:
         state, metrics = trainer.step(state, frozen, batch)
         return float(metrics["loss"])
 
-    return step, {"flops": flops, "peak": peak_flops(kind), "device": kind}
+    return step, {
+        "flops": flops,
+        "peak": peak_flops(kind) if job.on_gpu else _matmul_rate(config.mixed),
+        "device": kind,
+    }
+
+
+def _matmul_rate(mixed: bool, side: int = 2048) -> float:
+    """The best of a few products of square matrices."""
+    import jax
+
+    from frism_jax.layers.products import product
+
+    square, multiply = jax.random.normal(jax.random.key(0), (side, side)), jax.jit(lambda x: product(x, x, mixed))
+    return 2 * side**3 / min(timeit.repeat(lambda: multiply(square).block_until_ready(), number=1, repeat=8))
 
 
 def _torch(job: Job) -> tuple[Callable[[], float], dict[str, Any]]:
@@ -106,7 +130,7 @@ def _torch(job: Job) -> tuple[Callable[[], float], dict[str, Any]]:
     import transformers
 
     (width, depth, heads, kv_heads, mlp, vocab), made = SHAPES[job.shape], job.arrays()
-    device, dtype = ("cuda", torch.bfloat16) if job.on_gpu else ("cpu", torch.float32)
+    device, dtype = "cuda" if job.on_gpu else "cpu", torch.bfloat16 if job.bfloat16 else torch.float32
 
     def tensor(value: np.ndarray) -> Any:
         return torch.tensor(value, device=device).to(dtype)
@@ -131,7 +155,8 @@ def _torch(job: Job) -> tuple[Callable[[], float], dict[str, Any]]:
     for layer in model.layers:
         for name in job.matrices():
             setattr(layer.mlp if hasattr(layer.mlp, name) else layer.self_attn, name, Gated(name))
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if job.on_gpu:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     gates = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(gates, _RATE, eps=1e-12, fused=job.on_gpu)
     tokens, teacher = torch.tensor(made["tokens"], device=device), tensor(made["teacher"])
@@ -154,16 +179,26 @@ def _has_gpu() -> bool:
 
 
 def main(
-    shape: str = "3b", rows: int = 4, length: int = 1024, steps: int = 10, cpu: bool = False, side: str = ""
+    shape: str = "3b",
+    rows: int = 4,
+    length: int = 1024,
+    steps: int = 10,
+    cpu: bool = False,
+    bfloat16: bool = False,
+    side: str = "",
 ) -> None:
-    """--cpu --shape tiny --length 128 checks the script itself, in float32. --side runs one of the two."""
+    """--cpu --shape tiny --length 128 checks the script itself. --side runs one of the two.
+
+    A CPU computes in float32, or with --bfloat16 in that for PyTorch and mixed for ours.
+    """
     if side:
-        step, facts = {"frism-jax": _ours, "PyTorch": _torch}[side](Job(shape, rows, length, not cpu))
-        losses, times = [], []
-        for _ in range(_WARM_UP + steps):
-            began = time.perf_counter()
-            losses.append(step())
-            times.append(time.perf_counter() - began)
+        job, losses, times = Job(shape, rows, length, not cpu, bfloat16 or not cpu), [], []
+        with running(None):
+            step, facts = {"frism-jax": _ours, "PyTorch": _torch}[side](job)
+            for _ in range(_WARM_UP + steps):
+                began = time.perf_counter()
+                losses.append(step())
+                times.append(time.perf_counter() - began)
         print(json.dumps(facts | {"seconds": statistics.median(times[_WARM_UP:]), "losses": losses}))
         return
     if not cpu and not _has_gpu():

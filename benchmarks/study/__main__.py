@@ -40,7 +40,7 @@ def _space(data: str, prompts: str, steps: int) -> list[dict[str, Any]]:
         {"name": "FRISM as published", **frism, "alpha": [0.25, 0.5, 1, 2]},
         {"name": "FRISM, one gate a matrix", **frism, "gating": "matrix", "alpha": [0.25, 0.5, 1, 2]},
         {"name": "FRISM, alpha 0", **frism, "alpha": 0, "scale": [0.5, 1, 1.5, 2]},
-        {"name": "FRISM with the donor objective", **frism, **donor, "alpha": [0, 0.15], "beta": [0.75, 1.5]},
+        {"name": "FRISM with the donor objective", **frism, **donor, "alpha": [0, 0.15], "beta": [0.5, 1.5]},
     ]
 
 
@@ -62,7 +62,7 @@ def main(
     base: str = DemoRecipe.base,
     count: int = 300,
     donor_steps: int = 200,
-    steps: int = 40,
+    steps: int = 32,
     compute_dtype: str = "float32",
 ) -> None:
     """WORK keeps the cache and the searches, whose report.html has the plot. COUNT is the test items a suite."""
