@@ -11,8 +11,8 @@ import numpy as np
 import frism_jax
 from conversion.errors import InputError
 from conversion.files import read_json, write_json
-from conversion.output import RECORD_FILE, read_record
 from conversion.reader import Checkpoint, TensorSpec
+from conversion.record import RECORD_FILE, read_record
 from conversion.source import locate
 from conversion.writer import InTurn, copy_as_they_are, write_weights
 from frism_jax.recipes import read_recipe

@@ -13,8 +13,9 @@ import xxhash
 from conversion import hosts, storage
 from conversion.card import CARD_FILE
 from conversion.errors import InputError
-from conversion.output import RECORD_FILE, REPORT_FILE
+from conversion.output import REPORT_FILE
 from conversion.reader import BUFFERS, ORBAX_MANIFEST, SINGLE_FILE, Store, TensorFile
+from conversion.record import RECORD_FILE
 from conversion.source import ADAPTER_CONFIG, DECISIVE_FILES
 from conversion.workers import side_by_side
 from conversion.writer import is_finite, not_finite

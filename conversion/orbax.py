@@ -17,8 +17,8 @@ import numpy as np
 from conversion import storage
 from conversion.errors import InputError, first_line
 from conversion.files import read_json, write_json
-from conversion.output import check_version
 from conversion.reader import DTYPE_NAMES, DTYPES, INDEX_FILE, ORBAX_MANIFEST, Checkpoint, TensorFile, TensorSpec
+from conversion.record import check_version
 
 ORBAX_VERSION = 1
 

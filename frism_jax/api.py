@@ -11,8 +11,9 @@ from conversion import storage
 from conversion.adapter import locate_runnable
 from conversion.errors import InputError
 from conversion.memory import InMemory
-from conversion.output import Output, write_record
+from conversion.output import Output
 from conversion.reader import Checkpoint
+from conversion.record import write_record
 from conversion.source import GUIDE_FOLDER, at, locate
 from frism_jax.merging.export import export_model
 from frism_jax.models.fusion_files import write_fusion

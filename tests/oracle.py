@@ -11,7 +11,7 @@ from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.evaluate.probing import probe
-from frism_jax.jobs.eval import Candidate
+from frism_jax.jobs.candidates import Candidate
 from frism_jax.jobs.merge.examples import gather_examples
 from frism_jax.models.chat import Chat
 from frism_jax.models.generation import generate_all

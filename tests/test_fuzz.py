@@ -26,7 +26,7 @@ from frism_jax.data.images import Picture
 from frism_jax.data.questions import Question, read_questions
 from frism_jax.data.readers import read_examples
 from frism_jax.evaluate.marking import mark
-from frism_jax.jobs.eval import donors_of
+from frism_jax.jobs.candidates import donors_of
 from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.jobs.merge.settings import resolve_recipe
 from frism_jax.merging.fit import check_configs, note_rope

@@ -11,8 +11,9 @@ import xxhash
 
 import frism_jax
 from conversion import room, writer
-from conversion.output import Output, write_record
+from conversion.output import Output
 from conversion.reader import TensorSpec
+from conversion.record import write_record
 from frism_jax.cache import Cache
 from frism_jax.parallel.room import check_devices
 from tests import tiny

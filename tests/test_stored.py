@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import frism_jax
-from conversion.output import read_record
+from conversion.record import read_record
 from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
 from tests import tiny
 from tests.stored import make

@@ -8,8 +8,8 @@ import typer
 
 import frism_jax
 from benchmarks.study import items, skills
-from conversion.output import RECORD_FILE
 from conversion.reader import Checkpoint
+from conversion.record import RECORD_FILE
 from conversion.source import locate
 from frism_jax.cache import Cache
 from frism_jax.cli.running import running

@@ -32,7 +32,7 @@ from frism_jax.recipes.fusion import Crop
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states
 
-UNRELATED = 1.0
+_STRANGERS = 1.0
 """Independent weights of one size are √2 of that size apart."""
 _MOST_PIXELS, _CELLS, _TOP = 512**2, 32, 0.25
 
@@ -111,11 +111,11 @@ def likeness(first: Gaze, second: Gaze) -> dict[str, float]:
 def doubts(found: Mapping[str, Any]) -> Iterator[str]:
     failed = "In the paper, fusing models of different bases took TextVQA from 67.6 to 33.0."
     for number, distance in enumerate(found["from_base"], 1):
-        if distance > UNRELATED:
+        if distance > _STRANGERS:
             yield f"Member {number} does not seem to come from this base: its distance is {distance:.2f}. {failed}"
     for pair in found["pairs"]:
         both = "members {} and {}".format(*pair["members"])
-        if pair["distance"] > UNRELATED:
+        if pair["distance"] > _STRANGERS:
             yield f"The weights of {both} seem unrelated: their distance is {pair['distance']:.2f}. {failed}"
         if "token_cosine" in pair and pair["token_cosine"] < pair["token_cosine_by_chance"]:
             yield f"The visual tokens of {both} are no more alike than random vectors. Measure the fusion before use."

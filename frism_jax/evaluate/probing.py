@@ -7,15 +7,15 @@ import numpy as np
 from jaxtyping import Float
 
 from conversion import hosts
-from frism_jax.cache import Entry, missing
+from frism_jax.cache import Entry
 from frism_jax.data.batching import Prompt
 from frism_jax.data.episodes import Episode, label_in
 from frism_jax.evaluate.sitting import Examiner
 from frism_jax.methods import lsc
 from frism_jax.models.chat import shared_start
-from frism_jax.models.generation import generate_tokens
 from frism_jax.models.prompts import encode_prompts
 from frism_jax.recipes import DiagnoseRecipe
+from frism_jax.training.teacher import cached_answers
 
 _DIRECT_TOKENS, _STEP_TOKENS = 16, 512
 _STAND_IN = "¤"
@@ -51,23 +51,14 @@ def probe(examiner: Examiner, episodes: Sequence[Episode], settings: DiagnoseRec
     prompts = [_with_captions(examiner, *pair, settings) for pair in zip(episodes, prompts, strict=True)]
     limit = settings.max_new_tokens or (_STEP_TOKENS if settings.step_by_step else _DIRECT_TOKENS)
     entries = [cache.entry("episodes", model.fingerprint, own.key, own.owners, limit, how) for own in prompts]
+    replies = cached_answers(lambda: model, prompts, entries, limit, chat.stop_tokens, label, how, with_states=True)
 
-    new, mine, states = missing(entries), set(hosts.share(range(len(entries)))), dict[int, np.ndarray]()
-    asked = [prompts[index] for index in new]
-    for place, tokens in generate_tokens(
-        model, asked, limit, chat.stop_tokens, label, how, on_states=states.__setitem__
-    ):
-        own = states.pop(place)
-        if new[place] in mine:
-            entries[new[place]].write(tokens=tokens, states=own)
-
-    def read(index: int) -> list[list[float]]:
+    def read(index: int) -> list[float]:
         entry, sides = entries[index], np.array(examples[index].sides)
-        margins = lsc.margin(entry.read("states")[:, : len(sides)].astype(np.float64), sides)
-        return [entry.read("tokens").tolist(), margins.tolist()]
+        return lsc.margin(entry.read("states")[:, : len(sides)].astype(np.float64), sides).tolist()
 
-    outcomes = []
-    for index, (tokens, margins) in enumerate(hosts.share_out(lambda own: [*map(read, own)], range(len(entries)))):
+    outcomes, each = [], hosts.share_out(lambda own: [*map(read, own)], range(len(entries)))
+    for index, (tokens, margins) in enumerate(zip(replies, each, strict=True)):
         reply, stopped = examiner.decode(tokens), tokens[-1] in chat.stop_tokens
         answer = label_in(examiner.opening(prompts[index]) + reply, stopped, settings.step_by_step)
         outcomes.append(

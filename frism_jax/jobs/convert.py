@@ -5,8 +5,9 @@ from typing import Any
 
 from conversion.errors import InputError
 from conversion.orbax import OrbaxFolder, Place, write_orbax
-from conversion.output import Output, write_record
+from conversion.output import Output
 from conversion.reader import ORBAX_MANIFEST, Checkpoint, TensorFile
+from conversion.record import write_record
 from conversion.source import locate
 from conversion.storage import require_local
 from conversion.writer import copy_as_they_are

@@ -10,8 +10,9 @@ import numpy as np
 from conversion.adapter import adapter_base
 from conversion.errors import InputError, Misfit
 from conversion.layout import Slot
-from conversion.output import REPORT_FILE, Output, write_record
+from conversion.output import REPORT_FILE, Output
 from conversion.reader import Checkpoint
+from conversion.record import write_record
 from conversion.source import Source, locate
 from conversion.tokens import token_clashes
 from frism_jax import progress

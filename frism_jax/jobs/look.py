@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Float
 
 from conversion.errors import InputError
-from conversion.output import REPORT_FILE, Output, write_record
+from conversion.output import REPORT_FILE, Output
+from conversion.record import write_record
 from conversion.source import locate
 from frism_jax import progress
 from frism_jax.api import load

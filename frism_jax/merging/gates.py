@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 from conversion import hosts
 from conversion.errors import InputError
 from conversion.layout import Slot
-from conversion.output import check_version
 from conversion.reader import TensorFile, TensorSpec
+from conversion.record import check_version
 from conversion.writer import InTurn, write_tensor_file
 from frism_jax.cache import Cache, digest, missing
 from frism_jax.merging.algebra.combine import add_up
@@ -83,6 +83,10 @@ class Gates:
 
     def checksum(self) -> str:
         """Ties the gates to their basis."""
+        return self._checksum
+
+    @functools.cached_property
+    def _checksum(self) -> str:
         return digest(spread(lambda key: digest(self.openness[key], self.vectors(key)), list(self.values)))
 
 

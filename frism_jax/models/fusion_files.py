@@ -8,8 +8,8 @@ from conversion import storage, writer
 from conversion.errors import InputError
 from conversion.files import read_json, write_json
 from conversion.layout import find_slots
-from conversion.output import check_version
 from conversion.reader import SINGLE_FILE, Checkpoint, Tensors
+from conversion.record import check_version
 from conversion.source import FUSION_FOLDER, Source
 from frism_jax.recipes import make_recipe
 from frism_jax.recipes.fusion import FusionOptions

@@ -13,8 +13,8 @@ from jaxtyping import Float
 from conversion import storage, writer
 from conversion.errors import InputError
 from conversion.names import NameTable, Tree
-from conversion.output import check_version
 from conversion.reader import SINGLE_FILE, Checkpoint, TensorFile, TensorSpec
+from conversion.record import check_version
 from conversion.source import GUIDE_FOLDER, Source
 from frism_jax.models.family import LanguageModel
 from frism_jax.models.guide import Guide, fresh_steering

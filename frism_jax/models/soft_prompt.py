@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 from conversion import storage, writer
 from conversion.errors import InputError
 from conversion.names import NameTable
-from conversion.output import check_version
 from conversion.reader import Checkpoint, TensorFile, TensorSpec
+from conversion.record import check_version
 from conversion.source import SOFT_FOLDER, Source
 from frism_jax.data.batching import SOFT, Inputs
 

@@ -4,15 +4,24 @@ import math
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from conversion import room
+from frism_jax.parallel.mesh import AnyMesh
 from frism_jax.parallel.sharding import shardings
 
 
+def device_bytes(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def on_mesh(tree: Any, mesh: AnyMesh, sharding: NamedSharding | None = None) -> Any:
+    placed = jax.tree.map(lambda _: sharding, tree) if sharding else shardings(tree, mesh)
+    return jax.tree.map(lambda x, own: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=own), tree, placed)
+
+
 def bytes_per_device(shapes: Any, mesh: Mesh) -> int:
-    pairs = zip(jax.tree.leaves(shapes), jax.tree.leaves(shardings(shapes, mesh)), strict=True)
-    return sum(math.prod(placed.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf, placed in pairs)
+    return device_bytes(on_mesh(shapes, mesh))
 
 
 def check_devices(mesh: Mesh, each: int, what: str, fix: str) -> None:

@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from conversion import hosts, storage
-from conversion.output import check_version
+from conversion.record import check_version
 from conversion.stacks import place
 from frism_jax.parallel.sharding import fetch
 

@@ -50,14 +50,19 @@ def cached_answers(
     stop_tokens: Collection[int],
     label: str,
     how: Sampling | None,
+    with_states: bool = False,
 ) -> list[list[int]]:
-    """Each answer is stored as it ends, so an interrupted run goes on. `load` is called only if one is missing."""
-    new = missing(entries)
-    own = set(hosts.share(range(len(entries))))
-    asked = [prompts[index] for index in new]
-    for place, tokens in generate_tokens(load(), asked, limit, stop_tokens, label, how) if new else ():
-        if new[place] in own:
-            entries[new[place]].write(tokens=tokens)
+    """Each answer is stored as it ends, so an interrupted run goes on. `load` is called only if one is missing.
+
+    `with_states` also stores the pooled `states` of each prompt's owners.
+    """
+    if new := missing(entries):
+        own, asked, states = set(hosts.share(range(len(entries)))), [prompts[n] for n in new], dict[int, np.ndarray]()
+        on_states = states.__setitem__ if with_states else None
+        for place, tokens in generate_tokens(load(), asked, limit, stop_tokens, label, how, on_states=on_states):
+            more = {"states": states.pop(place)} if with_states else {}
+            if new[place] in own:
+                entries[new[place]].write(tokens=tokens, **more)
     return hosts.share_out(lambda share: [entry.read("tokens").tolist() for entry in share], entries)
 
 

@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from conversion.output import REPORT_FILE, Output, write_record
+from conversion.output import REPORT_FILE, Output
 from conversion.reader import Checkpoint
+from conversion.record import write_record
 from conversion.source import locate
 from conversion.storage import require_local
 from frism_jax import progress, stats

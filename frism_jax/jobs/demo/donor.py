@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from conversion.output import Output, write_record
+from conversion.output import Output
 from conversion.reader import Checkpoint
+from conversion.record import write_record
 from frism_jax.cache import Cache
 from frism_jax.data.arithmetic import problems
 from frism_jax.data.batching import Answered, Prompt

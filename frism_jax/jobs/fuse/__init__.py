@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from conversion import card, hosts, storage, writer
-from conversion.output import REPORT_FILE, Output, write_record
+from conversion.output import REPORT_FILE, Output
 from conversion.reader import Checkpoint
+from conversion.record import write_record
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.example import image_paths

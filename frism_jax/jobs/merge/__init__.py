@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from conversion import card, hosts, storage, writer
-from conversion.output import LOGS, REPORT_FILE, Output, write_record
+from conversion.output import LOGS, REPORT_FILE, Output
+from conversion.record import write_record
 from conversion.shelf import Shelf
 from frism_jax import progress
 from frism_jax.cache import Cache, digest

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from conversion import hosts, room, storage
 from conversion.adapter import adapter_base, adapter_config
 from conversion.errors import InputError
-from conversion.output import Output, read_record
+from conversion.output import Output
 from conversion.reader import Checkpoint
+from conversion.record import read_record
 from conversion.source import Source, locate
 from frism_jax import progress
 from frism_jax.cache import digest

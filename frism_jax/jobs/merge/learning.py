@@ -1,9 +1,7 @@
 """Trains FRISM's gates on the one training loop."""
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +12,9 @@ from conversion import stacks
 from conversion.output import LOGS
 from frism_jax import progress
 from frism_jax.cache import Cache, digest
-from frism_jax.data.batching import Answered
-from frism_jax.data.example import Example
-from frism_jax.data.lettering import can_letter, lettered
 from frism_jax.jobs.merge.calibration import Calibration
 from frism_jax.jobs.merge.customs import Customs
+from frism_jax.jobs.merge.donors import donor_rows
 from frism_jax.jobs.merge.inputs import Inputs
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.deltas import in_projections, projections
@@ -26,16 +22,12 @@ from frism_jax.merging.exact import Exact
 from frism_jax.merging.gates import Delta, Gates
 from frism_jax.merging.spectra import Basis, project
 from frism_jax.methods import frism
-from frism_jax.models.chat import Chat
-from frism_jax.models.model import Model
-from frism_jax.models.prompts import encode_prompts
 from frism_jax.parallel.sharding import fetch, shardings
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import Schedule
 from frism_jax.training.batches import in_parts, training_batches
 from frism_jax.training.loop import train
 from frism_jax.training.state import History
-from frism_jax.training.teacher import own_answers
 
 DEFAULT_ALPHA = 1.0
 _RUN_KEYS = ("weight", "gating", "alpha", "beta", "kl_budget", "steps", "batch_size", "learning_rate", "seed")
@@ -59,7 +51,7 @@ def learn_gates(
         weight = alignment.by_donor("weight", settings.weight, slot)[donor]
         return np.array([alignment.value("scale", scale, slot) * weight], np.float32)
 
-    sets = [part for part in (calibration.train.items, _donor_rows(inputs, settings, calibration, cache)) if part]
+    sets = [part for part in (calibration.train.items, donor_rows(inputs, settings, calibration, cache)) if part]
     order = _stack_order(alignment)
     like = frism.frozen_shapes(vlm.params, {name: len(deltas) for name, deltas in order.items()}, settings.rank)
     placed = shardings(like, vlm.mesh)
@@ -134,51 +126,3 @@ def _stacked(deltas: list[Delta | None], make: Callable[[Delta], Any], like: Any
 
 
 project_compiled = Exact(project)
-
-
-def _donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration, cache: Cache) -> list[Answered]:
-    """The donors' own answers, in the VLM's template. Several donors take the prompts in turn.
-
-    Each prompt follows an unrelated calibration image. Without one, the gates can learn to reason only
-    when there is no image. The share `donor_pictured` stands in the image instead.
-    """
-    prompts, count = inputs.examples.donor if inputs.examples else [], len(inputs.donor_chats)
-    pictures = itertools.cycle([example.images[:1] for example in calibration.train.examples if example.images] or [()])
-    assert inputs.placement
-    rows = []
-    for index, donor_chat in enumerate(inputs.donor_chats[: len(prompts)]):
-        examples, checkpoint = prompts[index::count], inputs.alignment.pairs[index][0].checkpoint
-        answers = _answers(inputs.placement.load(checkpoint), donor_chat, examples, settings, cache)
-        wanted = round(settings.donor_pictured * len(examples))
-        shown = set(itertools.islice(filter(can_letter, examples), wanted))
-        if len(shown) < wanted:
-            progress.warn(f"Only {len(shown)} donor prompts can be pictured. The others are too long, or not ASCII.")
-        pictured = [
-            lettered(example, settings.seed)
-            if example in shown
-            else dataclasses.replace(example, images=next(pictures))
-            for example in examples
-        ]
-        asked = encode_prompts(calibration.vlm, calibration.chat, pictured, settings, cache)
-        rows += [
-            Answered(prompt, calibration.chat.answer_ids(example.question, *answer))
-            for example, prompt, answer in zip(examples, asked, answers, strict=True)
-        ]
-    short = [row for row in rows if len(row) < (settings.max_length or math.inf)]
-    if len(short) < len(rows):
-        progress.warn(
-            f"{len(rows) - len(short)} of the donor's {len(rows)} answers exceed max_length and are left out."
-        )
-    return [row for row in short if row.answer]
-
-
-def _answers(
-    donor: Model, chat: Chat, examples: Sequence[Example], settings: MergeRecipe, cache: Cache
-) -> list[tuple[str, bool]]:
-    """Each answer's text, and whether it ended."""
-    asked = encode_prompts(donor, chat, examples, settings, cache)
-    answers = own_answers(donor, asked, settings.donor_max_new_tokens, chat.stop_tokens, cache, "The donor's answers")
-    finished = [answer[-1] in chat.stop_tokens for answer in answers]
-    if sum(finished) < len(finished) / 2:
-        progress.warn(f"Only {sum(finished)} of the donor's {len(finished)} answers ended. Raise donor_max_new_tokens.")
-    return [(chat.decode(answer).strip(), ended) for answer, ended in zip(answers, finished, strict=True)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from conversion import storage
 from conversion.errors import InputError
-from conversion.output import read_record
+from conversion.record import read_record
 from frism_jax import progress
 from frism_jax.methods.plain import PLAIN, steps_of
 from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +27,8 @@ from frism_jax.models.loading import choose_kernel, planned
 from frism_jax.models.model import apply
 from frism_jax.models.placement import compute_dtype
 from frism_jax.parallel.mesh import AnyMesh, platform, tokens_at_once, whole_batch
-from frism_jax.parallel.sharding import by_rows, shardings
+from frism_jax.parallel.room import device_bytes, on_mesh
+from frism_jax.parallel.sharding import by_rows
 from frism_jax.training.batches import in_parts
 from frism_jax.training.step import make_trainer
 
@@ -43,15 +43,6 @@ class Stage:
     scratch: int
     """An estimate of what the programs need while they run. The compiler knows better."""
     programs: Callable[[], list[Any]]
-
-
-def device_bytes(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def on_mesh(tree: Any, mesh: AnyMesh, sharding: NamedSharding | None = None) -> Any:
-    placed = jax.tree.map(lambda _: sharding, tree) if sharding else shardings(tree, mesh)
-    return jax.tree.map(lambda x, own: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=own), tree, placed)
 
 
 class Stages:

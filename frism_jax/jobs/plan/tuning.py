@@ -12,7 +12,7 @@ from frism_jax.data.batching import Marks, stack_answered
 from frism_jax.data.conversations import read_lessons
 from frism_jax.data.episode_readers import SHOTS
 from frism_jax.jobs.plan import estimates
-from frism_jax.jobs.plan.stages import Stage, device_bytes, on_mesh
+from frism_jax.jobs.plan.stages import Stage
 from frism_jax.jobs.plan.workload import ASSUMED_LENGTH, config_of, largest_view
 from frism_jax.jobs.train.start import Start
 from frism_jax.layers.products import stored_dtype
@@ -26,6 +26,7 @@ from frism_jax.models.placement import compute_dtype
 from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.models.text_encoder import TextModel
 from frism_jax.parallel.mesh import AnyMesh, batch_shards, platform, whole_batch
+from frism_jax.parallel.room import device_bytes, on_mesh
 from frism_jax.parallel.sharding import by_rows
 from frism_jax.recipes import TrainRecipe
 from frism_jax.training import tuning

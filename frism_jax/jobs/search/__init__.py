@@ -11,7 +11,8 @@ from typing import Any
 from conversion import hosts, storage
 from conversion.errors import InputError, suggestion
 from conversion.files import write_json
-from conversion.output import RECORD_VERSION, REPORT_FILE, Output
+from conversion.output import REPORT_FILE, Output
+from conversion.record import RECORD_VERSION
 from conversion.source import locate
 from frism_jax import progress, stats
 from frism_jax.cache import Cache
@@ -19,7 +20,8 @@ from frism_jax.data.example import check_images
 from frism_jax.data.readers import read_examples
 from frism_jax.evaluate import saving, scores
 from frism_jax.evaluate.splits import image_groups
-from frism_jax.jobs.eval import Candidate, examples_of, input_files, warn_of_cuts
+from frism_jax.jobs.candidates import Candidate
+from frism_jax.jobs.eval import examples_of, input_files, warn_of_cuts
 from frism_jax.jobs.merge import publish
 from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, trains
 from frism_jax.jobs.search.papers import SUITES, Split, all_papers, image_keys, read_splits

@@ -9,8 +9,9 @@ from typing import Any
 
 from conversion import card, hosts, storage
 from conversion.errors import InputError
-from conversion.output import LOGS, RECORD_FILE, REPORT_FILE, Output, write_record
+from conversion.output import LOGS, REPORT_FILE, Output
 from conversion.reader import Checkpoint
+from conversion.record import RECORD_FILE, write_record
 from conversion.source import at
 from frism_jax import progress
 from frism_jax.cache import Cache

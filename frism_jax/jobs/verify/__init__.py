@@ -8,7 +8,7 @@ from typing import Any
 
 from conversion import integrity, storage
 from conversion.errors import InputError
-from conversion.output import RECORD_FILE, read_record
+from conversion.record import RECORD_FILE, read_record
 from conversion.source import Source, find, locate
 from frism_jax import progress
 from frism_jax.data.images import ImageLike

@@ -1,0 +1,101 @@
+"""The models that `eval`, `diagnose` and `search` put questions to, and the folder that a measurement leaves."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from conversion import hosts
+from conversion.adapter import locate_runnable
+from conversion.errors import InputError
+from conversion.output import REPORT_FILE, Output
+from conversion.record import RECORD_FILE, read_record, write_record
+from conversion.source import Source, locate
+from conversion.tokens import thinking_tokens
+from frism_jax import progress
+from frism_jax.cache import Cache, digest
+from frism_jax.data.example import Example
+from frism_jax.evaluate.sitting import Examiner
+from frism_jax.models.chat import Chat, generation_settings
+from frism_jax.models.loading import identify, open_checkpoint
+from frism_jax.models.placement import place
+from frism_jax.models.settings import decoding
+from frism_jax.recipes import EvalRecipe, GenerateRecipe
+
+Name = str | os.PathLike[str]
+Result = dict[str, Any]
+
+
+class Candidate:
+    """A model that is known to run and to take every question. Its weights are not read yet."""
+
+    def __init__(
+        self, source: Source, settings: EvalRecipe, examples: Sequence[Example], donors: Iterable[str], *batch: int
+    ) -> None:
+        """`batch` is the size and the parts of a training batch, if the mesh is to suit one."""
+        family, config = identify(source)
+        self.source, self._settings, self._placement = source, settings, place(settings, config, *batch)
+        self._chat = Chat(source, family, config, settings.system)
+        for example in examples:
+            self._chat.check(example)
+        asked = digest([(example.question, example.group) for example in examples])
+        hosts.check_same(**dataclasses.asdict(settings), model=source.pinned, questions=asked)
+        greedy = GenerateRecipe(sample=False, repetition_penalty=settings.repetition_penalty)
+        self._rules = decoding(generation_settings(source), greedy, source.name)
+        self._thinking = {} if settings.think_end is not None else _donors_tags(donors)
+        self._thinking |= thinking_tokens(source)
+        self._thinking |= {} if settings.think_end is None else {settings.think_end: "</think>"}
+
+    def examiner(self, cache: Cache) -> Examiner:
+        model = self._placement.load(open_checkpoint(self.source))
+        return Examiner(model, self._chat, self._rules, self._thinking, self._settings, cache)
+
+
+def donors_of(source: Source) -> list[str]:
+    records = [read_record(home) for home in source.homes if (home / RECORD_FILE).is_file()]
+    return [name for own in records if own.get("command") == "merge" for name in own.get("recipe", {}).get("donor", ())]
+
+
+def _donors_tags(donors: Iterable[str]) -> dict[int, str]:
+    """A merged model thinks in its donor's ids."""
+    tags: dict[int, str] = {}
+    for donor in donors:
+        try:
+            tags |= thinking_tokens(locate(donor, adapters=True))
+        except InputError:
+            progress.warn(f"The donor {donor} is not at hand. If its thinking ends with a token, set think_end to it.")
+    return tags
+
+
+class Measurement:
+    """Of a model, and maybe of another to compare it with. It finds them, and checks `out`, before any work."""
+
+    def __init__(
+        self, model: Name, against: Name | None, out: Name | None, overwrite: bool, cache_dir: Name | None
+    ) -> None:
+        self._began, self.cache = time.monotonic(), Cache(cache_dir)
+        self._output = None if out is None else Output(out, overwrite=overwrite, together=True)
+        self.sources = hosts.in_step(lambda: [locate_runnable(name) for name in (model, against) if name is not None])
+        self.cache.check_shared()
+
+    def candidates(self, settings: EvalRecipe, examples: Sequence[Example], files: Iterable[Path]) -> list[Candidate]:
+        """`files` are those of the data, which the output must not replace."""
+        if self._output:
+            self._output.protect([self.cache.root, *(home for own in self.sources for home in own.homes), *files])
+        return [Candidate(source, settings, examples, donors_of(source)) for source in self.sources]
+
+    def finish(
+        self, command: str, recipe: Mapping[str, Any], result: Result, write: Callable[[Path, Result], None]
+    ) -> Result:
+        """The whole result. With an `out`, `write` fills the folder, which also gets the record."""
+        result = result | {"seconds": round(time.monotonic() - self._began, 1)}
+        if output := self._output:
+            result |= {"out": str(output.path), "report": str(output.path / REPORT_FILE)}
+            with output.writing() as folder:
+                if hosts.is_leader():
+                    write(folder, result)
+                    inputs = dict(zip(("model", "against"), (own.pinned for own in self.sources), strict=False))
+                    write_record(folder, command, recipe=recipe, inputs=inputs, result=result)
+        return result
