@@ -117,7 +117,7 @@ def frism(vlm: str, donor: str, base: str, data: Path, out: Path, steps: int, ba
             decoder.set_submodule(name, own.plain)
     model.to(torch.bfloat16).save_pretrained(out)
     processor.save_pretrained(out)
-    print(json.dumps({"energy": energy.item()}))
+    print(json.dumps({"energy": float(energy)}))
 
 
 @app.command()

@@ -93,7 +93,7 @@ def main(
         }
         rivals = [{"name": f"{own['arm']}, the most skilled {name}", **own["keys"]} for name, own in skilled.items()]
         again = _searched(work / "seeds", cache, **common, space=[*seeds, *rivals])
-        asked = {"instruction": "Work it out step by step.", "cache_dir": cache.root, **options}
+        asked: dict[str, Any] = {"instruction": "Work it out step by step.", "cache_dir": cache.root, **options}
         prompted = {suite: frism_jax.eval(vlm, **suites[suite], **asked) for suite in _SUITES}
 
     print(

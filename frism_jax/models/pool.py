@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -126,7 +125,7 @@ def cache_shapes(config: DecoderConfig, rows: int, capacity: int, dtype: jnp.dty
     return _on(jax.eval_shape(lambda: KVCache.empty(config, rows, capacity, dtype)), mesh)
 
 
-def traced(decoder: Decoder, params: Tree, inputs: Inputs, rows: int, capacity: int, mesh: AnyMesh) -> Sequence[Any]:
+def traced(decoder: Decoder, params: Tree, inputs: Inputs, rows: int, capacity: int, mesh: AnyMesh) -> list[Any]:
     """From shapes alone: the programs that read `inputs`, and that take a step in a full pool."""
     program = Program(decoder, Sampling(), (), params["embed"]["embedding"].dtype, mesh)
     weights, indices = _as_one_run(params), np.zeros(inputs.token_ids.shape[0], np.int32)

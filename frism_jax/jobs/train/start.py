@@ -113,7 +113,7 @@ class Start:
             steering = self._stored.read(model.module)
         else:
             steering = first_steering(model.module, guide, [e.question for e in examples], self._settings.seed)
-        steering = shard(steering, mesh)
+        steering = shard(steering, model.mesh)
         return model.replace(guide=guide.replace(params=cast(steering, model.dtype))), steering
 
     def fingerprint(self) -> str:
