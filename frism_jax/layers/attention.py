@@ -24,8 +24,7 @@ def attend(
 
     if jax.default_backend() == "cpu" and queries == 1:
         # With the keys on the left and the heads where they are, XLA does not transpose the cache at each step.
-        columns = jax.lax.optimization_barrier(grouped[:, :, :, 0].swapaxes(2, 3))
-        scores = jnp.einsum("bhkd,bhdg->bhkg", key, columns, preferred_element_type=jnp.float32)
+        scores = jnp.einsum("bhkd,bhgd->bhkg", key, grouped[:, :, :, 0], preferred_element_type=jnp.float32)
         weights = _softmax(scores.swapaxes(2, 3), mask).astype(value.dtype)
         result = jnp.einsum("bhgk,bhkd->bhgd", weights, value)
     elif jax.default_backend() == "cpu" and queries * keys >= _LARGE_SCORES:

@@ -58,6 +58,7 @@ def generate_tokens(
     most = longest + int(limits.max())
     weights = pools.stepping_weights(program, params, size)
     pool = pools.empty(program, weights, size, min(most, longest + _FIRST_ROOM))
+    shrink = 2 if len(weights.runs) > 1 else 4  # Each size is compiled, which takes less for a single layer.
     owners: dict[int, int] = {}
     groups = 1 + max(own.owners.max() for own in prompts if own.owners is not None) if on_states else 0
     answers: list[list[int]] = [[] for _ in prompts]
@@ -93,8 +94,8 @@ def generate_tokens(
 
             if max(lengths[index] + len(answers[index]) for index in owners.values()) > pool.capacity:
                 pool = pool.grown(min(most, 2 * pool.capacity))
-            if not waiting and len(owners) <= size // 4 and whole_batch(size // 4, model.mesh) < size:
-                size = whole_batch(size // 4, model.mesh)  # The last long answers go on in a smaller pool.
+            if not waiting and len(owners) <= size // shrink and whole_batch(size // shrink, model.mesh) < size:
+                size = whole_batch(size // shrink, model.mesh)  # The last long answers go on in a smaller pool.
                 pool = pools.keep(program, pool, np.resize(list(owners), size))
                 owners = dict(enumerate(owners.values()))
             pool = pools.step(program, weights, pool)
