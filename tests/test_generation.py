@@ -17,8 +17,8 @@ from tests import oracle, tiny
 from tests.test_cli import frism
 
 
-@pytest.mark.parametrize("large_layer", [pool._LARGE_LAYER, 0], ids=["scanned", "layer by layer"])
-def test_rows_are_refilled_and_a_long_answer_holds_up_no_other(vlms, monkeypatch, large_layer):
+@pytest.mark.parametrize(("large_layer", "last"), [(pool._LARGE_LAYER, 2), (0, 1)], ids=["scanned", "layer by layer"])
+def test_rows_are_refilled_and_a_long_answer_holds_up_no_other(vlms, monkeypatch, large_layer, last):
     ours, theirs = frism_jax.load(vlms("qwen2_5_vl")), oracle.load_vlm(vlms("qwen2_5_vl"))
     cases = [("Why?" * (1 + n % 3), [tiny.noise_image(n, (20 + 9 * (n % 2), 30))][: n % 4]) for n in range(20)]
     limits, sizes, step = [150, *(2 + n % 5 for n in range(19))], [], pool.step
@@ -27,7 +27,7 @@ def test_rows_are_refilled_and_a_long_answer_holds_up_no_other(vlms, monkeypatch
     monkeypatch.setattr(pool, "_LARGE_LAYER", large_layer)
     monkeypatch.setattr(pool, "step", lambda *a: sizes.append(len(a[2].rows.token)) or step(*a))
     done = list(generation.generate_tokens(ours, oracle.our_prompts(ours, cases), limits, ()))
-    assert done[-1][0] == 0 and len(sizes) == 149 and sizes[-1] == 2 and sizes.count(8) < 20
+    assert done[-1][0] == 0 and len(sizes) == 149 and sizes[-1] == last and sizes.count(8) < 20
     theirs.generation_config.eos_token_id = None
     for index, tokens in done:
         assert [tokens] == oracle.their_tokens(theirs, oracle.process(ours.processor, [cases[index]]), limits[index])

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 import frism_jax
-from benchmarks.study import items, skills
+from benchmarks.study import items, results, skills
 from conversion.reader import Checkpoint
 from conversion.record import RECORD_FILE
 from conversion.source import locate
@@ -15,15 +15,13 @@ from frism_jax.cache import Cache
 from frism_jax.cli.running import running
 from frism_jax.jobs.demo.donor import BATCH_SIZE, taught_donor
 from frism_jax.jobs.search import SEARCH_FILE
-from frism_jax.recipes import DemoRecipe
-from frism_jax.report.evaluation import percent, points
-from frism_jax.report.page import with_interval
+from frism_jax.jobs.search.papers import SUITES
+from frism_jax.recipes import DemoRecipe, SearchRecipe
 
 _IMAGES: dict[str, Any] = {"split_images": False, "max_pixels": 512**2}
 _CALIBRATION = {"describe": 0, "examples": 192, "held_out": 0.05, "max_new_tokens": 48}
 _SCALES = [0.1, 0.25, 0.5, 0.75]
 _BASELINE = "Task arithmetic"
-_SUITES = ("reasoning", "perception")
 
 
 def _space(data: str, prompts: str, steps: int) -> list[dict[str, Any]]:
@@ -50,10 +48,8 @@ def _searched(out: Path, cache: Cache, **keys: Any) -> dict[str, Any]:
     return json.loads((out / SEARCH_FILE).read_text())
 
 
-def _row(name: str, scores: dict[str, Any], tested: dict[str, Any] | None = None) -> str:
-    more = [points(tested["against_vlm"]["reasoning"]), with_interval(tested["kl"], ".3f")] if tested else ["", ""]
-    cells = [name, *(percent(scores[suite]) for suite in _SUITES), f"{scores['perception']['mean_tokens']:.0f}", *more]
-    return f"| {' | '.join(cells)} |"
+def _most_skilled(trials: list[dict[str, Any]]) -> dict[str, Any]:
+    return max(trials, key=lambda trial: trial["scores"]["reasoning"]["accuracy"])
 
 
 def main(
@@ -65,7 +61,7 @@ def main(
     steps: int = 32,
     compute_dtype: str = "float32",
 ) -> None:
-    """WORK keeps the cache and the searches, whose report.html has the plot. COUNT is the test items a suite."""
+    """WORK keeps the cache, the searches and the plot, study.png. COUNT is the test items a suite."""
     cache = Cache(work / "cache")
     with running(str(cache.root)):
         lessons, options = skills.lessons(donor_steps * BATCH_SIZE), _IMAGES | {"compute_dtype": compute_dtype}
@@ -79,32 +75,30 @@ def main(
         found = _searched(work / "methods", cache, **common, space=space)
 
         def merit(trial: dict[str, Any]) -> tuple[bool, float]:
-            reasoning, perception = (trial["scores"][suite]["accuracy"] for suite in _SUITES)
+            reasoning, perception = (trial["scores"][suite]["accuracy"] for suite in SUITES)
             return perception >= found["floor"] - 1e-9, reasoning
 
         best = max((trial for trial in found["trials"] if trial["arm"].startswith("FRISM")), key=merit)
-        seeds = [{"name": f"{best['arm']}, seed {seed}", **best["keys"], "seed": seed} for seed in (1, 2)]
-        skilled = {
-            name: max(among, key=lambda trial: trial["scores"]["reasoning"]["accuracy"])
-            for name, among in (
-                ("of all", found["trials"]),
-                ("of its kind", [trial for trial in found["trials"] if trial["arm"] == _BASELINE]),
-            )
+        seeds = [{"name": f"{best['arm']}; seed {seed}", **best["keys"], "seed": seed} for seed in (1, 2)]
+        baselines = [trial for trial in found["trials"] if trial["arm"] == _BASELINE]
+        rivals = {
+            f"{own['arm']}; most skilled": own["keys"]
+            for own in map(_most_skilled, (found["trials"], baselines))
+            if own["keys"] != found["test"][own["arm"]]["keys"]
         }
-        rivals = [{"name": f"{own['arm']}, the most skilled {name}", **own["keys"]} for name, own in skilled.items()]
-        again = _searched(work / "seeds", cache, **common, space=[*seeds, *rivals])
+        space = [*seeds, *({"name": name, **keys} for name, keys in rivals.items())]
+        again = _searched(work / "seeds", cache, **common, space=space)
         asked: dict[str, Any] = {"instruction": "Work it out step by step.", "cache_dir": cache.root, **options}
-        prompted = {suite: frism_jax.eval(vlm, **suites[suite], **asked) for suite in _SUITES}
+        prompted = {suite: frism_jax.eval(vlm, **suites[suite], **asked) for suite in SUITES}
 
-    print(
-        "| Model | Skill, % | Perception, % | Tokens a reply on perception | Skill less the VLM's | KL on photographs |"
-    )
-    print("|---" * 6 + "|", _row("The VLM", found["vlm"]["test"]), _row("The VLM, prompted", prompted), sep="\n")
-    for name, tested in (found["test"] | again["test"]).items():
-        print(_row(name, tested["scores"], tested))
-    print(f"\nValidation chose {found['winner']['arm']}.")
-    if against := found["test"][_BASELINE].get("against_winner"):
-        print(f"{_BASELINE} less that, in skill: {points(against['reasoning'])}.")
+    rows = {"The VLM": {"scores": found["vlm"]["test"]}, "The VLM, prompted": {"scores": prompted}}
+    rows |= found["test"] | again["test"]
+    results.print_rows(rows)
+    print(f"\nValidation chose {found['winner']['arm']}.\n")
+    ours = [best["arm"], *(own["name"] for own in seeds)]
+    results.print_comparisons([work / "methods", work / "seeds"], ours, [n for n in rows if n.startswith(_BASELINE)])
+    floor = found["vlm"]["test"]["perception"]["accuracy"] - SearchRecipe.max_perception_loss
+    results.draw(work / "study.png", rows, floor)
 
 
 if __name__ == "__main__":

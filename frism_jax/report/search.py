@@ -1,11 +1,11 @@
 """What `frism search` found, as sentences and as a page."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from frism_jax.recipes.schedules import in_words
 from frism_jax.report.evaluation import percent, points
-from frism_jax.report.page import Section, Table, render
+from frism_jax.report.page import Figure, Section, Table, render
 
 _SUITES = ("reasoning", "perception")
 
@@ -33,18 +33,24 @@ def _row(name: str, keys: Mapping[str, Any], scores: Mapping[str, Any]) -> list[
     return [name, _keys(keys), *(percent(scores[suite]) for suite in _SUITES), tokens, cut]
 
 
-def search_page(result: Mapping[str, Any]) -> str:
+def trade_off(named: Mapping[str, Sequence[Mapping[str, Any]]], floor: float) -> Figure:
+    """For each name, its models' scores by suite."""
     from frism_jax.report import plots
 
     def place(scores: Mapping[str, Any]) -> Any:
         return tuple([100 * scores[suite][key] for key in ("accuracy", "low", "high")] for suite in _SUITES[::-1])
 
-    trials, vlm = result["trials"], result["vlm"]
-    named = {"the VLM": [place(vlm["validation"])]}
-    for trial in trials:
-        named.setdefault(trial["arm"], []).append(place(trial["scores"]))
-    spots = [(x[0], y[0]) for own in named.values() for x, y in own]
+    places = {name: [place(scores) for scores in own] for name, own in named.items()}
+    spots = [(x[0], y[0]) for own in places.values() for x, y in own]
     edge = [a for a in spots if not any(b != a and b[0] >= a[0] and b[1] >= a[1] for b in spots)]
+    return plots.front(places, edge, 100 * floor)
+
+
+def search_page(result: Mapping[str, Any]) -> str:
+    trials, vlm = result["trials"], result["vlm"]
+    named = {"the VLM": [vlm["validation"]]}
+    for trial in trials:
+        named.setdefault(trial["arm"], []).append(trial["scores"])
     header = ["Merge", "Keys", "Reasoning, %", "Perception, %", "Mean tokens", "Cut short"]
     tested = [
         [*_row(name, own["keys"], own["scores"]), points(own["against_vlm"]["reasoning"])]
@@ -59,7 +65,7 @@ def search_page(result: Mapping[str, Any]) -> str:
             "Validation",
             [
                 "These scores chose the winner, so its own are too high. Intervals are at 95%, clustered by image.",
-                plots.front(named, edge, 100 * result["floor"]),
+                trade_off(named, result["floor"]),
                 Table([*header, "On the front"], [[*_row("The VLM", {}, vlm["validation"]), ""], *tried]),
             ],
         ),

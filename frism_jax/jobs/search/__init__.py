@@ -31,6 +31,7 @@ from frism_jax.recipes import EvalRecipe, MergeRecipe, SearchRecipe, make_recipe
 from frism_jax.report.search import search_page
 
 SEARCH_FILE = "frism/search.json"
+PREDICTIONS_FILE = "frism/test-predictions.jsonl"
 DISAGREEMENT = 0.2
 """The share of questions on which two merges are taken to differ, to say beforehand what can be detected."""
 
@@ -184,4 +185,4 @@ def _write(folder: Path, result: Mapping[str, Any], sat: Mapping[str, Sat]) -> N
     (folder / REPORT_FILE).write_text(search_page(result), encoding="utf-8")
     write_json(folder / SEARCH_FILE, {"format_version": RECORD_VERSION, **result})
     parts = {f"{name}/{suite}": own for name, suites in sat.items() for suite, own in suites.items()}
-    saving.write_predictions(folder / "frism/test-predictions.jsonl", parts)
+    saving.write_predictions(folder / PREDICTIONS_FILE, parts)
