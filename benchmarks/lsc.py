@@ -19,7 +19,8 @@ ARMS: dict[str, dict[str, Any]] = {
     "lora": {"contrastive": 0},
     "combined": {},
 }
-_LAYOUT = ("shots", "layout", "query_first", "split_images")
+_SHARED = ("shots", "layout", "query_first", "split_images", "compute_dtype")
+"""The keys that hold for the diagnosis as they do for the training."""
 
 
 def main(
@@ -32,7 +33,7 @@ def main(
 ) -> None:
     """Each KEY, as name=value, overrides the recipe. Try settings with --split validation, each in its own WORK."""
     keys, cache = dict(map(parse_setting, key or ())), work.parent / "cache"
-    asked = {name: value for name, value in (read_recipe(RECIPE) | keys).items() if name in _LAYOUT}
+    asked = {name: value for name, value in (read_recipe(RECIPE) | keys).items() if name in _SHARED}
     asked |= {"data": f"bongard:{split}", "episodes": episodes, "cache_dir": cache}
     with running(str(cache)):
         plain = at_lower_resolution(side, work.parent)
