@@ -27,7 +27,7 @@ _BASELINE = "Task arithmetic"
 def _space(data: str, prompts: str, steps: int) -> list[dict[str, Any]]:
     """Four settings a method."""
     frism = {"method": "frism", "data": data, "steps": steps, "batch_size": 3, "learning_rate": 0.3, **_CALIBRATION}
-    donor = {"donor_prompts": prompts, "donor_max_new_tokens": 80, "donor_pictured": 0.5}
+    donor = {"donor_prompts": prompts, "donor_max_new_tokens": 80, "donor_pictured": 0.5, "alpha": 0}
     return [
         {"name": "Linear", "method": "linear", "scale": [0.025, 0.05, 0.1, 0.2]},
         {"name": _BASELINE, "method": "task_arithmetic", "scale": _SCALES},
@@ -38,7 +38,7 @@ def _space(data: str, prompts: str, steps: int) -> list[dict[str, Any]]:
         {"name": "FRISM as published", **frism, "alpha": [0.25, 0.5, 1, 2]},
         {"name": "FRISM, one gate a matrix", **frism, "gating": "matrix", "alpha": [0.25, 0.5, 1, 2]},
         {"name": "FRISM, alpha 0", **frism, "alpha": 0, "scale": [0.5, 1, 1.5, 2]},
-        {"name": "FRISM with the donor objective", **frism, **donor, "alpha": [0, 0.15], "beta": [0.5, 1.5]},
+        {"name": "FRISM with the donor objective", **frism, **donor, "beta": [0.5, 1.5], "scale": [0.6, 1]},
     ]
 
 
