@@ -49,6 +49,7 @@ def _searched(out: Path, cache: Cache, **keys: Any) -> dict[str, Any]:
 
 
 def _most_skilled(trials: list[dict[str, Any]]) -> dict[str, Any]:
+    """On validation."""
     return max(trials, key=lambda trial: trial["scores"]["reasoning"]["accuracy"])
 
 
@@ -73,12 +74,8 @@ def main(
         common = options | suites | {"vlm": vlm, "donor": str(donor), "base": base}
         common["drift"] = items.photographs(work / "data/photographs")
         found = _searched(work / "methods", cache, **common, space=space)
-
-        def merit(trial: dict[str, Any]) -> tuple[bool, float]:
-            reasoning, perception = (trial["scores"][suite]["accuracy"] for suite in SUITES)
-            return perception >= found["floor"] - 1e-9, reasoning
-
-        best = max((trial for trial in found["trials"] if trial["arm"].startswith("FRISM")), key=merit)
+        finalists = [trial for trial in found["trials"] if trial["keys"] == found["test"][trial["arm"]]["keys"]]
+        best = _most_skilled([trial for trial in finalists if trial["arm"].startswith("FRISM")])
         seeds = [{"name": f"{best['arm']}; seed {seed}", **best["keys"], "seed": seed} for seed in (1, 2)]
         baselines = [trial for trial in found["trials"] if trial["arm"] == _BASELINE]
         rivals = {
