@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import frism_jax
 from conversion.reader import TensorFile
 from frism_jax.data.scenes import calibration_scenes
+from frism_jax.jobs.merge.settings import resolve_recipe
 from tests import oracle, tiny
 from tests.tiny import tensors_of
 
@@ -218,6 +219,20 @@ def test_the_donor_objective_lowers_the_cross_entropy_on_the_donors_answers(keys
         frism_jax.merge(out=tmp_path / str(beta), **keys, **own)
         final[beta] = record_of(tmp_path / str(beta))["history"][-1]["donor"]
     assert 0 < final[5] < final[0] - 0.1
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, (None, 2, 0)),
+        ({"donor_prompts": "p"}, (0, 1.5, 0.5)),
+        ({"donor_prompts": "p", "kl_budget": 0.05}, (None, 1.5, 0.5)),
+        ({"donor_prompts": "p", "alpha": "null", "beta": "2", "donor_pictured": "0"}, (None, 2, 0)),
+    ],
+)
+def test_donor_prompts_bring_their_own_defaults(given, expected):
+    settings = resolve_recipe(None, {"vlm": "v", "donor": "d", **given}, ())
+    assert (settings.alpha, settings.beta, settings.donor_pictured) == expected
 
 
 def test_a_users_own_gate_and_loss(keys, tmp_path):

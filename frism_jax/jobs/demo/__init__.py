@@ -118,6 +118,7 @@ def _merge(name: str, settings: DemoRecipe, vlm: Checkpoint, donor: Checkpoint, 
     questions = []
     if name == "frism-donor-objective":
         keys |= {"alpha": settings.donor_alpha, "beta": settings.beta, "donor_max_new_tokens": MAX_NEW_TOKENS}
+        keys |= {"donor_pictured": 0}  # No sum is shown as an image in training.
         questions = [problem.as_text().question for problem in problems("prompts", settings.examples)]
     path = cache.folder("demo-merge", keys, questions, vlm.fingerprint, donor.fingerprint, base.fingerprint)
     if not path.exists():

@@ -44,6 +44,8 @@ _OWN_KEYS = {
     "custom": ("weight", "vlm_base"),
 }
 _SOME_METHODS = {*_TRAINING, *_BY_DONOR, "normalize", "rescale", "vlm_role"}.union(*_OWN_KEYS.values())
+_WITH_DONOR_PROMPTS = {"beta": 1.5, "donor_pictured": 0.5}
+"""The study's choice. `MergeRecipe`'s own defaults name the saved state of every other run, so they must not change."""
 
 
 def trains(settings: MergeRecipe) -> bool:
@@ -79,6 +81,8 @@ def resolve_recipe(
     settings = make_recipe(MergeRecipe, values)
     if settings.gates:
         settings = make_recipe(MergeRecipe, _inherited(settings) | values)
+    elif trains(settings) and settings.donor_prompts:
+        settings = make_recipe(MergeRecipe, _WITH_DONOR_PROMPTS | ({} if settings.kl_budget else {"alpha": 0}) | values)
     _check_models(settings)
     if settings.method != "frism" and settings.gates:
         raise InputError(f"The method {settings.method} has no gates. Leave out --gates.")
