@@ -70,9 +70,9 @@ def test_eval_replies_as_transformers_does_and_keeps_every_prediction(root, mode
 def test_an_interrupted_eval_asks_only_what_is_left(root, models, tmp_path, monkeypatch):
     real, asked = teacher.generate_tokens, []
 
-    def counting(model, prompts, *rest):
+    def counting(model, prompts, *rest, **more):
         asked.append(len(prompts))
-        for count, answer in enumerate(real(model, prompts, *rest)):
+        for count, answer in enumerate(real(model, prompts, *rest, **more)):
             if len(asked) == 1 and count == 10:
                 raise KeyboardInterrupt
             yield answer
