@@ -208,3 +208,9 @@ def test_members_that_cannot_be_fused_are_refused_with_the_reason(pair, vlms, tm
         with pytest.raises(frism_jax.InputError, match=message):
             frism_jax.fuse(out=tmp_path / "out", **pair | keys)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rounding_does_not_choose_among_copies_of_tokens(seed):
+    tokens = np.random.default_rng(seed).standard_normal((20, 576), np.float32)
+    assert fusion.least_redundant(np.concatenate([tokens, tokens]), 30).tolist() == [*range(20), *range(30, 40)]

@@ -9,6 +9,8 @@ from conversion.errors import InputError
 from frism_jax.recipes.fusion import FusionOptions
 
 Tokens = Float[np.ndarray, "tokens features"]
+_SAME = 1 - 1e-5
+"""Cosines above this tie. Or rounding, which differs between machines, would choose among a shared tower's tokens."""
 
 
 def token_count(counts: Sequence[int], options: FusionOptions) -> int:
@@ -42,7 +44,7 @@ def kept(tokens: Tokens, options: FusionOptions, key: str) -> Int[np.ndarray, " 
 def least_redundant(tokens: Tokens, count: int) -> Int[np.ndarray, " count"]:
     """Of the two tokens with the highest cosine, drops the later, again and again."""
     unit = tokens / np.maximum(np.linalg.norm(tokens, axis=1, keepdims=True), 1e-12)
-    cosines = np.where(np.tri(len(unit), k=-1, dtype=bool), unit @ unit.T, -np.inf)
+    cosines = np.where(np.tri(len(unit), k=-1, dtype=bool), np.minimum(unit @ unit.T, _SAME), -np.inf)
     twins, alive = cosines.argmax(axis=1), np.ones(len(unit), bool)
     for _ in range(len(unit) - count):
         gone = np.argmax(np.where(alive, cosines[np.arange(len(unit)), twins], -np.inf))
