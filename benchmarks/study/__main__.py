@@ -22,6 +22,8 @@ _IMAGES: dict[str, Any] = {"split_images": False, "max_pixels": 512**2}
 _CALIBRATION = {"describe": 0, "examples": 192, "held_out": 0.05, "max_new_tokens": 48}
 _SCALES = [0.1, 0.25, 0.5, 0.75]
 _BASELINE = "Task arithmetic"
+_RIVALS = 3
+"""So many other methods are also tested at their most skilled setting, whatever it costs in perception."""
 
 
 def _space(data: str, prompts: str, steps: int) -> list[dict[str, Any]]:
@@ -48,9 +50,13 @@ def _searched(out: Path, cache: Cache, **keys: Any) -> dict[str, Any]:
     return json.loads((out / SEARCH_FILE).read_text())
 
 
-def _most_skilled(trials: list[dict[str, Any]]) -> dict[str, Any]:
+def _skill(trial: dict[str, Any]) -> float:
     """On validation."""
-    return max(trials, key=lambda trial: trial["scores"]["reasoning"]["accuracy"])
+    return trial["scores"]["reasoning"]["accuracy"]
+
+
+def _most_skilled(trials: list[dict[str, Any]]) -> dict[str, Any]:
+    return max(trials, key=_skill)
 
 
 def main(
@@ -77,10 +83,11 @@ def main(
         finalists = [trial for trial in found["trials"] if trial["keys"] == found["test"][trial["arm"]]["keys"]]
         best = _most_skilled([trial for trial in finalists if trial["arm"].startswith("FRISM")])
         seeds = [{"name": f"{best['arm']}; seed {seed}", **best["keys"], "seed": seed} for seed in (1, 2)]
-        baselines = [trial for trial in found["trials"] if trial["arm"] == _BASELINE]
+        others = [name for name in found["test"] if not name.startswith("FRISM")]
+        peaks = {name: _most_skilled([trial for trial in found["trials"] if trial["arm"] == name]) for name in others}
         rivals = {
             f"{own['arm']}; most skilled": own["keys"]
-            for own in map(_most_skilled, (found["trials"], baselines))
+            for own in [peaks[_BASELINE], *sorted(peaks.values(), key=_skill)[-_RIVALS:]]
             if own["keys"] != found["test"][own["arm"]]["keys"]
         }
         space = [*seeds, *({"name": name, **keys} for name, keys in rivals.items())]

@@ -31,7 +31,7 @@ def skill_rows(folder: Path, use: Use, count: int) -> Iterable[dict[str, Any]]:
 def easy_vqa_rows(split: str, count: int) -> list[dict[str, Any]]:
     """From Victor Zhou's easy-vqa, "train" or "test": three questions on each of its first images.
 
-    Negated questions are left out: to "is there not a circle?" it counts "No, there is no circle" as wrong.
+    Questions with "not" are left out: to "is there not a circle?" it counts "No, there is no circle" as wrong.
     """
     import easy_vqa
 

@@ -45,7 +45,7 @@ def print_comparisons(searches: Sequence[Path], ours: Sequence[str], rivals: Seq
 
     def less(name: str, rival: str) -> str:
         first, second = marks[f"{name}/reasoning"], marks[f"{rival}/reasoning"]
-        return points(dataclasses.asdict(stats.difference([*first.values()], [*map(second.get, first)], [*first])))
+        return points(dataclasses.asdict(stats.difference([*first.values()], [second[n] for n in first], [*first])))
 
     print_table(["Skill, less that of", *rivals], ([name, *(less(name, rival) for rival in rivals)] for name in ours))
 
