@@ -13,9 +13,10 @@ from frism_jax.recipes import parse_setting, read_recipe
 from frism_jax.report.evaluation import points
 from frism_jax.report.page import with_interval
 
-RECIPE = "lsc-smolvlm"
+RECIPE = "lsc-smolvlm-drills"
 ARMS: dict[str, dict[str, Any]] = {
     "postfix": {"llm_tuning": "frozen", "postfix": 16, "contrastive": 0, "as_adapter": False, "learning_rate": 1e-2},
+    "copies": {"stages": read_recipe(RECIPE)["stages"][:1]},
     "lora": {"contrastive": 0},
     "combined": {},
 }
@@ -27,8 +28,8 @@ def main(
     work: Path,
     arms: str = ",".join(ARMS),
     split: str = "test",
-    episodes: int = 200,
-    side: int = 128,
+    episodes: int = 300,
+    side: int = 512,
     key: list[str] | None = None,
 ) -> None:
     """Each KEY, as name=value, overrides the recipe. Try settings with --split validation, each in its own WORK."""

@@ -1,6 +1,5 @@
 """What the experiments on the real SmolVLM share: a cheaper copy of it, resumable training, and their table."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from conversion.reader import Checkpoint, TensorSpec
 from conversion.record import RECORD_FILE, read_record
 from conversion.source import locate
 from conversion.writer import InTurn, copy_as_they_are, write_weights
-from frism_jax.recipes import read_recipe
+from frism_jax.recipes import TrainRecipe, make_recipe, read_recipe
 from frism_jax.recipes.training import read_stages
 
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -50,10 +49,11 @@ def at_lower_resolution(side: int, root: Path) -> str:
 
 def trained(recipe: str | None, out: Path, cache_dir: Path, **keys: Any) -> str:
     """Trains, unless `out` holds this very training."""
-    wanted = json.loads(json.dumps([*map(dataclasses.asdict, read_stages(read_recipe(recipe), keys))]))
     if not (out / RECORD_FILE).exists():
         frism_jax.train(recipe, out=out, cache_dir=cache_dir, **keys)
-    elif read_record(out)["stages"] != wanted:
+    elif [make_recipe(TrainRecipe, own) for own in read_record(out)["stages"]] != read_stages(
+        read_recipe(recipe), keys
+    ):
         raise InputError(f"{out} was trained with other settings. Name another WORK.")
     return str(out)
 

@@ -44,7 +44,7 @@ def credit(folder: Path, parents: Iterable[tuple[str, Source]], relation: str, r
     lines = ["", "| Role | Model | Licence, as its card gives it |", "|---|---|---|"]
     lines += [f"| {role} | {_code(_name(source))} | {_licence(source)} |" for role, source in parents]
     lines += ["", "Each parent's licence applies. Check that together they allow your use.", ""]
-    keys = {key: value for key, value in recipe.items() if key not in _PATHS and value not in (None, ())}
+    keys = _public(recipe)
     shown = yaml.safe_dump(json.loads(json.dumps(keys)), sort_keys=False, default_flow_style=None)
     lines += ["The recipe, less its models and data:\n", *(f"    {line}" for line in shown.splitlines())] * bool(keys)
     front, text = _parts(folder / CARD_FILE)
@@ -55,6 +55,11 @@ def credit(folder: Path, parents: Iterable[tuple[str, Source]], relation: str, r
         front = f"---\n{yaml.safe_dump(kept | own, sort_keys=False, allow_unicode=True)}---\n"
     note, mark, original = text.partition(_ORIGINAL)
     (folder / CARD_FILE).write_text(front + note + "\n".join(lines) + "\n" + mark + original, encoding="utf-8")
+
+
+def _public(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    keys = {key: value for key, value in recipe.items() if key not in _PATHS and value not in (None, ())}
+    return keys | ({"stages": [*map(_public, keys["stages"])]} if "stages" in keys else {})
 
 
 def _name(source: Source) -> str:

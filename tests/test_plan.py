@@ -81,7 +81,7 @@ def offline(monkeypatch):
     monkeypatch.setattr(Checkpoint, "__init__", refuse)
 
 
-NOT_FOR_A_POD = {"igvlm-smolvlm", "lsc-smolvlm", "visionfuse-llava-7b"}
+NOT_FOR_A_POD = {"igvlm-smolvlm", "lsc-smolvlm", "lsc-smolvlm-drills", "visionfuse-llava-7b"}
 
 
 @pytest.mark.parametrize("name", sorted(set(shipped_recipes()) - {"qwen2.5-vl-7b", *NOT_FOR_A_POD}))

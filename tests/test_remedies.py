@@ -1,5 +1,7 @@
 """Training on episodes: soft prompts, LoRA and the contrastive loss."""
 
+import random
+
 import jax.numpy as jnp
 import numpy as np
 import peft
@@ -7,9 +9,16 @@ import pytest
 import torch
 
 import frism_jax
+from conversion import card
+from frism_jax.data import drills
 from frism_jax.data.batching import Batch, Marks
+from frism_jax.data.conversations import read_lessons
+from frism_jax.data.episode_readers import read_episodes
+from frism_jax.data.episodes import LABELS, Side
 from frism_jax.methods import lsc
 from frism_jax.recipes import TrainRecipe
+from frism_jax.recipes.training import as_recipe, read_stages
+from frism_jax.training.course import Course
 from tests import oracle, tiny
 from tests.processes import launch
 from tests.test_cli import flags
@@ -57,8 +66,9 @@ def test_a_soft_prompt_is_transformers_with_more_embeddings(models, tmp_path):
 @torch.no_grad()
 @pytest.mark.filterwarnings("error:.*adapter keys")
 def test_peft_reproduces_the_lora_and_so_do_the_folded_weights(models, tmp_path):
-    frism_jax.train(out=tmp_path / "lora", vlm=models.vlm, as_adapter=True, **QUICK, **LORA)
-    frism_jax.train(out=tmp_path / "folded", vlm=models.vlm, out_dtype="float32", **QUICK, **LORA)
+    keys = {"vlm": models.vlm, "stages": [{"copy_query": True}, {}], **QUICK, **LORA}
+    frism_jax.train(out=tmp_path / "lora", as_adapter=True, **keys)
+    frism_jax.train(out=tmp_path / "folded", out_dtype="float32", **keys)
     ours = frism_jax.load(tmp_path / "lora")
     assert oracle.logit_error(ours, oracle.load_vlm(models.vlm), inputs := inputs_of(ours)) > 0.1
     adapted = peft.PeftModel.from_pretrained(oracle.load_vlm(models.vlm), tmp_path / "lora")
@@ -91,11 +101,53 @@ def test_the_combined_loss_is_the_papers():
         ({"postfix": 2, "contrastive": 0.4}, "postfix cannot change"),
         ({"postfix": 2, "llm_tuning": "lora", "as_adapter": True}, "holds only LoRA"),
         ({"steps": 0, "llm_tuning": "lora", "as_adapter": True}, "no LoRA to write"),
+        ({"postfix": 2, "counterbalance": True}, "multiple of 4"),
+        ({"postfix": 2, "copy_query": True, "method": "finetune"}, "copy_query needs episodes"),
     ],
 )
 def test_a_training_that_cannot_work_is_refused(models, tmp_path, keys, message):
     with pytest.raises(frism_jax.InputError, match=message):
         frism_jax.train(out=tmp_path / "out", vlm=models.vlm, **QUICK | keys)
+
+
+def test_a_copied_query_is_an_example_of_the_side_that_is_taught():
+    keys = QUICK | {"data": "bongard:train:40", "shots": 2, "episodes": 20}
+    for lesson in read_lessons(TrainRecipe(copy_query=True, counterbalance=True, **keys)):
+        *shown, query = lesson.images
+        place = shown.index(query)
+        assert lesson.answer == LABELS[place < 2] and lesson.sides[place] == Side.OWN
+
+
+def test_in_a_counterbalanced_batch_neither_the_query_nor_the_examples_tell_the_label(models):
+    stage, model = TrainRecipe(counterbalance=True, **QUICK | {"batch_size": 4}), frism_jax.load(models.vlm)
+    course, seen = Course(model, model.chat, read_lessons(stage), stage), set()
+    for step in range(4):
+        batch = course.batch_at(step)
+        views, labels = np.asarray(batch.sights.views), [row.tobytes() for row in np.asarray(batch.labels)]
+        for part in (views[:, :2], views[:, 2]):
+            shown = [row.tobytes() for row in part]
+            assert len(set(shown)) == len(set(labels)) == 2 and len(set(zip(shown, labels, strict=True))) == 4
+        seen.add(views.tobytes())
+    assert len(seen) == 4
+
+
+def test_fours_are_found_in_any_order_and_the_unpaired_come_last():
+    episodes = read_episodes(TrainRecipe(**QUICK | {"episodes": 9}), 0, in_pairs=True)
+    lessons, alone = drills.counterbalanced(sorted(episodes, key=lambda own: own.is_positive), random.Random(0))
+    assert len(alone) == 1 and len(lessons) == 18 and lessons[16] == alone[0]
+    for start in range(0, 16, 4):
+        four = lessons[start : start + 4]
+        assert (
+            len({(own.positives, own.is_positive) for own in four}) == 4 and len({own.positives for own in four}) == 2
+        )
+
+
+def test_stages_are_written_as_they_were_read_and_the_card_names_no_data(tmp_path):
+    stages = read_stages(QUICK | LORA | {"vlm": "vlm", "stages": [{"copy_query": True}, {"data": "private"}]}, {})
+    assert read_stages(as_recipe(stages), {}) == stages
+    card.credit(tmp_path, [], "adapter", as_recipe(stages))
+    text = (tmp_path / card.CARD_FILE).read_text()
+    assert "copy_query: true" in text and "copy_query: false" in text and "private" not in text
 
 
 @pytest.mark.slow

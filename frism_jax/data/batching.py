@@ -162,3 +162,9 @@ def draw(items: Sequence[T], count: int, step: int, seed: int) -> list[T]:
     places = [divmod(step * count + offset, len(items)) for offset in range(count)]
     orders = {epoch: np.random.default_rng([seed, epoch]).permutation(len(items)) for epoch in dict(places)}
     return [items[orders[epoch][index]] for epoch, index in places]
+
+
+def draw_run(items: Sequence[T], count: int, step: int, seed: int) -> list[T]:
+    """As `draw`, but neighbours stay together: the items are cut into runs of `count`, and those are shuffled."""
+    (start,) = draw(range(0, len(items), count), 1, step, seed)
+    return [items[(start + offset) % len(items)] for offset in range(count)]

@@ -1,6 +1,7 @@
 """Examples with answers to learn: LLaVA's conversations, questions as `frism eval` reads them, or episodes."""
 
 import dataclasses
+import random
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from conversion import storage
 from conversion.errors import InputError
 from frism_jax import progress
+from frism_jax.data import drills
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import Picture
@@ -19,10 +21,7 @@ from frism_jax.recipes import Benchmark, TrainRecipe
 def read_lessons(stage: TrainRecipe) -> list[Example]:
     """One example for each answer. It holds the turns before it, and nothing of those after."""
     if stage.method == "lsc":
-        episodes = read_episodes(stage, stage.seed)
-        if stage.contrastive and any(episode.captions for episode in episodes):
-            raise InputError(f"The contrastive loss compares images, but {stage.data} has captions. Leave it out.")
-        return [episode.example(stage) for episode in episodes]
+        return _episodes(stage)
     data, images, split = stage.data or "", stage.images, stage.data_split
     rows, folder = read_rows(data, 1 << 62, stage.data_config, split)
     records = in_split(rows, split if folder else None, data)
@@ -41,6 +40,25 @@ def read_lessons(stage: TrainRecipe) -> list[Example]:
         progress.warn(f"{len(with_system)} conversations have a system turn, such as {with_system[0]}. It is left out.")
     check_images(lessons)
     return lessons
+
+
+def _episodes(stage: TrainRecipe) -> list[Example]:
+    episodes, rng = read_episodes(stage, stage.seed, stage.counterbalance), random.Random(stage.seed)
+    if any(episode.captions for episode in episodes):
+        if stage.contrastive:
+            raise InputError(f"The contrastive loss compares images, but {stage.data} has captions. Leave it out.")
+        if stage.copy_query:
+            raise InputError(f"copy_query repeats an image, but {stage.data} has captions. Set copy_query=false.")
+    if stage.copy_query:
+        episodes = drills.with_copied_queries(episodes, rng)
+    if stage.counterbalance:
+        episodes, alone = drills.counterbalanced(episodes, rng)
+        if alone:
+            progress.warn(
+                f"{len(alone)} episodes, such as {alone[0].origin}, share their examples with no query of the other "
+                "side. They are mirrored, but their batches are not fully balanced."
+            )
+    return [episode.example(stage) for episode in episodes]
 
 
 def _turns(origin: str, turns: Sequence[Any], pictures: tuple[Picture, ...]) -> Iterator[Example]:

@@ -25,23 +25,26 @@ _LABELS = dict.fromkeys(("positive", "true", "1", "yes", "cat_2"), True)
 _LABELS |= dict.fromkeys(("negative", "false", "0", "no", "cat_1"), False)
 
 
-def read_episodes(options: EpisodeOptions, seed: int) -> list[Episode]:
-    """Every image is opened once, so that a missing or broken one is named now."""
-    episodes = hosts.in_step(lambda: _read(options, random.Random(seed)))
+def read_episodes(options: EpisodeOptions, seed: int, in_pairs: bool = False) -> list[Episode]:
+    """Every image is opened once, so that a missing or broken one is named now.
+
+    With `in_pairs`, each two drawn episodes share their examples, as Bongard-OpenWorld's do.
+    """
+    episodes = hosts.in_step(lambda: _read(options, random.Random(seed), in_pairs))
     check_images([episode.example(options) for episode in episodes])
     return episodes
 
 
-def _read(options: EpisodeOptions, rng: random.Random) -> list[Episode]:
+def _read(options: EpisodeOptions, rng: random.Random, in_pairs: bool) -> list[Episode]:
     if not (data := options.data):
         raise InputError("There are no episodes. Pass --data: a file, a folder of class folders, or bongard:test.")
     shots, path, split = options.shots or SHOTS, storage.as_path(data), options.data_split
     if data.startswith(bongard.PREFIX):
-        return _drawn(data, bongard.contrasts(data), shots, options.episodes or DRAWN, rng)
+        return _drawn(data, bongard.contrasts(data), shots, options.episodes or DRAWN, rng, in_pairs)
     if (path / "examples.jsonl").is_file():
         path /= "examples.jsonl"
     elif path.is_dir():
-        return _drawn(data, _classes(path), shots, options.episodes or DRAWN, rng)
+        return _drawn(data, _classes(path), shots, options.episodes or DRAWN, rng, in_pairs)
     rows, folder = read_rows(str(path) if path.exists() else data, 1 << 62, options.data_config, split, "query")
     if split and folder and all(isinstance(record, dict) for _, record in rows):
         rows = [(origin, record) for origin, record, _ in in_split(rows, split, data)]
@@ -141,7 +144,7 @@ def _classes(root: Path) -> list[bongard.Contrast]:
 
 
 def _drawn(
-    data: str, contrasts: Sequence[bongard.Contrast], shots: int, count: int, rng: random.Random
+    data: str, contrasts: Sequence[bongard.Contrast], shots: int, count: int, rng: random.Random, in_pairs: bool
 ) -> list[Episode]:
     """The contrasts take turns, each with a positive query and then a negative one."""
     for name, pictures in (pair for contrast in contrasts for pair in contrast.classes.items()):
@@ -152,8 +155,10 @@ def _drawn(
     episodes = []
     for number in range(count):
         (category, classes), sign = contrasts[number // 2 % len(contrasts)], not number % 2
-        names, origin = rng.sample(list(classes), 2), f"{data}, episode {number + 1}"
-        (query, *positives), (other, *negatives) = (rng.sample(classes[name], shots + 1) for name in names)
+        origin = f"{data}, episode {number + 1}"
+        if sign or not in_pairs:
+            names, group = rng.sample(list(classes), 2), origin
+            (query, *positives), (other, *negatives) = (rng.sample(classes[name], shots + 1) for name in names)
         shown, concept = (tuple(positives), tuple(negatives)), " against ".join(names)
-        episodes.append(Episode(*shown, query if sign else other, sign, origin, concept, category, origin))
+        episodes.append(Episode(*shown, query if sign else other, sign, origin, concept, category, group))
     return episodes

@@ -1,7 +1,7 @@
 """The keys of `frism train`; docs/training.md and docs/igvlm.md explain each."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from conversion.errors import InputError
@@ -40,6 +40,8 @@ class StageOptions(EpisodeOptions):
     warmup: Share = 0.03
     weight_decay: Weight = 0.0
     contrastive: Weight = 0.0
+    copy_query: bool = False
+    counterbalance: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,7 @@ class TrainRecipe(ImageOptions, DeviceOptions, GuideOptions, StageOptions):
 
 GUIDE_KEYS = tuple(field.name for field in dataclasses.fields(GuideOptions))
 STAGE_KEYS = tuple(field.name for field in dataclasses.fields(StageOptions))
+DRILL_KEYS = ("copy_query", "counterbalance")
 
 
 def is_training(values: Mapping[str, Any]) -> bool:
@@ -96,6 +99,14 @@ def read_stages(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> list
     return found
 
 
+def as_recipe(stages: Sequence[TrainRecipe]) -> dict[str, Any]:
+    """The inverse of `read_stages`. Only the keys that differ stand in `stages`."""
+    first, *others = each = [dataclasses.asdict(stage) for stage in stages]
+    differing = [key for key in first if any(own[key] != first[key] for own in others)]
+    shared = {key: value for key, value in first.items() if key not in differing}
+    return shared | ({"stages": [{key: own[key] for key in differing} for own in each]} if others else {})
+
+
 def _checked(own: TrainRecipe) -> TrainRecipe:
     if bool(own.vlm) == bool(own.vision_tower or own.llm) or bool(own.vision_tower) != bool(own.llm):
         raise InputError("Name either a vlm, or both a vision_tower and an llm, or a recipe such as igvlm-smolvlm.")
@@ -106,6 +117,12 @@ def _checked(own: TrainRecipe) -> TrainRecipe:
         raise InputError("This would train nothing. Set llm_tuning, tower_tuning, train_projector, prefix or postfix.")
     if own.contrastive and own.method != "lsc":
         raise InputError("The contrastive loss needs episodes. Set method: lsc, or leave out contrastive.")
+    if own.method != "lsc" and (key := next((key for key in DRILL_KEYS if getattr(own, key)), None)):
+        raise InputError(f"{key} needs episodes. Set method: lsc, or leave it out.")
+    if own.counterbalance and own.batch_size % 4:
+        raise InputError(
+            "A counterbalanced batch holds fours. Make batch_size a multiple of 4, or set counterbalance=false."
+        )
     if own.contrastive and not changes_states:
         raise InputError("A postfix cannot change the images' states, so contrastive has no effect. Leave it out.")
     if own.cache_tower and own.tower_tuning != "frozen":

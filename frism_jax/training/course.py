@@ -15,7 +15,8 @@ from conversion.errors import InputError
 from conversion.names import Tree
 from frism_jax import progress
 from frism_jax.cache import Cache, Entry, digest, missing
-from frism_jax.data.batching import Answered, Batch, Marks, bucket, draw, stack_answered, stack_owners
+from frism_jax.data.batching import Answered, Batch, Marks, bucket, draw, draw_run, stack_answered, stack_owners
+from frism_jax.data.drills import FOUR
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.models.chat import Chat
@@ -80,15 +81,18 @@ class Course:
         self._measured = self._measure_images()
         sizes = hosts.share_out(lambda own: [*map(self._sizes, progress.track(own, "Measuring examples"))], examples)
         room = min(settings.max_length or math.inf, plan.config.decoder.max_length)
-        self.rows = [(e, Sizes(*own)) for e, own in zip(examples, sizes, strict=True) if own[0] <= room]
-        if long := [(e.origin, own[0]) for e, own in zip(examples, sizes, strict=True) if own[0] > room]:
+        rows = [(e, Sizes(*own)) for e, own in zip(examples, sizes, strict=True)]
+        together = FOUR if settings.counterbalance else 1
+        spoilt = {place // together for place, (_, own) in enumerate(rows) if own.length > room}
+        self.rows = [row for place, row in enumerate(rows) if place // together not in spoilt]
+        if long := [(e.origin, own.length) for e, own in rows if own.length > room]:
             fault = (
                 f"{len(long)} of {len(examples)} examples have over {room} tokens, such as {long[0][0]} with "
                 f"{long[0][1]}. Lower max_pixels, set split_images=false, or raise max_length."
             )
             if not self.rows:
                 raise InputError(fault)
-            progress.warn(f"{fault} They are left out.")
+            progress.warn(f"{fault} They are left out{', with the rest of their fours' * (together > 1)}.")
         self.largest = Sizes(*map(max, zip(*(own for _, own in self.rows), strict=True)))
 
     @property
@@ -168,7 +172,8 @@ class Course:
 
     def batch_at(self, step: int) -> Batch:
         plan, own = self._plan, self._settings
-        examples, needs = zip(*draw(self.rows, own.batch_size, step, own.seed), strict=True)
+        drawn = (draw_run if own.counterbalance else draw)(self.rows, own.batch_size, step, own.seed)
+        examples, needs = zip(*drawn, strict=True)
         sizes, rows = self._padded(needs), whole_batch(own.batch_size, plan.mesh, own.accumulate)
         items = [*map(self._answered, examples)]
         batch = stack_answered(items, rows, sizes.length, sizes.answer, 1, 1)

@@ -27,7 +27,7 @@ from frism_jax.models.chat import Chat
 from frism_jax.models.guide_files import write_guide
 from frism_jax.models.soft_prompt import write_soft_prompt
 from frism_jax.recipes import TrainRecipe, read_recipe
-from frism_jax.recipes.training import read_stages
+from frism_jax.recipes.training import as_recipe, read_stages
 from frism_jax.report.page import Figure
 from frism_jax.report.training import training_page
 from frism_jax.training.course import Course
@@ -88,9 +88,8 @@ def train(
                 storage.copy_folder(output.work / LOGS, folder / LOG_FOLDER)
                 histories, recipes = [own["history"] for own in done], [*map(dataclasses.asdict, stages)]
                 (folder / REPORT_FILE).write_text(training_page(result, recipes, histories, figure), encoding="utf-8")
-                card.credit(
-                    folder, start.sources.items(), "adapter" if stages[0].as_adapter else "finetune", recipes[-1]
-                )
+                relation = "adapter" if stages[0].as_adapter else "finetune"
+                card.credit(folder, start.sources.items(), relation, as_recipe(stages))
                 inputs = {name: source.pinned for name, source in start.sources.items()}
                 inputs |= {"fingerprint": fingerprint}
                 write_record(folder, "train", stages=recipes, inputs=inputs, result=result, history=histories)

@@ -17,10 +17,17 @@ from frism_jax.models.model import Model, overlay
 from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.parallel.sharding import fetch, shard
 from frism_jax.recipes import TrainRecipe
+from frism_jax.recipes.training import DRILL_KEYS
 from frism_jax.training import lora, tuning
 from frism_jax.training.batches import in_parts
 from frism_jax.training.course import Course
 from frism_jax.training.loop import train
+
+
+def _deciding(stage: TrainRecipe) -> dict[str, Any]:
+    """The keys that name a run's state. Drills that are off are left out, as they are from older states' names."""
+    keys = dataclasses.asdict(dataclasses.replace(stage, mesh=None, accumulate=1, profile=False, cache_tower=False))
+    return {name: value for name, value in keys.items() if value or name not in DRILL_KEYS}
 
 
 class Pupil:
@@ -41,8 +48,7 @@ class Pupil:
         model = self.model
         if stage.cache_tower and course.largest.views:
             course.store_tower(model, cache)
-        deciding = dataclasses.replace(stage, mesh=None, accumulate=1, profile=False, cache_tower=False)
-        self._run = digest(self._run, deciding, course.fingerprint())
+        self._run = digest(self._run, _deciding(stage), course.fingerprint())
         key = jax.random.fold_in(jax.random.key(stage.seed), number)
         trained, history = train(
             tuning.make_objective(model.module, stage, lsc.combined_loss(stage)),
