@@ -20,24 +20,31 @@ def attend(
 
     def one_head(q: Array, k: Array, v: Array) -> Array:
         scores = jnp.einsum("bgqd,bkd->bgqk", q, k, preferred_element_type=jnp.float32)
-        return jnp.einsum("bgqk,bkd->bgqd", _softmax(scores, mask).astype(v.dtype), v)
+        return jnp.einsum("bgqk,bkd->bgqd", jax.nn.softmax(_masked(scores, mask)).astype(v.dtype), v)
+
+    def large_head(head: list[Array]) -> Array:
+        """The softmax's sum divides the result, which is smaller than the scores."""
+        q, k, v = head
+        scores = _masked(jnp.einsum("bgqd,bkd->bgqk", q, k, preferred_element_type=jnp.float32), mask)
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        sums = jnp.einsum("bgqk,bkd->bgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+        return (sums / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
 
     if jax.default_backend() == "cpu" and queries == 1:
         # With the keys on the left and the heads where they are, XLA does not transpose the cache at each step.
         scores = jnp.einsum("bhkd,bhgd->bhkg", key, grouped[:, :, :, 0], preferred_element_type=jnp.float32)
-        weights = _softmax(scores.swapaxes(2, 3), mask).astype(value.dtype)
+        weights = jax.nn.softmax(_masked(scores.swapaxes(2, 3), mask)).astype(value.dtype)
         result = jnp.einsum("bhgk,bhkd->bhgd", weights, value)
     elif jax.default_backend() == "cpu" and queries * keys >= _LARGE_SCORES:
         # One head's scores stay in the processor's cache, which is several times faster than all at once.
-        by_head = [x.swapaxes(0, 1) for x in (grouped, key, value)]
-        result = jax.lax.map(lambda head: one_head(*head), by_head).swapaxes(0, 1)
+        result = jax.lax.map(large_head, [x.swapaxes(0, 1) for x in (grouped, key, value)]).swapaxes(0, 1)
     else:
         result = jax.vmap(one_head, in_axes=1, out_axes=1)(grouped, key, value)
     return result.reshape(query.shape)
 
 
-def _softmax(scores: Array, mask: Array | None) -> Array:
-    return jax.nn.softmax(scores if mask is None else jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min))
+def _masked(scores: Array, mask: Array | None) -> Array:
+    return scores if mask is None else jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
 
 
 def split_heads(x: Float[Array, "batch length width"], heads: int) -> Float[Array, "batch heads length size"]:

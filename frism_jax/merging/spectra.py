@@ -20,6 +20,8 @@ from frism_jax.layers.gated_delta import GatedDelta
 from frism_jax.merging.exact import Exact
 
 _EXACT = jax.lax.Precision.HIGHEST
+_LARGE_SIDE = 1024
+"""A matrix with a smaller side has little to save on its Gram matrix, and stays in one compiled program."""
 
 
 class Basis(struct.PyTreeNode):
@@ -135,12 +137,25 @@ def inject(params: Any, basis: Any, gates: Any, scale: float | Float[Array, ""] 
 _on_device, gram, ordered = Exact(decompose, static=(1,)), Exact(_gram), Exact(_ordered, static=(2,))
 
 
+def _symmetric_gram(delta: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "smaller smaller"]:
+    """As `_gram`. BLAS knows that the product is symmetric, and so does half of XLA's work."""
+    wide = delta if len(delta) <= delta.shape[1] else delta.T
+    with np.errstate(invalid="ignore"):
+        unit = wide / (max(wide.max(), -wide.min()) or 1)
+        return unit @ unit.T
+
+
 def decompose_compiled(delta: Float[Array | np.ndarray, "rows columns"], rank: int | None) -> Basis:
     """Beside a TPU the host finds the eigenvectors: the TPU's `eigh` is very slow to compile, for each size."""
-    if jax.default_backend() != "tpu":
+    backend, delta = jax.default_backend(), jnp.asarray(delta, jnp.float32)
+    if backend == "cpu" and min(delta.shape) >= _LARGE_SIDE:
+        square = _symmetric_gram(np.asarray(delta))
+    elif backend == "tpu":
+        square = np.asarray(gram(delta))
+    else:
         return _on_device(delta, rank)
-    delta = jnp.asarray(delta)
-    return ordered(delta, scipy.linalg.eigh(np.asarray(gram(delta)), driver="evd")[1], rank)
+    # LAPACK refuses NaN. It reaches the basis all the same, where the callers look for it.
+    return ordered(delta, scipy.linalg.eigh(np.nan_to_num(square), driver="evd")[1], rank)
 
 
 def fold(basis: Basis, gates: Float[Array, "*#stack #rank"]) -> Float[Array, "*stack rows columns"]:
