@@ -28,7 +28,7 @@ def main(
     work: Path,
     arms: str = ",".join(ARMS),
     split: str = "test",
-    episodes: int = 300,
+    episodes: int = 200,
     side: int = 512,
     key: list[str] | None = None,
 ) -> None:

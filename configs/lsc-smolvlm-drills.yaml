@@ -14,5 +14,6 @@ split_images: false
 cache_tower: true
 batch_size: 4
 stages:
-  - {copy_query: true, steps: 160, learning_rate: 2e-3}  # This model must first learn to compare two images at all.
-  - {contrastive: 0.4, steps: 60, learning_rate: 3e-4}
+  # This model must first learn to compare two images at all. Its loss is flat for some 50 steps, so the rate is held.
+  - {copy_query: true, steps: 88, learning_rate: 2e-3, warmup: 0.06, hold: 0.65}
+  - {contrastive: 0.4, steps: 44, learning_rate: 3e-4}

@@ -1,5 +1,7 @@
 """Training on episodes: soft prompts, LoRA and the contrastive loss."""
 
+import dataclasses
+import json
 import random
 
 import jax.numpy as jnp
@@ -16,9 +18,11 @@ from frism_jax.data.conversations import read_lessons
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.episodes import LABELS, Side
 from frism_jax.methods import lsc
+from frism_jax.progress import kept_warnings
 from frism_jax.recipes import TrainRecipe
 from frism_jax.recipes.training import as_recipe, read_stages
 from frism_jax.training.course import Course
+from frism_jax.training.tuning import make_optimizer
 from tests import oracle, tiny
 from tests.processes import launch
 from tests.test_cli import flags
@@ -140,6 +144,35 @@ def test_fours_are_found_in_any_order_and_the_unpaired_come_last():
         assert (
             len({(own.positives, own.is_positive) for own in four}) == 4 and len({own.positives for own in four}) == 2
         )
+
+
+def test_an_episode_without_a_partner_is_named(tmp_path):
+    for seed, name in enumerate("abc"):
+        tiny.noise_image(seed).save(tmp_path / f"{name}.png")
+    row = {"positives": ["a.png"], "negatives": ["b.png"], "query": "c.png", "label": "positive"}
+    (data := tmp_path / "episodes.jsonl").write_text(json.dumps(row))
+    with kept_warnings() as warnings:
+        lessons = read_lessons(TrainRecipe(method="lsc", data=str(data), counterbalance=True, batch_size=4))
+    assert [lesson.answer for lesson in lessons] == ["cat_2", "cat_1"]
+    assert any("episodes.jsonl" in warning and "not fully balanced" in warning for warning in warnings)
+
+
+def test_a_lesson_that_is_too_long_takes_its_four_with_it(models):
+    stage = TrainRecipe(counterbalance=True, **QUICK | {"batch_size": 4, "max_length": 400})
+    model, lessons = frism_jax.load(models.vlm), read_lessons(stage)
+    lessons[5] = dataclasses.replace(lessons[5], question="Why? " * 400)
+    assert [lesson for lesson, _ in Course(model, model.chat, lessons, stage).rows] == lessons[:4] + lessons[8:]
+
+
+@pytest.mark.parametrize(("hold", "turn"), [(0, 2), (0.5, 7), (1, 9)])
+def test_the_rate_rises_is_held_and_falls(hold, turn):
+    optimizer = make_optimizer(TrainRecipe(learning_rate=3, warmup=0.2, hold=hold), 10)
+    state, rates = optimizer.init(one := jnp.ones(())), []
+    for _ in range(10):  # Under a constant gradient, Adam moves by its rate.
+        update, state = optimizer.update(one, state, one)
+        rates.append(-update)
+    falling = 1.5 * (1 + np.cos(np.pi * np.arange(10 - turn) / (10 - turn)))
+    np.testing.assert_allclose(rates, [1, 2, *[3] * (turn - 2), *falling], rtol=1e-4)
 
 
 def test_stages_are_written_as_they_were_read_and_the_card_names_no_data(tmp_path):

@@ -38,6 +38,7 @@ class StageOptions(EpisodeOptions):
     accumulate: Count = 1
     learning_rate: Positive = 2e-4
     warmup: Share = 0.03
+    hold: Share = 0.0
     weight_decay: Weight = 0.0
     contrastive: Weight = 0.0
     copy_query: bool = False

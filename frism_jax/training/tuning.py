@@ -87,9 +87,11 @@ def make_objective(module: LanguageModel, stage: TrainRecipe, loss: Loss | None 
 
 
 def make_optimizer(stage: TrainRecipe, steps: int) -> optax.GradientTransformation:
-    """AdamW with gradients clipped to norm 1, a linear warm-up and cosine decay. Only kernels decay."""
+    """AdamW with gradients clipped to norm 1, a linear warm-up, a hold, and cosine decay. Only kernels decay."""
     warm, peak = min(round(stage.warmup * steps), steps - 1), stage.learning_rate
-    schedule = optax.warmup_cosine_decay_schedule(peak / (warm + 1), peak, warm, steps)
+    turn = min(warm + round(stage.hold * steps), steps - 1)
+    rising = optax.linear_schedule(peak / (warm + 1), peak, warm)
+    schedule = optax.join_schedules([rising, optax.cosine_decay_schedule(peak, steps - turn)], [turn])
 
     def kernels(tree: Tree) -> Tree:
         return jax.tree.map_with_path(lambda path, _: "kernel" in jax.tree_util.keystr(path), tree)

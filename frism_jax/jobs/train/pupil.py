@@ -25,9 +25,9 @@ from frism_jax.training.loop import train
 
 
 def _deciding(stage: TrainRecipe) -> dict[str, Any]:
-    """The keys that name a run's state. Drills that are off are left out, as they are from older states' names."""
+    """The keys that name a run's state. Those that older states' names lack are left out while they are off."""
     keys = dataclasses.asdict(dataclasses.replace(stage, mesh=None, accumulate=1, profile=False, cache_tower=False))
-    return {name: value for name, value in keys.items() if value or name not in DRILL_KEYS}
+    return {name: value for name, value in keys.items() if value or name not in (*DRILL_KEYS, "hold")}
 
 
 class Pupil:
