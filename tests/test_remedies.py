@@ -4,6 +4,7 @@ import dataclasses
 import json
 import random
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import peft
@@ -21,8 +22,9 @@ from frism_jax.methods import lsc
 from frism_jax.progress import kept_warnings
 from frism_jax.recipes import TrainRecipe
 from frism_jax.recipes.training import as_recipe, read_stages
+from frism_jax.training import tuning
 from frism_jax.training.course import Course
-from frism_jax.training.tuning import make_optimizer
+from frism_jax.training.flops import count_flops
 from tests import oracle, tiny
 from tests.processes import launch
 from tests.test_cli import flags
@@ -114,6 +116,22 @@ def test_a_training_that_cannot_work_is_refused(models, tmp_path, keys, message)
         frism_jax.train(out=tmp_path / "out", vlm=models.vlm, **QUICK | keys)
 
 
+def test_a_postfix_has_the_same_gradient_for_less_work_without_the_prompts_backward_pass(postfix):
+    model, stage = frism_jax.load(postfix[0]), TrainRecipe(postfix=5, **QUICK | {"batch_size": 3})
+    lessons = read_lessons(stage)[:3]
+    lessons[0] = dataclasses.replace(lessons[0], question="Why? " * 30)
+    lessons[1] = dataclasses.replace(lessons[1], answer="It is the first of the two.")
+    trained = tuning.first_values(model.params, None, model.soft, stage, jax.random.key(0))
+    given = trained, (model.params, None), Course(model, model.chat, lessons, stage).batch_at(0)
+    short, whole = (
+        jax.jit(jax.value_and_grad(tuning.make_objective(model.module, stage, loss), has_aux=True))
+        for loss in (None, lambda plain, hidden, batch: (plain, {}))
+    )
+    for ours, theirs in zip(jax.tree.leaves(short(*given)), jax.tree.leaves(whole(*given)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * abs(theirs).max())
+    assert count_flops(short.trace(*given).jaxpr) < 0.8 * count_flops(whole.trace(*given).jaxpr)
+
+
 def test_a_copied_query_is_an_example_of_the_side_that_is_taught():
     keys = QUICK | {"data": "bongard:train:40", "shots": 2, "episodes": 20}
     for lesson in read_lessons(TrainRecipe(copy_query=True, counterbalance=True, **keys)):
@@ -166,7 +184,7 @@ def test_a_lesson_that_is_too_long_takes_its_four_with_it(models):
 
 @pytest.mark.parametrize(("hold", "turn"), [(0, 2), (0.5, 7), (1, 9)])
 def test_the_rate_rises_is_held_and_falls(hold, turn):
-    optimizer = make_optimizer(TrainRecipe(learning_rate=3, warmup=0.2, hold=hold), 10)
+    optimizer = tuning.make_optimizer(TrainRecipe(learning_rate=3, warmup=0.2, hold=hold), 10)
     state, rates = optimizer.init(one := jnp.ones(())), []
     for _ in range(10):  # Under a constant gradient, Adam moves by its rate.
         update, state = optimizer.update(one, state, one)

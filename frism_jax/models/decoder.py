@@ -34,6 +34,7 @@ PROJECTIONS = {
 PROBES = "probes"
 """A variable collection. Where it is mutable, each block leaves its queries, keys and mask in it."""
 _POOLING = "pooling"
+_KNOWN = "known"
 _KEPT_ENTRIES = 400 * 10**6
 
 
@@ -112,6 +113,12 @@ def members_of(owners: Int[Array | np.ndarray, "batch length"], count: int) -> B
     return owners[:, None] == np.arange(count)[:, None]
 
 
+def _after(old: Array, start: Int[Array, " batch"], new: Array) -> Float[Array, "batch kv_heads length size"]:
+    """`old`, with `new` in its place from each row's `start` on."""
+    offsets = (jnp.arange(old.shape[2]) - start[:, None])[:, None, :, None]
+    return jnp.where(offsets < 0, old, jnp.take_along_axis(new, offsets.clip(0, new.shape[2] - 1), axis=2))
+
+
 class Block(nn.Module):
     """One layer, as the body of a scan. The cache is carried so that it is updated in place."""
 
@@ -153,6 +160,8 @@ class Block(nn.Module):
         if cache is not None:
             cache = cache.written(layer, key, value)
             key, value = cache.keys[layer], cache.values[layer]
+        elif known := self.get_variable(_KNOWN, "cache"):
+            key, value = _after(known.keys, known.length, key), _after(known.values, known.length, value)
         if c.kernel and is_whole:
             seen = attend_fused(query, key, value, visible, c.kernel, causal=True, window=c.window)
         else:
@@ -197,7 +206,7 @@ class Decoder(nn.Module):
         self.embed = nn.Embed(c.vocab_size, c.width)
         self.layers = nn.scan(
             nn.remat(Block, prevent_cse=False, policy=_remat_policy(c)),
-            variable_axes={"params": 0, DELTAS: 0, PROBES: 0},
+            variable_axes={"params": 0, DELTAS: 0, PROBES: 0, _KNOWN: 0},
             variable_broadcast=_POOLING,
             split_rngs={"params": True},
             in_axes=(0, *[nn.broadcast] * 4),
@@ -262,6 +271,25 @@ def read_pooled(
     carry, probes = decoder.apply(variables, inputs, cache, method="read", mutable=PROBES)
     layers = jnp.concatenate([probes[PROBES]["layers"]["pooled"][0], pooled(carry[0], members)[None]])
     return carry, layers.swapaxes(0, 1)
+
+
+def read_ends(
+    decoder: Decoder, params: names.Tree, inputs: Inputs, start: Int[Array, " batch"], count: int
+) -> Float[Array, "batch count width"]:
+    """The final states of `count` tokens from each row's `start` on. No gradient passes through the earlier tokens."""
+    c, (rows, length) = decoder.config, inputs.token_ids.shape
+    empty = KVCache.empty(c, rows, length, params["embed"]["embedding"].dtype)
+    _, cache = decoder.bind({"params": params}).read(jax.lax.stop_gradient(inputs), empty)
+    assert cache
+    # As a variable it is scanned, where a carried cache would be kept whole for each layer's backward pass.
+    known = cache._replace(length=jnp.tile(start, (c.depth, 1)))
+    bound = decoder.bind({"params": params, _KNOWN: {"layers": {"cache": known}}})
+    places = jnp.minimum(start[:, None] + jnp.arange(count), length - 1)
+    ends = Inputs(*(jax.vmap(lambda row, own: row[own])(x, places) for x in inputs))
+    x, additions = bound.embed_inputs(ends)
+    mask = causal_mask(places, length, c.window) & inputs.visible[:, None]
+    (x, _), _ = bound.layers((x, None), jnp.arange(c.depth), c.rope.rotation(ends.positions), mask, None, additions)
+    return bound.final_norm(x)
 
 
 def decoder_rules(prefix: str, head: str = "lm_head") -> list[names.Rule]:

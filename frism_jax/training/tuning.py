@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from conversion.names import Tree
 from frism_jax.data.batching import Batch
 from frism_jax.layers.gated_delta import DELTAS
-from frism_jax.models.decoder import Decoder
+from frism_jax.models.decoder import Decoder, read_ends
 from frism_jax.models.family import LanguageModel
 from frism_jax.models.guide import Guide, Seen, embed_seen, see, understand
 from frism_jax.models.model import overlay
@@ -60,6 +60,12 @@ def image_features(
     return jnp.take_along_axis(by_row, sights.sources[..., None], axis=1)
 
 
+def _lone_postfix(trained: Tree, stage: TrainRecipe) -> int:
+    """Its length, if nothing else is trained. The backward pass can then leave out the prompt."""
+    others = jax.tree.leaves({name: own for name, own in trained.items() if name != "soft"})
+    return 0 if others or stage.prefix else len(trained.get("soft", ()))
+
+
 def make_objective(module: LanguageModel, stage: TrainRecipe, loss: Loss | None = None) -> Objective:
     """By default the mean cross-entropy of the answers' tokens."""
     config = module.config.decoder
@@ -78,7 +84,13 @@ def make_objective(module: LanguageModel, stage: TrainRecipe, loss: Loss | None 
         if batch.marks and "soft" in own:
             features = SoftPrompt.of(own["soft"], stage.prefix).among(features, batch.marks.owners)
         decoder = Decoder(config).bind({"params": params["decoder"], DELTAS: deltas.get("decoder", {})})
-        hidden, _ = decoder.read(batch.inputs._replace(image_features=features))
+        inputs, postfix = batch.inputs._replace(image_features=features), _lone_postfix(own, stage)
+        if postfix and not loss and (count := postfix + batch.positions.shape[1] - 1) < inputs.token_ids.shape[1] / 2:
+            start = jnp.maximum(batch.positions[:, 0] + 1 - postfix, 0)
+            hidden = read_ends(Decoder(config), params["decoder"], inputs, start, count)
+            batch = batch._replace(positions=jnp.maximum(batch.positions - start[:, None], 0))
+        else:
+            hidden, _ = decoder.read(inputs)
         _, each = token_losses(decoder.unembed, at_answers(hidden, batch), batch.labels)
         cross_entropy = masked_mean(each, batch.imitated, None if batch.tokens is None else batch.tokens[1])
         return loss(cross_entropy, hidden, batch) if loss else (cross_entropy, {})
