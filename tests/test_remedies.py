@@ -19,6 +19,7 @@ from frism_jax.data.conversations import read_lessons
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.episodes import LABELS, Side
 from frism_jax.methods import lsc
+from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.progress import kept_warnings
 from frism_jax.recipes import TrainRecipe
 from frism_jax.recipes.training import as_recipe, read_stages
@@ -116,8 +117,12 @@ def test_a_training_that_cannot_work_is_refused(models, tmp_path, keys, message)
         frism_jax.train(out=tmp_path / "out", vlm=models.vlm, **QUICK | keys)
 
 
-def test_a_postfix_has_the_same_gradient_for_less_work_without_the_prompts_backward_pass(postfix):
-    model, stage = frism_jax.load(postfix[0]), TrainRecipe(postfix=5, **QUICK | {"batch_size": 3})
+@pytest.mark.parametrize("family", tiny.mostly_slow(["qwen3_vl", "llava_next"], "qwen3_vl"))
+def test_a_postfix_has_the_same_gradient_for_less_work_without_the_prompts_backward_pass(vlms, family):
+    """One family has M-RoPE and deep features, and the other a sliding window."""
+    model, stage = frism_jax.load(vlms(family)), TrainRecipe(postfix=5, **QUICK | {"batch_size": 3})
+    vectors = np.random.default_rng(0).normal(size=(5, model.config.decoder.width)).astype(np.float32)
+    model = model.replace(soft=SoftPrompt.of(vectors, 0))
     lessons = read_lessons(stage)[:3]
     lessons[0] = dataclasses.replace(lessons[0], question="Why? " * 30)
     lessons[1] = dataclasses.replace(lessons[1], answer="It is the first of the two.")
@@ -216,8 +221,9 @@ def test_a_soft_prompt_trains_on_captions(models, tmp_path):
 
 
 @pytest.mark.slow
-def test_sharded_training_on_episodes_equals_one_devices(models, tmp_path):
-    keys = {"vlm": models.vlm, "prefix": 2, "postfix": 2, **QUICK, **LORA, "batch_size": 4}
+@pytest.mark.parametrize("more", [{"prefix": 2, **LORA}, {}])
+def test_sharded_training_on_episodes_equals_one_devices(models, tmp_path, more):
+    keys = {"vlm": models.vlm, "postfix": 2, **QUICK, **more, "batch_size": 4}
     frism_jax.train(out=tmp_path / "one", **keys)
     command = ["train", *flags(keys | {"accumulate": 2}), "--mesh", "1x2x2", "--out", tmp_path / "four"]
     assert launch([command], devices=4)[0].results()

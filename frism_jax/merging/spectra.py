@@ -149,13 +149,11 @@ def decompose_compiled(delta: Float[Array | np.ndarray, "rows columns"], rank: i
     """Beside a TPU the host finds the eigenvectors: the TPU's `eigh` is very slow to compile, for each size."""
     backend, delta = jax.default_backend(), jnp.asarray(delta, jnp.float32)
     if backend == "cpu" and min(delta.shape) >= _LARGE_SIDE:
-        square = _symmetric_gram(np.asarray(delta))
-    elif backend == "tpu":
-        square = np.asarray(gram(delta))
-    else:
+        return ordered(delta, jnp.linalg.eigh(_symmetric_gram(np.asarray(delta)))[1], rank)
+    if backend != "tpu":
         return _on_device(delta, rank)
-    # LAPACK refuses NaN. It reaches the basis all the same, where the callers look for it.
-    return ordered(delta, scipy.linalg.eigh(np.nan_to_num(square), driver="evd")[1], rank)
+    # SciPy refuses NaN. It reaches the basis all the same, where the callers look for it.
+    return ordered(delta, scipy.linalg.eigh(np.nan_to_num(np.asarray(gram(delta))), driver="evd")[1], rank)
 
 
 def fold(basis: Basis, gates: Float[Array, "*#stack #rank"]) -> Float[Array, "*stack rows columns"]:

@@ -19,7 +19,7 @@ from frism_jax.layers.attention import attend, causal_mask, join_heads, split_he
 from frism_jax.layers.fused import Kernel, attend_fused
 from frism_jax.layers.gated_delta import DELTAS, PRODUCT, GatedLinear
 from frism_jax.layers.rope import Rope
-from frism_jax.parallel.sharding import keep_rows_apart
+from frism_jax.parallel.sharding import keep_heads_apart, keep_rows_apart
 
 PROJECTIONS = {
     "q_proj": "self_attn.q_proj",
@@ -282,7 +282,7 @@ def read_ends(
     _, cache = decoder.bind({"params": params}).read(jax.lax.stop_gradient(inputs), empty)
     assert cache
     # As a variable it is scanned, where a carried cache would be kept whole for each layer's backward pass.
-    known = cache._replace(length=jnp.tile(start, (c.depth, 1)))
+    known = KVCache(keep_heads_apart(cache.keys), keep_heads_apart(cache.values), jnp.tile(start, (c.depth, 1)))
     bound = decoder.bind({"params": params, _KNOWN: {"layers": {"cache": known}}})
     places = jnp.minimum(start[:, None] + jnp.arange(count), length - 1)
     ends = Inputs(*(jax.vmap(lambda row, own: row[own])(x, places) for x in inputs))

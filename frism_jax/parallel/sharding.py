@@ -98,6 +98,14 @@ def keep_rows_apart(x: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, by_rows(mesh)) if mesh and len(x) % batch_shards(mesh) == 0 else x
 
 
+def keep_heads_apart(x: jax.Array) -> jax.Array:
+    """Holds the keys or values of all layers split by example and by head."""
+    if not (mesh := mesh_of(x)):
+        return x
+    split = PartitionSpec(None, *by_rows_and_heads(mesh, *x.shape[1:3]))
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, split))
+
+
 def fetch(tree: T) -> T:
     """The whole arrays, in NumPy, on every host."""
 

@@ -22,6 +22,8 @@ from frism_jax.training.course import Sights
 from frism_jax.training.losses import at_answers, masked_mean, token_losses
 from frism_jax.training.step import Metrics, Objective
 
+_MOST_ENDS = 256
+"""Their attention is not fused, so its scores take memory."""
 Frozen = tuple[Tree, Guide | None]
 Loss = Callable[[Float[Array, ""], Float[Array, "batch length width"], Batch], tuple[Float[Array, ""], Metrics]]
 """From the answers' cross-entropy and the final states to the loss, and what to log."""
@@ -60,10 +62,13 @@ def image_features(
     return jnp.take_along_axis(by_row, sights.sources[..., None], axis=1)
 
 
-def _lone_postfix(trained: Tree, stage: TrainRecipe) -> int:
-    """Its length, if nothing else is trained. The backward pass can then leave out the prompt."""
+def ends_alone(trained: Tree, stage: TrainRecipe, batch: Batch) -> int:
+    """Where only a postfix is trained, how many tokens of a row need a backward pass. Else, or if they are many, 0."""
     others = jax.tree.leaves({name: own for name, own in trained.items() if name != "soft"})
-    return 0 if others or stage.prefix else len(trained.get("soft", ()))
+    if others or stage.prefix or "soft" not in trained:
+        return 0
+    count = trained["soft"].shape[0] + batch.positions.shape[1] - 1
+    return count if count <= min(_MOST_ENDS, batch.inputs.token_ids.shape[1] // 2) else 0
 
 
 def make_objective(module: LanguageModel, stage: TrainRecipe, loss: Loss | None = None) -> Objective:
@@ -84,9 +89,9 @@ def make_objective(module: LanguageModel, stage: TrainRecipe, loss: Loss | None 
         if batch.marks and "soft" in own:
             features = SoftPrompt.of(own["soft"], stage.prefix).among(features, batch.marks.owners)
         decoder = Decoder(config).bind({"params": params["decoder"], DELTAS: deltas.get("decoder", {})})
-        inputs, postfix = batch.inputs._replace(image_features=features), _lone_postfix(own, stage)
-        if postfix and not loss and (count := postfix + batch.positions.shape[1] - 1) < inputs.token_ids.shape[1] / 2:
-            start = jnp.maximum(batch.positions[:, 0] + 1 - postfix, 0)
+        inputs = batch.inputs._replace(image_features=features)
+        if not loss and (count := ends_alone(own, stage, batch)):
+            start = jnp.maximum(batch.positions[:, 0] + 1 - len(own["soft"]), 0)
             hidden = read_ends(Decoder(config), params["decoder"], inputs, start, count)
             batch = batch._replace(positions=jnp.maximum(batch.positions - start[:, None], 0))
         else:

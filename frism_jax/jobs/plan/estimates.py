@@ -37,6 +37,12 @@ def step(c: DecoderConfig, mesh: AnyMesh, rows: int, length: int, size: int, lay
     return inputs + max(2 * _block(c, mesh, rows, length, size) + weights, logits(c) + head)
 
 
+def ends(c: DecoderConfig, mesh: AnyMesh, rows: int, length: int, size: int, count: int) -> int:
+    """What `read_ends` adds to a step: the keys and values, and the scores of `count` tokens with their gradients."""
+    a_token = 2 * c.depth * c.kv_heads * c.head_size * size + 4 * 4 * c.heads * count
+    return rows // batch_shards(mesh) * length * a_token // mesh.shape["tensor"]
+
+
 def vision(c: ViTConfig, view: Any, size: int) -> int:
     patches = view.real.shape[1] if c.frames else ((c.image_size or 0) // c.patch_size) ** 2
     scores = 0 if c.kernel else 2 * 4 * c.heads * patches**2

@@ -34,6 +34,8 @@ from frism_jax.training.batches import in_parts
 from frism_jax.training.course import Course, Sizes, blank_sights, view_shapes
 from frism_jax.training.step import make_trainer
 
+_LABEL_TOKENS = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Schooling:
@@ -79,7 +81,7 @@ def schooling(stages: Sequence[TrainRecipe], measure: bool) -> Schooling:
     length = first.max_length or min(ASSUMED_LENGTH, config.decoder.max_length)
     patches = largest_view(config, first, length).real.size if config.vision and config.vision.frames else 0
     views = 2 * (first.shots or SHOTS) + 1 if first.method == "lsc" else int(bool(config.vision))
-    sizes = Sizes(length, length // 2, views, patches)
+    sizes = Sizes(length, min(_LABEL_TOKENS, length) if first.method == "lsc" else length // 2, views, patches)
     origin = "max_length" if first.max_length else "assumed"
     return Schooling(least, [(stage, sizes, stage.steps) for stage in stages], family, config, guide, origin)
 
@@ -132,6 +134,8 @@ class TuningStages:
         state = on_mesh((trained, jax.eval_shape(optimizer.init, trained)), mesh)
         layer, part = sum(x.size for x in jax.tree.leaves(self.params["decoder"]["layers"])), rows // stage.accumulate
         scratch = estimates.step(c, mesh, part, sizes.length, size, layer // c.depth)
+        if count := tuning.ends_alone(trained, stage, batch):
+            scratch += estimates.ends(c, mesh, part, sizes.length, size, count)
         # A copy in the compute dtype, its gradient, and that in float32, once more if parts are added up.
         scratch += device_bytes(trained) * (size + 2 + 2 * (stage.accumulate > 1)) // 2
         scratch += self._tower(stage, sizes, size) * sizes.views * part // batch_shards(mesh)
