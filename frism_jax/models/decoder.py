@@ -160,7 +160,8 @@ class Block(nn.Module):
         if cache is not None:
             cache = cache.written(layer, key, value)
             key, value = cache.keys[layer], cache.values[layer]
-        elif known := self.get_variable(_KNOWN, "cache"):
+        elif self.has_variable(_KNOWN, "cache"):
+            known: KVCache = self.get_variable(_KNOWN, "cache")
             key, value = _after(known.keys, known.length, key), _after(known.values, known.length, value)
         if c.kernel and is_whole:
             seen = attend_fused(query, key, value, visible, c.kernel, causal=True, window=c.window)
