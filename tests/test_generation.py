@@ -2,6 +2,7 @@
 
 import json
 import logging
+from unittest import mock
 
 import jax
 import numpy as np
@@ -31,6 +32,15 @@ def test_rows_are_refilled_and_a_long_answer_holds_up_no_other(vlms, monkeypatch
     theirs.generation_config.eos_token_id = None
     for index, tokens in done:
         assert [tokens] == oracle.their_tokens(theirs, oracle.process(ours.processor, [cases[index]]), limits[index])
+
+
+def test_flipped_weights_give_the_same_tokens_with_an_untied_head(models, monkeypatch):
+    model = frism_jax.load(models.vlm)
+    prompts = oracle.our_prompts(model, [("Why?", []), ("Say hello, please.", [])])
+    expected, flipped = generation.generate_all(model, prompts, 6, ()), mock.Mock(wraps=pool._flipped)
+    monkeypatch.setattr(pool, "_LARGE_LAYER", 0)
+    monkeypatch.setattr(pool, "_flipped", flipped)
+    assert generation.generate_all(model, prompts, 6, ()) == expected and flipped.called
 
 
 def test_an_answer_ends_where_the_model_stops_reading(models, tmp_path):

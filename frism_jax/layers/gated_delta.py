@@ -1,7 +1,6 @@
 """A linear layer that can carry a gated delta beside its weight."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from frism_jax.layers.products import product
+from frism_jax.layers.products import FLIPPED, flipped_product, product
 
 DELTAS = "deltas"
 """The variable collection that holds a `GatedDelta` at the path of each kernel that has one."""
@@ -60,16 +59,20 @@ class GatedLinear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
-        delta: GatedDelta | None = self.get_variable(DELTAS, "kernel")
-        rows, times = x.reshape(-1, x.shape[-1]), functools.partial(product, mixed=self.mixed)
-        if delta is None:
-            y = times(rows, kernel)
-        elif should_fold(math.prod(x.shape[:-1]), x.shape[-1], delta.gates.size, self.features):
-            y = times(rows, kernel + times(*delta.scaled()))
-        else:
-            along = checkpoint_name(times(rows, delta.left), PRODUCT) * delta.gates
-            y = times(rows, kernel) + times(along.astype(x.dtype), delta.right)
+        rows, flipped = x.reshape(-1, x.shape[-1]), self.get_variable("params", FLIPPED)
+        y = self._gated(rows) if flipped is None else flipped_product(rows, flipped)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return checkpoint_name(y, PRODUCT).reshape(*x.shape[:-1], self.features)
+
+    @nn.nowrap
+    def _gated(self, rows: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (rows.shape[1], self.features))
+        delta: GatedDelta | None = self.get_variable(DELTAS, "kernel")
+        times = functools.partial(product, mixed=self.mixed)
+        if delta is None:
+            return times(rows, kernel)
+        if should_fold(len(rows), len(kernel), delta.gates.size, self.features):
+            return times(rows, kernel + times(*delta.scaled()))
+        along = checkpoint_name(times(rows, delta.left), PRODUCT) * delta.gates
+        return times(rows, kernel) + times(along.astype(rows.dtype), delta.right)

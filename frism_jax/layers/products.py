@@ -1,7 +1,7 @@
-"""Matrix products of float32 arrays whose factors are rounded to bfloat16, as a TPU's are by default.
+"""Matrix products in the forms that XLA runs fastest on a CPU.
 
-On a CPU with bfloat16 instructions these are the fastest that XLA has: it converts arrays that are stored in
-bfloat16 back to float32 for every other operation.
+Mixed products take float32 arrays and round the factors to bfloat16, as a TPU does by default. Arrays that are stored
+in bfloat16 would be converted back to float32 for every other operation.
 """
 
 from typing import Any
@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 MIXED = "mixed"
-"""The `compute_dtype` that uses these products."""
+"""The `compute_dtype` that uses mixed products."""
+FLIPPED = "flipped"
+"""The name of a kernel that is held as [outputs, inputs], for `flipped_product`."""
 
 
 def stored_dtype(compute_dtype: str) -> jnp.dtype:
@@ -25,6 +27,14 @@ def product(
     if not mixed or 1 in (a.size // len(b), *b.shape):
         return a @ b
     return _rounded(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], -1)
+
+
+def flipped_product(
+    a: Float[Array, "*batch inner"], b: Float[Array, "outputs inner"]
+) -> Float[Array, "*batch outputs"]:
+    """`a @ b.T`. XLA repacks a product's right factor, which for few rows takes longer than multiplying."""
+    flipped = jax.lax.optimization_barrier(jnp.einsum("oi,ri->or", b, a.reshape(-1, a.shape[-1])))
+    return flipped.T.reshape(*a.shape[:-1], -1)
 
 
 def mixed_dot(a: Array, b: Array, dimensions: Any, **options: Any) -> Array:

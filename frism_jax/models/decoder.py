@@ -18,6 +18,7 @@ from frism_jax.layers.activations import activation
 from frism_jax.layers.attention import attend, causal_mask, join_heads, split_heads
 from frism_jax.layers.fused import Kernel, attend_fused
 from frism_jax.layers.gated_delta import DELTAS, PRODUCT, GatedLinear
+from frism_jax.layers.products import FLIPPED, flipped_product
 from frism_jax.layers.rope import Rope
 from frism_jax.parallel.sharding import keep_heads_apart, keep_rows_apart
 
@@ -228,6 +229,8 @@ class Decoder(nn.Module):
 
     def unembed(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
         """In float32 whatever the weights are: bfloat16 would round a logit of 20 to a multiple of 1/8."""
+        if self.has_variable("params", FLIPPED):
+            return flipped_product(hidden, self.get_variable("params", FLIPPED))
         if not self.config.tied:
             return self.head(hidden)
         return _to_float32(hidden, self.embed.embedding, (((hidden.ndim - 1,), (1,)), ((), ())))

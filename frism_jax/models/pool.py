@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from conversion.names import Tree
 from frism_jax.data.batching import Inputs
+from frism_jax.layers.products import FLIPPED
 from frism_jax.models.decoder import Decoder, DecoderConfig, KVCache, States, read_pooled
 from frism_jax.models.sampling import Sampling, adjusted, choose
 from frism_jax.parallel.mesh import AnyMesh, platform
@@ -19,6 +20,7 @@ from frism_jax.parallel.sharding import by_rows_and_heads
 
 _LARGE_LAYER = 10**6
 """From so many parameters on, copying a layer takes a CPU longer than starting a program for it."""
+_MOST_FLIPPED = 2 * 10**9
 
 
 class Rows(NamedTuple):
@@ -63,7 +65,8 @@ class Program:
 def stepping_weights(program: Program, params: Tree, rows: int) -> Weights:
     """A scan on a CPU copies each layer's weights and cache out of their stacks, which is most of a step's time.
 
-    So there each layer is a run of its own, as a view of the stack, or rounded beforehand for mixed products.
+    So there each layer is a run of its own, as a view of the stack. For several rows it is rounded beforehand for mixed
+    products, or else flipped if the decoder is small enough to hold twice.
     """
     config, mesh, layers = program.decoder.config, program.mesh, params["layers"]
     is_large = sum(stack.size for stack in jax.tree.leaves(layers)) >= _LARGE_LAYER * config.depth
@@ -75,7 +78,11 @@ def stepping_weights(program: Program, params: Tree, rows: int) -> Weights:
         return view.astype(jnp.bfloat16) if config.mixed and rows > 1 and view.ndim == 3 else view
 
     runs = (jax.tree.map(functools.partial(layer, index=index), layers) for index in range(config.depth))
-    return _as_one_run(params)._replace(runs=tuple(runs))
+    weights, is_small = _as_one_run(params), sum(x.nbytes for x in jax.tree.leaves(params)) <= _MOST_FLIPPED
+    if rows == 1 or config.mixed or program.dtype != np.float32 or not is_small:
+        return weights._replace(runs=tuple(runs))
+    head = params["embed"]["embedding"] if config.tied else params["head"]["kernel"].T
+    return Weights(weights.ends | {FLIPPED: head}, tuple(map(_flipped, runs)))
 
 
 def empty(program: Program, weights: Weights, size: int, capacity: int) -> Pool:
@@ -135,6 +142,13 @@ def traced(decoder: Decoder, params: Tree, inputs: Inputs, rows: int, capacity: 
 
 def _as_one_run(params: Tree) -> Weights:
     return Weights({name: part for name, part in params.items() if name != "layers"}, (params["layers"],))
+
+
+def _flipped(run: Tree) -> Tree:
+    return {
+        name: dict((FLIPPED, x.mT) if key == "kernel" else (key, x) for key, x in own.items())
+        for name, own in run.items()
+    }
 
 
 def _depth(run: Tree) -> int:
