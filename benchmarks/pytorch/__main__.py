@@ -83,7 +83,8 @@ def main(
     merge = {"vlm": vlm, "donor": donor, "base": base, "data": scenes, "steps": steps, "batch_size": 4, "describe": 0}
     merge |= {"learning_rate": shared.RATE, "alpha": shared.ALPHA, "max_new_tokens": shared.ANSWER_TOKENS}
     answer = _settings(data=asked, hide_choices="true", max_new_tokens=shared.REPLY_TOKENS, **common)
-    step = ["benchmarks.step", "--cpu", f"--shape={shape}", "--length=160", *["--bfloat16"] * bfloat16, "--side"]
+    step = ["benchmarks.step", "--cpu", f"--shape={shape}", "--length=160", "--steps=5"]
+    step += [*["--bfloat16"] * bfloat16, "--side"]
     known = {
         "frism": Job(
             [_PEERS, "frism", vlm, donor, base, scenes, out, steps, merge["batch_size"], their_dtype],
