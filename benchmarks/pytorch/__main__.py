@@ -29,8 +29,9 @@ class Job(NamedTuple):
 
 
 def _calibration(work: Path, count: int) -> str:
-    rows = []
-    for example in calibration_scenes(count, seed=0):
+    """One example an image: a scene's two short questions and its long one take turns."""
+    rows, scenes = [], calibration_scenes(3 * count, seed=0)
+    for example in (scenes[3 * index + index % 3] for index in range(count)):
         example.images[0].open().save(path := work / f"{example.group}.png")
         rows.append({"image": str(path), "question": example.question})
     return write_rows(work / "calibration.jsonl", rows)
@@ -47,7 +48,8 @@ def _alone(theirs: Found, ours: Found) -> str:
 
 def _with_rate(theirs: Found, ours: Found) -> str:
     share = ours["flops"] / ours["seconds"] / ours["peak"]
-    return f"{_alone(theirs, ours)} {share:.0%} of {ours['peak'] / 1e9:.0f} GFLOPS."
+    losses = f"First losses: {theirs['losses'][0]:.4g} and {ours['losses'][0]:.4g}."
+    return f"{_alone(theirs, ours)} {share:.0%} of {ours['peak'] / 1e9:.0f} GFLOPS. {losses}"
 
 
 def _same_replies(theirs: Found, ours: Found) -> str:
@@ -69,8 +71,8 @@ def main(
     vlm: str = _MODELS["vlm"],
     donor: str = _MODELS["donor"],
     base: str = _MODELS["base"],
-    examples: int = 48,
-    steps: int = 40,
+    examples: int = 16,
+    steps: int = 12,
     questions: int = 200,
     width: int = 3584,
     shape: str = "135m",

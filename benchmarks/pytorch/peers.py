@@ -86,7 +86,8 @@ def _answer_kl(model: Any, processor: Any, rows: Sequence[Row]) -> Any:
         Gated.is_teacher = True
         teacher = model.model(token_ids, pixel_values=inputs["pixel_values"], use_cache=False)
         Gated.is_teacher = False
-    student = model.model(token_ids, image_hidden_states=teacher.image_hidden_states, use_cache=False)
+    student = model.model(token_ids, mm_encoder_outputs={"image": teacher.image_outputs}, use_cache=False)
+    assert student.image_outputs, "transformers ignores a keyword that it does not know."
     log_p, log_q = (model.lm_head(own.last_hidden_state[counted]).float().log_softmax(-1) for own in (teacher, student))
     return (log_p.exp() * (log_p - log_q)).sum(-1).mean()
 
