@@ -17,6 +17,8 @@ from conversion.record import RECORD_FILE, read_record
 REPORT_FILE = "report.html"
 LOGS = "logs"
 """The folder, in `Output.work`, of a running job's metrics."""
+LOG_FOLDER = "frism/logs"
+"""Where they stand in the finished output."""
 _WORK = ".frism-work"
 _PUBLISHING = "publishing"
 _WHOLE, _DISCARDED = "whole", "discarded"

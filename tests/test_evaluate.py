@@ -8,8 +8,8 @@ import scipy.stats
 
 from frism_jax import stats
 from frism_jax.evaluate.free_running import Behaviour, behaviour, regressions
-from frism_jax.evaluate.scorers import number_is_right, word_is_right
 from frism_jax.jobs.demo import _compare
+from frism_jax.jobs.demo.scorers import number_is_right, word_is_right
 from frism_jax.jobs.demo.scoring import Scores
 
 

@@ -34,8 +34,8 @@ def test_rows_are_refilled_and_a_long_answer_holds_up_no_other(vlms, monkeypatch
         assert [tokens] == oracle.their_tokens(theirs, oracle.process(ours.processor, [cases[index]]), limits[index])
 
 
-def test_flipped_weights_give_the_same_tokens_with_an_untied_head(models, monkeypatch):
-    model = frism_jax.load(models.vlm)
+def test_flipped_weights_give_the_same_tokens_with_an_untied_head_and_head_norms(vlms, monkeypatch):
+    model = frism_jax.load(vlms("qwen3_vl"))
     prompts = oracle.our_prompts(model, [("Why?", []), ("Say hello, please.", [])])
     expected, flipped = generation.generate_all(model, prompts, 6, ()), mock.Mock(wraps=pool._flipped)
     monkeypatch.setattr(pool, "_LARGE_LAYER", 0)

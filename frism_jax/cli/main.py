@@ -26,7 +26,8 @@ from frism_jax.cli.options import (
     VlmBase,
     recipe_keys,
 )
-from frism_jax.cli.running import compute_in_place, running
+from frism_jax.cli.process import compute_in_place
+from frism_jax.cli.running import running
 from frism_jax.recipes.keys import MethodName
 
 app = typer.Typer(

@@ -1,14 +1,12 @@
 """What every command does around its job: set the process up, and turn errors into exit codes."""
 
 import contextlib
-import ctypes
 import errno
 import logging
 import os
 import sys
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NoReturn, TextIO
 
 import typer
@@ -17,6 +15,7 @@ from conversion import hosts, storage
 from conversion.errors import InputError, Terminated, first_line
 from frism_jax import progress
 from frism_jax.cli.display import Terminal
+from frism_jax.cli.process import reuse_freed_memory, set_defaults
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO)
 
@@ -35,11 +34,11 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
     progress.log.propagate = False  # Orbax gives the root logger a handler, which would print each line again.
     try:
         root = Cache(cache_dir).root
-        _set_defaults(default_root() if storage.is_remote(root) else root, terminal.console.is_terminal)
+        set_defaults(default_root() if storage.is_remote(root) else root, terminal.console.is_terminal)
         if distributed and storage.is_remote(root):
             # Only the first host would keep compiled programs, and GPU hosts must all compile, or none.
             os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
-        _reuse_freed_memory()
+        reuse_freed_memory()
         if distributed:
             from frism_jax.parallel.launch import join
 
@@ -104,28 +103,3 @@ def _crash(error: Exception) -> NoReturn:
         raise error
     traceback.print_exception(error)
     _exit(1)
-
-
-def compute_in_place() -> None:
-    """A merge's threads wait for each small result at once, so handing the work to yet another thread only costs."""
-    import jax
-
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-
-
-def _reuse_freed_memory() -> None:
-    """glibc hands blocks of a few megabytes back to the kernel, which then faults in each page of the next one."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 128 << 20)
-
-
-def _set_defaults(cache: Path, is_terminal: bool) -> None:
-    """The libraries read these when they are imported. The user's own settings win."""
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "compiled"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # Of a GPU. JAX would take three quarters.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not is_terminal:
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

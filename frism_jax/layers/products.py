@@ -14,6 +14,8 @@ MIXED = "mixed"
 """The `compute_dtype` that uses mixed products."""
 FLIPPED = "flipped"
 """The name of a kernel that is held as [outputs, inputs], for `flipped_product`."""
+MOST_FLIPPED_BYTES = 2 * 10**9
+"""A larger decoder is not held a second time for that."""
 
 
 def stored_dtype(compute_dtype: str) -> jnp.dtype:

@@ -44,7 +44,7 @@ class Basis(struct.PyTreeNode):
 
     @property
     def input_directions(self) -> Float[Array, "*stack rank columns"]:
-        """The right singular vectors, as rows. That of a zero singular value is zero."""
+        """The right singular vectors, as rows: inputs in a checkpoint's layout. That of a zero value is zero."""
         norms = jnp.linalg.norm(self.right, axis=-1, keepdims=True)
         return jnp.where(self.values[..., None] > 0, self.right / jnp.where(norms > 0, norms, 1), 0)
 

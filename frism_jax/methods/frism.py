@@ -52,7 +52,9 @@ class Terms(NamedTuple):
     donor: Scalar
     """Cross-entropy a token on the donor's answers; zero without donor prompts."""
     gates: Tree
+    """Arrays of [layers, rank], each at its kernel's place in the parameters."""
     basis: Tree
+    """A `Basis` at each of those places."""
     token_kl: Float[Array, "batch answer"]
     """The KL at each position. It counts where `batch.distilled` is true."""
     batch: Batch

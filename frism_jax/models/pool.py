@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from conversion.names import Tree
 from frism_jax.data.batching import Inputs
-from frism_jax.layers.products import FLIPPED
+from frism_jax.layers.products import FLIPPED, MOST_FLIPPED_BYTES
 from frism_jax.models.decoder import Decoder, DecoderConfig, KVCache, States, read_pooled
 from frism_jax.models.sampling import Sampling, adjusted, choose
 from frism_jax.parallel.mesh import AnyMesh, platform
@@ -20,7 +20,6 @@ from frism_jax.parallel.sharding import by_rows_and_heads
 
 _LARGE_LAYER = 10**6
 """From so many parameters on, copying a layer takes a CPU longer than starting a program for it."""
-_MOST_FLIPPED = 2 * 10**9
 
 
 class Rows(NamedTuple):
@@ -78,7 +77,7 @@ def stepping_weights(program: Program, params: Tree, rows: int) -> Weights:
         return view.astype(jnp.bfloat16) if config.mixed and rows > 1 and view.ndim == 3 else view
 
     runs = (jax.tree.map(functools.partial(layer, index=index), layers) for index in range(config.depth))
-    weights, is_small = _as_one_run(params), sum(x.nbytes for x in jax.tree.leaves(params)) <= _MOST_FLIPPED
+    weights, is_small = _as_one_run(params), sum(x.nbytes for x in jax.tree.leaves(params)) <= MOST_FLIPPED_BYTES
     if rows == 1 or config.mixed or program.dtype != np.float32 or not is_small:
         return weights._replace(runs=tuple(runs))
     head = params["embed"]["embedding"] if config.tied else params["head"]["kernel"].T

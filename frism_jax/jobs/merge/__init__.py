@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from conversion import card, hosts, storage, writer
-from conversion.output import LOGS, REPORT_FILE, Output
+from conversion.output import LOG_FOLDER, LOGS, REPORT_FILE, Output
 from conversion.record import write_record
 from conversion.shelf import Shelf
 from frism_jax import progress
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from frism_jax.models.model import Model
 
 RECIPE_FILE = "frism/recipe.yaml"
-LOG_FOLDER = "frism/logs"
 _NEXT_TO_NONE = 1e-3
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from conversion import card, hosts, storage
 from conversion.errors import InputError
-from conversion.output import LOGS, REPORT_FILE, Output
+from conversion.output import LOG_FOLDER, LOGS, REPORT_FILE, Output
 from conversion.reader import Checkpoint
 from conversion.record import RECORD_FILE, write_record
 from conversion.source import at
@@ -18,7 +18,6 @@ from frism_jax.cache import Cache
 from frism_jax.data.conversations import read_lessons
 from frism_jax.data.example import Example, image_paths
 from frism_jax.jobs.look import changes_figure
-from frism_jax.jobs.merge import LOG_FOLDER
 from frism_jax.jobs.train.adapter import write_lora
 from frism_jax.jobs.train.pupil import Pupil
 from frism_jax.jobs.train.start import Start

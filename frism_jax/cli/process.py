@@ -1,0 +1,31 @@
+"""How the command line tunes its process. The Python functions leave all this alone."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+
+def compute_in_place() -> None:
+    """A merge's threads wait for each small result at once, so handing the work to yet another thread only costs."""
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands blocks of a few megabytes back to the kernel, which then faults in each page of the next one."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 128 << 20)
+
+
+def set_defaults(cache: Path, is_terminal: bool) -> None:
+    """The libraries read these when they are imported. The user's own settings win."""
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # Of a GPU. JAX would take three quarters.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
