@@ -64,8 +64,10 @@ def made_up_hub(rows):
     def load_dataset(path, **options):
         more = {"query": "Is it red?", "query_cot": "Is it red?"}
         more |= {"choices": ["yes", "no"]} if re.search("MMBench|MMStar", path) else {}
+        more |= {"answer": ["yes"] * 10} if re.search("textvqa|VizWiz", path) else {}
         made = [row | more | {"problem_index": n} for n, row in enumerate(rows[:4])]
-        table = datasets.Dataset.from_list([row | {"image": str(Path(row["image"]).resolve())} for row in made])
+        made = [row | {"image": {"bytes": Path(row["image"]).read_bytes(), "path": None}} for row in made]
+        table = datasets.Dataset.from_list(made)
         stream = table.cast_column("image", datasets.Image()).to_iterable_dataset()
         return dict.fromkeys(["test", "testmini", "dev", "val", "validation"], stream)
 

@@ -59,7 +59,8 @@ class GatedLinear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        rows, flipped = x.reshape(-1, x.shape[-1]), self.get_variable("params", FLIPPED)
+        rows = x.reshape(-1, x.shape[-1])
+        flipped: Float[Array, "outputs inputs"] | None = self.get_variable("params", FLIPPED)
         y = self._gated(rows) if flipped is None else flipped_product(rows, flipped)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
