@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+from frism_jax.cli import display
 from frism_jax.cli.main import app
 from tests import oracle, tiny
 
@@ -44,6 +46,16 @@ def test_merge_without_torch_and_with_an_empty_cache(keys, merged, tmp_path):
     )
     assert json.loads(done.stdout)["held_out_kl"] == pytest.approx(merged[1]["held_out_kl"], rel=1e-2)
     assert "Training gates" in done.stderr
+
+
+def test_the_time_left_leaves_out_a_slow_start(monkeypatch, capsys):
+    """One unit comes after 30 s of compiling, and then ten a second."""
+    monkeypatch.setattr(display, "time", mock.Mock(monotonic=mock.Mock(side_effect=[0, 30, 50, 130])))
+    with display.Terminal().task("Answering", 1001) as advance:
+        for units in (1, 200, 800):
+            advance(units)
+    lines = ["Answering: 0%", "Answering: 20%, 0:01:20 left", "Answering: done in 130 s"]
+    assert capsys.readouterr().err.splitlines() == lines
 
 
 def test_generate(models, tmp_path):

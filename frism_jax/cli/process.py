@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 
@@ -13,12 +14,22 @@ def compute_in_place() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+def _glibc(name: str) -> Callable[..., int] | None:
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
+
+
 def reuse_freed_memory() -> None:
     """glibc hands blocks of a few megabytes back to the kernel, which then faults in each page of the next one."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    if mallopt := _glibc("mallopt"):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 128 << 20)
+
+
+def return_freed_memory() -> None:
+    """Between a job's stages: the next one has blocks of other sizes, and would not reuse what the last one freed."""
+    if trim := _glibc("malloc_trim"):
+        trim(0)
 
 
 def set_defaults(cache: Path, is_terminal: bool) -> None:

@@ -15,7 +15,7 @@ from conversion import hosts, storage
 from conversion.errors import InputError, Terminated, first_line
 from frism_jax import progress
 from frism_jax.cli.display import Terminal
-from frism_jax.cli.process import reuse_freed_memory, set_defaults
+from frism_jax.cli.process import return_freed_memory, reuse_freed_memory, set_defaults
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO)
 
@@ -28,7 +28,7 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
     """
     from frism_jax.cache import Cache, default_root
 
-    terminal = Terminal()
+    terminal = Terminal(before_task=return_freed_memory)
     progress.log.addHandler(terminal)
     progress.log.setLevel(logging.INFO)
     progress.log.propagate = False  # Orbax gives the root logger a handler, which would print each line again.
