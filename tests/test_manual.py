@@ -1,4 +1,4 @@
-"""The manual's `frism` commands, word for word and in each page's order.
+"""The manual's `frism` commands, and then its Python blocks, word for word and in each page's order.
 
 Every model that a page names, by a Hub id too, is a folder with tiny weights, and the Hub's data sets are made up.
 """
@@ -36,7 +36,8 @@ def commands(page):
     return [words for words in found if "--distributed" not in words]
 
 
-PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if commands(page)}
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {page.stem: page for page in MANUAL if commands(page) or blocks(page, "python")}
 
 
 def write_data():
@@ -79,11 +80,12 @@ def place_models(models, more):
     make_adapter(models.base, Path("my-lora"))
     named = {"VLM": first, "MODEL": first, "OTHER": second, "THAT": tiny.tuned(models.donor, Path("that"), 8)}
     named |= {"DONOR": models.donor, "BASE": models.base, "LLM": models.base, "THIS": models.base}
+    named |= {name.lower(): folder for name, folder in named.items()}
     for vlm, llm in (("256M", "135M"), ("500M", "360M")):
         names = f"SmolVLM-{vlm}-Instruct", f"SmolLM2-{llm}-Instruct", f"SmolLM2-{llm}"
         named |= {f"HuggingFaceTB/{name}": folder for name, folder in zip(names, models, strict=True)}
     for name, folder in (named | more).items():
-        shutil.copytree(folder, name)
+        shutil.copytree(folder, name, dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -92,7 +94,8 @@ def test_the_commands_of(page, models, merged, vlms, encoders, tmp_path, monkeyp
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets, "load_dataset", made_up_hub(write_data()))
     own, more = commands(PAGES[page]), {"google/siglip-base-patch16-224": encoders("siglip")}
-    if next((words[words.index("merged") - 1] for words in own if "merged" in words), "--out") != "--out":
+    before = [words[words.index("merged") - 1] for words in own if "merged" in words]
+    if page == "serving" or before[:1] not in ([], ["--out"]):
         more["merged"] = merged[0]  # The page takes the README's first merge for granted.
     if page == "convert":
         more["Qwen/Qwen2.5-VL-7B-Instruct"] = vlms("qwen2_5_vl")
@@ -105,3 +108,4 @@ def test_the_commands_of(page, models, merged, vlms, encoders, tmp_path, monkeyp
         done = frism(*words)
         assert done.exit_code == 0, f"frism {shlex.join(words)}\n{done.output}\n{done.exception!r}"
         assert "--out" not in words or any(Path(words[words.index("--out") + 1]).iterdir())
+    exec("".join(blocks(PAGES[page], "python")), {})

@@ -192,13 +192,16 @@ def test_rank(keys, models, tmp_path):
 
 @pytest.mark.parametrize("method", ["frism", "task_arithmetic"])
 @pytest.mark.parametrize("budget", tiny.mostly_slow([0.01, 0.1], 0.1))
-def test_the_budget_holds_on_unseen_examples(keys, tmp_path, method, budget):
+def test_the_budget_holds_on_unseen_examples(keys, tmp_path, method, budget, caplog):
+    caplog.set_level("INFO", "frism_jax")
     result = frism_jax.merge(
         out=tmp_path / "out", **keys | {"examples": 180, "held_out": 0.4}, method=method, kl_budget=budget
     )
     kl = result["held_out_kl"]
     assert result["whole_delta_fits"] is False
     assert kl["low"] <= budget and kl["value"] >= 0.7 * budget
+    first, *_, last = (line for line in caplog.messages if line.startswith("Validation KL"))
+    assert [first.endswith(", ungated."), last.endswith(", gated.")] == [method == "frism"] * 2
 
 
 def test_a_generous_budget_takes_the_whole_delta(keys, models, tmp_path):

@@ -104,6 +104,15 @@ def test_7b_fits_one_80_gb_gpu_and_a_smaller_one_at_the_rank_that_is_named(offli
     assert frism_jax.plan("qwen2.5-vl-7b", topology="40gb", rank=small["rank_that_fits"])["fits"]
 
 
+def test_a_lone_postfix_is_planned_with_the_keys_and_values_that_it_keeps(offline):
+    keys = {"topology": "80gb", "llm_tuning": "frozen", "as_adapter": False, "max_length": 512}
+    after, before = (
+        frism_jax.plan("lsc-smolvlm", **keys, **{side: 4})["stages"]["training"] for side in ("postfix", "prefix")
+    )
+    # For each token of 4 rows: bfloat16 keys and values of 30 layers, and four float32 scores in 9 heads for 11 tokens.
+    assert after["temporary_bytes"] - before["temporary_bytes"] == 4 * 512 * (2 * 2 * 30 * 192 + 4 * 4 * 9 * 11)
+
+
 def test_lengths_come_from_the_data(models, tmp_path):
     tiny.noise_image(0).save(tmp_path / "a.png")
     questions = ["Why?", "What is it?", "A much longer question, " * 9]

@@ -18,6 +18,7 @@ from frism_jax.evaluate.marking import mark
 from frism_jax.evaluate.vqa import normalise, vqa_accuracy
 from frism_jax.recipes import shipped_recipes
 from frism_jax.recipes.benchmarks import read_benchmarks
+from frism_jax.report import evaluation
 from tests import tiny
 
 
@@ -37,6 +38,13 @@ def read(tmp_path):
 
 def marked(questions, replies):
     return [scores.Prediction(q, r, [0], True, *mark(q, r, True)) for q, r in zip(questions, replies, strict=True)]
+
+
+@pytest.mark.parametrize(("hidden", "right", "taken"), [(False, "B", "A"), (True, "a cat", "a dog")])
+def test_the_report_spells_out_choices_that_the_question_hides(read, hidden, right, taken):
+    row = {"image": "a.png", "question": "Who?", "choices": ["a dog", "a cat"], "answer": "a cat"}
+    _, table = evaluation._examples([marked(read([row], hide_choices=hidden), ["a dog"])], ["model"])
+    assert table.rows[0][2:] == [right, f"a dog\n→ {taken}"]
 
 
 def test_vqa_accuracy():

@@ -14,12 +14,16 @@ MIXED = "mixed"
 """The `compute_dtype` that uses mixed products."""
 FLIPPED = "flipped"
 """The name of a kernel that is held as [outputs, inputs], for `flipped_product`."""
-MOST_FLIPPED_BYTES = 2 * 10**9
-"""A larger decoder is not held a second time for that."""
+_MOST_FLIPPED_BYTES = 2 * 10**9
 
 
 def stored_dtype(compute_dtype: str) -> jnp.dtype:
     return jnp.dtype("float32" if compute_dtype == MIXED else compute_dtype)
+
+
+def flipped_bytes(entries: int) -> int:
+    """Of a flipped copy of blocks with so many weights; 0 if they are too large to hold a second time."""
+    return 4 * entries if 4 * entries <= _MOST_FLIPPED_BYTES else 0
 
 
 def product(

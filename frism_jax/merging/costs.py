@@ -3,7 +3,7 @@
 import math
 
 from conversion.workers import thread_count
-from frism_jax.layers.products import MOST_FLIPPED_BYTES
+from frism_jax.layers.products import flipped_bytes
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.streaming import job_bytes
 
@@ -28,7 +28,6 @@ def costs(alignment: Alignment) -> dict[str, dict[str, int]]:
     merged, vectors = sum(map(math.prod, shapes)), basis_bytes(alignment, None)
     donors, parameters = len(alignment.pairs), sum(math.prod(spec.shape) for spec in specs)
     chunked, whole = (job_bytes(alignment, whole) for whole in (False, True))
-    flipped = 4 * merged if 4 * merged <= MOST_FLIPPED_BYTES else 0
     return {
         "disk": {
             "model": sum(spec.nbytes for spec in specs),
@@ -38,6 +37,6 @@ def costs(alignment: Alignment) -> dict[str, dict[str, int]]:
             "chunked": _PROCESS + chunked * thread_count(chunked),
             "whole_matrix": _SPECTRAL + whole * thread_count(whole),
             # The VLM in float32, with the bases in training, and afterwards with the merged copy that generates.
-            "frism": _TRAINER + 4 * parameters + max(4 * donors * merged + vectors, 4 * merged + flipped),
+            "frism": _TRAINER + 4 * parameters + max(4 * donors * merged + vectors, 4 * merged + flipped_bytes(merged)),
         },
     }

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from conversion.names import Tree
 from frism_jax.data.batching import Inputs
-from frism_jax.layers.products import FLIPPED, MOST_FLIPPED_BYTES
+from frism_jax.layers.products import FLIPPED, flipped_bytes
 from frism_jax.models.decoder import Decoder, DecoderConfig, KVCache, States, read_pooled
 from frism_jax.models.sampling import Sampling, adjusted, choose
 from frism_jax.parallel.mesh import AnyMesh, platform
@@ -68,17 +68,16 @@ def stepping_weights(program: Program, params: Tree, rows: int) -> Weights:
     products, or else flipped if the decoder is small enough to hold twice.
     """
     config, mesh, layers = program.decoder.config, program.mesh, params["layers"]
-    is_large = sum(stack.size for stack in jax.tree.leaves(layers)) >= _LARGE_LAYER * config.depth
-    if not (mesh.size == 1 and platform(mesh) == "cpu" and is_large):
-        return _as_one_run(params)
+    weights, entries = _as_one_run(params), sum(stack.size for stack in jax.tree.leaves(layers))
+    if not (mesh.size == 1 and platform(mesh) == "cpu" and entries >= _LARGE_LAYER * config.depth):
+        return weights
 
     def layer(stack: Array, index: int) -> Array:
         view = jax.device_put(np.asarray(stack)[index : index + 1], NamedSharding(mesh, PartitionSpec()))
         return view.astype(jnp.bfloat16) if config.mixed and rows > 1 and view.ndim == 3 else view
 
     runs = (jax.tree.map(functools.partial(layer, index=index), layers) for index in range(config.depth))
-    weights, is_small = _as_one_run(params), sum(x.nbytes for x in jax.tree.leaves(params)) <= MOST_FLIPPED_BYTES
-    if rows == 1 or config.mixed or program.dtype != np.float32 or not is_small:
+    if rows == 1 or config.mixed or program.dtype != np.float32 or not flipped_bytes(entries):
         return weights._replace(runs=tuple(runs))
     head = params["embed"]["embedding"] if config.tied else params["head"]["kernel"].T
     return Weights(weights.ends | {FLIPPED: head}, tuple(map(_flipped, runs)))

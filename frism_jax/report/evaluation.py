@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from frism_jax.data.questions import LETTERS
 from frism_jax.evaluate.scores import Prediction, changed
 from frism_jax.report.page import Figure, Section, Table, render, with_interval
 
@@ -77,13 +78,19 @@ def _scores(result: Mapping[str, Any]) -> Table:
     )
 
 
+def _spelled(asked: Prediction, answer: str) -> str:
+    """A letter means nothing beside a question that hides its choices."""
+    hidden = () if asked.question.lettered else asked.question.choices
+    return dict(zip(LETTERS, hidden, strict=False)).get(answer, answer)
+
+
 def _examples(rows: Sequence[Sequence[Prediction]], models: Sequence[str]) -> list[Any]:
     cells: list[list[Any]] = [
         [
             [Figure.thumbnail(picture.open()) for picture in row[0].question.example.images[:2]],
             row[0].question.example.question,
-            " | ".join(dict.fromkeys(row[0].question.answers)),
-            *(f"{own.reply.strip()}\n→ {own.answer or 'no answer'}" for own in row),
+            " | ".join(_spelled(row[0], answer) for answer in dict.fromkeys(row[0].question.answers)),
+            *(f"{own.reply.strip()}\n→ {_spelled(own, own.answer) if own.answer else 'no answer'}" for own in row),
         ]
         for row in rows[:_SAMPLES]
     ]

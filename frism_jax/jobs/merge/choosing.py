@@ -72,7 +72,8 @@ def choose(
 
     def kl(candidate: Choice) -> float:
         value = calibration.validation_kl(export(candidate))
-        progress.log.info("Validation KL %.4g at scale %s.", value, in_words(candidate.scale))
+        how = "" if not gates else ", ungated" if candidate.gates is whole.gates else ", gated"
+        progress.log.info("Validation KL %.4g at scale %s%s.", value, in_words(candidate.scale), how)
         return value
 
     if (budget := settings.kl_budget) is None:
