@@ -1,0 +1,100 @@
+"""The commands on one checkpoint: `convert`, `verify` and `generate`."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from conversion import hosts
+from conversion.errors import InputError
+from frism_jax.cli.options import (
+    AsJson,
+    CacheDir,
+    Distributed,
+    Images,
+    MeshShape,
+    Model,
+    Overwrite,
+    Settings,
+    recipe_keys,
+)
+from frism_jax.cli.running import running
+
+
+def convert(
+    source: Model,
+    out: Annotated[str, Argument(help="The folder to write.")],
+    to: Annotated[str, Option(help="orbax or hf.")],
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Convert a model from Hugging Face's format to Orbax, or back."""
+    with running(None):
+        from frism_jax.jobs.convert import convert
+
+        result = convert(source, out, to=to, overwrite=overwrite)
+    print(json.dumps(result) if as_json else f"Wrote {result['tensors']} tensors to {result['out']}.")
+
+
+def verify(
+    model: Model,
+    prompt: Annotated[str | None, Option(help="The question. Default: a built-in one.")] = None,
+    image: Images = None,
+    blockwise: Annotated[bool | None, Option("--blockwise/--whole", help="Default: by the model's size.")] = None,
+    files_only: Annotated[bool, Option("--files-only", help="Run no model.")] = False,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a folder against its record and, with torch, our logits against transformers'. Exits with 1 on a fault."""
+    with running(None):
+        keys = recipe_keys(settings, blockwise=blockwise, files_only=files_only or None)
+        keys |= {"prompt": prompt} if prompt else {}
+        from frism_jax.jobs.verify import verify
+        from frism_jax.report.verification import verification_summary
+
+        result = verify(model, image or (), **keys)
+    print(json.dumps(result) if as_json else "\n".join(verification_summary(result)))
+    raise typer.Exit(1 if False in (result["intact"], result["agrees"]) else 0)
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, Option(help="The question.")] = "",
+    image: Images = None,
+    data: Annotated[str | None, Option(help="Answer every row of this file, folder or data set instead.")] = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="The longest answer. Default: the model's, or 256.")] = None,
+    sample: Annotated[bool, Option("--sample", help="Sample, as the model's generation config says.")] = False,
+    temperature: Annotated[float | None, Option(help="Sample at this temperature.")] = None,
+    seed: Annotated[int | None, Option(help="Seeds the sampling. Default: 0.")] = None,
+    mesh: MeshShape = None,
+    distributed: Distributed = False,
+    settings: Settings = None,
+    cache_dir: CacheDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Answer a prompt, greedily by default. The answer is printed as it comes."""
+    began = False
+
+    def show(text: str) -> None:
+        nonlocal began
+        print(text := text if began else text.lstrip(), end="", file=stdout, flush=True)
+        began = began or bool(text)
+
+    with running(cache_dir, distributed) as stdout:
+        flags = {"max_new_tokens": max_new_tokens, "sample": sample or None, "temperature": temperature, "seed": seed}
+        keys = recipe_keys(settings, (), system=system, mesh=mesh, **flags)
+        if "data" in keys:
+            raise InputError("'data' is not a recipe key of generate. Pass --data.")
+        from frism_jax.jobs.generate import generate
+
+        stream = None if as_json or not hosts.is_leader() else show
+        result = generate(model, prompt, image or (), data=data, on_text=stream, cache_dir=cache_dir, **keys)
+    if as_json:
+        print(json.dumps(result))
+    elif not data:
+        print()
+        if not result["stopped"]:
+            print("The answer was cut short. Raise --max-new-tokens.", file=sys.stderr)

@@ -1,0 +1,62 @@
+"""The commands that tell what a job would need: `plan` and `inspect`."""
+
+import json
+import os
+from typing import Annotated
+
+from typer import Argument, Option
+
+from frism_jax.cli.options import (
+    AsJson,
+    CacheDir,
+    MeshShape,
+    Overwrite,
+    Settings,
+    VlmBase,
+    recipe_keys,
+)
+from frism_jax.cli.running import running
+
+
+def plan(
+    recipe: Annotated[str, Argument(help="A YAML file, or a name such as qwen2.5-vl-32b.")],
+    topology: Annotated[str, Option(help="Such as v5p:2x2x2, v6e:4x4, h100:8 or 80gb.")],
+    data: Annotated[str | None, Option(help="Take the sequence length from this calibration data.")] = None,
+    mesh: MeshShape = None,
+    estimate: Annotated[bool, Option("--estimate", help="Do not compile, even if the TPU library is there.")] = False,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tell whether a FRISM merge or a training fits a TPU slice or some GPUs, without having them."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Planning takes no accelerator away from a job, and looks for none.
+    os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # Programs for absent devices cannot be loaded.
+    with running(None):
+        keys = recipe_keys(settings, ["images"], data=data, mesh=mesh)
+        from frism_jax.jobs.plan import plan
+        from frism_jax.report.plan import plan_summary
+
+        result = plan(recipe, topology=topology, estimate=estimate, **keys)
+    print(json.dumps(result) if as_json else "\n".join(plan_summary(result)))
+
+
+def inspect(
+    vlm: Annotated[str, Option(help="The vision-language model: a Hub id or a folder.")],
+    donor: Annotated[str, Option(help="The reasoning LLM, or a LoRA adapter.")],
+    base: Annotated[list[str] | None, Option(help="A model that may be the donor's base. May repeat.")] = None,
+    vlm_base: VlmBase = None,
+    layers: Annotated[str | None, Option(help="The layers whose spectra to take, such as 0-3,20.")] = None,
+    out: Annotated[str | None, Option(help="A folder for a report with plots.", metavar="DIR")] = None,
+    overwrite: Overwrite = False,
+    settings: Settings = None,
+    cache_dir: CacheDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tell whether models fit together, which base is the donor's, and what a merge would need."""
+    with running(cache_dir):
+        keys = recipe_keys(settings, vlm=vlm, donor=donor, base=base, vlm_base=vlm_base, layers=layers)
+        from frism_jax.jobs.inspect import inspect
+        from frism_jax.report.inspection import inspection_summary
+
+        result = inspect(out=out, overwrite=overwrite, **keys)
+    last = f"Report: {result['report']}" if out else "Pass --out DIR for a report with plots by layer."
+    print(json.dumps(result) if as_json else "\n".join([*inspection_summary(result), last]))
