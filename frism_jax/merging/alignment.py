@@ -1,7 +1,7 @@
 """Lines up the tensors of a VLM, its donors and their bases, from names and headers. No Flax model is needed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -123,6 +123,13 @@ class Alignment:
         ids = np.arange(rows.start, rows.stop)
         mask = (ids >= min(model.spec(slot).shape[0] for model in self.models)) | np.isin(ids, self._foreign)
         return mask if mask.any() else None
+
+    def finite_chunks(self, slot: Slot, entries: int) -> Iterator[list[np.ndarray]]:
+        """Some rows of each of `models` at a time, as they are stored. NaN and infinity are refused."""
+        for rows in self.vlm.spec(slot).chunks(entries):
+            stored = [model.read(slot, rows) for model in self.models]
+            self.check_finite(slot, stored)
+            yield stored
 
     def check_finite(self, slot: Slot, values: Sequence[np.ndarray]) -> None:
         """`values` are rows of each of `models`."""

@@ -36,9 +36,7 @@ def energies(alignment: Alignment) -> dict[Slot, Energies]:
     found = {}
     for slot in progress.track(alignment.slots, "Measuring distances"):
         parts = []
-        for rows in alignment.vlm.spec(slot).chunks(CHUNK_ENTRIES):
-            stored = [model.read(slot, rows) for model in alignment.models]
-            alignment.check_finite(slot, stored)
+        for stored in alignment.finite_chunks(slot, CHUNK_ENTRIES):
             parts.append(jax.device_get(_energies(stored[0], [(stored[d], stored[b]) for d, b in alignment.roles[0]])))
         found[slot] = Energies(*jax.tree.map(lambda *column: np.sum(column, axis=0, dtype=np.float64), *parts))
     return found

@@ -54,9 +54,7 @@ def survey(alignment: Alignment) -> str:
 
     def of_tensor(slot: Slot) -> str:
         own = [xxhash.xxh3_128() for _ in alignment.pairs]
-        for rows in alignment.vlm.spec(slot).chunks(CHUNK_ENTRIES):
-            stored = [model.read(slot, rows) for model in alignment.models]
-            alignment.check_finite(slot, stored)
+        for stored in alignment.finite_chunks(slot, CHUNK_ENTRIES):
             for part, (donor, base) in zip(own, alignment.roles[0], strict=True):
                 part.update((stored[donor].astype(np.float32) - stored[base].astype(np.float32)).data)
         return (slot.key.encode() + b"".join(part.digest() for part in own)).hex()
