@@ -34,7 +34,7 @@ def sections(
     if gates:
         text = (
             "A row is a layer, and a column one singular direction of the donor's delta. "
-            "Blue directions went in; red ones were kept out."
+            "The bluer a direction, the more of it went in; the redder, the less. Each starts half open."
         )
         donors = sorted({donor for _, donor in gates.values})
         for donor in donors:
