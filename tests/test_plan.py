@@ -105,7 +105,7 @@ def test_7b_fits_one_80_gb_gpu_and_a_smaller_one_at_the_rank_that_is_named(offli
 
 
 def test_a_lone_postfix_is_planned_with_the_keys_and_values_that_it_keeps(offline):
-    keys = {"topology": "80gb", "llm_tuning": "frozen", "as_adapter": False, "max_length": 512}
+    keys = {"topology": "80gb", "llm_tuning": "frozen", "as_adapter": False, "contrastive": 0, "max_length": 512}
     after, before = (
         frism_jax.plan("lsc-smolvlm", **keys, **{side: 4})["stages"]["training"] for side in ("postfix", "prefix")
     )
