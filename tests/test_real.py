@@ -3,6 +3,7 @@
 import functools
 import shutil
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -36,13 +37,24 @@ CASES = {
 }
 
 
+def require(*repos):
+    """Asks with the Hub's own client, so that a fault in our downloading still fails."""
+    for repo in repos:
+        try:
+            huggingface_hub.snapshot_download(repo, allow_patterns="config.json")
+        except (huggingface_hub.errors.HfHubHTTPError, huggingface_hub.errors.LocalEntryNotFoundError) as error:
+            pytest.skip(f"The Hub does not supply {repo}: {str(error).splitlines()[0]}")
+
+
 @pytest.fixture(scope="module")
 def ours():
+    require(VLM)
     return frism_jax.load(VLM)
 
 
 @pytest.fixture(scope="module")
 def theirs():
+    require(VLM)
     return oracle.load_vlm(VLM)
 
 
@@ -71,11 +83,13 @@ def test_logits_and_greedy_tokens(ours, theirs, case, record_property):
 
 
 def test_siglips_text_encoder():
+    require(SIGLIP)
     assert guided.text_encoder_error(SIGLIP, ["Where is the red shape?", "", "Word after word, " * 30]) < 1e-4
 
 
 @pytest.mark.slow
 def test_before_training_the_guided_model_is_exactly_the_plain_one(ours):
+    require(SIGLIP)
     text, options = TextModel.at(locate(SIGLIP)), GuideOptions(blocks=3)
     steering = fresh_steering(ours.module, options, text.module.blocks.width, jax.random.key(0))
     wrapped = ours.replace(guide=Guide(steering, text.load(ours.mesh, "float32"), text, options))
@@ -85,6 +99,7 @@ def test_before_training_the_guided_model_is_exactly_the_plain_one(ours):
 
 @pytest.mark.slow
 def test_open_gates_give_task_arithmetic_and_closed_gates_the_vlm(ours):
+    require(DONOR, BASE)
     donor, base = frism_jax.load(DONOR), frism_jax.load(BASE)
     deltas = oracle.deltas(donor.checkpoint.source.folder, base.checkpoint.source.folder)
     layers = np.array([0, 11, 29])
@@ -107,6 +122,7 @@ def test_open_gates_give_task_arithmetic_and_closed_gates_the_vlm(ours):
     "method", mostly_slow(sorted({*PLAIN, "ip_merging", "frank", "spectral_band"} - {"dare"}), "ties")
 )
 def test_every_method_runs_and_transformers_loads_its_output(ours, tmp_path, method):
+    require(DONOR, BASE)
     keys = {"vlm": VLM, "donor": DONOR, "base": BASE, "frank_k": 0.05, "band": "0-15", "ip_top": 0.5, "layers": "14-15"}
     frism_jax.merge(out=tmp_path / "out", method=method, scale=1 if method == "model_stock" else 0.5, **keys)
     changed = oracle.changed_tensors(tmp_path / "out", ours.checkpoint.source.folder)
@@ -116,6 +132,7 @@ def test_every_method_runs_and_transformers_loads_its_output(ours, tmp_path, met
 
 
 def test_transformers_loads_a_merge_and_answers_as_generate_does(ours, tmp_path):
+    require(DONOR, BASE)
     out = tmp_path / "out"
     keys = {"kl_budget": None, "scale": 0.3, "examples": 6, "steps": 2, "max_new_tokens": 8}
     frism_jax.merge("smolvlm-256m", out=out, modules="k_proj,v_proj", **keys)
