@@ -78,9 +78,9 @@ def made_up_hub(rows):
 def place_models(models, more):
     first, second = (on_base(models.vlm, models.base, Path(f"member-{n}").resolve(), n) for n in (1, 2))
     make_adapter(models.base, Path("my-lora"))
-    named = {"VLM": first, "MODEL": first, "OTHER": second, "THAT": tiny.tuned(models.donor, Path("that"), 8)}
+    named = {"VLM": first, "MODEL": first, "OTHER": second, "THAT": tiny.tuned(models.donor, Path("retuned"), 8)}
     named |= {"DONOR": models.donor, "BASE": models.base, "LLM": models.base, "THIS": models.base}
-    named |= {name.lower(): folder for name, folder in named.items()}
+    named |= {name.lower(): named[name] for name in ("VLM", "DONOR", "BASE", "THIS", "THAT", "OTHER")}
     for vlm, llm in (("256M", "135M"), ("500M", "360M")):
         names = f"SmolVLM-{vlm}-Instruct", f"SmolLM2-{llm}-Instruct", f"SmolLM2-{llm}"
         named |= {f"HuggingFaceTB/{name}": folder for name, folder in zip(names, models, strict=True)}
