@@ -12,6 +12,10 @@ class Misfit(InputError):
     """Models that are sound, but do not fit together."""
 
 
+class BadMerge(InputError):
+    """A merge that could be written, but is known to give a bad model. The recipe key `force` overrides it."""
+
+
 class Terminated(KeyboardInterrupt):
     """The system asked the job to stop, and it did so in good order."""
 

@@ -183,6 +183,7 @@ class MergeRecipe(ImageOptions, DeviceOptions):
     out_dtype: Literal["bfloat16", "float16", "float32"] | None = None
     adapter_rank: Count | None = None
     seed: Whole = 0
+    force: bool = False
 
     density: DonorShares = (0.5,)
     gamma: DonorShares = (0.01,)
