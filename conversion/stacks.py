@@ -28,6 +28,8 @@ def stack(make: Callable[[int], Any], like: Any, shardings: Any) -> Any:
     leaves, structure = jax.tree.flatten(like)
     targets, count = jax.tree.leaves(shardings), len(leaves[0])
     mesh = targets[0].mesh
+    assert all(len(leaf) == count for leaf in leaves), "Every leaf must have one row per layer."
+    assert all(target.mesh == mesh for target in targets), "Every leaf must lie on the same mesh."
     by_layer, each = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), -(-count // mesh.size)
     owned: Any = by_layer.addressable_devices_indices_map((each * mesh.size,))
 
@@ -50,6 +52,7 @@ def stack(make: Callable[[int], Any], like: Any, shardings: Any) -> Any:
 @functools.cache
 def trade(count: int, target: NamedSharding) -> Any:
     """From whole layers on each device to `target`. Left to itself, XLA would gather the whole stack everywhere."""
+    assert not target.spec or not target.spec[0], f"A stack cannot be split by layer, as in {target.spec}."
     mesh = target.mesh
     last_first = mesh.axis_names[::-1]
     axes = [tuple(a for a in last_first if a in (e if isinstance(e, tuple) else (e,))) for e in target.spec]

@@ -25,6 +25,9 @@ RULES: tuple[tuple[str, tuple[Axes, Axes]], ...] = (
 )
 """The first match names the mesh axes of an array's last two dimensions. Anything else is replicated.
 
+An array under `layers` is a stack with one row per layer, and that axis is never split. So a stack of vectors, such
+as FRISM's scales and gates, is replicated even though it stands at a kernel's path.
+
 The vocabulary is split over every device, so that only hidden states travel when logits are formed.
 """
 
@@ -32,7 +35,8 @@ The vocabulary is split over every device, so that only hidden states travel whe
 def _spec(name: str, shape: tuple[int, ...], mesh: AnyMesh) -> PartitionSpec:
     """An axis that does not divide its dimension tries the other one, and failing that is left out."""
     wanted = next((axes for rule, axes in RULES if re.search(rule, name)), None)
-    if wanted is None or len(shape) < 2:
+    is_stack = "layers" in name.split("/")
+    if wanted is None or len(shape) - is_stack < 2:
         return PartitionSpec()
     kept: list[set[str]] = [set(), set()]
     for axis, own in [(axis, side) for side, axes in enumerate(wanted) for axis in axes if mesh.shape[axis] > 1]:
@@ -77,11 +81,18 @@ def by_rows_and_heads(mesh: AnyMesh, rows: int, heads: int) -> PartitionSpec:
 
 def shard_batch(batch: T, mesh: Mesh) -> T:
     """Splits the first axis of every leaf over the mesh. A host need only have filled in its `own_rows`."""
+    for leaf in jax.tree.leaves(batch):
+        _assert_rows_divide(len(leaf), mesh)
     return jax.tree.map(lambda leaf: place(leaf, by_rows(mesh)), batch)
+
+
+def _assert_rows_divide(rows: int, mesh: AnyMesh) -> None:
+    assert rows % batch_shards(mesh) == 0, f"{rows} rows do not divide over {batch_shards(mesh)} devices."
 
 
 def own_rows(rows: int, mesh: Mesh) -> set[int]:
     """The rows of a batch that this host's devices hold."""
+    _assert_rows_divide(rows, mesh)
     spans = by_rows(mesh).addressable_devices_indices_map((rows,)).values()
     return {row for span in spans if span for row in range(rows)[span[0]]}
 
