@@ -6,9 +6,10 @@ from typing import Any
 
 import yaml
 
+from conversion.model_files import copy_model_files
 from conversion.reader import Checkpoint
 from conversion.source import locate
-from conversion.writer import InTurn, copy_side_files, write_weights
+from conversion.writer import InTurn, write_weights
 
 VLMS = {"135M": "SmolVLM-256M-Instruct", "360M": "SmolVLM-500M-Instruct"}
 WEIGHTS, DENSITY, GAMMA = (0.6, 0.4), 0.5, 0.01
@@ -28,7 +29,7 @@ def prepare(size: str, work: Path) -> list[Path]:
         shutil.rmtree(folder := work / size / name, ignore_errors=True)
         folder.mkdir(parents=True)
         write_weights(folder, tensors)
-        copy_side_files((instruct if name == "instruct" else base).source, folder, "A benchmark's input.")
+        copy_model_files((instruct if name == "instruct" else base).source, folder)
     return [work / size / name for name in models]
 
 

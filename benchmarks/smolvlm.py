@@ -10,10 +10,11 @@ import numpy as np
 import frism_jax
 from conversion.errors import InputError
 from conversion.files import read_json, write_json
+from conversion.model_files import copy_model_files
 from conversion.reader import Checkpoint, TensorSpec
 from conversion.record import RECORD_FILE, read_record
 from conversion.source import locate
-from conversion.writer import InTurn, copy_as_they_are, write_weights
+from conversion.writer import InTurn, write_weights
 from frism_jax.recipes import TrainRecipe, make_recipe, read_recipe
 from frism_jax.recipes.training import read_stages
 
@@ -36,7 +37,7 @@ def at_lower_resolution(side: int, root: Path) -> str:
     specs = old.specs | {_POSITIONS: TensorSpec(table.shape, table.dtype)}
     out.mkdir(parents=True, exist_ok=True)
     write_weights(out, InTurn(specs, lambda name: table if name == _POSITIONS else old.read(name)))
-    copy_as_they_are(source, out)
+    copy_model_files(source, out)
     changes = {
         "preprocessor_config.json": {"max_image_size": {"longest_edge": side}},
         "processor_config.json": {"image_seq_len": (kept // config["scale_factor"]) ** 2},

@@ -14,6 +14,7 @@ import numpy as np
 from conversion.errors import InputError, Misfit, some
 from conversion.files import hash_files, read_json, write_json
 from conversion.layout import loaded_name
+from conversion.private import local_name, restore_paths
 from conversion.reader import Checkpoint, TensorFile, TensorSpec
 from conversion.source import ADAPTER_CONFIG, Source, locate
 from conversion.writer import InTurn, write_tensor_file
@@ -54,7 +55,7 @@ def adapter_base(source: Source) -> str:
     config = adapter_config(source)
     if not (name := config.get("base_model_name_or_path")):
         raise InputError(f"The adapter {source.name} does not name its base. Pass --base.")
-    return f"{name}@{config['revision']}" if config.get("revision") else str(name)
+    return f"{name}@{config['revision']}" if config.get("revision") else restore_paths(str(name), source.home)
 
 
 def locate_runnable(model: str | os.PathLike[str]) -> Source:
@@ -169,7 +170,7 @@ def write_adapter(
     lower = {module: own for module, own in ranks.items() if own != most}
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": base.name if base.revision else base.pinned,
+        "base_model_name_or_path": base.name if base.revision else local_name(base.home),
         "revision": base.revision,
         # A pattern, since peft reads a list as endings of names, which a vision tower's layers may share.
         "target_modules": "|".join(map(re.escape, ranks)),

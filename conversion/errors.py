@@ -1,7 +1,11 @@
 """The error for a fault in what the user supplied."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+"""Control characters but tab and newline, those that reverse the text's direction, and lone surrogates."""
 
 
 class InputError(ValueError):
@@ -37,3 +41,8 @@ def first_line(error: BaseException) -> str:
     """What a library's exception says, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def printable(text: str) -> str:
+    r"""Returns `text` with the characters that a terminal would act on written out as escapes, such as `\x1b`."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

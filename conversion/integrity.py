@@ -11,65 +11,99 @@ import numpy as np
 import xxhash
 
 from conversion import hosts, storage
-from conversion.card import CARD_FILE
 from conversion.errors import InputError
-from conversion.output import REPORT_FILE
+from conversion.partial import WORK
 from conversion.reader import BUFFERS, ORBAX_MANIFEST, SINGLE_FILE, Store, TensorFile
-from conversion.record import RECORD_FILE
+from conversion.record import CARD_FILE, GATES_FILE, RECORD_FILE, REPORT_FILE
 from conversion.source import ADAPTER_CONFIG, DECISIVE_FILES
 from conversion.workers import side_by_side
 from conversion.writer import is_finite, not_finite
 
-_UNRECORDED = (".*", f"*{CARD_FILE}", f"*{REPORT_FILE}", RECORD_FILE, "*frism/logs/*")
-"""What users edit or remove before they publish a model, and the record itself."""
+_EDITABLE = (f"*{CARD_FILE}", f"*{REPORT_FILE}", "*frism/logs/*")
+"""What users may edit or remove without harm to the model."""
 _PIECE = 1 << 21
 
+Entries = dict[str, dict[str, Any]]
+"""By a file's name: its `bytes` and its `xxh3_128`."""
 
-def recorded_names(folder: Path) -> list[str]:
+
+def is_editable(name: str) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in _EDITABLE)
+
+
+def _names(folder: Path) -> list[str]:
     names = (str(path.relative_to(folder)).replace(os.sep, "/") for path in storage.files_under(folder))
-    return [name for name in names if not any(fnmatch.fnmatch(name, pattern) for pattern in _UNRECORDED)]
+    return [name for name in names if name != RECORD_FILE and not name.startswith(WORK)]
 
 
-def describe(folder: Path) -> dict[str, dict[str, Any]]:
-    """Each file's length and checksum. Refuses weights that do not open or are not finite. The hosts share the work."""
+def describe(folder: Path) -> dict[str, Entries]:
+    """Returns the record's `files` and `editable_files`. The hosts share the work.
+
+    Weights that do not open or are not finite are refused.
+    """
 
     def of_file(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
         yield name, {"bytes": (folder / name).stat().st_size, "xxh3_128": _checksum(folder / name)}
 
-    def of_files(own: Sequence[str]) -> list[dict[str, Any]]:
-        found = dict(side_by_side(of_file, own, _PIECE))
-        return [found[name] for name in own]
+    def of_files(share: Sequence[str]) -> list[dict[str, Any]]:
+        found = dict(side_by_side(of_file, share, _PIECE))
+        return [found[name] for name in share]
 
     if (folder / ORBAX_MANIFEST).exists():
         _check_converted(folder)
-    names = hosts.from_leader(lambda: recorded_names(folder))
-    return dict(zip(names, hosts.share_out(of_files, names), strict=True))
+    names = hosts.from_leader(lambda: _names(folder))
+    listing: dict[str, Entries] = {"files": {}, "editable_files": {}}
+    for name, entry in zip(names, hosts.share_out(of_files, names), strict=True):
+        listing["editable_files" if is_editable(name) else "files"][name] = entry
+    return listing
 
 
-def faults(folder: Path, recorded: Mapping[str, Mapping[str, Any]], on_bytes: Callable[[int], None]) -> list[str]:
-    """How the folder differs from what `describe` found."""
+def recorded_files(record: Mapping[str, Any], folder: Path, key: str = "files") -> Entries:
+    """Returns one of the record's lists of files, once it is known to name nothing outside `folder`."""
+    entries = record.get(key) or {}
+    if not isinstance(entries, dict) or not all(_is_entry(name, entry) for name, entry in entries.items()):
+        raise InputError(f"The list of files in {folder / RECORD_FILE} is damaged. Restore the file.")
+    return entries
+
+
+def _is_entry(name: str, entry: Any) -> bool:
+    is_inside = not {"", ".."} & set(name.replace("\\", "/").split("/")) and "\0" not in name
+    return is_inside and isinstance(entry, dict) and isinstance(entry.get("bytes"), int) and "xxh3_128" in entry
+
+
+def difference(path: Path, entry: Mapping[str, Any]) -> str | None:
+    """Returns how a file differs from its entry in the record, as the end of a sentence, or None if it does not."""
+    if not path.is_file():
+        return "is missing."
+    if (size := path.stat().st_size) != entry["bytes"]:
+        return f"has {size} bytes, and had {entry['bytes']}."
+    try:
+        return None if _checksum(path) == entry["xxh3_128"] else "was changed."
+    except InputError as error:
+        return f"was changed. {error}"
+
+
+def needed_files(folder: Path, recorded: Entries) -> Entries:
+    """Returns the entries to check. The model runs without its gates, so they may have been left out of a copy."""
+    left_out = {name for name in recorded if name.endswith(GATES_FILE) and not (folder / name).exists()}
+    return {name: entry for name, entry in recorded.items() if name not in left_out}
+
+
+def faults(folder: Path, recorded: Entries, on_bytes: Callable[[int], None]) -> list[str]:
+    """Returns how the folder differs from what `describe` found."""
 
     def of_file(name: str) -> Iterator[tuple[str, str | None]]:
-        path, then = folder / name, recorded[name]
-        try:
-            if not path.is_file():
-                yield name, f"{name} is missing."
-            elif (size := path.stat().st_size) != then["bytes"]:
-                yield name, f"{name} has {size} bytes, and had {then['bytes']}."
-            else:
-                yield name, None if _checksum(path) == then["xxh3_128"] else f"{name} was changed."
-        except InputError as error:
-            yield name, f"{name} was changed. {error}"
+        yield name, difference(folder / name, recorded[name])
 
     found = {}
     for name, fault in side_by_side(of_file, list(recorded), _PIECE):
         found[name] = fault
         on_bytes(recorded[name]["bytes"])
     ruling = [SINGLE_FILE, ADAPTER_CONFIG, ORBAX_MANIFEST, *DECISIVE_FILES]
-    added = [name for name in recorded_names(folder) if name not in recorded]
+    added = [name for name in _names(folder) if name not in recorded and not is_editable(name)]
     added = [name for name in added if any(fnmatch.fnmatch(name, pattern) for pattern in ruling)]
     return [
-        *filter(None, map(found.get, recorded)),
+        *(f"{name} {found[name]}" for name in recorded if found[name]),
         *(f"{name} was added, and changes the model." for name in added),
     ]
 

@@ -148,6 +148,11 @@ class OrbaxFolder:
         self._latest.held = {name: value} if rows.stop < len(value) else {}
         return np.array(value[rows.start : rows.stop], order="C")
 
+    @property
+    def largest_file(self) -> int:
+        """The bytes of tensors in the largest file that `restore_files` writes."""
+        return max((sum(self.specs[name].nbytes for name in names) for _, names in self._files.values()), default=0)
+
     def restore_files(self, folder: Path, on_bytes: Callable[[int], None]) -> None:
         """Writes the weight files and the index that were converted, byte for byte."""
         for name, (start, tensors) in self._files.items():

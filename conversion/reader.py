@@ -17,7 +17,7 @@ import safetensors
 from conversion import storage
 from conversion.errors import InputError, first_line, some
 from conversion.files import hash_files, read_json
-from conversion.source import FULL_PRECISION, Source
+from conversion.source import FULL_PRECISION, NOT_FOR_TRANSFORMERS, Source
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -236,7 +236,8 @@ def _open_files(source: Source) -> Mapping[str, Store]:
 
         converted = OrbaxFolder(source.folder)
         return dict.fromkeys(converted.specs, converted)
-    if (named := source.config.get("transformers_weights")) not in (None, SINGLE_FILE, INDEX_FILE):
+    named = source.config.get("transformers_weights")
+    if named not in (None, NOT_FOR_TRANSFORMERS, SINGLE_FILE, INDEX_FILE):
         raise InputError(
             f"The config.json of {source.name} names {named} as transformers_weights, which is not supported. "
             f"Rename that file to {SINGLE_FILE} or {INDEX_FILE}, and remove the key."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ SHARD_BYTES = 5 * 10**9
 
 @dataclasses.dataclass(frozen=True)
 class Shelf:
-    """`key` must change with anything that could change a shard."""
+    """`key` must change with any setting that could change a shard."""
 
     work: Path
     key: str
+    digest_inputs: Callable[[Sequence[str]], str]
+    """From the names of a shard's tensors to a digest of the values that they are made from."""
 
     @property
     def folder(self) -> Path:
@@ -33,11 +36,11 @@ class Shelf:
 
         hosts.from_leader(tidy)
 
-    def notes(self, shard: str) -> dict[str, Any] | None:
-        """What was noted of the shard when it was finished, or None if it is not, or was written to since."""
+    def notes(self, shard: str, inputs: str) -> dict[str, Any] | None:
+        """What was noted of the shard when it was finished, or None if it is not, or it or its inputs have changed."""
         try:
-            stamp, notes = json.loads(self._receipt(shard).read_bytes())
-            return notes if stamp == storage.stamp(self.folder / shard) else None
+            stamp, made_from, notes = json.loads(self._receipt(shard).read_bytes())
+            return notes if (stamp, made_from) == (storage.stamp(self.folder / shard), inputs) else None
         except (FileNotFoundError, ValueError):
             return None
 
@@ -46,8 +49,8 @@ class Shelf:
         storage.remove(self.folder / shard)  # An output may be linked to it.
         return self.folder / shard
 
-    def finish(self, shard: str, notes: dict[str, Any]) -> None:
-        self._receipt(shard).write_bytes(json.dumps([storage.stamp(self.folder / shard), notes]).encode())
+    def finish(self, shard: str, inputs: str, notes: dict[str, Any]) -> None:
+        self._receipt(shard).write_bytes(json.dumps([storage.stamp(self.folder / shard), inputs, notes]).encode())
 
     def _receipt(self, shard: str) -> Path:
         return self.folder / f"{shard}.json"

@@ -14,18 +14,22 @@ import xxhash
 from conversion import storage
 from conversion.errors import InputError, first_line, some
 from conversion.files import read_json
-from conversion.output import is_unfinished
+from conversion.partial import is_unfinished
 
 ADAPTER_CONFIG = "adapter_config.json"
 GUIDE_FOLDER, SOFT_FOLDER, FUSION_FOLDER = "igvlm", "soft_prompt", "visionfuse"
 ATTACHED = (GUIDE_FOLDER, SOFT_FOLDER, FUSION_FOLDER)
 """Parts of a model that transformers does not load. They go wherever its tokenizer goes."""
+NOT_FOR_TRANSFORMERS = (
+    "this model has a trained part that transformers cannot run. Install frism-jax, and use frism_jax.load(MODEL)"
+)
+"""What stands under `transformers_weights` in the config of a model that has one of those parts."""
 _WEIGHT_FILES = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack"),
     *("*.gguf", "*.onnx", "*.onnx_data", "*.ot", "*.tflite"),
 )
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.md", "*.py", "LICENSE*", "NOTICE*"]
-_SMALL_FILES += [f"{name}/*" for name in ATTACHED]
+_SMALL_FILES += ["LICENCE*", "COPYING*", "licenses/*", *(f"{name}/*" for name in ATTACHED)]
 DECISIVE_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.*"]
 DECISIVE_FILES += ["preprocessor_config.json", "processor_config.json", *(f"{name}/*" for name in ATTACHED)]
 """A model loads without most of these, and then behaves otherwise."""
@@ -84,7 +88,7 @@ class Source:
         return not any(path for name in ("model.safetensors*", "pytorch_model.bin*") for path in self.home.glob(name))
 
     def side_files(self) -> list[Path]:
-        """The files beside the weights: configs, tokenizer, templates, licence."""
+        """All files beside the weights. `model_files` says which of them an output gets."""
         skipped = (*_WEIGHT_FILES, "*.index.json", ADAPTER_CONFIG, ".*")
         paths = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
         own = sorted(p for p in paths if p.is_file() and not any(fnmatch.fnmatch(p.name, s) for s in skipped))
@@ -153,7 +157,7 @@ def _in_bucket(bucket: Path) -> Source:
     folder = Path(_scratch().name) / xxhash.xxh3_64_hexdigest(str(bucket).encode())
     storage.remove(folder)
     folder.mkdir()
-    for path in [*bucket.iterdir(), *bucket.glob("additional_chat_templates/*")]:
+    for path in [*bucket.iterdir(), *bucket.glob("additional_chat_templates/*"), *bucket.glob("licenses/*/*")]:
         if not any(fnmatch.fnmatch(path.name, pattern) for pattern in _WEIGHT_FILES) and path.is_file():
             storage.copy_file(path, folder / str(path.relative_to(bucket)))
     for name in ATTACHED:

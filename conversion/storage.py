@@ -6,12 +6,14 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
 from conversion.errors import InputError, first_line
 
+LOCAL_PREFIX = "local:"
+"""Marks a name that stands for a local path in a model's public files."""
 _ADDRESS = re.compile(r"[a-z][a-z0-9]+://")
 _FLATTENED = re.compile(r"^(gs|gcs|s3):/(?!/)")
 """What `pathlib.Path` makes of an address."""
@@ -38,6 +40,11 @@ def as_path(name: str | os.PathLike[str]) -> Path:
     if not is_remote(name):
         if not can_be_path(text := os.path.expanduser(name)):
             raise InputError(f"{text[:80]!r} cannot be a path: it is too long, or has a forbidden character. Mend it.")
+        if text.startswith(LOCAL_PREFIX) and not os.path.exists(text):
+            raise InputError(
+                f"'{text}' stands for a path on the machine that made this model, and the .private folder that has "
+                "the path is not beside the model. Put it there, or give the path in its place."
+            )
         return Path(text)
     try:
         path, bucket = address(_text(name)), bucket_of(name)
@@ -104,6 +111,51 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
+def move_file(source: Path, target: Path) -> None:
+    """Within one disk, or within a bucket."""
+    if is_remote(source):
+        copy_file(source, target)
+        source.unlink()
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.replace(target)
+
+
+def move_folder(source: Path, target: Path) -> None:
+    """`target` must not exist. On a disk it appears whole, also if it is another disk than that of `source`."""
+    if is_remote(source):
+        copy_folder(source, target)
+        remove(source)
+        return
+    arriving = target.with_name(f".{target.name}.arriving")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.parent != target.parent:
+        remove(arriving)
+        source = Path(shutil.move(source, arriving))
+        flush(source)
+    source.rename(target)
+
+
+def cannot_be_renamed(folder: Path) -> bool:
+    """Returns whether a local folder exists and is a mount point, or lies in a folder that cannot be written to."""
+    if not folder.is_dir():
+        return False
+    import psutil
+
+    # `ismount` alone misses a folder that is bound to another place on the same disk.
+    mounts = {partition.mountpoint for partition in psutil.disk_partitions(all=True)}
+    return os.path.ismount(folder) or str(folder) in mounts or not os.access(folder.parent, os.W_OK)
+
+
+def default_cache() -> Path:
+    """Returns `$FRISM_CACHE`, or else `frism-jax` in the user's cache folder."""
+    return as_path(os.environ.get("FRISM_CACHE") or user_cache())
+
+
+def user_cache() -> Path:
+    return (Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "frism-jax").expanduser()
+
+
 def link_file(source: Path, target: Path) -> None:
     """A second name, or in a bucket a copy. On a disk that has no hard links the file is moved."""
     if is_remote(source):
@@ -150,6 +202,13 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def remove_empty_folders(parent: Path, names: Iterable[str]) -> None:
+    """Removes each of the named folders in `parent` that has no file left in it."""
+    for name in names:
+        if not files_under(parent / name) and (parent / name).is_dir():
+            remove(parent / name)
 
 
 @contextlib.contextmanager

@@ -12,13 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from conversion import hosts, storage
-from conversion.card import CARD_FILE, add_to_card
 from conversion.errors import InputError
 from conversion.files import write_json
-from conversion.output import REPORT_FILE
 from conversion.reader import DTYPE_NAMES, INDEX_FILE, SINGLE_FILE, TensorFile, TensorSpec
 from conversion.shelf import SHARD_BYTES, Shelf
-from conversion.source import Source
 from conversion.workers import MEMORY_BYTES, side_by_side
 
 _SYNC_BYTES = 1 << 26
@@ -146,14 +143,15 @@ def write_weights(
 
     def write_own() -> None:
         for file in own:
-            if shelf and (earlier := shelf.notes(file)) is not None:
+            inputs = shelf.digest_inputs(files[file]) if shelf else ""
+            if shelf and (earlier := shelf.notes(file, inputs)) is not None:
                 noted.update(earlier)
                 on_bytes(sum(tensors.specs[name].nbytes for name in files[file]))
                 continue
             path = shelf.begin(file) if shelf else folder / file
             write_tensor_file(path, tensors, {"format": "pt"}, files[file], on_bytes)
             if shelf:
-                shelf.finish(file, {name: noted[name] for name in files[file] if name in noted})
+                shelf.finish(file, inputs, {name: noted[name] for name in files[file] if name in noted})
 
     if shelf:
         shelf.prepare()
@@ -177,27 +175,3 @@ def _split(specs: Mapping[str, TensorSpec], shard_bytes: int) -> Sequence[list[s
         shards[-1].append(name)
         used += spec.nbytes
     return shards
-
-
-def copy_as_they_are(source: Source, folder: Path) -> None:
-    for path in source.side_files():
-        storage.copy_file(path, folder / str(path.relative_to(source.folder)))
-
-
-def copy_side_files(source: Source, folder: Path, note: str, dtype: str | None = None) -> None:
-    """Copies side files byte for byte, but for `note` on the model card and a changed `dtype` in the config."""
-    copy_as_they_are(source, folder)
-    (folder / REPORT_FILE).unlink(missing_ok=True)
-    config = {key: value for key, value in source.config.items() if key != "transformers_weights"}  # Names a file.
-    if (config := _with_dtype(config, dtype) if dtype else config) != source.config:
-        write_json(folder / "config.json", config)
-    add_to_card(folder / CARD_FILE, note)
-
-
-def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    def rewrite(key: str, value: Any) -> Any:
-        if key in ("dtype", "torch_dtype") and value:
-            return dtype
-        return _with_dtype(value, dtype) if isinstance(value, dict) else value
-
-    return {key: rewrite(key, value) for key, value in config.items()}

@@ -9,13 +9,14 @@ from jax.sharding import Mesh
 
 from conversion import storage
 from conversion.adapter import locate_runnable
+from conversion.card import write_card
 from conversion.errors import InputError
 from conversion.memory import InMemory
 from conversion.output import Output
 from conversion.reader import Checkpoint
 from conversion.record import write_record
 from conversion.source import GUIDE_FOLDER, at, locate
-from frism_jax.merging.export import export_model
+from frism_jax.merging.export import export_keeping_change, export_model
 from frism_jax.models.fusion_files import write_fusion
 from frism_jax.models.guide_files import write_guide
 from frism_jax.models.loading import identify, load_model, open_checkpoint
@@ -47,12 +48,14 @@ def load(
 def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = None, overwrite: bool = False) -> Path:
     """Writes a Hugging Face folder with the names and side files that the model was loaded with.
 
-    Each tensor is rounded to the dtype that it had, or to `out_dtype`.
+    Each tensor is rounded to the dtype that it had, or to `out_dtype`. If the dtype that it had would erase most
+    of the change since loading, the model is written in float32.
     """
-    source, export = model.checkpoint.source, export_model(model, out_dtype)
+    source = model.checkpoint.source
     output = Output(out, source.homes, overwrite)
+    export = export_keeping_change(model, out_dtype)
     with output.writing(export.size) as folder:
-        export.write(folder, "These weights were saved with frism-jax and may differ from the original's.")
+        export.write(folder)
         storage.remove(folder / GUIDE_FOLDER)
         if model.guide:
             write_guide(folder, model.guide, Checkpoint(at(folder)), model.table)
@@ -60,5 +63,7 @@ def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = N
         write_fusion(
             folder, model.fusion, [(own.checkpoint.source, export_model(own, out_dtype)) for own in model.members]
         )
-        write_record(folder, "save", inputs={"model": source.pinned})
+        note = "These weights were saved with frism-jax and may differ from the original's."
+        write_card(folder, note, [("original", source)], "finetune", {})
+        write_record(folder, "save", inputs=output.redact({"model": source.pinned}))
     return output.path

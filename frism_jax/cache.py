@@ -1,12 +1,14 @@
 """The cache that all commands share. Entries are keyed by their inputs and can be deleted between runs."""
 
 import dataclasses
+import functools
 import io
 import json
 import os
 import tempfile
 import uuid
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ import xxhash
 
 from conversion import hosts, room, storage
 from conversion.errors import InputError
+from conversion.files import hash_files
 
 _LAYOUT = "v1"
 """Raise this when an entry's meaning changes; older entries are then left unread."""
@@ -37,6 +40,13 @@ def digest(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=plain).encode())
 
 
+@functools.cache
+def code_version() -> str:
+    """Returns a digest of this installation's source code, which changes with every upgrade or edit."""
+    packages = Path(__file__).parent, Path(storage.__file__).parent
+    return hash_files(path for package in packages for path in sorted(package.rglob("*.py")))
+
+
 @dataclasses.dataclass(frozen=True)
 class Entry:
     """A few named arrays in one file, which appears whole or not at all."""
@@ -44,7 +54,14 @@ class Entry:
     path: Path
 
     def exists(self) -> bool:
-        return self.path.exists() if storage.is_remote(self.path) else zipfile.is_zipfile(self.path)
+        """Returns whether the entry can be used. A damaged one counts as absent, so that it is made again."""
+        if storage.is_remote(self.path):  # A bucket keeps checksums itself.
+            return self.path.exists()
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                return archive.testzip() is None
+        except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+            return False
 
     def read(self, name: str) -> np.ndarray:
         try:
@@ -75,15 +92,11 @@ def missing(entries: Sequence[Entry]) -> list[int]:
     return [place for place, exists in enumerate(found) if not exists]
 
 
-def default_root() -> Path:
-    return (Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "frism-jax").expanduser()
-
-
 class Cache:
     """Lives in `root`, else `$FRISM_CACHE`, else `frism-jax` in the user's cache folder."""
 
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
-        self.root = storage.as_path(root or os.environ.get("FRISM_CACHE") or default_root()).resolve()
+        self.root = (storage.as_path(root) if root else storage.default_cache()).resolve()
         if storage.is_remote(self.root):
             return
         try:

@@ -115,6 +115,7 @@ def keys(models):
     """Recipe keys of a quick merge of the tiny models."""
     return {
         **models._asdict(),
+        "scale": 1,
         "data": "builtin",
         "examples": 30,
         "steps": 6,

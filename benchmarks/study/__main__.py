@@ -28,7 +28,8 @@ _RIVALS = 3
 
 def _space(data: str, prompts: str, steps: int) -> list[dict[str, Any]]:
     """Four settings a method."""
-    frism = {"method": "frism", "data": data, "steps": steps, "batch_size": 3, "learning_rate": 0.3, **_CALIBRATION}
+    frism = {"method": "frism", "data": data, "steps": steps, "batch_size": 3, "learning_rate": 0.3, "scale": 1}
+    frism |= _CALIBRATION
     donor = {"donor_prompts": prompts, "donor_max_new_tokens": 80, "donor_pictured": 0.5, "alpha": 0}
     return [
         {"name": "Linear", "method": "linear", "scale": [0.025, 0.05, 0.1, 0.2]},

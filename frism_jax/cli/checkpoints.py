@@ -8,7 +8,8 @@ import typer
 from typer import Argument, Option
 
 from conversion import hosts
-from conversion.errors import InputError
+from conversion.errors import InputError, printable
+from frism_jax.cli.display import show_result
 from frism_jax.cli.options import (
     AsJson,
     CacheDir,
@@ -35,7 +36,7 @@ def convert(
         from frism_jax.jobs.convert import convert
 
         result = convert(source, out, to=to, overwrite=overwrite)
-    print(json.dumps(result) if as_json else f"Wrote {result['tensors']} tensors to {result['out']}.")
+    show_result(result, [f"Wrote {result['tensors']} tensors to {result['out']}."], as_json)
 
 
 def verify(
@@ -55,7 +56,7 @@ def verify(
         from frism_jax.report.verification import verification_summary
 
         result = verify(model, image or (), **keys)
-    print(json.dumps(result) if as_json else "\n".join(verification_summary(result)))
+    show_result(result, verification_summary(result), as_json)
     raise typer.Exit(1 if False in (result["intact"], result["agrees"]) else 0)
 
 
@@ -80,7 +81,8 @@ def generate(
 
     def show(text: str) -> None:
         nonlocal began
-        print(text := text if began else text.lstrip(), end="", file=stdout, flush=True)
+        text = text if began else text.lstrip()
+        print(printable(text), end="", file=stdout, flush=True)
         began = began or bool(text)
 
     with running(cache_dir, distributed) as stdout:

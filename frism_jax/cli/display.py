@@ -1,17 +1,34 @@
-"""Progress and log messages on stderr."""
+"""Results on stdout, and progress and log messages on stderr. Users' text never reaches the terminal as commands."""
 
 import contextlib
 import datetime
+import json
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import rich.progress
 from rich.console import Console
 
+from conversion.errors import printable
 from frism_jax.progress import Advance
 
 _LINE_SECONDS = 20
+
+
+def show_result(result: Mapping[str, Any], lines: Sequence[str], as_json: bool) -> None:
+    """Prints a command's result as JSON, or else its summary `lines`."""
+    print(json.dumps(result) if as_json else printable("\n".join(lines)))
+
+
+def model_locations(result: Mapping[str, Any]) -> list[str]:
+    """Returns the last lines of a command that wrote a model."""
+    return [
+        f"Output: {result['out']}",
+        f"Private files, which hold your data and paths: {result['private']}",
+        f"Report: {result['report']}",
+    ]
 
 
 class Terminal(logging.Handler):
@@ -22,14 +39,18 @@ class Terminal(logging.Handler):
         self._before_task = before_task
         self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+    def say(self, text: str, style: str | None = None) -> None:
+        self.console.print(printable(text), style=style)
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            self.console.print(f"Warning: {record.getMessage()}", style="yellow")
+            self.say(f"Warning: {record.getMessage()}", style="yellow")
         else:
-            self.console.print(record.getMessage())
+            self.say(record.getMessage())
 
     def task(self, label: str, total: int) -> contextlib.AbstractContextManager[Advance]:
         self._before_task()
+        label = printable(label)
         return self._bar(label, total) if self.console.is_terminal else self._lines(label, total)
 
     @contextlib.contextmanager

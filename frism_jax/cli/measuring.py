@@ -1,11 +1,22 @@
 """The commands that score models: `eval`, `diagnose` and `search`."""
 
-import json
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from frism_jax.cli.options import AsJson, CacheDir, Distributed, MeshShape, Model, Out, Overwrite, Settings, recipe_keys
+from frism_jax.cli.display import model_locations, show_result
+from frism_jax.cli.options import (
+    AsJson,
+    CacheDir,
+    Distributed,
+    Force,
+    MeshShape,
+    Model,
+    Out,
+    Overwrite,
+    Settings,
+    recipe_keys,
+)
 from frism_jax.cli.running import running
 
 
@@ -38,7 +49,7 @@ def evaluate(
         places: dict[str, Any] = {"out": out, "overwrite": overwrite, "cache_dir": cache_dir}
         result = eval(model, benchmark=benchmark or (), against=against, **places | keys)
     last = f"Report: {result['report']}" if out else "Pass --out DIR for a report and every prediction."
-    print(json.dumps(result) if as_json else "\n".join([*evaluation_summary(result), last]))
+    show_result(result, [*evaluation_summary(result), last], as_json)
 
 
 def diagnose(
@@ -65,11 +76,12 @@ def diagnose(
 
         result = diagnose(model, against=against, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
     last = f"Report: {result['report']}" if out else "Pass --out DIR for the plots and every outcome."
-    print(json.dumps(result) if as_json else "\n".join([*diagnosis_summary(result), last]))
+    show_result(result, [*diagnosis_summary(result), last], as_json)
 
 
 def search(
     recipe: Annotated[str, Argument(help="A YAML file with merge keys, a space and benchmarks.")],
+    force: Force = False,
     out: Out = "searched",
     mesh: MeshShape = None,
     distributed: Distributed = False,
@@ -80,10 +92,10 @@ def search(
 ) -> None:
     """Choose a merge's settings on a validation split, score it once on a test split, and write it."""
     with running(cache_dir, distributed):
-        keys = recipe_keys(settings, mesh=mesh)
+        keys = recipe_keys(settings, mesh=mesh, force=force or None)
         from frism_jax.jobs.search import search
         from frism_jax.report.search import search_summary
 
         result = search(recipe, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
-    lines = [*search_summary(result), f"Output: {result['out']}", f"Report: {result['report']}"]
-    print(json.dumps(result) if as_json else "\n".join(lines))
+    lines = [*search_summary(result), *model_locations(result)]
+    show_result(result, lines, as_json)

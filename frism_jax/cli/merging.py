@@ -5,10 +5,12 @@ from typing import Annotated, get_args
 
 from typer import Argument, Option
 
+from frism_jax.cli.display import model_locations, show_result
 from frism_jax.cli.options import (
     AsJson,
     CacheDir,
     Distributed,
+    Force,
     MeshShape,
     Out,
     Overwrite,
@@ -40,6 +42,7 @@ def merge(
     mesh: MeshShape = None,
     distributed: Distributed = False,
     profile: Annotated[bool, Option("--profile", help="Trace a few training steps, for XProf or Perfetto.")] = False,
+    force: Force = False,
     out: Out = "merged",
     overwrite: Overwrite = False,
     settings: Settings = None,
@@ -62,14 +65,15 @@ def merge(
             gates=gates,
             mesh=mesh,
             profile=profile or None,
+            force=force or None,
         )
         compute_in_place()
         from frism_jax.jobs.merge import merge
         from frism_jax.report.merge import merge_summary
 
         result = merge(recipe, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
-    lines = [*merge_summary(result), f"Output: {result['out']}", f"Report: {result['report']}"]
-    print(json.dumps(result) if as_json else "\n".join(lines))
+    lines = [*merge_summary(result), *model_locations(result)]
+    show_result(result, lines, as_json)
 
 
 def demo(
@@ -100,7 +104,7 @@ def demo(
     console = rich.console.Console(markup=False, highlight=False)
     console.width = console.width if console.is_terminal else 130
     console.print(table)
-    print("\n".join([*demo_summary(result), f"Report: {result['report']}"]))
+    show_result(result, [*demo_summary(result), f"Report: {result['report']}"], as_json=False)
 
 
 def fuse(
@@ -112,6 +116,7 @@ def fuse(
     max_tokens: Annotated[int | None, Option(help="The most visual tokens to keep of an image.")] = None,
     mesh: MeshShape = None,
     distributed: Distributed = False,
+    force: Force = False,
     out: Out = "fused",
     overwrite: Overwrite = False,
     settings: Settings = None,
@@ -121,10 +126,10 @@ def fuse(
     """Fuse VLMs that share a base into one language model that reads all their vision towers."""
     with running(cache_dir, distributed):
         flags = {"member": member, "base": base, "method": method, "scale": scale, "max_tokens": max_tokens}
-        keys = recipe_keys(settings, (), mesh=mesh, **flags)
+        keys = recipe_keys(settings, (), mesh=mesh, force=force or None, **flags)
         from frism_jax.jobs.fuse import fuse
         from frism_jax.report.fusion import fusion_summary
 
         result = fuse(recipe, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
-    lines = [*fusion_summary(result), f"Output: {result['out']}", f"Report: {result['report']}"]
-    print(json.dumps(result) if as_json else "\n".join(lines))
+    lines = [*fusion_summary(result), *model_locations(result)]
+    show_result(result, lines, as_json)

@@ -10,7 +10,8 @@ from conversion.errors import InputError
 from frism_jax.recipes import parse_setting
 
 Out = Annotated[str, Option(help="The folder to write.", metavar="DIR")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output folder if it exists.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of frism in that folder.")]
+Force = Annotated[bool, Option("--force", help="Write a merge even if it is known to be bad.")]
 Settings = Annotated[list[str] | None, Option("--set", help="Set any recipe key. May repeat.", metavar="KEY=VALUE")]
 CacheDir = Annotated[str | None, Option(help="Default: $FRISM_CACHE, or ~/.cache/frism-jax.", metavar="DIR")]
 Model = Annotated[str, Argument(help="A Hub id or a folder.")]

@@ -1,11 +1,11 @@
 """The commands that tell what a job would need: `plan` and `inspect`."""
 
-import json
 import os
 from typing import Annotated
 
 from typer import Argument, Option
 
+from frism_jax.cli.display import show_result
 from frism_jax.cli.options import (
     AsJson,
     CacheDir,
@@ -36,7 +36,7 @@ def plan(
         from frism_jax.report.plan import plan_summary
 
         result = plan(recipe, topology=topology, estimate=estimate, **keys)
-    print(json.dumps(result) if as_json else "\n".join(plan_summary(result)))
+    show_result(result, plan_summary(result), as_json)
 
 
 def inspect(
@@ -59,4 +59,4 @@ def inspect(
 
         result = inspect(out=out, overwrite=overwrite, **keys)
     last = f"Report: {result['report']}" if out else "Pass --out DIR for a report with plots by layer."
-    print(json.dumps(result) if as_json else "\n".join([*inspection_summary(result), last]))
+    show_result(result, [*inspection_summary(result), last], as_json)

@@ -36,7 +36,9 @@ def set_defaults(cache: Path, is_terminal: bool) -> None:
     """The libraries read these when they are imported. The user's own settings win."""
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # Of a GPU. JAX would take three quarters.
+    # JAX would take three quarters of a GPU. It knows this setting under two names, and refuses both at once.
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -26,7 +26,7 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
 
     Of several processes only the first shows progress and goes on to print. Errors are shown where they occur.
     """
-    from frism_jax.cache import Cache, default_root
+    from frism_jax.cache import Cache
 
     terminal = Terminal(before_task=return_freed_memory)
     progress.log.addHandler(terminal)
@@ -34,7 +34,7 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
     progress.log.propagate = False  # Orbax gives the root logger a handler, which would print each line again.
     try:
         root = Cache(cache_dir).root
-        set_defaults(default_root() if storage.is_remote(root) else root, terminal.console.is_terminal)
+        set_defaults(storage.user_cache() if storage.is_remote(root) else root, terminal.console.is_terminal)
         if distributed and storage.is_remote(root):
             # Only the first host would keep compiled programs, and GPU hosts must all compile, or none.
             os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
@@ -50,19 +50,19 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
         with progress.shown_on(terminal if hosts.is_leader() else None), contextlib.redirect_stdout(sys.stderr):
             yield stdout
     except InputError as error:
-        terminal.console.print(f"Error: {error}", style="red")
+        terminal.say(f"Error: {error}", style="red")
         _exit(2)
     except Terminated as error:
         if hosts.is_leader():
-            terminal.console.print(f"{error} Run the same command again to go on.")
+            terminal.say(f"{error} Run the same command again to go on.")
         raise typer.Exit(143) from error  # All hosts are here, so they can part in good order.
     except KeyboardInterrupt:
-        terminal.console.print("Interrupted. Run the same command again to go on.")
+        terminal.say("Interrupted. Run the same command again to go on.")
         _exit(130)
     except Exception as error:
         if not (fault := _machine_fault(error)):
             _crash(error)
-        terminal.console.print(f"Error: {fault}. Put that right and run the same command again.", style="red")
+        terminal.say(f"Error: {fault}. Put that right and run the same command again.", style="red")
         _exit(1)
     finally:
         progress.log.removeHandler(terminal)

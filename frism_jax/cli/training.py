@@ -1,11 +1,11 @@
 """The commands that train models and show what they learned: `train` and `look`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from frism_jax.cli.display import model_locations, show_result
 from frism_jax.cli.options import AsJson, CacheDir, Distributed, MeshShape, Model, Out, Overwrite, Settings, recipe_keys
 from frism_jax.cli.running import running
 
@@ -33,8 +33,8 @@ def train(
         from frism_jax.report.training import training_summary
 
         result = train(recipe, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
-    lines = [*training_summary(result), f"Output: {result['out']}", f"Report: {result['report']}"]
-    print(json.dumps(result) if as_json else "\n".join(lines))
+    lines = [*training_summary(result), *model_locations(result)]
+    show_result(result, lines, as_json)
 
 
 def look(
@@ -51,4 +51,4 @@ def look(
         from frism_jax.report.training import look_summary
 
         result = look(model, image, prompt, out=out, overwrite=overwrite)
-    print(json.dumps(result) if as_json else "\n".join([*look_summary(result), f"Report: {result['report']}"]))
+    show_result(result, [*look_summary(result), f"Report: {result['report']}"], as_json)

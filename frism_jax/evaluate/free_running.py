@@ -2,10 +2,14 @@
 
 import dataclasses
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
+
+from frism_jax import stats
 
 _NGRAM = 4
 _TOLERANCE = 0.15
+_SIGNIFICANCE = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +34,37 @@ def _repetition(answer: Sequence[int]) -> float:
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
-def regressions(before: Behaviour, after: Behaviour) -> list[str]:
-    """A sentence for each rate that got worse by more than 15 points."""
+class Regression(NamedTuple):
+    sentence: str
+    is_significant: bool
+    """Whether a one-sided paired test, clustered by image, rules out chance."""
+
+
+def regressions(
+    before: Sequence[Sequence[int]],
+    after: Sequence[Sequence[int]],
+    stop_tokens: Collection[int],
+    groups: Sequence[Hashable],
+) -> list[Regression]:
+    """Compares two models' answers to the same prompts. Returns each rate that got worse by more than 15 points."""
+
+    def is_significant(higher: Sequence[float], lower: Sequence[float]) -> bool:
+        return stats.difference(higher, lower, groups).p_value / 2 < _SIGNIFICANCE
+
+    vlm, merged = behaviour(before, stop_tokens), behaviour(after, stop_tokens)
     found = []
-    if after.stop_rate < before.stop_rate - _TOLERANCE:
-        found.append(
-            f"The merged model ends {after.stop_rate:.0%} of its answers in time; the VLM {before.stop_rate:.0%}."
+    if merged.stop_rate < vlm.stop_rate - _TOLERANCE:
+        ended_before, ended_after = ([answer[-1] in stop_tokens for answer in side] for side in (before, after))
+        sentence = (
+            f"The merged model ends {merged.stop_rate:.0%} of its answers in time; the VLM {vlm.stop_rate:.0%}. "
+            "Lower scale or kl_budget or, for a model that is meant to think at length, raise max_new_tokens."
         )
-    if after.repetition > before.repetition + _TOLERANCE:
-        found.append(
-            f"The merged model repeats {after.repetition:.0%} of its phrases; the VLM {before.repetition:.0%}."
+        found.append(Regression(sentence, is_significant(ended_before, ended_after)))
+    if merged.repetition > vlm.repetition + _TOLERANCE:
+        repeated_before, repeated_after = ([_repetition(answer) for answer in side] for side in (before, after))
+        sentence = (
+            f"The merged model repeats {merged.repetition:.0%} of its phrases; the VLM {vlm.repetition:.0%}. "
+            "Lower scale or kl_budget."
         )
+        found.append(Regression(sentence, is_significant(repeated_after, repeated_before)))
     return found

@@ -108,14 +108,21 @@ def likeness(first: Gaze, second: Gaze) -> dict[str, float]:
     }
 
 
-def doubts(found: Mapping[str, Any]) -> Iterator[str]:
-    failed = "In the paper, fusing models of different bases took TextVQA from 67.6 to 33.0."
+def weight_faults(found: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a sentence for each member whose weights show that it does not share the others' base."""
+    fix = "Members must share a base: in the paper, fusing models of different bases took TextVQA from 67.6 to 33.0."
     for number, distance in enumerate(found["from_base"], 1):
         if distance > _STRANGERS:
-            yield f"Member {number} does not seem to come from this base: its distance is {distance:.2f}. {failed}"
+            yield f"Member {number} does not seem to come from this base: its distance is {distance:.2f}. {fix}"
     for pair in found["pairs"]:
-        both = "members {} and {}".format(*pair["members"])
         if pair["distance"] > _STRANGERS:
-            yield f"The weights of {both} seem unrelated: their distance is {pair['distance']:.2f}. {failed}"
+            both = "members {} and {}".format(*pair["members"])
+            yield f"The weights of {both} seem unrelated: their distance is {pair['distance']:.2f}. {fix}"
+
+
+def doubts(found: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a sentence for each pair of members whose visual tokens have nothing in common."""
+    for pair in found["pairs"]:
         if "token_cosine" in pair and pair["token_cosine"] < pair["token_cosine_by_chance"]:
+            both = "members {} and {}".format(*pair["members"])
             yield f"The visual tokens of {both} are no more alike than random vectors. Measure the fusion before use."

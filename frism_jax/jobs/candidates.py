@@ -11,7 +11,8 @@ from conversion import hosts
 from conversion.adapter import locate_runnable
 from conversion.errors import InputError
 from conversion.output import REPORT_FILE, Output
-from conversion.record import RECORD_FILE, read_record, write_record
+from conversion.private import full_record
+from conversion.record import RECORD_FILE, write_record
 from conversion.source import Source, locate
 from conversion.tokens import thinking_tokens
 from frism_jax import progress
@@ -22,7 +23,7 @@ from frism_jax.models.chat import Chat, generation_settings
 from frism_jax.models.loading import identify, open_checkpoint
 from frism_jax.models.placement import place
 from frism_jax.models.settings import decoding
-from frism_jax.recipes import EvalRecipe, GenerateRecipe
+from frism_jax.recipes import EvalRecipe, GenerateRecipe, ImageOptions, make_recipe
 
 Name = str | os.PathLike[str]
 Result = dict[str, Any]
@@ -54,8 +55,22 @@ class Candidate:
 
 
 def donors_of(source: Source) -> list[str]:
-    records = [read_record(home) for home in source.homes if (home / RECORD_FILE).is_file()]
+    records = [full_record(home) for home in source.homes if (home / RECORD_FILE).is_file()]
     return [name for own in records if own.get("command") == "merge" for name in own.get("recipe", {}).get("donor", ())]
+
+
+def _with_stored_image_options(settings: EvalRecipe, sources: Sequence[Source]) -> EvalRecipe:
+    """Two models are compared on the same pixels: by default with the image options that either was made with."""
+    if settings.image_options != ImageOptions():
+        return settings
+    homes = [home for source in sources for home in reversed(source.homes) if (home / RECORD_FILE).is_file()]
+    for record in map(full_record, homes):
+        stored = record.get("image_options")
+        if stored and any(value is not None for value in stored.values()):
+            options = make_recipe(ImageOptions, stored)
+            progress.log.info("Both models are shown images as one of them was made: %s.", options)
+            return dataclasses.replace(settings, **dataclasses.asdict(options))
+    return settings
 
 
 def _donors_tags(donors: Iterable[str]) -> dict[int, str]:
@@ -84,6 +99,8 @@ class Measurement:
         """`files` are those of the data, which the output must not replace."""
         if self._output:
             self._output.protect([self.cache.root, *(home for own in self.sources for home in own.homes), *files])
+        if len(self.sources) > 1:
+            settings = _with_stored_image_options(settings, self.sources)
         return [Candidate(source, settings, examples, donors_of(source)) for source in self.sources]
 
     def finish(

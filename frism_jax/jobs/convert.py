@@ -3,15 +3,15 @@
 import os
 from typing import Any
 
+from conversion import storage
 from conversion.errors import InputError
 from conversion.orbax import OrbaxFolder, Place, write_orbax
 from conversion.output import Output
 from conversion.reader import ORBAX_MANIFEST, Checkpoint, TensorFile
-from conversion.record import write_record
+from conversion.record import CARD_FILE, write_record
 from conversion.source import locate
-from conversion.storage import require_local
-from conversion.writer import copy_as_they_are
 from frism_jax import progress
+from frism_jax.merging.export import copy_side_files
 
 
 def convert(
@@ -21,7 +21,7 @@ def convert(
     if to not in ("orbax", "hf"):
         raise InputError(f"Cannot convert to '{to}'. Choose orbax or hf.")
     if to == "orbax":
-        require_local(out, "A model in the Orbax format")
+        storage.require_local(out, "A model in the Orbax format")
     output, source = Output(out, overwrite=overwrite), locate(model)
     output.protect([source.home])
     if (source.folder / ORBAX_MANIFEST).exists() == (to == "orbax"):
@@ -42,13 +42,16 @@ def convert(
     else:
         checkpoint = Checkpoint(source)
     size = sum(spec.nbytes for spec in checkpoint.specs.values())
-    with output.writing(size) as folder, progress.task("Converting", size) as advance:
+    largest_file = OrbaxFolder(source.folder).largest_file if to == "hf" else 0
+    with output.writing(size, largest_file) as folder, progress.task("Converting", size) as advance:
         if to == "orbax":
             write_orbax(folder, checkpoint, places, advance)
         else:
             OrbaxFolder(source.folder).restore_files(folder, advance)
-        copy_as_they_are(source, folder)
-        write_record(folder, "convert", inputs={"model": source.pinned}, format=to)
+        copy_side_files(source, folder)
+        if (source.folder / CARD_FILE).is_file():  # It is the same model, so its card still holds.
+            storage.copy_file(source.folder / CARD_FILE, folder / CARD_FILE)
+        write_record(folder, "convert", inputs=output.redact({"model": source.pinned}), format=to)
     return {"out": str(output.path), "format": to, "tensors": len(checkpoint.specs), "bytes": size}
 
 

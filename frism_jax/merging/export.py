@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conversion import hosts, writer
-from conversion.errors import InputError, suggestion
+from conversion.errors import InputError, some, suggestion
+from conversion.model_files import copy_model_files, files_left_out, forget_weights_file
 from conversion.reader import BUFFERS, FLOAT_DTYPES, Checkpoint, TensorSpec
 from conversion.shelf import Shelf
+from conversion.source import Source
 from frism_jax import progress
 from frism_jax.merging.streaming import CHUNK_ENTRIES, Merger, Totals
 from frism_jax.recipes.schedules import Schedule
@@ -19,7 +21,8 @@ from frism_jax.recipes.schedules import Schedule
 if TYPE_CHECKING:
     from frism_jax.models.model import Model
 
-_LEAST_SURVIVING = 0.5
+LEAST_SURVIVING = 0.5
+"""The share of a change's squared norm that must outlive rounding to the output's dtype."""
 _DTYPES = {dtype.name: dtype for dtype in FLOAT_DTYPES.values()}
 
 Change = Callable[[str, np.dtype], Iterable[tuple[np.ndarray, Totals]]]
@@ -82,19 +85,22 @@ class Export:
         """Each host knows only of the tensors that it made."""
         self.totals = {name: Totals(*own) for part in hosts.gather(self.totals) for name, own in part.items()}
 
-    def write(self, folder: Path, note: str, shelf: Shelf | None = None) -> dict[str, Any]:
-        """Writes a Hugging Face folder with `note` on its model card. Returns what there is to report of it."""
+    def write(self, folder: Path, shelf: Shelf | None = None) -> dict[str, Any]:
+        """Writes a Hugging Face folder, all but its card. Returns what there is to report of it."""
         self.totals.clear()
         with progress.task("Writing weights", self.size // hosts.count()) as advance:
             writer.write_weights(folder, self, on_bytes=advance, shelf=shelf, notes=self.totals)
-        hosts.from_leader(lambda: writer.copy_side_files(self._original.source, folder, note, self._out_dtype))
+        hosts.from_leader(lambda: copy_side_files(self._original.source, folder, self._out_dtype))
+        hosts.from_leader(lambda: forget_weights_file(folder))
         self.share_totals()
-        if (total := self.total).surviving < _LEAST_SURVIVING * total.update:
-            progress.warn(
-                f"Only {total.surviving / total.update:.0%} of the change outlives rounding. "
-                "Set out_dtype=float32, or make a larger change."
-            )
         return {}
+
+
+def copy_side_files(source: Source, folder: Path, out_dtype: str | None = None) -> None:
+    """Copies the files that the model needs beside its weights, and names those that are left out."""
+    copy_model_files(source, folder, out_dtype)
+    if left_out := files_left_out(source):
+        progress.warn(f"These files of {source.name} are no part of a model, and are not copied: {some(left_out, 20)}.")
 
 
 def export_merge(merger: Merger, scale: Schedule, out_dtype: str | None = None) -> Export:
@@ -121,3 +127,21 @@ def export_model(model: "Model", out_dtype: str | None = None, only: Collection[
         return [(rounded, Totals(squared_norm(update), squared_norm(update * (rounded.astype(np.float32) != old))))]
 
     return Export(model.checkpoint, readers, change, out_dtype, writer.MEMORY_BYTES)
+
+
+def export_keeping_change(model: "Model", out_dtype: str | None = None, only: Collection[str] | None = None) -> Export:
+    """As `export_model`. With no `out_dtype`, it is float32 if rounding would erase most of the change."""
+    export = export_model(model, out_dtype, only)
+    is_float32 = all(spec.dtype.itemsize >= 4 for spec in export.specs.values() if spec.is_float)
+    if out_dtype or is_float32:
+        return export
+    for name in export.changed:
+        export.read(name)
+    total = export.total
+    if total.surviving >= LEAST_SURVIVING * total.update:
+        return export
+    progress.warn(
+        f"Only {total.surviving / total.update:.0%} of the change would outlive rounding to the checkpoint's dtype, so "
+        "the model is written in float32. Set out_dtype to choose another."
+    )
+    return export_model(model, "float32", only)

@@ -12,7 +12,7 @@ from conversion import hosts
 from conversion.errors import InputError
 from conversion.layout import Slot
 from conversion.reader import TensorFile, TensorSpec
-from conversion.record import check_version
+from conversion.record import GATES_FILE, check_version
 from conversion.writer import InTurn, write_tensor_file
 from frism_jax.cache import Cache, digest, missing
 from frism_jax.merging.algebra.combine import add_up
@@ -23,7 +23,6 @@ from frism_jax.merging.spectra import decompose_compiled, fold, project
 from frism_jax.merging.streaming import Method, Operands
 from frism_jax.parallel.spread import spread
 
-GATES_FILE = "frism/gates.safetensors"
 GATES_VERSION = 1
 
 Delta = tuple[Slot, int]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from conversion import card, hosts, writer
+from conversion import hosts, writer
 from conversion.adapter import write_adapter
 from conversion.shelf import Shelf
 from frism_jax import progress
@@ -49,14 +49,14 @@ class AdapterExport(Export):
         left, right = self._factors(name)
         return [(self._vlm.checkpoint.read(name).astype(dtype) + left @ right, self.totals[name])]
 
-    def write(self, folder: Path, note: str, shelf: Shelf | None = None) -> dict[str, Any]:
+    def write(self, folder: Path, shelf: Shelf | None = None) -> dict[str, Any]:
         """An adapter is one file, so the first host makes it."""
         self.totals.clear()
-        written = hosts.from_leader(lambda: self._write(folder, note))
+        written = hosts.from_leader(lambda: self._write(folder))
         self.share_totals()
         return written
 
-    def _write(self, folder: Path, note: str) -> dict[str, Any]:
+    def _write(self, folder: Path) -> dict[str, Any]:
         source = self._vlm.checkpoint.source
         shapes = {name: self.specs[name].matrix for name in self._slots}
         with progress.task("Writing the adapter", len(shapes)) as advance:
@@ -67,6 +67,5 @@ class AdapterExport(Export):
                 return pair
 
             write_adapter(folder, source, shapes, self._rank, factors)
-        card.add_to_card(folder / card.CARD_FILE, f"{note} It is a LoRA adapter.")
         uncut = sum(self._uncut.values())
         return {"adapter": {"rank": self._rank, "energy_kept": min(1.0, self.total.update / uncut) if uncut else 1.0}}

@@ -32,12 +32,22 @@ def similarities(vlm: Basis, donor: Basis) -> Float[Array, " rank"]:
     return jnp.abs((vlm.input_directions * donor.input_directions).sum(axis=-1))
 
 
+def size_ratio(vlm: Basis, donor: Basis) -> Float[Array, ""]:
+    """Returns how many times as far as the donor the VLM has moved, by the sums of the singular values."""
+    return safe_ratio(vlm.values.sum(), donor.values.sum())
+
+
+def direction_gains(vlm: Basis, donor: Basis, sharpness: Sharpness) -> Float[Array, " rank"]:
+    """Returns the factor on the donor's change along each of the VLM's directions, before the scale."""
+    importance = jax.nn.softmax(sharpness.temperature * similarities(vlm, donor)) ** sharpness.power
+    return size_ratio(vlm, donor) * importance
+
+
 @Exact
 def projected(vlm: Basis, donor: Basis, sharpness: Sharpness) -> Matrix:
     """One donor's update of one matrix, which is laid out [outputs, inputs]."""
-    importance = jax.nn.softmax(sharpness.temperature * similarities(vlm, donor)) ** sharpness.power
-    ratio, directions = safe_ratio(vlm.values.sum(), donor.values.sum()), vlm.input_directions
-    return _matmul(_matmul(donor.left, _matmul(donor.right, directions.T) * (ratio * importance)), directions)
+    gains, directions = direction_gains(vlm, donor, sharpness), vlm.input_directions
+    return _matmul(_matmul(donor.left, _matmul(donor.right, directions.T) * gains), directions)
 
 
 def top_share(scores: Mapping[K, float], share: float) -> set[K]:

@@ -112,6 +112,13 @@ class Views(NamedTuple):
 ImageInputs = dict[str, Any]
 
 
+class StoredOptions(NamedTuple):
+    """Image options as changes to a model's files, under transformers' keys."""
+
+    image_processor: dict[str, Any]
+    config: dict[str, Any]
+
+
 @dataclasses.dataclass(frozen=True)
 class Vision:
     """A family's image handling on the host."""
@@ -122,6 +129,8 @@ class Vision:
     """From the config and the processor's image inputs for a batch, as keywords: the views, without padding."""
     processor: Callable[[Source, ModelConfig], Any] | None = None
     """Our own processor, where transformers' needs torchvision."""
+    stored_options: Callable[[ModelConfig, Any, ImageOptions], StoredOptions] | None = None
+    """From the image processor and some options: the settings that make those the model's defaults."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from conversion import storage, writer
 from conversion.errors import InputError
 from conversion.files import read_json, write_json
 from conversion.layout import find_slots
+from conversion.model_files import copy_model_files
 from conversion.reader import SINGLE_FILE, Checkpoint, Tensors
 from conversion.record import check_version
 from conversion.source import FUSION_FOLDER, Source
@@ -23,13 +24,13 @@ def read_fusion(source: Source) -> tuple[FusionOptions, list[Source]]:
     check_version(path, stored.get("format_version"), FUSION_VERSION)
     if not isinstance(count := stored.get("members"), int) or not isinstance(stored.get("options"), dict):
         raise InputError(f"{path} lacks its members or its options. Restore the file.")
-    options, names = make_recipe(FusionOptions, stored["options"]), map(_folder, range(2, count + 1))
+    options, names = make_recipe(FusionOptions, stored["options"]), map(member_folder, range(2, count + 1))
     if len(options.crops) < count and options.crops:
         raise InputError(f"{path} has {count} members, and crops for fewer. Restore the file.")
     return options, [Source(f"{source.name}/{name}", source.folder / name) for name in names]
 
 
-def _folder(number: int) -> str:
+def member_folder(number: int) -> str:
     return f"{FUSION_FOLDER}/member-{number}"
 
 
@@ -45,8 +46,8 @@ def write_fusion(folder: Path, options: FusionOptions | None, members: Sequence[
         return
     (folder / FUSION_FOLDER).mkdir()
     for number, (source, tensors) in enumerate(members, 2):
-        (own := folder / _folder(number)).mkdir()
+        (own := folder / member_folder(number)).mkdir()
         writer.write_tensor_file(own / SINGLE_FILE, writer.InTurn(tensors.specs, tensors.read), {"format": "pt"})
-        writer.copy_as_they_are(source, own)
+        copy_model_files(source, own)
     stored = {"members": 1 + len(members), "options": dataclasses.asdict(options)}
     write_json(folder / _FILE, {"format_version": FUSION_VERSION, **stored})

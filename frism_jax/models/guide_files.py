@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from conversion import storage, writer
 from conversion.errors import InputError
+from conversion.model_files import copy_model_files
 from conversion.names import NameTable, Tree
 from conversion.reader import SINGLE_FILE, Checkpoint, TensorFile, TensorSpec
 from conversion.record import check_version
@@ -83,4 +84,4 @@ def write_guide(folder: Path, guide: Guide, model: Checkpoint, table: NameTable)
     text = guide.text.checkpoint
     kept = writer.InTurn({name: text.specs[name] for name in guide.text.table().slots}, text.read)
     writer.write_tensor_file(folder / _TEXT / SINGLE_FILE, kept, {"format": "pt"})
-    writer.copy_as_they_are(text.source, folder / _TEXT)
+    copy_model_files(text.source, folder / _TEXT)

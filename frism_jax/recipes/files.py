@@ -1,8 +1,9 @@
 """Recipes as YAML text: files, shipped recipes and `--set`."""
 
-import dataclasses
 import json
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,14 @@ import yaml
 
 from conversion.errors import InputError, suggestion
 from conversion.files import check_nesting, read_text, too_deep
+from conversion.private import restore_paths
+from conversion.record import RECIPE_FILE
 from conversion.storage import as_path
 from frism_jax.recipes.mergekit import from_mergekit, is_mergekit
 
 _LARGEST, _MOST_ENTRIES, _MOST_KEYS = 250_000, 100_000, 200
+_VERSION_1_FUNCTION = re.compile(r"^# A custom (gate|loss|method) was used, which this file cannot hold", re.MULTILINE)
+"""A recipe that was saved in format 1 has such comments in place of the key `custom_functions`."""
 
 
 def read_recipe(recipe: str | os.PathLike[str] | None, shelf: str = "") -> dict[str, Any]:
@@ -26,10 +31,16 @@ def read_recipe(recipe: str | os.PathLike[str] | None, shelf: str = "") -> dict[
         if (name := os.fspath(recipe).removesuffix(".yaml")) not in shipped:
             raise InputError(f"'{recipe}' is neither a file nor a shipped recipe. {suggestion(name, shipped)}")
         path = shipped[name]
-    values = _parse(read_text(path, _LARGEST), str(path)) or {}
+    text = read_text(path, _LARGEST)
+    values = _parse(text, str(path)) or {}
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold lines of the form 'key: value'.")
-    return from_mergekit(values, str(path)) if is_mergekit(values) else values
+    if is_mergekit(values):
+        return from_mergekit(values, str(path))
+    if used := _VERSION_1_FUNCTION.findall(text):
+        values.setdefault("custom_functions", used)
+    is_saved = path.resolve().as_posix().endswith(f"/{RECIPE_FILE}")
+    return restore_paths(values, path.resolve().parent.parent) if is_saved else values
 
 
 def shipped_recipes(shelf: str = "") -> dict[str, Path]:
@@ -47,8 +58,8 @@ def parse_setting(setting: str) -> tuple[str, Any]:
     return key, _parse(value, f"--set {key}") if value.startswith(("[", "{")) else value
 
 
-def to_yaml(recipe: Any) -> str:
-    plain = json.loads(json.dumps(dataclasses.asdict(recipe)))  # Or values that are shared would become aliases.
+def to_yaml(recipe: Mapping[str, Any]) -> str:
+    plain = json.loads(json.dumps(recipe))  # Or values that are shared would become aliases.
     return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
 
 

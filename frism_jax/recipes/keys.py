@@ -1,7 +1,7 @@
 """Each command's keys, with their types and defaults."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from conversion.errors import InputError
 from frism_jax.recipes.values import (
@@ -221,6 +221,12 @@ class MergeRecipe(ImageOptions, DeviceOptions):
     accumulate: Count = 1
     max_length: Count | None = None
     profile: bool = False
+    custom_functions: tuple[Literal["gate", "loss", "method"], ...] = ()
+
+    def run_key(self) -> dict[str, Any]:
+        """Returns the settings that decide the merged weights. Their digest names a run's saved state."""
+        deciding = dataclasses.asdict(dataclasses.replace(self, mesh=None, accumulate=1, profile=False))
+        return {key: value for key, value in deciding.items() if key not in ("force", "custom_functions")}
 
 
 @dataclasses.dataclass(frozen=True)

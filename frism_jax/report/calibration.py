@@ -22,9 +22,7 @@ class Sample(NamedTuple):
     after: str
 
 
-def sections(
-    result: Mapping[str, Any], history: History, gates: Gates | None, samples: Sequence[Sample], max_new_tokens: int
-) -> list[Section]:
+def sections(result: Mapping[str, Any], history: History, gates: Gates | None, max_new_tokens: int) -> list[Section]:
     parts = []
     if history:
         series = {title: [step[key] for step in history] for key, title in _CURVES.items()}
@@ -40,8 +38,8 @@ def sections(
         for donor in donors:
             figure = plots.gate_maps(_by_module(gates.openness, donor, np.nan), _by_module(gates.values, donor, 0))
             parts.append(Section(f"Gates of donor {donor + 1}" if len(donors) > 1 else "Gates", [text, figure]))
-    if samples:
-        parts += [_free_running(result["free_running"], max_new_tokens), _answers(samples)]
+    if "free_running" in result:
+        parts.append(_free_running(result["free_running"], max_new_tokens))
     return parts
 
 
@@ -68,7 +66,7 @@ def _free_running(behaviours: Mapping[str, Mapping[str, float]], limit: int) -> 
     )
 
 
-def _answers(samples: Sequence[Sample]) -> Section:
+def answers_section(samples: Sequence[Sample]) -> Section:
     changed = sum(sample.before != sample.after for sample in samples)
     rows = [
         (

@@ -39,4 +39,4 @@ def fusion_page(result: Mapping[str, Any]) -> str:
             "tokens that attend to different regions have the most to give each other."
         )
         sections.append(Section("Family check", [Table(["Members", *map(_MEASURES.__getitem__, keys)], rows), meaning]))
-    return render("VisionFuse", _lead(result), result["warnings"], sections)
+    return render("VisionFuse", _lead(result), result.get("warnings", ()), sections)

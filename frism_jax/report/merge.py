@@ -26,6 +26,8 @@ def merge_summary(result: Mapping[str, Any]) -> list[str]:
         )
     if found := result.get("ip_merging"):
         lines.append(f"IP-Merging chose {' and '.join(str(len(own['chosen'])) for own in found)} of the matrices.")
+        if ratios := [donor["ratio"][name] for donor in found for name in donor["chosen"]]:
+            lines.append(f"There the VLM had moved {min(ratios):.3g} to {max(ratios):.3g} times as far as the donor.")
     if found := result.get("frank"):
         how, shares = "fitted on images" if found["image_attention"] else "as given", found["vlm_share"]
         lines.append(
@@ -48,29 +50,40 @@ def _percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.001 else f"{100 * share:.2g}%"
 
 
+def measured_sections(
+    result: Mapping[str, Any], history: "History", gates: "Gates | None", max_new_tokens: int
+) -> list[Section]:
+    """Returns the sections on training and on running the model. None of them shows the user's data."""
+    if not gates and "free_running" not in result:
+        return []
+    from frism_jax.report import calibration
+
+    return calibration.sections(result, history, gates, max_new_tokens)
+
+
 def merge_page(
     recipe: Mapping[str, Any],
     result: Mapping[str, Any],
-    history: "History",
-    gates: "Gates | None",
+    measured: Sequence[Section],
     changes: Mapping[Slot, Totals],
-    samples: "Sequence[Sample]",
+    samples: "Sequence[Sample]" = (),
 ) -> str:
-    sections, lead = [], merge_summary(result)
-    if gates or samples:
-        from frism_jax.report import calibration
-
-        sections += calibration.sections(result, history, gates, samples, recipe["max_new_tokens"])
+    """Returns the report as HTML. `samples` are held-out examples, which only the private report may show."""
+    sections, lead = list(measured), merge_summary(result)
     if samples:
+        from frism_jax.report.calibration import answers_section
+
+        sections.append(answers_section(samples))
+    if "held_out_kl" in result:
         lead.append("Intervals are at 95%, clustered by image. KL measures drift, not reasoning.")
     if found := result.get("frank"):
         sections.append(_frank(found))
     sections += [
         _ip_merging(found, donor) for found, donor in zip(result.get("ip_merging", ()), recipe["donor"], strict=False)
     ]
-    keys = [(key, _plain(value)) for key, value in recipe.items() if value is not None]
+    keys = [(key, _plain(value)) for key, value in recipe.items() if value not in (None, ())]
     sections += [_changes(changes), Section("Recipe", [Table(("Key", "Value"), keys)])]
-    return render("Merge report", lead, result["warnings"], sections)
+    return render("Merge report", lead, result.get("warnings", ()), sections)
 
 
 def _plain(value: Any) -> str:
@@ -105,7 +118,8 @@ def _frank(found: Mapping[str, Any]) -> Section:
 
 
 def _ip_merging(found: Mapping[str, Any], donor: str) -> Section:
-    rows = [(name, f"{found['similarity'][name]:.3f}") for name in found["chosen"]]
+    rows = [(name, f"{found['similarity'][name]:.3f}", f"{found['ratio'][name]:.3g}") for name in found["chosen"]]
     scores = found["similarity"].values()
     text = f"For {donor}, the highest similarity of a matrix runs from {min(scores):.3f} to {max(scores):.3f}."
-    return Section("IP-Merging's matrices", [text, *([Table(("Chosen", "Similarity"), rows)] if rows else [])])
+    table = Table(("Chosen", "Similarity", "The VLM's delta over the donor's"), rows)
+    return Section("IP-Merging's matrices", [text, table] if rows else [text])

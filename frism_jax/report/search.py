@@ -70,4 +70,4 @@ def search_page(result: Mapping[str, Any]) -> str:
             ],
         ),
     ]
-    return render("Search", search_summary(result), result["warnings"], sections)
+    return render("Search", search_summary(result), result.get("warnings", ()), sections)

@@ -40,7 +40,7 @@ def training_page(
     ]
     sections.append(Section("Recipe", [Table(["Key", *(f"Stage {n + 1}" for n in range(len(stages)))], rows)]))
     lead = [*training_summary(result), "These are training losses. frism eval tells whether the model got better."]
-    return render(f"Training: {result['method']}", lead, result["warnings"], sections)
+    return render(f"Training: {result['method']}", lead, result.get("warnings", ()), sections)
 
 
 def look_summary(result: Mapping[str, Any]) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from conversion.output import REPORT_FILE, Output
+from conversion.private import private_folder
 from conversion.reader import Checkpoint
 from conversion.record import write_record
 from conversion.source import locate
@@ -95,6 +96,8 @@ def demo(
         }
         for name, path in {"donor": donor.source.folder, **merges}.items():
             shutil.copytree(path, folder / name)
+        for name, path in merges.items():
+            shutil.copytree(private_folder(path), private_folder(folder / name))
         replies = {label: row.replies[_SKILL] for label, row in scores.items()}
         page = demo_page(result, exam.measures[_SKILL].examples, replies)
         (folder / REPORT_FILE).write_text(page, encoding="utf-8")
@@ -114,6 +117,8 @@ def _merge(name: str, settings: DemoRecipe, vlm: Checkpoint, donor: Checkpoint, 
         "held_out": 0.15,
         "max_new_tokens": MAX_NEW_TOKENS,
         "batch_size": 3,
+        "scale": 1,
+        "force": True,  # The demo scores each merge, good or bad.
     }
     questions = []
     if name == "frism-donor-objective":

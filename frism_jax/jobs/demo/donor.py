@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from conversion.card import write_card
 from conversion.output import Output
 from conversion.reader import Checkpoint
 from conversion.record import write_record
@@ -56,7 +57,8 @@ def taught_donor(
             state_folder=output.work / "state",
         )
         note = "The donor of the frism-jax demo: fine-tuned on worked arithmetic."
-        export_model(donor).write(folder, note)
+        export_model(donor).write(folder)
+        write_card(folder, note, [("base", base.source)], "finetune", {})
         (folder / "chat_template.jinja").write_text(_TEMPLATE, encoding="utf-8")
-        write_record(folder, "demo", inputs={"base": base.source.pinned}, history=history)
+        write_record(folder, "demo", inputs=output.redact({"base": base.source.pinned}), history=history)
     return path

@@ -6,10 +6,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from conversion import card, hosts, storage, writer
-from conversion.output import REPORT_FILE, Output
+from conversion import hosts, storage, writer
+from conversion.card import write_card
+from conversion.output import Output
 from conversion.reader import Checkpoint
-from conversion.record import write_record
+from conversion.record import REPORT_FILE
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.example import image_paths
@@ -18,11 +19,14 @@ from frism_jax.jobs.fuse.members import Members, probes
 from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.jobs.merge import make
 from frism_jax.jobs.merge.customs import Customs
+from frism_jax.jobs.merge.faults import size_faults
 from frism_jax.jobs.merge.inputs import open_inputs
 from frism_jax.merging.export import Export, stored_bytes
-from frism_jax.models.fusion_files import without_decoder, write_fusion
+from frism_jax.merging.refusal import refuse
+from frism_jax.models.fusion_files import member_folder, without_decoder, write_fusion
+from frism_jax.models.image_settings import store_image_options
 from frism_jax.models.placement import place
-from frism_jax.recipes import MergeRecipe, read_recipe
+from frism_jax.recipes import ImageOptions, MergeRecipe, read_recipe
 from frism_jax.recipes.fusion import FuseRecipe
 from frism_jax.report.fusion import fusion_page
 
@@ -50,27 +54,30 @@ def fuse(
         output.protect([cache.root, *image_paths(examples), *(source.home for source in members.all_sources)])
         inputs = open_inputs(merging, output, needs_deltas=False) if settings.merge_llm else None
 
-        result: dict[str, Any] = {"out": str(output.path), "report": str(output.path / REPORT_FILE)}
+        result: dict[str, Any] = dict(output.locations)
         result |= {"members": [source.name for source in members.sources], **members.token_counts}
         result |= {"method": merging.method if inputs else None, "scale": merging.scale if inputs else None}
         result |= _family_check(members, settings, merging, cache)
         with output.writing(stored_bytes(members.checkpoints[0], merging.out_dtype)) as folder:
-            first, *others = members.checkpoints
+            first = members.checkpoints[0]
             if inputs:
                 merged = make(inputs, merging, Customs(None, None, None), cache, output.work).merged
             else:
                 merged = Export(first, (), lambda name, dtype: (), merging.out_dtype, writer.MEMORY_BYTES)
-            _write_model(folder, merged, others, settings)
+            _write_model(folder, merged, members.checkpoints, settings, merging)
+            if inputs and len(members.checkpoints) > 1:
+                refuse(size_faults(merged.total, merging.scale), merging.force)
             result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
             if hosts.is_leader():
-                (folder / REPORT_FILE).write_text(fusion_page(result), encoding="utf-8")
                 recipes = {"recipe": dataclasses.asdict(settings), "merge": dataclasses.asdict(merging)}
-                roles = [("member" if own in members.sources else "base", own) for own in members.all_sources]
-                card.credit(
-                    folder, roles, "merge", recipes["recipe"] | {key: result[key] for key in ("method", "scale")}
-                )
+                recipes["image_options"] = dataclasses.asdict(merging.image_options)
                 pinned = {"models": [source.pinned for source in members.all_sources]}
-                write_record(folder, "fuse", **recipes, inputs=pinned, result=result)
+                output.write_records("fuse", **recipes, inputs=pinned, result=result)
+                (output.private_partial / REPORT_FILE).write_text(fusion_page(result), encoding="utf-8")
+                (folder / REPORT_FILE).write_text(fusion_page(output.redact(result)), encoding="utf-8")
+                roles = [("member" if source in members.sources else "base", source) for source in members.all_sources]
+                shown = recipes["recipe"] | {key: result[key] for key in ("method", "scale")}
+                write_card(folder, "This model was fused with frism-jax.", roles, "merge", shown)
     return result
 
 
@@ -79,6 +86,7 @@ def _family_check(members: Members, settings: FuseRecipe, merging: MergeRecipe, 
     found: dict[str, Any] = {"from_base": [], "pairs": []}
     if settings.check != "off":
         found = kinship.distances(members.checkpoints, Checkpoint(members.base) if members.base else None)
+    refuse(list(kinship.weight_faults(found)), merging.force)
     if settings.check == "all" and found["pairs"]:
         cache.check_shared()
         models = (place(merging, plan.config).load(plan.checkpoint) for plan in members.plans)
@@ -93,11 +101,18 @@ def _family_check(members: Members, settings: FuseRecipe, merging: MergeRecipe, 
     return found
 
 
-def _write_model(folder: Path, merged: Export, others: list[Checkpoint], settings: FuseRecipe) -> None:
-    others = [] if settings.tokens == "first" else others
+def _write_model(
+    folder: Path, merged: Export, members: list[Checkpoint], settings: FuseRecipe, options: ImageOptions
+) -> None:
+    others = [] if settings.tokens == "first" else members[1:]
     is_plain = not (others or settings.max_tokens or settings.crop(0))
-    note = "This model was fused with frism-jax."
-    note += "" if is_plain else " Only frism-jax runs it: transformers would load the first tower alone."
-    merged.write(folder, note)
-    parts = [(own.source, without_decoder(own)) for own in others]
-    hosts.from_leader(lambda: write_fusion(folder, None if is_plain else settings.fusion_options, parts))
+    merged.write(folder)
+
+    def write_members() -> None:
+        parts = [(member.source, without_decoder(member)) for member in others]
+        write_fusion(folder, None if is_plain else settings.fusion_options, parts)
+        store_image_options(folder, members[0].source, options)
+        for number, member in enumerate(others, 2):
+            store_image_options(folder / member_folder(number), member.source, options)
+
+    hosts.from_leader(write_members)

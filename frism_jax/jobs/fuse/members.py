@@ -62,7 +62,7 @@ class Members:
         if kept + _TEXT_ROOM > most:
             raise InputError(
                 f"An image gives {kept} tokens, which overflow the context: {self.sources[0].name} reads {most}, and "
-                f"the text needs {_TEXT_ROOM}. Set max_tokens, or set split_images=false here and when you run it."
+                f"the text needs {_TEXT_ROOM}. Set max_tokens, or set split_images=false."
             )
         return {"member_tokens": each, "tokens": kept}
 

@@ -32,7 +32,7 @@ def resolve_fusion(values: Mapping[str, Any]) -> tuple[FuseRecipe, MergeRecipe]:
     rest = {key: values[key] for key in values.keys() - _keys(FuseRecipe)}
     running = {key: rest.pop(key) for key in rest.keys() & _keys(ImageOptions, DeviceOptions)}
     if not own.merge_llm:
-        if idle := sorted(rest.keys() - {"out_dtype"}):
+        if idle := sorted(rest.keys() - {"out_dtype", "force"}):
             progress.warn(f"These keys have no effect with merge_llm: false: {', '.join(idle)}.")
         return own, make_recipe(MergeRecipe, rest | running)
     merging = resolve_recipe(None, _merge_keys(own, rest), ())

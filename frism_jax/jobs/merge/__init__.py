@@ -12,31 +12,36 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from conversion import card, hosts, storage, writer
-from conversion.output import LOG_FOLDER, LOGS, REPORT_FILE, Output
-from conversion.record import write_record
+from conversion import hosts, storage, writer
+from conversion.card import write_card
+from conversion.files import hash_files
+from conversion.model_files import model_files
+from conversion.output import LOG_FOLDER, LOGS, Output
+from conversion.record import RECIPE_FILE, REPORT_FILE
 from conversion.shelf import Shelf
 from frism_jax import progress
-from frism_jax.cache import Cache, digest
+from frism_jax.cache import Cache, code_version, digest
 from frism_jax.jobs.merge.choosing import Choice, choose
 from frism_jax.jobs.merge.customs import Customs
+from frism_jax.jobs.merge.faults import size_faults
 from frism_jax.jobs.merge.inputs import Inputs, open_inputs
 from frism_jax.jobs.merge.methods import prepare
+from frism_jax.jobs.merge.resuming import digest_inputs
 from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, runs_model, trains
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.export import Export, export_merge
+from frism_jax.merging.refusal import refuse
 from frism_jax.merging.streaming import Merger, Method
 from frism_jax.parallel.mesh import all_devices, checked_shape
-from frism_jax.recipes import MergeRecipe, to_yaml
+from frism_jax.recipes import ImageOptions, MergeRecipe, to_yaml
 from frism_jax.recipes.schedules import in_words
-from frism_jax.report.merge import merge_page
+from frism_jax.report.merge import measured_sections, merge_page
 
 if TYPE_CHECKING:
     from frism_jax.jobs.merge.calibration import Calibration
     from frism_jax.methods.frism import Gate, Loss
     from frism_jax.models.model import Model
 
-RECIPE_FILE = "frism/recipe.yaml"
 _NEXT_TO_NONE = 1e-3
 
 
@@ -60,7 +65,8 @@ def merge(
             to what should be added to it at scale 1.
 
     Raises:
-        InputError: The recipe, a model, the data or `out` cannot be used.
+        InputError: The recipe, a model, the data or `out` cannot be used, or the merge is known to be bad.
+            `force=True` writes such a merge anyway, and reuses the work that was finished.
     """
     began = time.monotonic()
     customs = Customs(gate, loss, keys["method"] if callable(keys.get("method")) else None)
@@ -79,7 +85,7 @@ def merge(
         if runs_model(settings):
             cache.check_shared()
         inputs = open_inputs(settings, output)
-        with output.writing(inputs.output_bytes()) as folder:
+        with output.writing(inputs.output_bytes(), inputs.gates_bytes()) as folder:
             made = make(inputs, settings, customs, cache, output.work)
             return publish(made, folder, output, warnings, began)
 
@@ -116,31 +122,57 @@ def make(
 def publish(made: Made, folder: Path, output: Output, warnings: list[str], began: float) -> dict[str, Any]:
     """Checks the merge on held-out examples, and writes it to `folder`, which will become `output`."""
     settings, calibration = made.inputs.pinned, made.calibration
-    checks = calibration.check(made.merged, settings.kl_budget) if calibration else {}
-    result: dict[str, Any] = {"out": str(output.path), "report": str(output.path / REPORT_FILE)}
-    result |= _write(folder, made.merged, settings, made.choice, _shelf(made)) | checks | made.findings()
+    checks = calibration.check(made.merged, settings, made.choice.scale) if calibration else {}
+    written = made.merged.write(folder, _shelf(made))
+    if not calibration:
+        refuse(size_faults(made.merged.total, made.choice.scale), settings.force)
+    if made.choice.gates:
+        made.choice.gates.save(folder)
+    result: dict[str, Any] = output.locations | _summary(made.merged, settings, made.choice)
+    result |= written | checks | made.findings()
     result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
     if hosts.is_leader():
+        if not settings.adapter_rank and _calibrated_options(settings) != ImageOptions():
+            from frism_jax.models.image_settings import store_image_options
+
+            store_image_options(folder, made.inputs.alignment.vlm.checkpoint.source, settings)
         if made.choice.history:
-            storage.copy_folder(made.work / LOGS, folder / LOG_FOLDER)
-        _describe(folder, made, result)
+            storage.copy_folder(made.work / LOGS, output.private_partial / LOG_FOLDER)
+        _describe(output, made, result)
     return result
 
 
-def _describe(folder: Path, made: Made, result: dict[str, Any]) -> None:
-    """Writes the report, the card's credits, the record and the recipe."""
-    inputs, customs, choice, merged = made.inputs, made.customs, made.choice, made.merged
+def _calibrated_options(settings: MergeRecipe) -> ImageOptions:
+    """Returns the image options that the merge, or its gates, were calibrated with."""
+    return settings.image_options if runs_model(settings) or settings.gates else ImageOptions()
+
+
+def _describe(output: Output, made: Made, result: dict[str, Any]) -> None:
+    """Writes the card, and the record, the recipe and the report: whole in private, and redacted in the model."""
+    inputs, choice, settings = made.inputs, made.choice, made.inputs.pinned
+    recipe = dataclasses.asdict(settings)
+    contents = {"recipe": recipe, "custom": made.customs.names(), "inputs": inputs.fingerprints()}
+    contents["image_options"] = dataclasses.asdict(_calibrated_options(settings))
+    output.write_records("merge", **contents, result=result, history=choice.history)
+    (output.private_partial / RECIPE_FILE).write_text(to_yaml(recipe), encoding="utf-8")
+    (output.partial / RECIPE_FILE).write_text(to_yaml(output.redact(recipe)), encoding="utf-8")
+
+    idle = idle_keys(settings)
+    shown = {key: value for key, value in recipe.items() if key not in idle}
+    changes = {slot: made.merged.totals[inputs.alignment.vlm.names[slot]] for slot in inputs.alignment.slots}
+    measured = measured_sections(result, choice.history, choice.gates, settings.max_new_tokens)
     samples = made.calibration.samples if made.calibration else []
-    pinned, idle = dataclasses.asdict(inputs.pinned), idle_keys(inputs.pinned)
-    shown = {key: value for key, value in pinned.items() if key not in idle}
-    changes = {slot: merged.totals[inputs.alignment.vlm.names[slot]] for slot in inputs.alignment.slots}
-    page = merge_page(shown, result, choice.history, choice.gates, changes, samples)
-    (folder / REPORT_FILE).write_text(page, encoding="utf-8")
-    card.credit(folder, inputs.parents, "adapter" if inputs.pinned.adapter_rank else "merge", shown)
-    record = {"recipe": pinned, "custom": customs.names(), "inputs": inputs.fingerprints()}
-    write_record(folder, "merge", **record, result=result, history=choice.history)
-    custom = "".join(f"# A custom {name} was used, which this file cannot hold.\n" for name in customs.names())
-    (folder / RECIPE_FILE).write_text(custom + to_yaml(inputs.pinned), encoding="utf-8")
+    private_page = merge_page(shown, result, measured, changes, samples)
+    public_page = merge_page(output.redact(shown), output.redact(result), measured, changes)
+    (output.private_partial / REPORT_FILE).write_text(private_page, encoding="utf-8")
+    (output.partial / REPORT_FILE).write_text(public_page, encoding="utf-8")
+
+    kind = "LoRA adapter" if settings.adapter_rank else "model"
+    note = (
+        f"This {kind} is a merge made with frism-jax (method `{settings.method}`, scale {in_words(choice.scale)}). "
+        f"`{RECIPE_FILE}` has its settings, and `{REPORT_FILE}` shows what changed."
+    )
+    write_card(output.partial, note, inputs.parents, "adapter" if settings.adapter_rank else "merge", shown)
 
 
 def _export(alignment: Alignment, settings: MergeRecipe, method: Method | None, choice: Choice) -> Export:
@@ -159,20 +191,18 @@ def _shelf(made: Made) -> Shelf | None:
     inputs, choice = made.inputs, made.choice
     if inputs.pinned.method in ("ip_merging", "custom"):
         return None
-    files = hosts.from_leader(lambda: digest([storage.stamps(source.home) for _, source in inputs.parents]))
+
+    def digest_files() -> str:
+        sources = [source for _, source in inputs.parents]
+        return digest([(storage.stamps(source.home), hash_files(model_files(source))) for source in sources])
+
     gates = choice.gates and choice.gates.checksum()
-    decided = digest(choice.scale, gates, made.findings(), files, writer.SHARD_BYTES, hosts.version("frism-jax"))
-    return Shelf(made.work, digest(inputs.pinned, decided))
+    decided = choice.scale, gates, made.findings(), hosts.from_leader(digest_files), writer.SHARD_BYTES, code_version()
+    key = digest(inputs.pinned.run_key(), decided)
+    return Shelf(made.work, key, functools.partial(digest_inputs, inputs.alignment))
 
 
-def _write(folder: Path, merged: Export, settings: MergeRecipe, choice: Choice, shelf: Shelf | None) -> dict[str, Any]:
-    note = (
-        f"This model is a merge made with frism-jax (method `{settings.method}`, scale {in_words(choice.scale)}). "
-        f"`{RECIPE_FILE}` names its inputs, and `{REPORT_FILE}` shows what changed."
-    )
-    written = merged.write(folder, note, shelf)
-    if choice.gates:
-        choice.gates.save(folder)
+def _summary(merged: Export, settings: MergeRecipe, choice: Choice) -> dict[str, Any]:
     total = merged.total
     energy = total.update / total.delta if total.delta else None
     if settings.method == "ip_merging" and (energy or 0) < _NEXT_TO_NONE:
@@ -180,8 +210,6 @@ def _write(folder: Path, merged: Export, settings: MergeRecipe, choice: Choice, 
             "IP-Merging let in next to none of the delta. Check --vlm-base; lower ip_threshold, or set ip_top, "
             "to choose more matrices; lower ip_power to let more through."
         )
-    elif not total.update:
-        progress.warn("The merge adds nothing to any tensor. Check scale, weight and the order of the bases.")
     return {
         "method": settings.method,
         "scale": choice.scale,
@@ -190,5 +218,4 @@ def _write(folder: Path, merged: Export, settings: MergeRecipe, choice: Choice, 
         "kl_budget": settings.kl_budget,
         "whole_delta_fits": choice.whole_delta_fits,
         "gate_count": choice.gate_count,
-        **written,
     }

@@ -16,13 +16,16 @@ from frism_jax.data.example import Example
 from frism_jax.evaluate import free_running
 from frism_jax.evaluate.attention import image_attention
 from frism_jax.evaluate.drift import measure_drift
+from frism_jax.jobs.merge.faults import kl_faults, size_faults
 from frism_jax.jobs.merge.inputs import Inputs
 from frism_jax.merging.export import Export
+from frism_jax.merging.refusal import refuse
 from frism_jax.models.chat import Chat
 from frism_jax.models.generation import generate_all
 from frism_jax.models.model import Model
 from frism_jax.models.prompts import encode_prompts
 from frism_jax.recipes import MergeRecipe
+from frism_jax.recipes.schedules import Schedule
 from frism_jax.report.calibration import Sample
 from frism_jax.training.teacher import teach
 
@@ -55,18 +58,25 @@ class Calibration:
     def image_attention(self) -> Float[np.ndarray, " layers"]:
         return image_attention(self.vlm, self.train.items)
 
-    def check(self, merged: Export, budget: float | None) -> dict[str, Any]:
-        """KL and free-running behaviour on the test split, with the weights as rounded for export."""
+    def check(self, merged: Export, settings: MergeRecipe, scale: Schedule) -> dict[str, Any]:
+        """Measures KL and free-running behaviour on the test split, with the weights as rounded for export.
+
+        A merge that fails one of the checks is refused, before the next is made.
+        """
         model, stop = self.vlm.with_tensors(merged, merged.changed), self.chat.stop_tokens
+        merged.share_totals()
+        refuse(size_faults(merged.total, scale), settings.force)
         kl = self.test.drift(self.vlm, model, "Held-out KL")
-        if budget and (kl.value if kl.low is None else kl.low) > budget:
-            progress.warn(f"The held-out KL, {kl.value:.3g}, is over the budget of {budget:g}. Use more examples.")
+        refuse(kl_faults(kl, settings.kl_budget), settings.force)
         before = [item.answer for item in self.test.items]
         prompts = [item.prompt for item in self.test.items]
         after = generate_all(model, prompts, self.max_new_tokens, stop, "Free-running check")
+        regressions = free_running.regressions(before, after, stop, [example.group for example in self.test.examples])
+        refuse([found.sentence for found in regressions if found.is_significant], settings.force)
+        for found in regressions:
+            if not found.is_significant:
+                progress.warn(f"{found.sentence} With {len(after)} answers this may be chance. Use more examples.")
         vlm, ours = free_running.behaviour(before, stop), free_running.behaviour(after, stop)
-        for fault in free_running.regressions(vlm, ours):
-            progress.warn(f"{fault} Read the answers in the report; a lower scale or kl_budget will help.")
         self.samples = [
             Sample(example, self.chat.decode(old), self.chat.decode(new))
             for example, old, new in zip(self.test.examples, before, after, strict=True)

@@ -12,6 +12,7 @@ from frism_jax.jobs.merge.customs import Customs
 from frism_jax.jobs.merge.inputs import Inputs
 from frism_jax.jobs.merge.settings import trains
 from frism_jax.merging.export import Export
+from frism_jax.merging.refusal import refuse
 from frism_jax.methods.budget import spend
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import Schedule, in_words, times
@@ -79,18 +80,23 @@ def choose(
     if (budget := settings.kl_budget) is None:
         return learned(settings.scale) if trains(settings) else choice
     whole = choice.at(2)
-    if (whole_kl := kl(whole)) <= budget:
+    whole_kl = kl(whole)
+    has_objective = trains(settings) and bool(customs.names() or settings.donor_prompts)
+    if whole_kl <= budget and not has_objective:
         if gates and gates.is_truncated():
             progress.warn("Every direction that the rank keeps fits the KL budget. A higher rank would spend more.")
-        if trains(settings) and (unused := customs.names() + ["donor_prompts"] * bool(settings.donor_prompts)):
-            progress.warn(f"All gates open fit the KL budget, so nothing is trained. Unused: {', '.join(unused)}.")
         return dataclasses.replace(whole, whole_delta_fits=not (gates and gates.is_truncated()))
+
+    if whole_kl <= budget:
+        # The user's objective decides the gates. They are not opened afterwards, since that would undo it.
+        choice = learned(settings.scale)
+        amount = 1.0 if kl(choice) <= budget else spend(lambda amount: kl(choice.at(amount)), budget, 0.5, limit=1)
+        return dataclasses.replace(choice.at(amount), whole_delta_fits=False)
 
     start = (budget / whole_kl) ** 0.5
     if trains(settings):
         # It is kept, so that a resumed run finds its state even if another mesh would round the KL otherwise.
-        same = dataclasses.replace(inputs.pinned, mesh=None, accumulate=1, profile=False)
-        kept = Entry(work / f"scale-{digest(same, inputs.fingerprints())}.npz")
+        kept = Entry(work / f"scale-{digest(inputs.pinned.run_key(), inputs.fingerprints())}.npz")
         if missing([kept]):
             if _HEADROOM * start < 1:
                 start = spend(lambda amount: kl(whole.at(amount)), budget, start, limit=1, least=0.5) or start
@@ -99,5 +105,5 @@ def choose(
         choice = learned(times(settings.scale, start))
     amount = spend(lambda amount: kl(choice.at(amount)), budget, start, limit=2 if gates else 1)
     if amount == 0:
-        progress.warn("No scale stays within the KL budget, so nothing is merged. Raise kl_budget.")
+        refuse(["No scale stays within the KL budget, so nothing would be merged. Raise kl_budget."], settings.force)
     return dataclasses.replace(choice.at(amount), whole_delta_fits=False)

@@ -12,6 +12,7 @@ from frism_jax.data.example import Example
 from frism_jax.data.lettering import can_letter, lettered
 from frism_jax.jobs.merge.calibration import Calibration
 from frism_jax.jobs.merge.inputs import Inputs
+from frism_jax.merging.refusal import refuse
 from frism_jax.models.chat import Chat
 from frism_jax.models.model import Model
 from frism_jax.models.prompts import encode_prompts
@@ -48,11 +49,19 @@ def donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration, 
             for example, prompt, answer in zip(examples, asked, answers, strict=True)
         ]
     short = [row for row in rows if len(row) < (settings.max_length or math.inf)]
-    if len(short) < len(rows):
+    usable = [row for row in short if row.answer]
+    if rows and not usable:
+        needed = min(map(len, rows)) + 1
+        fault = (
+            f"None of the donor's {len(rows)} answers can be learned: each is empty or exceeds max_length. "
+            f"Raise max_length to {needed} or more, or lower donor_max_new_tokens."
+        )
+        refuse([fault], settings.force)
+    elif len(short) < len(rows):
         progress.warn(
             f"{len(rows) - len(short)} of the donor's {len(rows)} answers exceed max_length and are left out."
         )
-    return [row for row in short if row.answer]
+    return usable
 
 
 def _answers(

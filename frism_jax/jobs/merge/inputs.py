@@ -10,8 +10,8 @@ from conversion import hosts, room, storage
 from conversion.adapter import adapter_base, adapter_config
 from conversion.errors import InputError
 from conversion.output import Output
+from conversion.private import full_record
 from conversion.reader import Checkpoint
-from conversion.record import read_record
 from conversion.source import Source, locate
 from frism_jax import progress
 from frism_jax.cache import digest
@@ -57,7 +57,14 @@ class Inputs:
     def output_bytes(self) -> int:
         settings = self.pinned
         model = 0 if settings.adapter_rank else stored_bytes(self.alignment.vlm.checkpoint, settings.out_dtype)
-        return model + (basis_bytes(self.alignment, settings.rank) if trains(settings) else 0)
+        return model + self.gates_bytes()
+
+    def gates_bytes(self) -> int:
+        """Returns the size of the gates file, which is not sharded."""
+        if self.saved_gates:
+            sides, values = self.saved_gates.sides, self.saved_gates.values
+            return 4 * sum(sides[key] * len(values[key]) for key in sides)
+        return basis_bytes(self.alignment, self.pinned.rank) if trains(self.pinned) else 0
 
     def fingerprints(self) -> dict[str, Any]:
         return {
@@ -185,13 +192,18 @@ def open_inputs(settings: MergeRecipe, output: Output, needs_deltas: bool = True
     output.protect(source.home for source in sources.all())
     hosts.in_step(lambda: _check_sources(sources, settings, needs_deltas))
 
-    earlier = read_record(paths["gates"])["inputs"] if settings.gates else {}
+    earlier = full_record(paths["gates"])["inputs"] if settings.gates else {}
     trained = frozenset(earlier.get("trained_on", ()))
     examples = chat = placement = None
     donor_chats = []
     if runs_model(settings):
         from frism_jax.jobs.merge.examples import checked_chat, gather_examples, placed
 
+        if settings.gates and "trained_on" not in earlier:
+            progress.warn(
+                f"The private folder of {settings.gates} is not at hand, so the images that its gates were trained on "
+                "are not known. If they are in this data, the held-out KL is too low."
+            )
         placement = placed(sources.vlm, settings, trains(settings))
         examples = gather_examples(settings, trains(settings), trained)
         trained |= {key for example in examples.splits.train for key in example.keys}

@@ -7,7 +7,7 @@ from typing import Any
 
 from conversion import storage
 from conversion.errors import InputError
-from conversion.record import read_record
+from conversion.private import full_record
 from frism_jax import progress
 from frism_jax.methods.plain import PLAIN, steps_of
 from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
@@ -46,6 +46,8 @@ _OWN_KEYS = {
 _SOME_METHODS = {*_TRAINING, *_BY_DONOR, "normalize", "rescale", "vlm_role"}.union(*_OWN_KEYS.values())
 _WITH_DONOR_PROMPTS = {"beta": 1.5, "donor_pictured": 0.5}
 """The study's choice. `MergeRecipe`'s own defaults name the saved state of every other run, so they must not change."""
+DEFAULT_KL_BUDGET = 0.05
+"""For FRISM, where the recipe says nothing of how much is to go in."""
 
 
 def trains(settings: MergeRecipe) -> bool:
@@ -83,7 +85,15 @@ def resolve_recipe(
         settings = make_recipe(MergeRecipe, _inherited(settings) | values)
     elif trains(settings) and settings.donor_prompts:
         settings = make_recipe(MergeRecipe, _WITH_DONOR_PROMPTS | ({} if settings.kl_budget else {"alpha": 0}) | values)
+    elif trains(settings) and not customs and values.keys().isdisjoint({"scale", "kl_budget"}):
+        settings = dataclasses.replace(settings, kl_budget=DEFAULT_KL_BUDGET)
     _check_models(settings)
+    if trains(settings) and (absent := [name for name in settings.custom_functions if name not in customs]):
+        raise InputError(
+            f"This recipe was made with a custom {' and '.join(absent)}, which a file cannot hold. Pass it again, as "
+            f"in frism_jax.merge(recipe, {absent[0]}=...). For plain FRISM, set custom_functions=[]."
+        )
+    settings = dataclasses.replace(settings, custom_functions=tuple(customs))  # type: ignore[arg-type]
     if settings.method != "frism" and settings.gates:
         raise InputError(f"The method {settings.method} has no gates. Leave out --gates.")
     if settings.method == "custom" and "method" not in customs:
@@ -105,8 +115,11 @@ def resolve_recipe(
     idle = idle_keys(settings) | ({"out_dtype"} if settings.adapter_rank else set())
     if not quiet and (unused := sorted(key for key in idle if getattr(settings, key) != getattr(MergeRecipe, key))):
         progress.warn(f"These keys have no effect on this {settings.method} merge: {', '.join(unused)}.")
-    if on_weights(settings) and settings.scale == 1 and not settings.kl_budget and settings.vlm not in settings.donor:
-        progress.warn(f"At scale 1, {settings.method} replaces the merged tensors with the donor's. Try --scale 0.1.")
+    if on_weights(settings) and "scale" not in values and not settings.kl_budget and settings.vlm not in settings.donor:
+        raise InputError(
+            f"{settings.method} needs a scale: at 1 the donor's tensors replace the VLM's. "
+            "Pass one, such as --scale 0.1, or a --kl-budget."
+        )
     if settings.method in PLAIN and len(settings.donor) == 1 and settings.weight != MergeRecipe.weight:
         steps = steps_of(settings)
         if steps.normalize and steps.vlm_role == "anchor":
@@ -132,7 +145,7 @@ def _check_models(settings: MergeRecipe) -> None:
 def _inherited(settings: MergeRecipe) -> dict[str, Any]:
     """What exporting saved gates takes from the merge that trained them."""
     folder = storage.as_path(settings.gates or "")
-    record = read_record(folder)
+    record = full_record(folder)
     if record.get("command") != "merge" or record["recipe"]["method"] != "frism":
         raise InputError(f"{folder} holds no gates. Name the output folder of a FRISM merge.")
     # Under a new budget the earlier scale is no ceiling, but its shape over depth still holds.

@@ -13,12 +13,16 @@ from conversion.layout import Slot
 from frism_jax.merging.algebra.combine import add_up
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
+from frism_jax.merging.refusal import refuse
 from frism_jax.merging.spectra import Basis, decompose_compiled, fold_compiled
 from frism_jax.merging.streaming import Method, Operands, read_operands
 from frism_jax.methods import ip_merging
 from frism_jax.parallel.spread import spread
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import indices
+
+_MOST_GAIN = 4
+"""IP-Merging may let a direction in at up to this multiple of the donor's change, unless a KL budget sets the scale."""
 
 
 def band_method(settings: MergeRecipe, alignment: Alignment) -> Method:
@@ -45,6 +49,8 @@ def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Call
     """The method, and its findings. A threshold is applied as the merge goes; a top share needs a pass first."""
     donors = range(len(alignment.pairs))
     scores: list[dict[Slot, float]] = [{} for _ in donors]
+    ratios: list[dict[Slot, float]] = [{} for _ in donors]
+    faults: list[str] = []
     sharpness = ip_merging.Sharpness(settings.ip_temperature, settings.ip_power)
 
     def scored(operands: Operands, slot: Slot) -> Iterator[tuple[int, Basis, Basis]]:
@@ -52,6 +58,7 @@ def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Call
         for donor, delta in enumerate(operands.deltas):
             theirs = decompose_compiled(delta, settings.ip_rank)
             scores[donor][slot] = float(ip_merging.similarities(own, theirs).max())
+            ratios[donor][slot] = float(ip_merging.size_ratio(own, theirs))
             yield donor, own, theirs
 
     def compare(slot: Slot) -> None:
@@ -60,9 +67,24 @@ def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Call
 
     def share_scores() -> None:
         """In the order of the slots, whichever host or thread found them."""
-        for donor in donors:
-            parts = hosts.gather({slot.key: score for slot, score in scores[donor].items()})
-            scores[donor] = {slot: next(p[slot.key] for p in parts if slot.key in p) for slot in alignment.slots}
+        for table in (*scores, *ratios):
+            parts = hosts.gather({slot.key: value for slot, value in table.items()})
+            gathered = {key: value for part in parts for key, value in part.items()}
+            table.clear()
+            table.update({slot: gathered[slot.key] for slot in alignment.slots})
+
+    def check_gain(gain: float, donor: int, slot: Slot) -> None:
+        """Refuses at the first such matrix, since this method cannot resume."""
+        if gain <= _MOST_GAIN or settings.kl_budget:
+            return
+        fault = (
+            f"IP-Merging would add {gain:.3g} times the donor's change along one direction of "
+            f"{alignment.vlm.names[slot]}, because the VLM has moved {ratios[donor][slot]:.3g} times as far from its "
+            f"base as the donor. Check --vlm-base, and pass --scale {1 / ratios[donor][slot]:.2g} or a --kl-budget."
+        )
+        faults.append(fault)
+        if not settings.force:
+            refuse([fault], force=False)
 
     top: list[set[Slot]] = []
     if settings.ip_top is not None:
@@ -76,20 +98,23 @@ def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Call
     def update(operands: Operands, scale: Array, slot: Slot, window: Window) -> Matrix:
         weights, updates = alignment.by_donor("weight", settings.weight, slot), []
         if slot not in scores[-1] or any(is_chosen(donor, slot) for donor in donors):
-            updates = [
-                scale * weights[donor] * ip_merging.projected(own, theirs, sharpness)
-                for donor, own, theirs in scored(operands, slot)
-                if is_chosen(donor, slot)
-            ]
+            for donor, vlm_basis, donor_basis in scored(operands, slot):
+                if is_chosen(donor, slot):
+                    factor = scale * weights[donor]
+                    gains = ip_merging.direction_gains(vlm_basis, donor_basis, sharpness)
+                    check_gain(float(jnp.abs(factor * gains).max()), donor, slot)
+                    updates.append(factor * ip_merging.projected(vlm_basis, donor_basis, sharpness))
         return add_up(updates) if updates else jnp.zeros_like(operands.weight)
 
     def findings() -> dict[str, Any]:
         share_scores()
+        refuse(sorted(faults)[:1], settings.force)
         names = {slot: alignment.vlm.names[slot] for slot in alignment.slots}
         by_donor = [
             {
                 "chosen": [name for slot, name in names.items() if is_chosen(donor, slot)],
                 "similarity": {name: scores[donor][slot] for slot, name in names.items()},
+                "ratio": {name: ratios[donor][slot] for slot, name in names.items()},
             }
             for donor in donors
         ]

@@ -5,14 +5,13 @@ import functools
 import os
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from conversion import hosts, storage
 from conversion.errors import InputError, suggestion
 from conversion.files import write_json
-from conversion.output import REPORT_FILE, Output
-from conversion.record import RECORD_VERSION
+from conversion.output import Output
+from conversion.record import REPORT_FILE
 from conversion.source import locate
 from frism_jax import progress, stats
 from frism_jax.cache import Cache
@@ -27,9 +26,11 @@ from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, trains
 from frism_jax.jobs.search.papers import SUITES, Split, all_papers, image_keys, read_splits
 from frism_jax.jobs.search.space import Arm, Keys, explore, read_space
 from frism_jax.jobs.search.trials import Bench, Sat, Trial, best, on_front, summarised
+from frism_jax.merging.refusal import refuse
 from frism_jax.recipes import EvalRecipe, MergeRecipe, SearchRecipe, make_recipe, read_recipe
 from frism_jax.report.search import search_page
 
+SEARCH_VERSION = 1
 SEARCH_FILE = "frism/search.json"
 PREDICTIONS_FILE = "frism/test-predictions.jsonl"
 DISAGREEMENT = 0.2
@@ -54,7 +55,8 @@ def search(
         own = {key: values.pop(key) for key in own_keys if key in values}
         settings, space = make_recipe(SearchRecipe, own), values.pop("space", None)
         suites = {suite: values.pop(suite, None) for suite in SUITES}
-        common = read_recipe(values.pop("merge", None)) | values
+        merge_recipe = values.pop("merge", None)
+        common = read_recipe(merge_recipe) | values
         known = [*own_keys, *SUITES, "space", "merge", *(key.name for key in dataclasses.fields(MergeRecipe))]
         if unknown := [key for key in common if key not in known]:
             raise InputError(f"Unknown recipe key '{unknown[0]}'. {suggestion(unknown[0], known)}")
@@ -63,9 +65,10 @@ def search(
         recipes = [recipe for arm in arms for recipe in _recipes(arm, common)]
 
         cache = Cache(cache_dir)
-        output = Output(out, [Path(recipe)] if recipe and Path(recipe).is_file() else [], overwrite, together=True)
+        named = [storage.as_path(name) for name in (recipe, merge_recipe, settings.drift) if name]
+        output = Output(out, [path for path in named if path.exists()], overwrite, together=True)
         cache.check_shared()
-        validation, test = read_splits(suites, settings.validation_share, shared.seed)
+        validation, test = read_splits(suites, settings.validation_share, shared.seed, shared.force)
         papers = all_papers(validation, test)
         output.protect([cache.root, *input_files(papers)])
         unlabelled = read_examples(settings.drift, shared.examples)[: shared.examples] if settings.drift else []
@@ -82,7 +85,7 @@ def search(
             vlm, trials = _explore(bench, arms, validation, settings, shared.seed)
             floor = vlm.accuracy("perception") - settings.max_perception_loss
             winner = best(trials, floor)
-            _judge(winner, vlm, floor)
+            _judge(winner, vlm, floor, shared.force)
             for suite in SUITES:
                 warn_of_cuts(winner.scores[suite], f"of the winner's {suite} replies", "the benchmark's max_new_tokens")
 
@@ -91,7 +94,7 @@ def search(
             sat = {t.arm: bench.sit(t.keys, test, f"Test, {t.arm}") for t in finalists or [winner]}
             plain = bench.sit(None, test, "Test, the VLM")
             merge = publish(bench.made(winner.keys), folder, output, warnings, began)
-            result: dict[str, Any] = {key: merge[key] for key in ("out", "report", "seconds")} | {
+            result: dict[str, Any] = {key: merge[key] for key in (*output.locations, "seconds")} | {
                 "splits": splits,
                 "floor": floor,
                 "winner": dataclasses.asdict(winner) | {"meets_floor": winner.merit(floor) >= 0},
@@ -104,7 +107,7 @@ def search(
             for tested in result["test"].values() if unlabelled else ():
                 tested["kl"] = dataclasses.asdict(bench.drift(tested["keys"], unlabelled))
             if hosts.is_leader():
-                _write(folder, result, {"vlm": plain} | sat)
+                _write(output, result, {"vlm": plain} | sat)
     return result
 
 
@@ -167,9 +170,13 @@ def _tell(trial: Trial) -> None:
     progress.log.info("Reasoning %.1f%%, perception %.1f%%.", *(100 * trial.accuracy(suite) for suite in SUITES))
 
 
-def _judge(winner: Trial, vlm: Trial, floor: float) -> None:
+def _judge(winner: Trial, vlm: Trial, floor: float, force: bool) -> None:
     if winner.merit(floor) < 0:
-        progress.warn("No candidate keeps perception above the floor, so the nearest is written. Try smaller scales.")
+        fault = (
+            f"No candidate keeps perception above the floor of {floor:.1%}; the nearest has "
+            f"{winner.accuracy('perception'):.1%}. Try smaller scales, or raise max_perception_loss."
+        )
+        refuse([fault], force)
     elif winner.accuracy("reasoning") <= vlm.accuracy("reasoning"):
         progress.warn("No candidate within the floor reasons better than the VLM on validation.")
 
@@ -180,9 +187,11 @@ def _tested(trial: Trial, sat: Sat, plain: Sat, winner: Sat) -> dict[str, Any]:
     return {"keys": trial.keys, "scores": summarised(sat)} | differences
 
 
-def _write(folder: Path, result: Mapping[str, Any], sat: Mapping[str, Sat]) -> None:
-    storage.copy_file(folder / REPORT_FILE, folder / "frism/merge-report.html")
-    (folder / REPORT_FILE).write_text(search_page(result), encoding="utf-8")
-    write_json(folder / SEARCH_FILE, {"format_version": RECORD_VERSION, **result})
-    parts = {f"{name}/{suite}": own for name, suites in sat.items() for suite, own in suites.items()}
-    saving.write_predictions(folder / PREDICTIONS_FILE, parts)
+def _write(output: Output, result: Mapping[str, Any], sat: Mapping[str, Sat]) -> None:
+    """The test questions and their answers go in the private folder alone."""
+    for folder, shown in ((output.private_partial, result), (output.partial, output.redact(result))):
+        storage.copy_file(folder / REPORT_FILE, folder / "frism/merge-report.html")
+        (folder / REPORT_FILE).write_text(search_page(shown), encoding="utf-8")
+        write_json(folder / SEARCH_FILE, {"format_version": SEARCH_VERSION, **shown})
+    parts = {f"{name}/{suite}": found for name, suites in sat.items() for suite, found in suites.items()}
+    saving.write_predictions(output.private_partial / PREDICTIONS_FILE, parts)

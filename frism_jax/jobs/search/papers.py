@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from conversion.errors import InputError
-from frism_jax import progress
 from frism_jax.data.questions import read_questions
 from frism_jax.evaluate.sitting import Paper
 from frism_jax.evaluate.splits import split_benchmarks
+from frism_jax.merging.refusal import refuse
 from frism_jax.recipes.benchmarks import read_benchmarks
 
 SUITES = ("reasoning", "perception")
@@ -16,7 +16,7 @@ Split = dict[str, list[Paper]]
 """By suite."""
 
 
-def read_splits(named: Mapping[str, Any], share: float, seed: int) -> tuple[Split, Split]:
+def read_splits(named: Mapping[str, Any], share: float, seed: int, force: bool = False) -> tuple[Split, Split]:
     """Validation and test. A benchmark with a `validation` file keeps all its `data` for the test."""
     for suite in SUITES:
         if not named.get(suite):
@@ -35,7 +35,7 @@ def read_splits(named: Mapping[str, Any], share: float, seed: int) -> tuple[Spli
                 raise InputError(f"{own.name} has too few images to split. Add more, or change validation_share.")
             split[suite].append(Paper(own, part))
     if shared := len(image_keys(validation) & image_keys(test)):
-        progress.warn(f"{shared} images are in both validation and test, which flatters the winner. Remove them.")
+        refuse([f"{shared} images are in both validation and test, which flatters the winner. Remove them."], force)
     return validation, test
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from conversion.output import Output
-from frism_jax import progress, stats
-from frism_jax.cache import digest
+from frism_jax import stats
+from frism_jax.cache import code_version, digest
 from frism_jax.data.example import Example
 from frism_jax.evaluate import scores
 from frism_jax.evaluate.drift import measure_drift
@@ -18,13 +18,16 @@ from frism_jax.jobs.merge.customs import Customs
 from frism_jax.jobs.merge.inputs import Inputs, open_inputs
 from frism_jax.jobs.merge.settings import resolve_recipe
 from frism_jax.jobs.search.papers import Split
+from frism_jax.merging.refusal import refuse
 from frism_jax.models.model import Model
 from frism_jax.models.prompts import encode_prompts
-from frism_jax.recipes import MergeRecipe
+from frism_jax.recipes import MergeRecipe, make_recipe
 from frism_jax.training.teacher import teach
 
 Sat = dict[str, list[Prediction]]
 """By suite, pooled over its benchmarks."""
+_EVEN_IF_BAD = {"force": True}
+"""A candidate is only scored. The winner, which is written, can still be refused."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,18 +69,17 @@ class Bench:
         self._examiner, self._common, self._output, self._guarded = examiner, common, output, guarded
 
     def _open(self, keys: Mapping[str, Any]) -> tuple[Inputs, str]:
-        """The inputs, and a key for all that decides the merged weights."""
+        """The inputs, and a key for all the settings and inputs that decide the merged weights."""
         settings = resolve_recipe(None, {**self._common, **keys}, (), quiet=True)
         inputs = open_inputs(settings, self._output, is_loaded=True)
         seen = inputs.trained | {key for e in (inputs.examples.all() if inputs.examples else ()) for key in e.keys}
         if shared := seen & self._guarded:
-            progress.warn(
-                f"{len(shared)} test images are calibration images too, which flatters the merge. Remove them."
-            )
+            fault = f"{len(shared)} test images are calibration images too, which flatters the merge. Remove them."
+            refuse([fault], make_recipe(MergeRecipe, self._common).force)
             self._guarded -= shared
         models = [model.checkpoint.fingerprint for model in inputs.alignment.models]
         gates = inputs.saved_gates and inputs.saved_gates.checksum()
-        recipe = dataclasses.replace(inputs.pinned, mesh=None, accumulate=1, profile=False)
+        recipe = inputs.pinned.run_key()
         return inputs, digest(recipe, models, inputs.fingerprints(), gates, self._examiner.model.fingerprint)
 
     def _make(self, inputs: Inputs, key: str) -> Made:
@@ -90,7 +92,7 @@ class Bench:
 
     def drift(self, keys: Mapping[str, Any], examples: Sequence[Example]) -> stats.Estimate:
         """KL a token on the VLM's own answers."""
-        own, merged = self._examiner, self.made(keys).merged
+        own, merged = self._examiner, self.made({**keys, **_EVEN_IF_BAD}).merged
         prompts = encode_prompts(own.model, own.chat, examples, own.images, own.cache)
         items = teach(own.model, prompts, MergeRecipe.max_new_tokens, own.chat.stop_tokens, own.cache)
         model = own.model.with_tensors(merged, merged.changed)
@@ -100,14 +102,14 @@ class Bench:
         """The merge with these keys, or with None the VLM. It is made only if a reply is not in the cache."""
         other = None
         if keys is not None:
-            inputs, key = self._open(keys)
-            self._output.check_room(inputs.output_bytes())
+            inputs, key = self._open({**keys, **_EVEN_IF_BAD})
+            self._output.check_room(inputs.output_bytes(), inputs.gates_bytes())
 
             def load() -> Model:
                 merged = self._make(inputs, key).merged
                 return self._examiner.model.with_tensors(merged, merged.changed)
 
-            other = key, functools.cache(load)
+            other = digest(key, code_version()), functools.cache(load)
         return {
             suite: [prediction for paper in papers for prediction in self._examiner.sit(paper, label, other)]
             for suite, papers in split.items()

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from conversion import card, hosts, storage
+from conversion import hosts, storage
+from conversion.card import write_card
 from conversion.errors import InputError
-from conversion.output import LOG_FOLDER, LOGS, REPORT_FILE, Output
+from conversion.output import LOG_FOLDER, LOGS, Output
 from conversion.reader import Checkpoint
-from conversion.record import RECORD_FILE, write_record
+from conversion.record import RECORD_FILE, REPORT_FILE
 from conversion.source import at
 from frism_jax import progress
 from frism_jax.cache import Cache
@@ -21,9 +22,10 @@ from frism_jax.jobs.look import changes_figure
 from frism_jax.jobs.train.adapter import write_lora
 from frism_jax.jobs.train.pupil import Pupil
 from frism_jax.jobs.train.start import Start
-from frism_jax.merging.export import export_model, stored_bytes
+from frism_jax.merging.export import export_keeping_change, stored_bytes
 from frism_jax.models.chat import Chat
 from frism_jax.models.guide_files import write_guide
+from frism_jax.models.image_settings import store_image_options
 from frism_jax.models.soft_prompt import write_soft_prompt
 from frism_jax.recipes import TrainRecipe, read_recipe
 from frism_jax.recipes.training import as_recipe, read_stages
@@ -80,19 +82,31 @@ def train(
             ]
             _write_model(folder, pupil, stages[0])
             figure = _picture(pupil, chat, examples)
-            result = {"out": str(output.path), "report": str(output.path / REPORT_FILE), "method": stages[0].method}
-            summaries = [{key: value for key, value in own.items() if key != "history"} for own in done]
-            result |= {"stages": summaries, "warnings": warnings, "seconds": round(time.monotonic() - began, 1)}  # type: ignore[dict-item]
+            summaries = [{key: value for key, value in stage.items() if key != "history"} for stage in done]
+            result: dict[str, Any] = {**output.locations, "method": stages[0].method, "stages": summaries}
+            result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
             if hosts.is_leader():
-                storage.copy_folder(output.work / LOGS, folder / LOG_FOLDER)
-                histories, recipes = [own["history"] for own in done], [*map(dataclasses.asdict, stages)]
-                (folder / REPORT_FILE).write_text(training_page(result, recipes, histories, figure), encoding="utf-8")
-                relation = "adapter" if stages[0].as_adapter else "finetune"
-                card.credit(folder, start.sources.items(), relation, as_recipe(stages))
+                histories, recipes = [stage["history"] for stage in done], [*map(dataclasses.asdict, stages)]
                 inputs = {name: source.pinned for name, source in start.sources.items()}
                 inputs |= {"fingerprint": fingerprint}
-                write_record(folder, "train", stages=recipes, inputs=inputs, result=result, history=histories)
+                contents = {"stages": recipes, "image_options": dataclasses.asdict(stages[0].image_options)}
+                output.write_records("train", **contents, inputs=inputs, result=result, history=histories)
+                _write_reports(output, result, recipes, histories, figure)
+                note = f"This was trained with frism-jax (method `{stages[0].method}`). `{RECORD_FILE}` has its stages."
+                relation = "adapter" if stages[0].as_adapter else "finetune"
+                write_card(folder, note, start.sources.items(), relation, as_recipe(stages))
     return result
+
+
+def _write_reports(
+    output: Output, result: dict[str, Any], recipes: list[dict[str, Any]], histories: list[Any], figure: Figure | None
+) -> None:
+    """The figure shows a training image and its questions, so only the private report has it."""
+    storage.copy_folder(output.work / LOGS, output.private_partial / LOG_FOLDER)
+    private_page = training_page(result, recipes, histories, figure)
+    public_page = training_page(output.redact(result), output.redact(recipes), histories, None)
+    (output.private_partial / REPORT_FILE).write_text(private_page, encoding="utf-8")
+    (output.partial / REPORT_FILE).write_text(public_page, encoding="utf-8")
 
 
 def _lessons(stage: TrainRecipe, output: Output) -> list[Example]:
@@ -101,20 +115,16 @@ def _lessons(stage: TrainRecipe, output: Output) -> list[Example]:
     if not stage.data:
         raise InputError("There is no data to train on. Pass --data, or set data in each stage.")
     lessons = read_lessons(stage)
-    output.protect([*filter(Path.exists, [Path(stage.data)]), *image_paths(lessons)])
+    output.protect([*filter(Path.exists, [Path(stage.data).expanduser()]), *image_paths(lessons)])
     return lessons
 
 
 def _write_model(folder: Path, pupil: Pupil, settings: TrainRecipe) -> None:
     model = pupil.finished()
-    note = f"This model was trained with frism-jax (method `{settings.method}`). `{RECORD_FILE}` has its stages."
-    if model.guide:
-        note += " Only frism-jax runs its iGVLM adapter: transformers loads the model without it."
-    if model.soft:
-        note += " Only frism-jax runs its soft prompt: transformers loads the model without it."
     if settings.as_adapter:
-        return write_lora(folder, model, pupil.loras, note)
-    export_model(model, settings.out_dtype, pupil.changed).write(folder, note)
+        return write_lora(folder, model, pupil.loras)
+    export_keeping_change(model, settings.out_dtype, pupil.changed).write(folder)
+    hosts.from_leader(lambda: store_image_options(folder, model.checkpoint.source, settings))
     hosts.from_leader(lambda: write_soft_prompt(folder, model.soft))
     if guide := model.guide:
         hosts.from_leader(lambda: write_guide(folder, guide, Checkpoint(at(folder)), model.table))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conversion import card, hosts
+from conversion import hosts
 from conversion.adapter import write_adapter
 from frism_jax.layers.gated_delta import GatedDelta
 from frism_jax.models.loading import loaded_names
@@ -13,7 +13,7 @@ from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import fetch
 
 
-def write_lora(folder: Path, model: Model, stages: Sequence[Mapping[str, GatedDelta]], note: str) -> None:
+def write_lora(folder: Path, model: Model, stages: Sequence[Mapping[str, GatedDelta]]) -> None:
     """The factors of several stages stand side by side."""
     stages, source, names = fetch(list(stages)), model.checkpoint.source, loaded_names(model)
     tuned = {path for own in stages for path in own}
@@ -34,8 +34,4 @@ def write_lora(folder: Path, model: Model, stages: Sequence[Mapping[str, GatedDe
             )
         return np.pad(up, [(0, 0), (0, rank - len(down))]), np.pad(down, [(0, rank - len(down)), (0, 0)])
 
-    def write() -> None:
-        write_adapter(folder, source, shapes, rank, factors)
-        card.add_to_card(folder / card.CARD_FILE, f"{note} It is a LoRA adapter.")
-
-    hosts.from_leader(write)
+    hosts.from_leader(lambda: write_adapter(folder, source, shapes, rank, factors))

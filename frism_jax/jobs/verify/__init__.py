@@ -43,20 +43,15 @@ def verify(model: str | os.PathLike[str], images: Sequence[ImageLike] | ImageLik
 
 
 def _against_record(source: Source) -> dict[str, Any]:
-    files = read_record(source.home).get("files") if (source.home / RECORD_FILE).is_file() else None
-    if files is None:
+    record = read_record(source.home) if (source.home / RECORD_FILE).is_file() else {}
+    if record.get("files") is None:
         return {"intact": None, "files": 0, "faults": []}
-    if not isinstance(files, dict) or not all(map(_is_entry, files, files.values())):
-        raise InputError(f"The list of files in {source.home / RECORD_FILE} is damaged. Restore the file.")
+    files = integrity.recorded_files(record, source.home)
     source.fetch([*map(glob.escape, files)])
-    with progress.task("Checking files", sum(own["bytes"] for own in files.values())) as advance:
+    files = integrity.needed_files(source.home, files)
+    with progress.task("Checking files", sum(entry["bytes"] for entry in files.values())) as advance:
         faults = integrity.faults(source.home, files, advance)
     return {"intact": not faults, "files": len(files), "faults": faults}
-
-
-def _is_entry(name: str, entry: Any) -> bool:
-    is_inside = not {"", ".."} & set(name.replace("\\", "/").split("/")) and "\0" not in name
-    return is_inside and isinstance(entry, dict) and isinstance(entry.get("bytes"), int) and "xxh3_128" in entry
 
 
 def _check_comparable(model: str | os.PathLike[str]) -> None:

@@ -38,7 +38,8 @@ def compare(source: Source, images: Sequence[ImageLike] | ImageLike, settings: V
 
     size = 4 * sum(math.prod(spec.shape) for spec in checkpoint.specs.values())
     blockwise = size > _WHOLE_BYTES if settings.blockwise is None else settings.blockwise
-    theirs = their_stages(plan, inputs, streamed=blockwise or (source.folder / ORBAX_MANIFEST).exists())
+    needs_our_reader = bool(source.attached) or (source.folder / ORBAX_MANIFEST).exists()
+    theirs = their_stages(plan, inputs, streamed=blockwise or needs_our_reader)
     with jax.default_matmul_precision("highest"):  # Accelerators multiply float32 in fewer bits by default.
         if blockwise:
             ours = our_stages(plan, inputs)

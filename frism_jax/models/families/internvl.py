@@ -93,20 +93,38 @@ def _image_token_id(source: Source) -> int:
     return token_id
 
 
+def _tile_limits(config: ModelConfig, image_processor: Any, options: ImageOptions) -> tuple[int, int]:
+    """Returns the fewest and the most tiles of an image."""
+    assert config.vision and config.vision.image_size
+    if options.split_images is False:
+        return 1, 1
+    area = config.vision.image_size**2
+    least = -(-options.min_pixels // area) if options.min_pixels else image_processor.min_patches
+    most = max(image_processor.max_patches, least)
+    if options.max_pixels:
+        most = min(most, max(1, options.max_pixels // area))
+    return min(least, most), most
+
+
+def _stored_options(config: ModelConfig, image_processor: Any, options: ImageOptions) -> family.StoredOptions:
+    """transformers' processor always asks for tiles, so an image that is not split is stored as a limit of one."""
+    least, most = _tile_limits(config, image_processor, options)
+    return family.StoredOptions({"min_patches": least, "max_patches": most}, {})
+
+
+def _original_stored_options(config: ModelConfig, image_processor: Any, options: ImageOptions) -> family.StoredOptions:
+    least, most = _tile_limits(config, image_processor, options)
+    return family.StoredOptions({}, {"min_dynamic_patch": least, "max_dynamic_patch": most})
+
+
 def _expand(
     config: ModelConfig, processor: Processor, image: Image.Image, options: ImageOptions
 ) -> tuple[str, ImageInputs]:
     """The pixel limits bound the number of tiles. Several tiles are followed by a thumbnail."""
     assert config.vision and config.vision.image_size
     own, tile = processor.image_processor, config.vision.image_size
-    least = -(-options.min_pixels // tile**2) if options.min_pixels else own.min_patches
-    most = max(own.max_patches, least)
-    most = min(most, max(1, options.max_pixels // tile**2)) if options.max_pixels else most
-    settings = {
-        "crop_to_patches": options.split_images is not False,
-        "min_patches": min(least, most),
-        "max_patches": most,
-    }
+    least, most = _tile_limits(config, own, options)
+    settings = {"crop_to_patches": options.split_images is not False, "min_patches": least, "max_patches": most}
     tiles = own(image, **settings, input_data_format="channels_first", return_tensors="np")["pixel_values"]
     count = len(tiles) * (tile // config.vision.patch_size // config.projector.shuffle) ** 2
     return f"<img>{_IMAGE_TOKEN * count}</img>", {"pixel_values": tiles}
@@ -156,7 +174,10 @@ def _rules(
 
 
 _VISION = family.Vision(
-    Processor.prepare, lambda config, pixel_values: [Views(family.whole_tiles(config, pixel_values))], _processor
+    Processor.prepare,
+    lambda config, pixel_values: [Views(family.whole_tiles(config, pixel_values))],
+    _processor,
+    _stored_options,
 )
 FAMILY = family.Family(
     InternVL,
@@ -186,6 +207,6 @@ ORIGINAL = family.Family(
         | {"attention_scale": "ls1", "mlp_scale": "ls2"},
         ("mlp1.0", "mlp1.1", "mlp1.3"),
     ),
-    dataclasses.replace(_VISION, processor=_original_processor),
+    dataclasses.replace(_VISION, processor=_original_processor, stored_options=_original_stored_options),
     remote=True,
 )

@@ -12,6 +12,7 @@ from PIL import Image
 
 from conversion import names
 from conversion.errors import InputError
+from frism_jax import progress
 from frism_jax.models import family
 from frism_jax.models.decoder import decoder_rules
 from frism_jax.models.families import towers
@@ -69,12 +70,26 @@ def _processed(processor: Any, image: Image.Image, **settings: Any) -> ImageInpu
     return dict(processor.image_processor(image, input_data_format="channels_first", return_tensors="np", **settings))
 
 
+def _allowed_grids(config: ModelConfig, options: ImageOptions) -> list[Size]:
+    grids = [grid for grid in config.projector.grids if grid[0] * grid[1] <= (options.max_pixels or np.inf)]
+    return [grid for grid in grids if grid[0] * grid[1] >= (options.min_pixels or 0)] or grids
+
+
+def _stored_options_next(config: ModelConfig, image_processor: Any, options: ImageOptions) -> family.StoredOptions:
+    """The model and its processor each hold the list of grids. transformers cannot show the overview alone."""
+    grids = _allowed_grids(config, options)
+    if options.split_images is False or not grids:
+        progress.warn("LLaVA-NeXT's files cannot say that an image is not split. Set that wherever you run the model.")
+        return family.StoredOptions({}, {})
+    settings = {"image_grid_pinpoints": [list(grid) for grid in grids]}
+    return family.StoredOptions(settings, settings)
+
+
 def _prepare_next(
     config: ModelConfig, processor: Any, image: Image.Image, options: ImageOptions
 ) -> tuple[Sequence[int], ImageInputs]:
     """The pixel limits choose among the model's grids. If none is small enough, the overview alone is shown."""
-    grids = [grid for grid in config.projector.grids if grid[0] * grid[1] <= (options.max_pixels or np.inf)]
-    grids = [grid for grid in grids if grid[0] * grid[1] >= (options.min_pixels or 0)] or grids
+    grids = _allowed_grids(config, options)
     inputs = _processed(processor, image, image_grid_pinpoints=list(map(list, grids or config.projector.grids)))
     inputs["grids"] = [] if options.split_images is False else grids
     (views,) = _views_next(config, **inputs)
@@ -135,4 +150,6 @@ FAMILY = family.Family(
     OLDER_NAMES,
     unused=("vision_tower.head.", "vision_model.head."),
 )
-NEXT = dataclasses.replace(FAMILY, vision=family.Vision(_prepare_next, _views_next))
+NEXT = dataclasses.replace(
+    FAMILY, vision=family.Vision(_prepare_next, _views_next, stored_options=_stored_options_next)
+)

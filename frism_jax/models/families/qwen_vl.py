@@ -126,10 +126,16 @@ def _rounded_up(count: int) -> int:
     return -(-count // step) * step
 
 
+def _pixel_limits(image_processor: Any, options: ImageOptions) -> dict[str, int]:
+    """Returns the least and the most pixels of a resized image, under the image processor's names for them."""
+    most = options.max_pixels or max(image_processor.size["longest_edge"], options.min_pixels or 0)
+    least = options.min_pixels or min(image_processor.size["shortest_edge"], most)
+    return {"shortest_edge": least, "longest_edge": most}
+
+
 def _expand(processor: Processor, image: Image.Image, options: ImageOptions) -> tuple[str, ImageInputs]:
     own = processor.image_processor
-    most = options.max_pixels or max(own.size["longest_edge"], options.min_pixels or 0)
-    size = {"shortest_edge": options.min_pixels or min(own.size["shortest_edge"], most), "longest_edge": most}
+    size = _pixel_limits(own, options)
     if max(image.size) > _LONGEST_ASPECT * min(image.size):  # The image processor refuses these.
         least = -(-max(image.size) // _LONGEST_ASPECT)
         image = image.resize((max(image.width, least), max(image.height, least)))
@@ -153,6 +159,16 @@ def _processor(source: Source, config: ModelConfig) -> Processor:
     return Processor(tokenizer, images, read_template(source, tokenizer), token, _expand, marks_images=True)
 
 
+def _stored_options(config: ModelConfig, image_processor: Any, options: ImageOptions) -> family.StoredOptions:
+    """A config may have the limits under both spellings, so both are written."""
+    if not (options.min_pixels or options.max_pixels):
+        return family.StoredOptions({}, {})
+    size = _pixel_limits(image_processor, options)
+    return family.StoredOptions(
+        {"size": size, "min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}, {}
+    )
+
+
 def _merger_rules(name: str, path: str, theirs: tuple[str, str, str]) -> list[names.Rule]:
     norm, first, second = (f"model.visual.{name}.{part}" for part in theirs)
     rules = names.norm(norm, f"{path}/norm")
@@ -170,7 +186,9 @@ def _family(mlp: dict[str, str], merger: tuple[str, str, str]) -> family.Family:
         *(rule for n in range(32) for rule in _merger_rules(f"deepstack_merger_list.{n}", f"deep_{n}", merger)),
     ]
     older = {"model.language_model.": ("model.",), "model.visual.": ("visual.",)}
-    return family.Family(QwenVL, _config, rules, family.Vision(Processor.prepare, _views, _processor), older)
+    return family.Family(
+        QwenVL, _config, rules, family.Vision(Processor.prepare, _views, _processor, _stored_options), older
+    )
 
 
 _sequential = functools.partial(_family, merger=("ln_q", "mlp.0", "mlp.2"))

@@ -19,6 +19,9 @@ from frism_jax.models.family import ImageInputs, ModelConfig, Views
 from frism_jax.models.vit import States
 from frism_jax.recipes import ImageOptions
 
+_ORIGINAL_EDGE = "original_longest_edge"
+"""The key that keeps the longest edge of a model whose pixel limits were stored, so that other limits still apply."""
+
 
 class SmolVLM(family.LanguageModel):
     def setup(self) -> None:
@@ -35,22 +38,39 @@ def _config(config: Any) -> ModelConfig:
     return ModelConfig(decoder, plain_tower(config.vision_config), config.image_token_id, projector)
 
 
+def _longest_edge(edge: int, aspect: float, options: ImageOptions) -> int:
+    if options.min_pixels:
+        edge = max(edge, math.ceil(math.sqrt(options.min_pixels * aspect)))
+    if options.max_pixels:
+        edge = min(edge, math.floor(math.sqrt(options.max_pixels * aspect)))
+    return edge
+
+
 def _prepare(
     config: ModelConfig, processor: Any, image: Image.Image, options: ImageOptions
 ) -> tuple[Sequence[int], ImageInputs]:
     """The processor scales every image to one longest edge, so the pixel limits move that edge."""
     edge = processor.image_processor.size["longest_edge"]
-    aspect = max(image.size) / min(image.size)
-    if options.min_pixels:
-        edge = max(edge, math.ceil(math.sqrt(options.min_pixels * aspect)))
-    if options.max_pixels:
-        edge = min(edge, math.floor(math.sqrt(options.max_pixels * aspect)))
+    if options.min_pixels or options.max_pixels:
+        edge = getattr(processor.image_processor, _ORIGINAL_EDGE, edge)
+    edge = _longest_edge(edge, max(image.size) / min(image.size), options)
     settings: dict[str, Any] = {"size": {"longest_edge": edge}, "input_data_format": "channels_first"}
     if options.split_images is not None:
         settings["do_image_splitting"] = options.split_images
     settings |= {"add_special_tokens": False, "return_tensors": "np"}
     inputs = processor(text=[processor.image_token], images=[[image]], **settings)
     return inputs["input_ids"][0], {"pixel_values": inputs["pixel_values"]}
+
+
+def _stored_options(config: ModelConfig, image_processor: Any, options: ImageOptions) -> family.StoredOptions:
+    """transformers has one longest edge for all images, so the pixel limits are stored as they apply to a square."""
+    settings: dict[str, Any] = {}
+    if options.split_images is not None:
+        settings["do_image_splitting"] = options.split_images
+    if options.min_pixels or options.max_pixels:
+        original = getattr(image_processor, _ORIGINAL_EDGE, image_processor.size["longest_edge"])
+        settings |= {"size": {"longest_edge": _longest_edge(original, 1, options)}, _ORIGINAL_EDGE: original}
+    return family.StoredOptions(settings, {})
 
 
 def _views(
@@ -73,5 +93,5 @@ FAMILY = family.Family(
         *tower_rules("model.vision_model."),
         *names.linear("model.connector.modality_projection.proj", "projector"),
     ],
-    family.Vision(_prepare, _views),
+    family.Vision(_prepare, _views, stored_options=_stored_options),
 )

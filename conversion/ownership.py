@@ -1,0 +1,55 @@
+"""Tells the files that an earlier run wrote in a folder from everything else, which `--overwrite` must not remove."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from conversion import integrity, partial, storage
+from conversion.errors import InputError
+from conversion.record import RECORD_FILE, read_record
+
+_QUICK_BYTES = 1 << 26
+_IGNORED_FOLDERS = (partial.INSIDE, "lost+found")
+"""The second comes with a newly formatted disk."""
+_FILE_MANAGER_LITTER = (".DS_Store", "Thumbs.db")
+
+
+def file_names(folder: Path) -> list[str]:
+    """Returns the relative names of all files and symbolic links in a folder, which need not exist."""
+    if storage.is_remote(folder):
+        paths = storage.files_under(folder)
+    else:
+        paths = sorted(path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    names = [path.relative_to(folder).as_posix() for path in paths if path.name not in _FILE_MANAGER_LITTER]
+    return [name for name in names if name.partition("/")[0] not in _IGNORED_FOLDERS]
+
+
+def foreign_files(folder: Path, read_weights: bool = False) -> list[str]:
+    """Returns the names of the files that the run in the folder's record did not write, or that changed since.
+
+    Large files are compared by their length alone, unless `read_weights` is set.
+    """
+    names = file_names(folder)
+    if marker := partial.interrupted_publication(folder):
+        listed = set(json.loads(marker.read_text(encoding="utf-8") or "[]"))
+        return [name for name in names if name not in listed]
+    try:
+        record = read_record(folder)
+        written = integrity.recorded_files(record, folder) | integrity.recorded_files(record, folder, "editable_files")
+    except InputError:
+        return names
+
+    def is_ours(name: str) -> bool:
+        if not storage.is_remote(folder) and (folder / name).is_symlink():
+            return False
+        if name in written:
+            return _is_unchanged(folder / name, written[name], read_weights)
+        return name == RECORD_FILE or (record.get("editable_files") is None and integrity.is_editable(name))
+
+    return [name for name in names if not is_ours(name)]
+
+
+def _is_unchanged(path: Path, entry: dict[str, Any], read_weights: bool) -> bool:
+    if entry["bytes"] > _QUICK_BYTES and not read_weights:
+        return path.stat().st_size == entry["bytes"]
+    return integrity.difference(path, entry) is None

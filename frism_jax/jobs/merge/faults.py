@@ -1,0 +1,46 @@
+"""Finds what makes a finished merge a bad one. docs/failures.md gives the reason for each limit."""
+
+from typing import TYPE_CHECKING
+
+from frism_jax.merging.export import LEAST_SURVIVING
+from frism_jax.merging.streaming import Totals
+from frism_jax.recipes.schedules import Schedule
+
+if TYPE_CHECKING:
+    from frism_jax.stats import Estimate
+
+MOST_KL = 0.4
+"""In nats per token. It holds for a merge that has no KL budget."""
+_MOST_AMPLIFIED = 2
+"""A change may exceed the weights themselves only if its norm is at most this multiple of the deltas'."""
+
+
+def size_faults(total: Totals, scale: Schedule) -> list[str]:
+    """Returns a fault if the change is absent, is mostly lost in rounding, or swamps the weights."""
+    if not total.update:
+        is_asked_for = scale == 0
+        return [] if is_asked_for else ["The merge adds nothing to any tensor. Check scale, weight and the selection."]
+    if total.surviving < LEAST_SURVIVING * total.update:
+        return [
+            f"Only {total.surviving / total.update:.0%} of the change outlives rounding. "
+            "Set out_dtype=float32, or make a larger change."
+        ]
+    if total.update > max(total.weight, _MOST_AMPLIFIED**2 * total.delta) and total.weight:
+        times = (total.update / total.weight) ** 0.5
+        return [f"The change is {times:.3g} times as large as the weights that it is added to. Lower scale or weight."]
+    return []
+
+
+def kl_faults(kl: "Estimate", budget: float | None) -> list[str]:
+    """Returns a fault if the whole interval of the held-out KL is over the budget, or the KL is over `MOST_KL`."""
+    if budget and kl.low is not None and kl.low > budget:
+        return [
+            f"The held-out KL is {kl.value:.3g} nats per token, and its whole interval is over the budget of "
+            f"{budget:g}. Use more examples, so that the validation split stands for the others."
+        ]
+    if kl.value > max(MOST_KL, budget or 0) and (not budget or kl.low is None):
+        return [
+            f"The held-out KL is {kl.value:.3g} nats per token. Above {MOST_KL:g} a model no longer sees as it did. "
+            "Lower the scale, or pass a --kl-budget such as 0.05."
+        ]
+    return []
