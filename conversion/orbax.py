@@ -55,6 +55,8 @@ def write_orbax(
                     leaves[place.path] = np.array(value.transpose(place.axes) if place.axes else value, order="C")
             if leaves:
                 saver.save(folder / "orbax" / part, unflatten_dict(leaves, sep="/"))
+                for receipt in (folder / "orbax" / part).glob("commit_success.txt"):  # Orbax writes a local path there.
+                    receipt.write_text("Checkpoint commit was successful.", encoding="utf-8")
             on_bytes(sum(leaf.nbytes for leaf in leaves.values()))
 
     def entry(name: str) -> dict[str, Any]:

@@ -2,16 +2,19 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from unittest import mock
 
 import pytest
 import torch
+from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 from typer.testing import CliRunner
 
 from frism_jax.cli import display
 from frism_jax.cli.main import app
+from frism_jax.cli.process import set_defaults
 from tests import oracle, tiny
 
 WITHOUT_TORCH = "import tests.no_torch; from frism_jax.cli.main import main; main()"
@@ -184,3 +187,40 @@ def test_the_demo_and_its_cache(models, tmp_path):
     second = frism("demo", *flags(keys), "--out", tmp_path / "second")
     assert all(name in second.stdout for name in names) and "small stand-in" in second.stdout
     assert "done in" in first.stderr and "done in" not in second.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"XLA_CLIENT_MEM_FRACTION": "0.92"}),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, {"XLA_CLIENT_MEM_FRACTION": "0.5"}),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}),
+    ],
+)
+def test_a_users_share_of_the_gpu_is_honoured_under_either_name(tmp_path, given, expected):
+    with mock.patch.dict(os.environ, given, clear=True):
+        set_defaults(tmp_path, is_terminal=False)
+        assert {name: value for name, value in os.environ.items() if "MEM_FRACTION" in name} == expected
+        assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == float(*expected.values())
+
+
+ESCAPES = "\x1b[2J\x1b]0;T\x07"
+
+
+def test_control_characters_in_a_name_are_shown_as_text(models, tmp_path):
+    donor = shutil.copytree(models.donor, tmp_path / f"donor{ESCAPES}")
+    keys = flags(models._asdict() | {"donor": donor, "method": "ties"})
+    out = tmp_path / f"out{ESCAPES}"
+    first, second = (CliRunner().invoke(app, ["merge", *keys, "--out", str(out)], color=True) for _ in range(2))
+    assert (first.exit_code, second.exit_code) == (0, 2)
+    for text in (first.stdout, second.stderr, (out / "README.md").read_text()):
+        assert r"\x1b[2J\x1b]0;T\x07" in text and "\x07" not in text
+
+
+def test_control_characters_in_a_category_or_a_reply_are_shown_as_text(models, tmp_path, monkeypatch):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "Why?", "answer": "1", "category": ESCAPES}))
+    monkeypatch.setattr("frism_jax.models.chat.Chat.decode", lambda *arguments, **options: ESCAPES)
+    scored = frism("eval", models.base, "--data", tmp_path / "rows.jsonl", "--max-new-tokens", 1)
+    answered = frism("generate", models.base, "--prompt", "Why?", "--max-new-tokens", 1)
+    for done in (scored, answered):
+        assert r"\x1b[2J" in done.stdout and "\x1b" not in done.stdout

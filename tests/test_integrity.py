@@ -10,13 +10,13 @@ import pytest
 import xxhash
 
 import frism_jax
-from conversion import room, writer
+from conversion import room, shelf, writer
 from conversion.output import Output
 from conversion.reader import TensorSpec
 from conversion.record import write_record
 from frism_jax.cache import Cache
 from frism_jax.parallel.room import check_devices
-from tests import tiny
+from tests import bucket, oracle, tiny  # noqa: F401  (bucket registers its protocol)
 from tests.test_cli import frism
 from tests.test_hazards import command
 from tests.test_merge import record_of
@@ -130,15 +130,38 @@ def test_a_containers_limit_and_an_accelerators_count_and_the_check_can_be_skipp
     check_devices(mesh, 8.5e9, "It", "")
 
 
-def test_a_damaged_cache_entry_is_named_and_then_made_anew(tmp_path):
+def test_a_cache_entry_that_is_damaged_while_in_use_is_named_and_then_made_anew(tmp_path):
     (entry := Cache(tmp_path).entry("kind", 1)).write(a=np.zeros(99))
     entry.path.write_bytes(entry.path.read_bytes().replace(bytes(99), b"1" * 99, 1))
     with pytest.raises(frism_jax.InputError, match="Run the command again"):
         entry.read("a")
-    assert not entry.exists()
+    assert not entry.path.exists()
 
 
-@pytest.mark.parametrize("change", [None, "scale", "donor", "shard", "room"])
+def test_damaged_cache_entries_are_made_again_in_the_one_run(keys, tmp_path):
+    quick = keys | {"cache_dir": tmp_path / "cache", "steps": 1}
+    frism_jax.merge(out=tmp_path / "first", **quick)
+    for kind in ("features", "answers", "states", "bases"):
+        flipped, cut = sorted(tmp_path.glob(f"cache/*/{kind}/*.npz"))[:2]
+        content = bytearray(flipped.read_bytes())
+        content[content.index(b"NUMPY") + 130] ^= 1
+        flipped.write_bytes(content)
+        os.truncate(cut, 100)
+    frism_jax.merge(out=tmp_path / "second", **quick)
+    assert not oracle.changed_tensors(tmp_path / "second", tmp_path / "first")
+
+
+def test_a_bucket_needs_room_in_the_temporary_folder_for_the_whole_gates_file(keys, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_BUCKETS", str(tmp_path))
+    (tmp_path / "b").mkdir()
+    monkeypatch.setattr(shelf, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(total=10**9, free=50_000))
+    # Each of the three layers has five bases of 32 by 32 and two of 16 by 16, in float32.
+    with pytest.raises(frism_jax.InputError, match=r"needs at least 0\.0676 MB.*TMPDIR"):
+        frism_jax.merge(out="bucket://b/out", **keys)
+
+
+@pytest.mark.parametrize("change", [None, "scale", "donor", "content", "shard", "room", "force"])
 def test_an_interrupted_merge_keeps_its_finished_shards_unless_something_changed(models, tmp_path, monkeypatch, change):
     keys = models._asdict() | {"method": "task_arithmetic", "donor": shutil.copytree(models.donor, tmp_path / "donor")}
     made, write, stop_at = [], writer.write_tensor_file, [3]
@@ -154,17 +177,21 @@ def test_an_interrupted_merge_keeps_its_finished_shards_unless_something_changed
         frism_jax.merge(out=tmp_path / "out", **keys)
     if change == "donor":
         shutil.copy(tiny.tuned(models.base, tmp_path / "other", 7) / "model.safetensors", keys["donor"])
+    if change == "content":  # The file keeps its size and its time.
+        stat = (weights := keys["donor"] / "model.safetensors").stat()
+        shutil.copy(tiny.tuned(models.base, tmp_path / "other", 7) / "model.safetensors", weights)
+        os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     if change == "shard":
         _flip(min(tmp_path.glob("out.partial/*/shards-*/*.safetensors")))
     if change == "room":
         with monkeypatch.context() as patch, pytest.raises(frism_jax.InputError, match="is free"):
             patch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(total=1, free=1))
             frism_jax.merge(out=tmp_path / "out", **keys)
-    keys |= {"scale": 0.5} if change == "scale" else {}
+    keys |= {"scale": {"scale": 0.5}, "force": {"force": True}}.get(change, {})
     stop_at.clear()
     resumed, count = frism_jax.merge(out=tmp_path / "out", **keys), len(made)
     whole = frism_jax.merge(out=tmp_path / "whole", **keys)
-    assert count == len(made) - count + {"scale": 3, "donor": 3, "shard": 1}.get(change, 0)
+    assert count == len(made) - count + {"scale": 3, "donor": 3, "content": 2, "shard": 1}.get(change, 0)
     assert record_of(tmp_path / "out")["files"] == record_of(tmp_path / "whole")["files"]
     assert resumed["energy"] == whole["energy"] and not (tmp_path / "out.partial").exists()
     assert json.loads(frism("verify", tmp_path / "out", "--files-only", "--json").stdout)["intact"]
