@@ -12,6 +12,7 @@ import torch
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 from typer.testing import CliRunner
 
+from conversion.errors import printable
 from frism_jax.cli import display
 from frism_jax.cli.main import app
 from frism_jax.cli.process import set_defaults
@@ -66,7 +67,7 @@ def test_generate(models, tmp_path):
     arguments = ["generate", models.vlm, "--prompt", "Why?", "--image", image, "--image", image, "--max-new-tokens", 5]
     answer = json.loads(frism(*arguments, "--json").stdout)
     assert len(answer["token_ids"]) == 5 and answer["stopped"] is False
-    assert frism(*arguments).stdout.strip() == answer["text"].strip()
+    assert frism(*arguments).stdout.strip() == printable(answer["text"]).strip()
 
 
 def test_flags_override_the_recipe_and_set_overrides_flags(models, tmp_path):
@@ -168,7 +169,7 @@ def test_bad_input_exits_2_and_writes_nothing(models, keys, tmp_path, fault):
 
 def test_an_input_is_never_overwritten(models, keys):
     done = frism("merge", *flags(keys), "--out", models.donor, "--overwrite")
-    assert done.exit_code == 2 and "an input" in done.stderr
+    assert done.exit_code == 2 and "did not write" in done.stderr
 
 
 def test_the_demo_and_its_cache(models, tmp_path):

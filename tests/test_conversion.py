@@ -17,6 +17,7 @@ import frism_jax
 from conversion.errors import InputError
 from conversion.output import Output
 from conversion.reader import Checkpoint, TensorSpec
+from conversion.record import write_record
 from conversion.source import locate
 from conversion.writer import InTurn, round_to, write_weights
 from tests import oracle, tiny
@@ -55,15 +56,15 @@ def test_save_refuses_a_tree_that_is_not_the_models(models, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_save_warns_when_rounding_erases_the_change_and_float32_keeps_it(models, tmp_path, caplog):
+def test_save_keeps_a_change_that_rounding_would_erase(models, tmp_path, caplog):
     model = frism_jax.load(models.base)
     nudged = jax.tree.map(lambda leaf: leaf * 1.0001, model)
     name = "model.norm.weight"
     kept = tensors_of(frism_jax.save(nudged, tmp_path / "wide", out_dtype="float32"))[name]
     torch.testing.assert_close(kept, tensors_of(models.base)[name].float() * 1.0001)
     assert "rounding" not in caplog.text
-    frism_jax.save(nudged, tmp_path / "narrow")
-    assert "Only 0% of the change outlives rounding" in caplog.text
+    assert not oracle.changed_tensors(frism_jax.save(nudged, tmp_path / "default"), tmp_path / "wide")
+    assert "Only 0% of the change would outlive rounding" in caplog.text
 
 
 def test_a_single_file_rules_over_a_stale_index_as_in_transformers(models, tmp_path):
@@ -148,7 +149,7 @@ def test_the_index_rules_and_links_become_files(models, tmp_path):
     assert set(load_file(out / "model.safetensors")) == set(tensors_of(models.vlm))
     assert not oracle.changed_tensors(out, models.vlm)
     card = (out / "README.md").read_text()
-    assert card.startswith("---\nlicense: mit\n---\n") and "frism-jax" in card and card.endswith("# Original\n")
+    assert card.startswith("---\nlicense: mit\n") and "frism-jax" in card and "# Original" not in card
 
 
 def _http_error(kind):
@@ -188,14 +189,17 @@ def test_an_output_appears_only_on_success_and_keeps_run_state(tmp_path):
 
 
 def test_overwrite_keeps_the_old_folder_until_the_new_one_is_whole(tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/old").write_text("")
+    def write(name):
+        with Output(tmp_path / "out", overwrite=True).writing() as folder:
+            (folder / name).write_text("")
+            write_record(folder, "save")
+
+    write("old")
     with pytest.raises(ZeroDivisionError), Output(tmp_path / "out", overwrite=True).writing():
         raise ZeroDivisionError
-    assert [path.name for path in tmp_path.rglob("*")] == ["out", "old"]
-    with Output(tmp_path / "out", overwrite=True).writing() as folder:
-        (folder / "new").write_text("")
-    assert [path.name for path in tmp_path.rglob("*")] == ["out", "new"]
+    assert {path.name for path in tmp_path.rglob("*")} == {"out", "old", "frism", "record.json"}
+    write("new")
+    assert {path.name for path in tmp_path.rglob("*")} == {"out", "new", "frism", "record.json"}
 
 
 def test_an_output_has_one_writer(tmp_path):

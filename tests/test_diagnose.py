@@ -217,10 +217,11 @@ def test_the_pooled_states_are_transformers(vlms, root, family):
         assert oracle.episode_error(vlms(family), data=written(root, OURS), **layout) < 1e-4
 
 
-def test_the_command_compares_two_models_and_encodes_each_image_once(models, merged, root, tmp_path):
+def test_the_command_compares_two_models_and_encodes_each_image_once(models, root, tmp_path):
+    frism_jax.merge(out=tmp_path / "merged", **models._asdict(), method="task_arithmetic", scale=0.3)
     words = ["--data", root / "classes", "--shots", 2, "--episodes", 12, "--max-new-tokens", 3, "--out", tmp_path / "o"]
     words += ["--set", "split_images=false", "--cache-dir", tmp_path / "cache"]
-    done = frism("diagnose", merged[0], "--against", models.vlm, *words, "--json")
+    done = frism("diagnose", tmp_path / "merged", "--against", models.vlm, *words, "--json")
     result = json.loads(done.stdout)
     assert result["verdict"] == "too_few" and "These are 12 in 12" in result["warnings"][0]
     assert result["difference"]["ceiling"]["value"] == 0 and len(result["by_layer"]) == 4

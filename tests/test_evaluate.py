@@ -75,10 +75,10 @@ def test_words(reply, answer, right):
 
 
 def test_a_model_that_loops_is_caught():
-    sound, looping = behaviour([[1, 2, 3, 4, 5, 0]], {0}), behaviour([[1, 2] * 4, [7, 0]], {0})
-    assert looping == Behaviour(stop_rate=0.5, repetition=pytest.approx(0.3), mean_length=5)
-    assert len(regressions(sound, looping)) == 2
-    assert not regressions(looping, sound)
+    sound, looping = [[1, 2, 3, 4, 5, 0]] * 2, [[1, 2] * 4, [7, 0]]
+    assert behaviour(looping, {0}) == Behaviour(stop_rate=0.5, repetition=pytest.approx(0.3), mean_length=5)
+    assert len(regressions(sound, looping, {0}, range(2))) == 2
+    assert not regressions(looping, sound, {0}, range(2))
 
 
 def _demo_row(right, perception, kl):

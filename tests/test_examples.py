@@ -60,7 +60,12 @@ def test_the_card_names_parents_licences_and_the_recipe_but_no_private_path(mode
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *args, **kwargs: vlm)
     frism_jax.merge(out=tmp_path / "out", vlm="owner/vlm", donor=donor, base=models.base, method="ties", density=0.25)
     card = huggingface_hub.ModelCard.load(tmp_path / "out/README.md")
-    assert card.data.to_dict() == {"license": "mit", "base_model": ["owner/vlm"], "base_model_relation": "merge"}
+    assert card.data.to_dict() == {
+        "license": "mit",
+        "tags": ["frism-jax"],
+        "base_model": ["owner/vlm"],
+        "base_model_relation": "merge",
+    }
     rows = ["| vlm | `owner/vlm@c0ffee` | `mit` |", "| donor | `a b` | `research` |", "| base | `base` | not stated |"]
     assert "\n".join(rows) in card.text and "    density: [0.25]\n" in card.text
-    assert card.text.endswith("# Original\n") and str(tmp_path) not in card.text
+    assert "# Original" not in card.text and str(tmp_path) not in card.text

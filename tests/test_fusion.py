@@ -90,7 +90,7 @@ def test_members_of_two_families_match_a_reference_of_transformers_modules(pair,
 @pytest.mark.parametrize("family", tiny.mostly_slow(["qwen3_vl", "llava_next"], "qwen3_vl"))
 def test_one_member_at_scale_1_is_that_member(vlms, tmp_path, family):
     base = families.donor_for(vlms(family), tmp_path)[1]
-    frism_jax.fuse(out=tmp_path / "out", member=[vlms(family)], base=base, max_tokens=500)
+    frism_jax.fuse(out=tmp_path / "out", member=[vlms(family)], base=base, max_tokens=500, check="off")
     ours = frism_jax.load(tmp_path / "out")
     inputs = oracle.as_torch(oracle.process(ours.processor, [("Why?", [IMAGE])]))
     expected = oracle.load_vlm(vlms(family))(**inputs).logits.detach().numpy()
@@ -115,7 +115,8 @@ def test_the_members_shares(pair, tmp_path, keys, shares):
     frism_jax.fuse(out=tmp_path / "out", **pair | keys | {"member": [first, second]})
     base = tiny.tensors_of(pair["base"])[name].float()
     expected = sum(share * (decoder_of(own)[name] - base) for share, own in zip(shares, pair["member"], strict=True))
-    torch.testing.assert_close(decoder_of(tmp_path / "out")[name] - base, expected, atol=1e-6, rtol=0)
+    found = tiny.tensors_of(tmp_path / "out")[name.replace("model.", "model.text_model.")]
+    torch.testing.assert_close(found - base, expected, atol=1e-6, rtol=0)
 
 
 def test_the_family_check_measures_the_weights_and_warns_of_strangers(pair, fused, models, tmp_path):
@@ -126,7 +127,7 @@ def test_the_family_check_measures_the_weights_and_warns_of_strangers(pair, fuse
     assert found["distance"] == pytest.approx((apart / size) ** 0.5, rel=1e-4) and 0 <= found["attention_overlap"] < 1
     assert not [text for text in fused[1]["warnings"] if "TextVQA" in text]
     strangers = pair | {"member": [pair["member"][0], models.vlm], "check": "all"}
-    result = frism_jax.fuse(out=tmp_path / "out", **strangers)
+    result = frism_jax.fuse(out=tmp_path / "out", **strangers, force=True)
     assert len([text for text in result["warnings"] if "TextVQA" in text]) == 2
     assert result["pairs"][0]["token_cosine"] == pytest.approx(1, abs=1e-5)  # They have one tower.
 

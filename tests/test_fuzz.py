@@ -153,7 +153,7 @@ def test_a_record(tmp_path, monkeypatch):
     shutil.unpack_archive(Path(__file__).parent / "stored/format-1.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     record = json.loads((path := tmp_path / "frism/frism/record.json").read_text())
-    path.write_text(json.dumps(record | {"files": describe(path.parent.parent), "history": []}))
+    path.write_text(json.dumps(record | describe(path.parent.parent) | {"history": []}))
 
     def read():
         resolve_recipe(None, {"gates": "frism"}, ())

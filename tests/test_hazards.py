@@ -117,12 +117,12 @@ def test_a_faulty_checkpoint_is_refused_and_leaves_nothing(models, tmp_path, cas
 
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name not in ("generate", "verify")])
 def test_no_command_replaces_an_input_or_a_folder_that_exists(models, tmp_path, name):
-    model = shutil.copytree(models.vlm, tmp_path / "model")
+    model = frism_jax.save(frism_jax.load(models.vlm), tmp_path / "model")  # An output, which could be replaced.
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes").write_text("")
     before = sorted(tmp_path.rglob("*"))
     assert "an input" in frism(*command(name, model, models, model), "--overwrite").stderr
-    assert "exists already" in frism(*command(name, model, models, tmp_path / "mine")).stderr
+    assert "exists already" in frism(*command(name, model, models, tmp_path / "mine"), "--overwrite").stderr
     assert sorted(tmp_path.rglob("*")) == before
 
 

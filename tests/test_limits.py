@@ -92,6 +92,6 @@ def test_prompts_beyond_the_models_length_are_counted_and_never_cut(keys, models
     (data := tmp_path / "data.json").write_text(json.dumps(rows))
     with pytest.raises(InputError, match=r"item 3: the prompt has 11\d\d tokens.*2 of 9 prompts"):
         frism_jax.eval(models.vlm, data=data, split_images=False)
-    own = {"data": data, "describe": 0, "held_out": 0.4, "max_length": 200, "method": "task_arithmetic"}
+    own = {"data": data, "describe": 0, "held_out": 0.4, "max_length": 200, "method": "task_arithmetic", "scale": 0.1}
     result = frism_jax.merge(out=tmp_path / "out", **models._asdict(), split_images=False, max_new_tokens=2, **own)
     assert any("prompts have over 198 tokens" in warning for warning in result["warnings"])

@@ -18,6 +18,10 @@ from tests import oracle, tiny
 from tests.tiny import tensors_of
 
 
+def private_of(folder):
+    return folder.with_name(f"{folder.name}.private")
+
+
 def record_of(folder):
     return json.loads((folder / "frism/record.json").read_text())
 
@@ -47,7 +51,8 @@ def test_side_files_are_copied_and_the_old_index_is_not(merged, models):
         "report.html",
         "frism",
     }
-    assert all((merged[0] / name).read_bytes() == (models.vlm / name).read_bytes() for name in side)
+    changed = {name for name in side if (merged[0] / name).read_bytes() != (models.vlm / name).read_bytes()}
+    assert changed == {"processor_config.json"}  # It has the image options.
 
 
 def test_transformers_answers_as_generate_does(merged):
@@ -96,9 +101,9 @@ def test_saved_gates_are_never_measured_on_images_that_they_were_trained_on(merg
         rows.append({"image": f"{index}.png", "question": "seen" if example.group in trained else "fresh"})
     (tmp_path / "data.json").write_text(json.dumps(rows))
     frism_jax.merge(out=tmp_path / "out", gates=merged[0], data=tmp_path / "data.json", describe=0, **changes)
-    page = (tmp_path / "out/report.html").read_text()
+    page = (tmp_path / "out.private/report.html").read_text()
     assert "<td>fresh</td>" in page and "<td>seen</td>" not in page
-    assert set(record_of(tmp_path / "out")["inputs"]["trained_on"]) == trained
+    assert set(record_of(tmp_path / "out.private")["inputs"]["trained_on"]) == trained
 
 
 def test_a_truncated_delta_is_not_called_whole(keys, tmp_path):
@@ -115,8 +120,9 @@ def test_a_run_that_fails_before_saving_any_state_leaves_nothing(keys, tmp_path)
 
 def test_gates_are_refused_for_another_donor_or_basis(merged, models, tmp_path):
     with pytest.raises(frism_jax.InputError, match="another donor"):
-        frism_jax.merge(out=tmp_path / "out", gates=merged[0], donor=models.base, base=models.donor)
+        frism_jax.merge(out=tmp_path / "out", gates=merged[0], donor=tiny.tuned(models.base, tmp_path / "other", 9))
     copy = shutil.copytree(merged[0], tmp_path / "copy")
+    shutil.copytree(private_of(merged[0]), private_of(copy))
     stored = load_file(merged[0] / "frism/gates.safetensors")
     stored["layers.0.q_proj.vectors"] = torch.eye(32)
     metadata = TensorFile(copy / "frism/gates.safetensors").metadata
@@ -167,12 +173,12 @@ def test_frism_with_two_donors_a_selection_and_a_scale_by_depth(keys, models, mo
 
 def test_training_lowers_the_kl_and_alpha_lets_energy_in(keys, tmp_path):
     untrained, shy, bold = (
-        frism_jax.merge(out=tmp_path / str(index), **keys | changes)
+        frism_jax.merge(out=tmp_path / str(index), **keys | changes | {"scale": 0.5})
         for index, changes in enumerate([{"steps": 0}, {"alpha": 0}, {"alpha": 50}])
     )
-    assert untrained["energy"] == pytest.approx(0.25)
+    assert untrained["energy"] == pytest.approx(0.5**2 * 0.25)
     assert shy["held_out_kl"]["value"] < 0.5 * untrained["held_out_kl"]["value"]
-    assert shy["energy"] < 0.25 < 0.5 < bold["energy"]
+    assert shy["energy"] / 0.5**2 < 0.25 < 0.5 < bold["energy"] / 0.5**2
 
 
 def test_one_gate_a_matrix(keys, models, tmp_path):
@@ -219,7 +225,7 @@ def test_the_donor_objective_lowers_the_cross_entropy_on_the_donors_answers(keys
     final = {}
     for beta in (0, 5):
         own = {"donor_prompts": prompts, "donor_max_new_tokens": 8, "donor_pictured": 0.5, "beta": beta}
-        frism_jax.merge(out=tmp_path / str(beta), **keys, **own)
+        frism_jax.merge(out=tmp_path / str(beta), **keys | {"scale": 0.7}, **own)
         final[beta] = record_of(tmp_path / str(beta))["history"][-1]["donor"]
     assert 0 < final[5] < final[0] - 0.1
 
@@ -227,7 +233,7 @@ def test_the_donor_objective_lowers_the_cross_entropy_on_the_donors_answers(keys
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, (None, 2, 0)),
+        ({"scale": 1}, (None, 2, 0)),
         ({"donor_prompts": "p"}, (0, 1.5, 0.5)),
         ({"donor_prompts": "p", "kl_budget": 0.05}, (None, 1.5, 0.5)),
         ({"donor_prompts": "p", "alpha": "null", "beta": "2", "donor_pictured": "0"}, (None, 2, 0)),
@@ -245,15 +251,18 @@ def test_a_users_own_gate_and_loss(keys, tmp_path):
         init=lambda values: {"slope": jnp.zeros(()), "bias": jnp.zeros(())},
     )
     result = frism_jax.merge(
-        out=tmp_path / "out", **keys | {"steps": 60}, gate=gate, loss=lambda terms: (terms.energy - 0.6) ** 2
+        out=tmp_path / "out",
+        **keys | {"steps": 60, "scale": 0.5},
+        gate=gate,
+        loss=lambda terms: (terms.energy - 0.6) ** 2,
     )
     assert result["gate_count"] == 14
-    assert result["energy"] == pytest.approx(0.6, abs=0.03)
+    assert result["energy"] / 0.5**2 == pytest.approx(0.6, abs=0.03)
 
 
 def test_closed_gates_give_the_vlm_to_the_bit(keys, models, tmp_path):
     closed = frism_jax.Gate(lambda logits, values: 0 * logits)
-    result = frism_jax.merge(out=tmp_path / "out", **keys | {"steps": 1}, gate=closed)
+    result = frism_jax.merge(out=tmp_path / "out", **keys | {"steps": 1}, gate=closed, force=True)
     assert not oracle.changed_tensors(tmp_path / "out", models.vlm)
     assert result["held_out_kl"]["value"] < 1e-6
     assert result["free_running"]["merged"] == result["free_running"]["vlm"]
@@ -265,11 +274,6 @@ def test_one_zero_delta_stays_the_vlms(keys, models, tmp_path):
     frism_jax.merge(out=tmp_path / "out", **keys | {"donor": donor})
     changed = oracle.changed_tensors(tmp_path / "out", models.vlm)
     assert len(changed) == 20 and name.replace("model.", "model.text_model.") not in changed
-
-
-def test_a_scale_that_rounding_erases_is_warned_of(models, tmp_path):
-    result = frism_jax.merge(out=tmp_path / "out", **models._asdict(), method="task_arithmetic", scale=1e-3)
-    assert any("outlives rounding" in warning for warning in result["warnings"])
 
 
 def test_no_data_means_built_in_scenes_and_a_note(merged, keys, tmp_path):
@@ -285,7 +289,7 @@ def test_the_report_is_one_file_and_users_text_stays_text(keys, tmp_path):
         rows.append(json.dumps({"image": f"{index}.png", "question": f"<script>alert({index})</script>"}))
     (tmp_path / "data.jsonl").write_text("\n".join(rows))
     frism_jax.merge(out=tmp_path / "out", **keys | {"data": tmp_path / "data.jsonl"})
-    page = (tmp_path / "out/report.html").read_text()
+    page = (tmp_path / "out.private/report.html").read_text()
     assert "&lt;script&gt;alert(" in page and "<script" not in page
     assert page.count("src=") == page.count('src="data:image/png') == 3
 

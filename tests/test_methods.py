@@ -114,8 +114,10 @@ def test_ip_merging(run, deltas, keys):
 
 
 def test_ip_merging_warns_when_next_to_nothing_goes_in(run):
-    _, result = run(method="ip_merging", ip_threshold=0.99)
-    assert result["energy"] == 0 and any("next to none" in warning for warning in result["warnings"])
+    with pytest.raises(frism_jax.InputError, match="adds nothing"):
+        run(method="ip_merging", ip_threshold=0.99)
+    _, result = run(method="ip_merging", ip_threshold=0, scale=0.01)
+    assert result["energy"] > 0 and any("next to none" in warning for warning in result["warnings"])
 
 
 def expected_frank(models, more, deltas, k):
@@ -169,7 +171,7 @@ def test_a_users_own_method(run, deltas):
 def test_a_zero_delta_gives_no_nan(run, models, tmp_path, method):
     name = "model.layers.1.mlp.up_proj.weight"
     donor = tiny.edited(models.donor, tmp_path / "d", lambda t: t.update({name: tiny.tensors_of(models.base)[name]}))
-    keys = {"ip_threshold": 0, "frank_k": 0.1, "band": "0-3", "layers": 1, "modules": "gate_proj,up_proj"}
+    keys = {"ip_threshold": 0, "frank_k": 0.1, "band": "0-3", "layers": 1, "modules": "gate_proj,up_proj", "scale": 1}
     updates, _ = run(method=method, donor=donor, base=models.base, **keys)
     assert all(np.isfinite(update).all() for update in updates.values())
     assert updates[name].any() == (method in ("linear", "slerp", "model_stock", "frank"))
@@ -178,13 +180,13 @@ def test_a_zero_delta_gives_no_nan(run, models, tmp_path, method):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"method": "slerp"}, "joins two models"),
+        ({"method": "slerp", "scale": 0.5}, "joins two models"),
         ({"method": "dare", "vlm_role": "voter"}, "holds no vote"),
         ({"method": "model_stock", "kl_budget": 0.1}, "vlm_role=anchor"),
         ({"method": "della", "density": 0.9}, "Lower epsilon"),
         ({"method": "ties", "density": [0.1, 0.2, 0.3]}, "3 entries, but the number of donors is 2"),
         ({"method": "ties", "base": []}, "No base is named"),
-        ({"method": "linear", "weight": [1, -1]}, "add up to zero"),
+        ({"method": "linear", "weight": [1, -1], "scale": 0.5}, "add up to zero"),
         ({"method": "spectral_band"}, "needs the directions"),
         ({"method": "spectral_band", "band": "32-"}, "no merged matrix has directions past 31"),
         ({"method": "ip_merging", "modules": "all"}, "only the blocks' matrices"),

@@ -10,10 +10,12 @@ import pytest
 
 import frism_jax
 from conversion.files import hash_files
+from conversion.output import Output
+from conversion.record import write_record
 from conversion.storage import files_under
 from tests import mishaps, tiny
 from tests.test_cli import flags
-from tests.test_merge import record_of
+from tests.test_merge import private_of, record_of
 
 JOBS = ["ties", "frism", "to orbax", "to hf", "train"]
 
@@ -41,8 +43,12 @@ def result_of(out):
     """Orbax's own notes hold the time."""
     assert frism_jax.verify(out, files_only=True)["intact"] and not list(out.glob(".*"))
     record = record_of(out)
-    files = {name: own for name, own in record["files"].items() if not name.endswith("_CHECKPOINT_METADATA")}
-    return files, record.get("history"), [len(log.read_text().splitlines()) for log in out.rglob("metrics.jsonl")]
+    files = {name: entry for name, entry in record["files"].items() if not name.endswith("_CHECKPOINT_METADATA")}
+    return (
+        files,
+        record.get("history"),
+        [len(log.read_text().splitlines()) for log in private_of(out).rglob("metrics.jsonl")],
+    )
 
 
 def run(jobs, job, root, *extra, **fault):
@@ -73,14 +79,15 @@ def test_kills(jobs, tmp_path, case):
     while kills < wanted:
         extra = ["--overwrite"] * (rng.random() < 0.3)
         if extra:
-            (root / "out").mkdir(parents=True)
-            (root / "out/older").write_text("")
+            with Output(root / "out").writing() as folder:
+                (folder / "older").write_text("")
+                write_record(folder, "save")
         for _ in range(min(wanted - kills, rng.randint(1, 2))):
             moments = {"at_change": rng.randint(1, whole.changes)}, {"after_seconds": rng.uniform(0, whole.seconds)}
             ran = run(jobs, job, root, *extra, **moments[kills % 2])
             assert ran.code in (0, -signal.SIGKILL), ran.stderr
             kills += ran.code != 0
-            if (root / "out").exists() and os.listdir(root / "out") != ["older"]:
+            if (root / "out").exists() and not (root / "out/older").exists():
                 break  # The output is there, and so must be whole.
             assert not extra or list(root.rglob("older"))
         else:

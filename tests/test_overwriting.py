@@ -13,7 +13,7 @@ from conversion import ownership, storage
 from conversion.output import Output
 from conversion.record import write_record
 from tests import tiny
-from tests.test_cli import frism
+from tests.test_cli import flags, frism
 
 
 def contents(folder):
@@ -48,6 +48,19 @@ def test_an_earlier_output_is_replaced_with_its_private_folder(quick, earlier):
     assert sorted(path.name for path in earlier.parent.iterdir()) == ["out", "out.private"]
     for folder in earlier.parent.iterdir():
         assert json.loads((folder / "frism/record.json").read_text())["result"]["scale"] == 0.2
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_an_output_in_format_1_is_replaced_if_its_record_lists_its_files(quick, earlier, has_checksums):
+    path = earlier / "frism/record.json"
+    dropped = {"run", "editable_files"} | (set() if has_checksums else {"files"})
+    record = {key: value for key, value in json.loads(path.read_text()).items() if key not in dropped}
+    path.write_text(json.dumps(record | {"format_version": 1}))
+    (earlier / "frism/logs").mkdir()
+    (earlier / "frism/logs/metrics.jsonl").write_text("")
+    done = frism("merge", *flags(quick), "--out", earlier, "--overwrite")
+    assert done.exit_code == (0 if has_checksums else 2)
+    assert (earlier / "frism/logs").exists() != has_checksums
 
 
 def _retrain_in_place(path):

@@ -18,7 +18,7 @@ from frism_jax.models.generation import generate_all
 from frism_jax.models.loading import load_model
 from frism_jax.training.flops import count_flops
 from tests import oracle, tiny
-from tests.test_merge import record_of
+from tests.test_merge import private_of, record_of
 
 
 def plain_attention(q, k, v, visible, causal, window):
@@ -152,10 +152,10 @@ def test_flops_count_each_turn_of_a_loop_as_xla_counts_them_unrolled():
 
 
 def test_metrics_are_logged_as_json_lines_and_for_tensorboard(merged):
-    rows = [json.loads(line) for line in (merged[0] / "frism/logs/metrics.jsonl").read_text().splitlines()]
+    rows = [json.loads(line) for line in (private_of(merged[0]) / "frism/logs/metrics.jsonl").read_text().splitlines()]
     assert [row["loss"] for row in rows] == [step["loss"] for step in record_of(merged[0])["history"]]
     assert all(row["tokens_per_second"] > 0 and row["flops_per_second"] > 0 for row in rows)
-    events = EventAccumulator(str(merged[0] / "frism/logs")).Reload().Scalars("kl")
+    events = EventAccumulator(str(private_of(merged[0]) / "frism/logs")).Reload().Scalars("kl")
     assert [event.step for event in events] == [row["step"] for row in rows]
     assert [event.value for event in events] == pytest.approx([row["kl"] for row in rows])
 
@@ -163,7 +163,7 @@ def test_metrics_are_logged_as_json_lines_and_for_tensorboard(merged):
 @pytest.mark.slow
 def test_the_profiler_leaves_a_trace(keys, tmp_path):
     frism_jax.merge(out=tmp_path / "out", **keys, profile=True)
-    assert next((tmp_path / "out/frism/logs").glob("plugins/profile/*/*.xplane.pb")).stat().st_size > 1000
+    assert next((tmp_path / "out.private/frism/logs").glob("plugins/profile/*/*.xplane.pb")).stat().st_size > 1000
 
 
 def test_prompts_over_max_length_are_counted_and_left_out(keys, merged, tmp_path):

@@ -40,7 +40,7 @@ def test_values_take_their_keys_types(tmp_path):
 
 def test_a_recipe_survives_being_written(tmp_path):
     recipe = MergeRecipe(vlm="a: b", donor=("é", "#2"), kl_budget=1e-5, split_images=False)
-    assert parsed(tmp_path, to_yaml(recipe)) == recipe
+    assert parsed(tmp_path, to_yaml(dataclasses.asdict(recipe))) == recipe
 
 
 @pytest.mark.parametrize(

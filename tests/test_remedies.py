@@ -13,6 +13,7 @@ import torch
 
 import frism_jax
 from conversion import card
+from conversion.source import locate
 from frism_jax.data import drills
 from frism_jax.data.batching import Batch, Marks
 from frism_jax.data.conversations import read_lessons
@@ -198,10 +199,11 @@ def test_the_rate_rises_is_held_and_falls(hold, turn):
     np.testing.assert_allclose(rates, [1, 2, *[3] * (turn - 2), *falling], rtol=1e-4)
 
 
-def test_stages_are_written_as_they_were_read_and_the_card_names_no_data(tmp_path):
+def test_stages_are_written_as_they_were_read_and_the_card_names_no_data(models, tmp_path):
     stages = read_stages(QUICK | LORA | {"vlm": "vlm", "stages": [{"copy_query": True}, {"data": "private"}]}, {})
     assert read_stages(as_recipe(stages), {}) == stages
-    card.credit(tmp_path, [], "adapter", as_recipe(stages))
+    (tmp_path / "adapter_config.json").write_text("{}")
+    card.write_card(tmp_path, "", [("vlm", locate(models.vlm))], "adapter", as_recipe(stages))
     text = (tmp_path / card.CARD_FILE).read_text()
     assert "copy_query: true" in text and "copy_query: false" in text and "private" not in text
 

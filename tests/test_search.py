@@ -116,15 +116,33 @@ def test_search_finds_the_planted_scale_and_writes_that_merge(root, recipe, tmp_
     assert test["scores"]["reasoning"]["n"] == 12 and test["against_vlm"]["reasoning"]["value"] > 0.3
     assert [trial["on_front"] for trial in result["trials"]][1:] == [True, False]
     assert 'src="data:image/png' in (tmp_path / "out/report.html").read_text()
-    strict = frism_jax.search(out=tmp_path / "strict", **recipe | {"max_perception_loss": 0.1})
+    strict = frism_jax.search(out=tmp_path / "strict", **recipe | {"max_perception_loss": 0.1, "out_dtype": "float32"})
     assert strict["winner"]["keys"]["scale"] == 0.001 and strict["winner"]["meets_floor"]
+
+
+def test_a_search_in_which_no_candidate_keeps_perception_is_refused(recipe, tmp_path):
+    strict = recipe | {"space": {"method": "task_arithmetic", "scale": 1}, "max_perception_loss": 0.1}
+    with pytest.raises(frism_jax.InputError, match="No candidate keeps perception"):
+        frism_jax.search(out=tmp_path / "out", **strict)
+    assert not frism_jax.search(out=tmp_path / "out", **strict, force=True)["winner"]["meets_floor"]
+
+
+def test_candidates_are_asked_again_after_an_upgrade(recipe, tmp_path, monkeypatch):
+    def cached_replies_after(name):
+        frism_jax.search(out=tmp_path / name, cache_dir=tmp_path / "cache", **recipe | {"space": space})
+        return len(list(tmp_path.glob("cache/*/answers/*")))
+
+    space = {"method": "task_arithmetic", "scale": 0.5}
+    counts = [cached_replies_after("first"), cached_replies_after("same")]
+    monkeypatch.setattr("frism_jax.jobs.search.trials.code_version", lambda: "another")
+    assert [*counts, cached_replies_after("upgraded")] == [2 * 48, 2 * 48, 3 * 48]
 
 
 def test_the_test_splits_labels_cannot_change_the_choice(root, recipe, tmp_path):
     """The test rows get the answers of scale 1, which a search that saw them would then prefer."""
     recipe = recipe | {"validation_share": 0.25}
     first = frism_jax.search(out=tmp_path / "first", **recipe)
-    tested = {row["origin"] for row in lines(tmp_path / "first/frism/test-predictions.jsonl")}
+    tested = {row["origin"] for row in lines(tmp_path / "first.private/frism/test-predictions.jsonl")}
     whole = {key: recipe[key] for key in ("vlm", "donor", "base")}
     frism_jax.merge(out=tmp_path / "whole", **whole, method="task_arithmetic")
     replies = frism_jax.generate(tmp_path / "whole", data=root / "reasoning.jsonl", **SHORT)["answers"]
@@ -140,11 +158,13 @@ def test_the_test_splits_labels_cannot_change_the_choice(root, recipe, tmp_path)
 
 
 @pytest.mark.slow
-def test_methods_are_searched_from_a_file_and_calibration_on_test_images_is_warned_of(root, recipe, tmp_path):
+def test_methods_are_searched_from_a_file_and_calibration_on_test_images_is_refused(root, recipe, tmp_path):
     space = [{"method": "frism", "alpha": {"low": 0.1, "high": 10, "log": True}}, {"method": "ties", "scale": 0.2}]
     own = {"space": space, "trials": 2, "test_each": True, "data": root / "perception.jsonl", "steps": 3, **SHORT}
     (path := tmp_path / "search.yaml").write_text(json.dumps(recipe | own | {"describe": 0}, default=str))
-    done = frism("search", path, "--out", tmp_path / "out", "--json")
+    assert "calibration images too" in frism("search", path, "--out", tmp_path / "out").stderr
+    assert not (tmp_path / "out").exists()
+    done = frism("search", path, "--out", tmp_path / "out", "--json", "--force")
     result = json.loads(done.stdout)
     assert [trial["arm"] for trial in result["trials"]] == ["frism", "frism", "ties"]
     assert list(result["test"]) == ["frism", "ties"]

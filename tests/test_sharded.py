@@ -13,14 +13,14 @@ from frism_jax.training.logs import Logs
 from tests import bucket, oracle, tiny  # noqa: F401  (bucket registers its protocol)
 from tests.processes import launch
 from tests.test_cli import flags, frism
-from tests.test_merge import record_of
+from tests.test_merge import private_of, record_of
 from tests.tiny import tensors_of
 
 MESHES = {"1x8x1": {"batch_size": 8}, "2x2x2": {"accumulate": 2}, "1x2x4": {}}
 PLAIN = {
     "dare": {"method": "dare_ties", "density": 0.3, "modules": "all"},
     "frank": {"method": "frank", "frank_k": 0.1, "modules": "v_proj"},
-    "ip": {"method": "ip_merging", "ip_top": 0.5, "ip_power": 0.5, "modules": "q_proj,o_proj"},
+    "ip": {"method": "ip_merging", "ip_top": 0.5, "ip_power": 0.5, "scale": 0.3, "modules": "q_proj,o_proj"},
 }
 
 
@@ -42,7 +42,7 @@ class Setting:
         self.data.write_text(
             "".join(json.dumps(row) + "\n" for row in [*rows, {"question": "No image?"}, {"question": "None?"}])
         )
-        self.keys = {"data": self.data, "describe": 0, "steps": 5, "batch_size": 8, "max_new_tokens": 8}
+        self.keys = {"data": self.data, "describe": 0, "steps": 5, "scale": 1, "batch_size": 8, "max_new_tokens": 8}
         self.keys |= self.models | {"out_dtype": "float32"}
         self.one = frism_jax.merge(out=root / "one", cache_dir=root / "cache", **self.keys)
         self.answers = frism_jax.generate(
@@ -161,7 +161,9 @@ def resume(setting, out, caplog):
     with caplog.at_level("INFO", "frism_jax"):
         frism_jax.merge(out=out, cache_dir=setting.root / "cache", **setting.keys)
     setting.check_merge(out)
-    logged = [json.loads(line)["step"] for line in (out / "frism/logs/metrics.jsonl").read_text().splitlines()]
+    logged = [
+        json.loads(line)["step"] for line in (private_of(out) / "frism/logs/metrics.jsonl").read_text().splitlines()
+    ]
     assert logged == [1, 2, 3, 4, 5]
     return int(caplog.text.partition("Resuming after step ")[2].split()[0])
 

@@ -51,12 +51,14 @@ def test_a_merge_in_a_bucket_is_the_local_one(root, models, tmp_path):
     frism_jax.merge(**QUICK | models._asdict() | {"out": tmp_path / "local"})
     assert files(root / "out") == files(tmp_path / "local") and not files(root / "out.partial")
     assert not oracle.changed_tensors(root / "out", tmp_path / "local")
-    assert json.loads((root / "out/frism/record.json").read_text())["recipe"]["vlm"] == REMOTE["vlm"]
+    assert json.loads((root / "out.private/frism/record.json").read_text())["recipe"]["vlm"] == REMOTE["vlm"]
     frism_jax.merge("bucket://b/out/frism/recipe.yaml", out="bucket://b/again")
     assert not oracle.changed_tensors(root / "again", root / "out")
     with pytest.raises(frism_jax.InputError, match="exists already"):
         frism_jax.merge(**QUICK)
     with pytest.raises(frism_jax.InputError, match="would replace an input"):
+        frism_jax.merge(**QUICK | {"vlm": QUICK["out"]}, overwrite=True)
+    with pytest.raises(frism_jax.InputError, match="did not write"):
         frism_jax.merge(**QUICK | {"out": REMOTE["donor"]}, overwrite=True)
 
 
@@ -93,7 +95,7 @@ def test_training_resumes_from_a_bucket_and_its_gates_export_again(root, keys, m
     with caplog.at_level("INFO", "frism_jax"):
         frism_jax.merge(**keys | places)
     assert "Resuming after step 1" in caplog.text
-    assert len((root / "out/frism/logs/metrics.jsonl").read_text().splitlines()) == keys["steps"]
+    assert len((root / "out.private/frism/logs/metrics.jsonl").read_text().splitlines()) == keys["steps"]
     frism_jax.merge(out="bucket://b/again", gates="bucket://b/out")
     assert not oracle.changed_tensors(root / "again", root / "out")
     assert json.loads((root / "out/frism/record.json").read_text())["result"]["held_out_kl"] == pytest.approx(

@@ -67,9 +67,18 @@ def test_an_interrupted_training_goes_on(expected, caplog):
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
-def test_the_earliest_form_of_a_record_is_read(expected):
-    record = json.loads((path := Path("frism/frism/record.json")).read_text())
-    del record["inputs"]["trained_on"]
-    path.write_text(json.dumps(record | {"recipe": record["recipe"] | {"donor": "donor"}}))
-    found = read_record(Path("frism"))
-    assert (found["recipe"]["donor"], found["inputs"]["trained_on"]) == (["donor"], [])
+@pytest.mark.parametrize("name", ["frism", "adapter"])
+def test_a_saved_recipe_repeats_its_merge(expected, name):
+    frism_jax.merge(f"{name}/frism/recipe.yaml", out="again")
+    if name == "adapter":
+        np.testing.assert_allclose(make.logits("again"), expected["logits"]["adapter"], atol=1e-3)
+    else:
+        torch.testing.assert_close(tiny.tensors_of("again"), tiny.tensors_of("frism"), rtol=2**-6, atol=2e-3)
+
+
+def test_a_stored_model_generates_and_is_scored(expected):
+    for name in ("frism", "guided", "fused", "adapter"):
+        assert (
+            len(frism_jax.generate(name, "Why?", ["picture.png"], max_new_tokens=2, min_new_tokens=2)["token_ids"]) == 2
+        )
+    assert frism_jax.eval("frism", data="texts.json", against="vlm", max_new_tokens=1)["n"] == 4

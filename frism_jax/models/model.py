@@ -75,7 +75,10 @@ class Model(struct.PyTreeNode):
 
     @functools.cached_property
     def tower_fingerprint(self) -> str:
-        """Of all that decides an image's plain or steered features. Merges and most adapters share it."""
+        """Of all that decides an image's plain or steered features.
+
+        Most adapters share it with their base, and so do merges that store no image options.
+        """
         source, slots = self.checkpoint.source, sorted(self.table.slots.items())
         files = [
             path for path in source.side_files() if path.relative_to(source.folder).parts[0] not in _NOT_OF_THE_TOWER

@@ -58,7 +58,7 @@ def _make():
         {"steps": 2, "batch_size": 2, "split_images": False},
         {"data": "quadrants:train:1", "hide_choices": True},
     )
-    frism_jax.merge(out="frism", **MODELS, **quick, data="builtin", examples=9, max_new_tokens=2)
+    frism_jax.merge(out="frism", **MODELS, **quick, scale=0.5, data="builtin", examples=9, max_new_tokens=2)
     frism_jax.merge(out="adapter", **MODELS, method="task_arithmetic", adapter_rank=2)
     frism_jax.convert("base", "orbax", to="orbax")
     encoder = guided.build_encoders(Path("encoder"), "clip")
