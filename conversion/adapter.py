@@ -1,37 +1,36 @@
-"""PEFT LoRA adapters: one read as the model that it makes of its base, and one written from factors."""
+"""PEFT LoRA adapters: their config and their base, and how one is written from factors."""
 
 import dataclasses
 import functools
-import math
 import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from conversion.errors import InputError, Misfit, some
-from conversion.files import hash_files, read_json, write_json
+from conversion.errors import InputError, some
+from conversion.files import read_json, write_json
 from conversion.layout import loaded_name
-from conversion.reader import Checkpoint, TensorFile, TensorSpec
+from conversion.reader import TensorSpec
 from conversion.source import ADAPTER_CONFIG, Source, locate
 from conversion.writer import InTurn, write_tensor_file
 
 ADAPTER_FILE = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
-_FACTOR = re.compile(re.escape(_PREFIX) + r"(.+)\.lora_([AB])\.weight")
+PEFT_PREFIX = "base_model.model."
 _FLOAT32 = np.dtype(np.float32)
-_FOLD = "Fold it into its base with peft's merge_and_unload, and use that model."
+FOLD_WITH_PEFT = "Fold it into its base with peft's merge_and_unload, and use that model."
 
-_PLAIN_KEYS = {
+_SUPPORTED_KEYS = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
     *("inference_mode", "r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
     *("init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "runtime_config", "bias"),
-    *("modules_to_save", "ensure_weight_tying"),
+    *("modules_to_save", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
+    *("use_dora", "lora_bias", "trainable_token_indices"),
 }
-"""Keys that leave the update at scaling · B A, or whose effect shows as extra tensors. Any other must be off."""
+"""Keys that `conversion.folding` applies, or that do not change the folded weights. Any other must be off."""
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 """Other ways to start an adapter, such as PiSSA and LoftQ, change the base's weights too."""
 
@@ -40,12 +39,17 @@ def adapter_config(source: Source) -> dict[str, Any]:
     """The checked adapter_config.json."""
     config = read_json(source.folder / ADAPTER_CONFIG)
     if config.get("peft_type") != "LORA":
-        raise InputError(f"{source.name} is a {config.get('peft_type')} adapter, not LoRA. {_FOLD}")
-    used = [key for key, value in config.items() if value and key not in _PLAIN_KEYS]
+        raise InputError(f"{source.name} is a {config.get('peft_type')} adapter, not LoRA. {FOLD_WITH_PEFT}")
+    used = [key for key, value in config.items() if value and key not in _SUPPORTED_KEYS]
     if config.get("init_lora_weights") not in _PLAIN_STARTS:
         used.append(f"init_lora_weights={config['init_lora_weights']}")
     if used:
-        raise InputError(f"The adapter {source.name} uses {some(used)}, which is not supported. {_FOLD}")
+        raise InputError(f"The adapter {source.name} uses {some(used)}, which is not supported. {FOLD_WITH_PEFT}")
+    if config.get("lora_alpha") == 0 and not config.get("alpha_pattern"):
+        raise InputError(
+            f"The adapter {source.name} has lora_alpha 0, which multiplies its update by zero. "
+            f"Set lora_alpha in its {ADAPTER_CONFIG} to the value that it was trained with."
+        )
     return config
 
 
@@ -68,73 +72,9 @@ def locate_runnable(model: str | os.PathLike[str]) -> Source:
         raise InputError(f"{error} {fix}") from error
 
 
-def _is_transposed(base: Source) -> bool:
+def is_transposed(base: Source) -> bool:
     """Whether the blocks store [inputs, outputs]. peft goes by the kind of layer, whatever `fan_in_fan_out` says."""
     return base.config.get("model_type") == "gpt2"
-
-
-class _Update(NamedTuple):
-    down: str
-    up: str
-    scaling: float
-
-
-class Adapted(Checkpoint):
-    """A base with an adapter folded in, in float32, as it is read. Its `source` is the base's."""
-
-    def __init__(self, adapter: Source, base: Checkpoint, aliases: Mapping[str, str] | None = None) -> None:
-        """`aliases` lead from more of transformers' names for the loaded model's tensors to the stored ones."""
-        self.source, self._adapter, self._base = base.source, adapter, base
-        config = adapter_config(adapter)
-        adapter.fetch([ADAPTER_FILE])
-        if not (adapter.home / ADAPTER_FILE).exists():
-            raise InputError(f"{adapter.name} has no {ADAPTER_FILE}. Save the adapter with safe_serialization=True.")
-        self._file, self._transposed = TensorFile(adapter.home / ADAPTER_FILE), _is_transposed(base.source)
-        if others := [name for name in self._file.specs if not _FACTOR.fullmatch(name)]:
-            raise InputError(f"The adapter {adapter.name} holds more than LoRA on matrices: {some(others)}. {_FOLD}")
-
-        names = {loaded_name(name, base.source.config.get("model_type")): name for name in base.specs}
-        names |= {**(aliases or {}), **{name: name for name in base.specs}}
-        self._updates = {}
-        for module in sorted({match[1] for name in self._file.specs if (match := _FACTOR.fullmatch(name))}):
-            name = names.get(f"{module}.weight", "")
-            self._updates[name] = self._update(module, base.specs.get(name), config)
-        self.specs = base.specs | {name: TensorSpec(base.specs[name].shape, _FLOAT32) for name in self._updates}
-
-    def _update(self, module: str, weight: TensorSpec | None, config: Mapping[str, Any]) -> _Update:
-        down, up = (f"{_PREFIX}{module}.lora_{side}.weight" for side in "AB")
-        if not {down, up} <= set(self._file.specs):
-            raise InputError(f"The adapter {self.name} lacks one factor of {module}. Get it again.")
-        a, b = self._file.specs[down].shape, self._file.specs[up].shape
-        shape = weight.shape[:: -1 if self._transposed else 1] if weight else None
-        if len(a) != 2 or len(b) != 2 or a[0] != b[1] or shape != (b[0], a[1]):
-            raise Misfit(
-                f"The adapter {self.name} and {self._base.name} do not fit: the base stores no {module} of its shape. "
-                f"Give as --base the model that the adapter was trained on. If the head is tied: {_FOLD}"
-            )
-        try:
-            patterns = config.get("alpha_pattern") or {}
-            own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-            alpha = float(next(own, config.get("lora_alpha", 8)))
-        except (AttributeError, TypeError, ValueError, re.error) as error:
-            raise InputError(f"lora_alpha or alpha_pattern of {self.name} is invalid. Restore the file.") from error
-        return _Update(down, up, alpha / (math.sqrt(a[0]) if config.get("use_rslora") else a[0]))
-
-    def read_rows(self, name: str, rows: range) -> np.ndarray:
-        weight = self._base.read_rows(name, rows)
-        if not (update := self._updates.get(name)):
-            return weight
-        down, up = (self._file.read(factor).astype(np.float32) for factor in (update.down, update.up))
-        left, right = (down.T, up.T) if self._transposed else (up, down)
-        return weight.astype(np.float32) + np.float32(update.scaling) * (left[rows.start : rows.stop] @ right)
-
-    @property
-    def name(self) -> str:
-        return self._adapter.name
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return self._base.fingerprint + hash_files([self._file.path, self._adapter.folder / ADAPTER_CONFIG])
 
 
 def write_adapter(
@@ -148,15 +88,15 @@ def write_adapter(
 
     A matrix whose smaller side is below `rank` gets that side as its rank.
     """
-    transposed = _is_transposed(base)
+    transposed = is_transposed(base)
     specs, sides, ranks = {}, {}, {}
     for name, shape in shapes.items():
         module = loaded_name(name, base.config.get("model_type")).removesuffix(".weight")
         outputs, inputs = shape[:: -1 if transposed else 1]
         ranks[module] = min(rank, *shape)
         for side, size in (("B", (outputs, ranks[module])), ("A", (ranks[module], inputs))):
-            specs[f"{_PREFIX}{module}.lora_{side}.weight"] = TensorSpec(size, _FLOAT32)
-            sides[f"{_PREFIX}{module}.lora_{side}.weight"] = name, side
+            specs[f"{PEFT_PREFIX}{module}.lora_{side}.weight"] = TensorSpec(size, _FLOAT32)
+            sides[f"{PEFT_PREFIX}{module}.lora_{side}.weight"] = name, side
     latest = functools.lru_cache(1)(factors)
 
     def read(key: str) -> np.ndarray:

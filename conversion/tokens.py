@@ -25,7 +25,8 @@ def token_clashes(first: Source, second: Source) -> list[Clash] | None:
         a, b = first.folder / file, second.folder / file
         return a.is_file() and b.is_file() and filecmp.cmp(a, b, shallow=False)
 
-    if all(same(file) or not (first.folder / file).exists() for file in _FILES) and any(map(same, _FILES[:3])):
+    present = [file for file in _FILES if (first.folder / file).exists() or (second.folder / file).exists()]
+    if all(map(same, present)) and any(file in present for file in _FILES[:3]):
         return []
     ours, theirs = _vocabulary(first), _vocabulary(second)
     if ours is None or theirs is None:
@@ -33,6 +34,29 @@ def token_clashes(first: Source, second: Source) -> list[Clash] | None:
             return None
         ours, theirs = _added(first), _added(second)
     return [Clash(id, ours.get(id), theirs.get(id)) for id in sorted(ours | theirs) if ours.get(id) != theirs.get(id)]
+
+
+def share_of_tokens_in_common(first: Source, second: Source) -> float | None:
+    """Of the ids that both tokenizers use, returns the share that mean the same. None if the files do not tell."""
+    ours, theirs = _vocabulary(first) or {}, _vocabulary(second) or {}
+    used_by_both = ours.keys() & theirs.keys()
+    if not used_by_both:
+        return None
+    return sum(ours[id] == theirs[id] for id in used_by_both) / len(used_by_both)
+
+
+def end_of_sequence_id(source: Source) -> int | None:
+    """Returns the id of the tokenizer's `eos_token`, if its files name one among the added tokens or the vocabulary."""
+    path = source.folder / "tokenizer_config.json"
+    token = read_json(path).get("eos_token") if path.is_file() else None
+    if isinstance(token, dict):
+        token = token.get("content")
+    if token is None:
+        return None
+    words = _added(source)
+    if token not in words.values():
+        words = _vocabulary(source) or {}
+    return next((id for id, word in words.items() if word == token), None)
 
 
 def thinking_tokens(source: Source) -> dict[int, str]:

@@ -59,10 +59,8 @@ def test_frism_learns_from_an_adapter_and_its_answers(keys, models, tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"use_dora": True}, "use_dora"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
-        ({"modules_to_save": ["input_layernorm"]}, "more than LoRA on matrices"),
-        ({"target_modules": ["embed_tokens"]}, "lora_embedding_A"),
+        ({"layer_replication": [(0, 2), (1, 3)]}, "layer_replication"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -125,14 +123,15 @@ def test_transposed_layers_out_and_in_again(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["llava", "qwen2_vl"])
-def test_an_adapter_for_a_vlm_whose_files_have_older_names(models, tmp_path, kind):
+def test_an_adapter_for_a_vlm_whose_files_have_older_names(tmp_path, kind):
     text = {**tiny.DECODER, "vocab_size": 260, **({"model_type": "llama"} if kind == "llava" else {})}
     tower = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     tower = tower | {"image_size": 28} if kind == "llava" else {"depth": 1, "embed_dim": 16, "num_heads": 2}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=tower)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(vlm := tmp_path / "vlm")
     assert not any(name.startswith("model.language_model") for name in tiny.tensors_of(vlm))
-    keys = {**models._asdict(), "vlm": vlm, "method": "task_arithmetic"}
+    base = tiny.build_llm(tmp_path / "base", kind="llama" if kind == "llava" else "qwen2")
+    keys = {"vlm": vlm, "donor": tiny.tuned(base, tmp_path / "donor", 2), "base": base, "method": "task_arithmetic"}
     frism_jax.merge(out=tmp_path / "model", **keys)
     frism_jax.merge(out=tmp_path / "lora", **keys, adapter_rank=32)
     folded = peft.PeftModel.from_pretrained(oracle.load_vlm(vlm), tmp_path / "lora").merge_and_unload()

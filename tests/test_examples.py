@@ -50,7 +50,9 @@ def test_the_notebook(keys, tmp_path):
     exec(first, names := {})
     names |= {"recipe": None, "keys": names["keys"] | keys | {"out": tmp_path / "out"}}
     exec("\n".join(rest), names)
-    assert names["result"]["gate_count"] == 2 * 21 and names["result"]["energy"] != pytest.approx(0.25, abs=0.01)
+    assert names["result"]["gate_count"] == 2 * 21 and names["result"]["selected_energy"] != pytest.approx(
+        0.25, abs=0.01
+    )
 
 
 def test_the_card_names_parents_licences_and_the_recipe_but_no_private_path(models, tmp_path, monkeypatch):

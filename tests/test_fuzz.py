@@ -14,8 +14,8 @@ import pytest
 import yaml
 
 import frism_jax
-from conversion.adapter import Adapted
 from conversion.errors import InputError
+from conversion.folding import Adapted
 from conversion.integrity import describe
 from conversion.reader import Checkpoint, TensorFile
 from conversion.source import locate

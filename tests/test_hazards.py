@@ -175,18 +175,6 @@ def test_a_donor_with_no_tensor_in_common_is_refused(plain, models, tmp_path):
         frism_jax.merge(**plain | {"donor": tiny.edited(models.donor, tmp_path / "other", rename)})
 
 
-def test_a_swapped_pair_and_a_strange_base_are_warned_of(plain, models, more, tmp_path):
-    """`vlm_base` is the model that the VLM is near."""
-    donor = tiny.tuned(more.vlm_base, tmp_path / "donor", 9)
-
-    def warned(donor, base):
-        return " ".join(frism_jax.merge(**plain | {"donor": donor, "base": base}, overwrite=True)["warnings"])
-
-    assert warned(donor, more.vlm_base) == ""
-    assert "not swapped" in warned(more.vlm_base, donor)
-    assert "very far" in warned(donor, more.base)
-
-
 def test_a_clash_of_tokens_is_reported_though_the_embeddings_stay(plain, models, tmp_path):
     result = frism_jax.merge(**plain | {"donor": renumbered(models.donor, tmp_path / "donor")})
     assert sum("disagree on 2 ids" in warning for warning in result["warnings"]) == 1
@@ -281,14 +269,12 @@ def test_a_cached_model_without_its_template_is_refused_offline(models, tmp_path
         source.locate("owner/model")
 
 
-def test_an_adapter_that_reaches_the_tower_is_a_donor_and_its_own_template_is_warned_of(vlms, tmp_path, caplog):
+def test_an_adapter_that_reaches_the_tower_is_a_donor(vlms, tmp_path):
     vlm, config = vlms("llava"), peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
     (adapted := peft.get_peft_model(oracle.load_vlm(vlm), config)).save_pretrained(tmp_path / "lora")
     keys = {"method": "task_arithmetic", "modules": "all,rest", "out_dtype": "float32"}
     frism_jax.merge(out=tmp_path / "out", vlm=vlm, donor=tmp_path / "lora", **keys)
     torch.testing.assert_close(oracle.load_vlm(tmp_path / "out").state_dict(), adapted.merge_and_unload().state_dict())
-    (tmp_path / "lora/chat_template.jinja").write_text("Another")
-    assert frism_jax.load(tmp_path / "lora").chat and "its own chat template" in caplog.text
 
 
 def test_the_template_in_the_processors_config_rules(vlms, tmp_path):

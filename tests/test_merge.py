@@ -76,7 +76,7 @@ def test_the_export_is_the_saved_gates_on_a_float64_svd(merged, models, tmp_path
         z = 0.6 * gates[f"layers.{layer}.{module}.gates"]
         np.testing.assert_allclose(updates[name], (u * (z * s)) @ vt, atol=2e-5)
         let_in, whole = let_in + np.sum((z * s) ** 2), whole + np.sum(s**2)
-    assert result["energy"] == pytest.approx(let_in / whole, rel=1e-4)
+    assert result["selected_energy"] == pytest.approx(let_in / whole, rel=1e-4)
     assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "float32"
 
 
@@ -170,9 +170,9 @@ def test_training_lowers_the_kl_and_alpha_lets_energy_in(keys, tmp_path):
         frism_jax.merge(out=tmp_path / str(index), **keys | changes)
         for index, changes in enumerate([{"steps": 0}, {"alpha": 0}, {"alpha": 50}])
     )
-    assert untrained["energy"] == pytest.approx(0.25)
+    assert untrained["selected_energy"] == pytest.approx(0.25)
     assert shy["held_out_kl"]["value"] < 0.5 * untrained["held_out_kl"]["value"]
-    assert shy["energy"] < 0.25 < 0.5 < bold["energy"]
+    assert shy["selected_energy"] < 0.25 < 0.5 < bold["selected_energy"]
 
 
 def test_one_gate_a_matrix(keys, models, tmp_path):
@@ -248,7 +248,7 @@ def test_a_users_own_gate_and_loss(keys, tmp_path):
         out=tmp_path / "out", **keys | {"steps": 60}, gate=gate, loss=lambda terms: (terms.energy - 0.6) ** 2
     )
     assert result["gate_count"] == 14
-    assert result["energy"] == pytest.approx(0.6, abs=0.03)
+    assert result["selected_energy"] == pytest.approx(0.6, abs=0.03)
 
 
 def test_closed_gates_give_the_vlm_to_the_bit(keys, models, tmp_path):

@@ -45,7 +45,7 @@ class Candidate:
         greedy = GenerateRecipe(sample=False, repetition_penalty=settings.repetition_penalty)
         self._rules = decoding(generation_settings(source), greedy, source.name)
         self._thinking = {} if settings.think_end is not None else _donors_tags(donors)
-        self._thinking |= thinking_tokens(source)
+        self._thinking |= thinking_tokens(source) | (thinking_tokens(source.adapter) if source.adapter else {})
         self._thinking |= {} if settings.think_end is None else {settings.think_end: "</think>"}
 
     def examiner(self, cache: Cache) -> Examiner:

@@ -9,6 +9,7 @@ import numpy as np
 
 from conversion.adapter import adapter_base
 from conversion.errors import InputError, Misfit
+from conversion.folding import Adapted
 from conversion.layout import Slot
 from conversion.output import REPORT_FILE, Output
 from conversion.reader import Checkpoint
@@ -19,8 +20,8 @@ from frism_jax import progress
 from frism_jax.merging import comparison
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.costs import costs
-from frism_jax.merging.fit import adapted, check_configs, note_rope
-from frism_jax.merging.survey import UNRELATED
+from frism_jax.merging.fit import check_configs, note_rope
+from frism_jax.merging.lineage import FAR, lineage_faults
 from frism_jax.recipes import InspectRecipe, make_recipe
 from frism_jax.report.inspection import inspection_page
 
@@ -70,35 +71,48 @@ def _measure(
 ) -> dict[Slot, comparison.Spectrum]:
     """Fills `result` in as far as the models allow."""
     check_configs(vlm_source, [source for source in (donor, vlm_base) if source and not source.is_adapter])
-    vlm, own_base = Checkpoint(vlm_source), Checkpoint(vlm_base) if vlm_base else None
+    vlm, ancestor = Checkpoint(vlm_source), Checkpoint(vlm_base) if vlm_base else None
     pairs = _fitting_pairs(result, vlm, donor, bases)
     note_rope(vlm_source, pairs[0][0].source)
     result["tokens"] = _tokens(vlm_source, pairs[0][0].source)
     result["costs"] = costs(Alignment(vlm, pairs[:1]))
     if not bases:
+        _note_faults(result, lineage_faults(Alignment(vlm, pairs), has_bases=False))
         return {}
     # Built before the long pass, so that a fault in `layers` or `vlm_base` is told at once.
     layers = settings.layers or _default_layers(Alignment(vlm, pairs))
-    sampled = [Alignment(vlm, [pair], own_base, layers=layers) for pair in pairs]
+    sampled = [Alignment(vlm, [pair], ancestor, layers=layers) for pair in pairs]
 
-    found = comparison.energies(Alignment(vlm, [*pairs, *([(own_base, own_base)] if own_base else [])]))
-    size, deltas, own = (np.sum(column, axis=0) for column in zip(*found.values(), strict=True))
+    found = comparison.energies(Alignment(vlm, [*pairs, *([(ancestor, ancestor)] if ancestor else [])]))
+    size, deltas, vlm_deltas = (np.sum(column, axis=0) for column in zip(*found.values(), strict=True))
     candidates = [candidate for candidate in result["bases"] if candidate["fits"]]
-    for candidate, delta, distance in zip(candidates, deltas, own, strict=False):
+    for candidate, delta, distance in zip(candidates, deltas, vlm_deltas, strict=False):
         candidate |= {"donor_distance": _relative(delta, size), "vlm_distance": _relative(distance, size)}
     best = _nearest(candidates, donor)
     result["base"] = candidates[best]["name"]
+    _note_faults(result, lineage_faults(sampled[best]))
+    if result["fits"] and candidates[best]["vlm_distance"] > FAR:
+        progress.warn(
+            f"{vlm.name} is very far from {result['base']}. A delta seldom carries over to a model that does not "
+            "descend from a relative of its base. Merge with --data, which measures the harm."
+        )
 
     spectra = comparison.spectra(sampled[best], settings.directions)
     for slot, energy in found.items():
         row: dict[str, Any] = {"name": sampled[best].vlm.names[slot], "layer": slot.layer, "module": slot.module}
         row["delta_norm"] = _relative(energy.delta[best], energy.weight)
-        row["vlm_delta_norm"] = _relative(energy.vlm_to_base[-1 if own_base else best], energy.weight)
+        row["vlm_delta_norm"] = _relative(energy.vlm_to_base[-1 if ancestor else best], energy.weight)
         if spectrum := spectra.get(slot):
             row |= {"directions_50": spectrum.directions_for(0.5), "directions_90": spectrum.directions_for(0.9)}
             row |= {"overlap": spectrum.overlap, "overlap_by_chance": spectrum.chance}
         result["matrices"].append(row)
     return spectra
+
+
+def _note_faults(result: dict[str, Any], faults: Sequence[str]) -> None:
+    """Models that a merge would refuse do not fit, though their tensors line up."""
+    if faults:
+        result |= {"fits": False, "problem": " ".join(faults)}
 
 
 def _relative(energy: Any, size: Any) -> float:
@@ -119,7 +133,7 @@ def _fitting_pairs(
         try:
             check_configs(vlm.source, [source])
             base = Checkpoint(source)
-            pair = whole or adapted(donor, base), base
+            pair = whole or Adapted(donor, base), base
             Alignment(vlm, [pair])
         except Misfit as error:
             result["bases"].append({"name": source.name, "fits": False, "problem": str(error)})
@@ -149,9 +163,7 @@ def _nearest(candidates: Sequence[dict[str, Any]], donor: Source) -> int:
             progress.warn("An adapter's weights do not tell which base it was trained on. The first that fits is used.")
         return 0
     best, *others = sorted(range(len(candidates)), key=lambda index: distances[index] or np.inf)
-    if distances[best] > UNRELATED:
-        progress.warn(f"Even {candidates[best]['name']} is very far from the donor, and is hardly its ancestor.")
-    elif others and 0 < distances[others[0]] < _CLEAR_MARGIN * distances[best]:
+    if others and 0 < distances[others[0]] < _CLEAR_MARGIN * distances[best] and distances[best] <= FAR:
         names = " and ".join(candidates[index]["name"] for index in (best, others[0]))
         progress.warn(f"{names} are about equally near the donor. Check the donor's model card.")
     return best

@@ -7,22 +7,22 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from conversion.errors import InputError, Misfit
-from conversion.layout import EMBEDDING, HEAD, Slot, find_slots
+from conversion.layout import EMBEDDING_SLOT, HEAD_SLOT, NameIndex, Slot, declared_tying, find_slots
 from conversion.reader import Checkpoint, TensorSpec
 from conversion.writer import is_finite
 from frism_jax import progress
 from frism_jax.merging.fit import ADVICE, reported_clashes
-from frism_jax.merging.selection import select
+from frism_jax.merging.selection import Selection, select
 from frism_jax.recipes.schedules import Schedule, value_at
 
-_EMBEDDING, _HEAD = Slot(EMBEDDING, "embedding"), Slot(HEAD, "head")
+_LINE_UP = f"{ADVICE} If only a part is stored differently, leave it out of modules."
 
 Roles = tuple[tuple[tuple[int, int], ...], int]
 """Places in `Alignment.models`: of each donor with its base, and of the VLM's base. The VLM is first."""
 
 
 class Weights:
-    """A checkpoint's tensors by slot. A head that is not stored is read from the embedding."""
+    """A checkpoint's tensors by slot. A tied head that is not stored is read from the embedding."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -30,7 +30,18 @@ class Weights:
         self.depth = 1 + max(slot.layer or 0 for slot in self.names)
 
     def name(self, slot: Slot) -> str | None:
-        return self.names.get(slot) or (self.names[_EMBEDDING] if slot.key == HEAD else None)
+        """Returns the stored name of the slot's tensor, or None if this model has none."""
+        if slot in self.names:
+            return self.names[slot]
+        if slot.kind == "rest":
+            return self._outside_decoder.find(slot.key.removeprefix("/"))
+        if slot == HEAD_SLOT and declared_tying(self.checkpoint.source.config) is not False:
+            return self.names[EMBEDDING_SLOT]
+        return None
+
+    @functools.cached_property
+    def _outside_decoder(self) -> NameIndex:
+        return NameIndex(name for slot, name in self.names.items() if slot.kind == "rest")
 
     def spec(self, slot: Slot) -> TensorSpec:
         return self.checkpoint.specs[self.name(slot) or ""]
@@ -38,12 +49,12 @@ class Weights:
     @functools.cached_property
     def is_tied(self) -> bool:
         """Whether the head is the embedding, or a stored copy of it."""
-        if _HEAD not in self.names:
+        if HEAD_SLOT not in self.names:
             return True
-        if self.spec(_HEAD) != self.spec(_EMBEDDING):
+        if self.spec(HEAD_SLOT) != self.spec(EMBEDDING_SLOT):
             return False
-        chunks = self.spec(_HEAD).chunks(1 << 20)
-        return all(self.read(_HEAD, rows).tobytes() == self.read(_EMBEDDING, rows).tobytes() for rows in chunks)
+        chunks = self.spec(HEAD_SLOT).chunks(1 << 20)
+        return all(self.read(HEAD_SLOT, rows).tobytes() == self.read(EMBEDDING_SLOT, rows).tobytes() for rows in chunks)
 
     def read(self, slot: Slot, rows: range | None = None) -> np.ndarray:
         """Rows as they are stored. Rows past the tensor's end are zero."""
@@ -64,7 +75,9 @@ class Alignment:
         vlm_base: Checkpoint | None = None,
         modules: Sequence[str] = ("projections",),
         layers: str | None = None,
+        skip_convolutions: bool = False,
     ) -> None:
+        """`skip_convolutions` is for merges that work on matrices. It does not apply to one that `modules` names."""
         vlm_base = vlm_base or pairs[0][1]
         distinct = list(dict.fromkeys([vlm, *(side for pair in pairs for side in pair), vlm_base]))
         self.models = [Weights(checkpoint) for checkpoint in distinct]
@@ -73,19 +86,27 @@ class Alignment:
         self.roles: Roles = places, distinct.index(vlm_base)
         self.vlm, self.vlm_base = self.models[0], self.models[self.roles[1]]
         self.pairs = [(self.models[donor], self.models[base]) for donor, base in places]
-        own = [slot for slot in self.vlm.names if slot != _HEAD or not self.vlm.is_tied]
-        chosen = select(own, self.vlm.depth, modules, layers)
+        self._selection = Selection(self.vlm.depth, modules, layers)
+        candidates = [slot for slot in self.vlm.names if slot != HEAD_SLOT or not self.vlm.is_tied]
+        chosen = select(candidates, self.vlm.depth, modules, layers)
+        if skip_convolutions:
+            # If convolutions are all that is selected, they stay, and the merge refuses them by name.
+            chosen = [slot for slot in chosen if slot.module in modules or not self._is_convolution(slot)] or chosen
         # Integer vectors are counters and indices. Integer matrices are quantised weights, and are refused below.
         self.slots = [slot for slot in chosen if self.vlm.spec(slot).is_float or slot.kind == "projections"]
         for other in self.models:
             self._check(other)
         self.targets = {self.vlm.names[slot]: slot for slot in self.slots}
         """The slot that each changed tensor of the VLM is made from. A stored copy of a tied head stays a copy."""
-        if _EMBEDDING in self.slots and self.vlm.is_tied:
-            self.targets[self.vlm.name(_HEAD) or ""] = _EMBEDDING
+        if EMBEDDING_SLOT in self.slots and self.vlm.is_tied:
+            if HEAD_SLOT in self.vlm.names:
+                self.targets[self.vlm.names[HEAD_SLOT]] = EMBEDDING_SLOT
             if untied := [donor.checkpoint.name for donor, _ in self.pairs if not donor.is_tied]:
                 progress.warn(f"{vlm.name} ties its head to its embedding, so the head of {untied[0]} is not merged.")
         self._foreign = self._foreign_tokens() if any(slot.has_token_rows for slot in self.slots) else []
+
+    def _is_convolution(self, slot: Slot) -> bool:
+        return slot.kind == "projections" and "conv" in slot.key and len(self.vlm.spec(slot).shape) > 2
 
     def _check(self, other: Weights) -> None:
         label = other.checkpoint.name
@@ -94,24 +115,30 @@ class Alignment:
             raise Misfit(f"{both}: they have {self.vlm.depth} and {other.depth} layers. {ADVICE}")
         for slot in self.slots:
             name = self.vlm.names[slot]
+            if slot == HEAD_SLOT and not other.name(slot):
+                raise Misfit(
+                    f"{both}: the second stores no head, though its config says that the head is not tied to the "
+                    "embedding. Use a checkpoint with its lm_head, or add -head to modules."
+                )
             if not other.name(slot):
-                advice = "To merge the decoder alone, pass --set modules=all." if slot.kind == "rest" else ADVICE
+                advice = "To merge the decoder alone, pass --set modules=all." if slot.kind == "rest" else _LINE_UP
                 raise Misfit(f"{both}: the second has no tensor for {name}. {advice}")
             if not other.spec(slot).is_float:
                 raise InputError(f"{other.name(slot)} of {label} is quantised. Use the full-precision model.")
             ours, theirs = self.vlm.spec(slot).shape, other.spec(slot).shape
             if ours[slot.has_token_rows :] != theirs[slot.has_token_rows :]:
-                raise Misfit(f"{both}: {name} is {ours} against {theirs}. {ADVICE}")
+                raise Misfit(f"{both}: {name} is {ours} against {theirs}. {_LINE_UP}")
         kinds = {slot.kind for slot in self.slots} - {"head", "rest"}
-        if extra := [name for slot, name in other.names.items() if slot.kind in kinds and slot not in self.vlm.names]:
-            raise Misfit(f"{both}: the first has no tensor for {extra[0]}. {ADVICE}")
+        for slot, name in other.names.items():
+            if slot not in self.vlm.names and slot.kind in kinds and slot in self._selection:
+                raise Misfit(f"{both}: the first has no tensor for {name}. {_LINE_UP}")
 
     def _foreign_tokens(self) -> list[int]:
         """The ids that do not mean the same in all the models."""
         ids: set[int] = set()
-        for source in dict.fromkeys(other.checkpoint.source for other in self.models[1:]):
-            if (clashes := reported_clashes(self.vlm.checkpoint.source, source)) is None:
-                both = f"{self.vlm.checkpoint.name} and {source.name}"
+        for other in self.models[1:]:
+            if (clashes := reported_clashes(self.vlm.checkpoint, other.checkpoint)) is None:
+                both = f"{self.vlm.checkpoint.name} and {other.checkpoint.name}"
                 progress.warn(f"The tokenizers of {both} cannot be compared. Their ids are taken to mean the same.")
             ids.update(clash.id for clash in clashes or ())
         return sorted(ids)

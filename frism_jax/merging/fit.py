@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from conversion.adapter import Adapted
-from conversion.errors import InputError, Misfit
+from conversion.errors import InputError, Misfit, some
+from conversion.layout import text_config
 from conversion.reader import Checkpoint
 from conversion.source import Source
 from conversion.tokens import Clash, token_clashes
 from frism_jax import progress
 
 _SIZES = ("hidden_size", "num_hidden_layers", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+_LISTED_TOKENS = 20
 ADVICE = "The donor and its base must have the architecture of the VLM's language model."
-
-
-def _text_config(source: Source) -> dict[str, Any]:
-    nested = source.config.get("text_config") or source.config.get("llm_config")
-    return nested if isinstance(nested, dict) else source.config
 
 
 def _rope_theta(config: dict[str, Any]) -> Any:
@@ -25,9 +21,9 @@ def _rope_theta(config: dict[str, Any]) -> Any:
 
 
 def check_configs(vlm: Source, others: Sequence[Source]) -> None:
-    ours = _text_config(vlm)
+    ours = text_config(vlm.config)
     for other in others:
-        theirs = _text_config(other)
+        theirs = text_config(other.config)
         clashes = [
             f"{key} is {ours[key]} against {theirs[key]}"
             for key in _SIZES
@@ -38,33 +34,32 @@ def check_configs(vlm: Source, others: Sequence[Source]) -> None:
 
 
 def note_rope(vlm: Source, donor: Source) -> None:
-    theta, own = _rope_theta(_text_config(donor)), _rope_theta(_text_config(vlm))
-    if theta and own and theta != own:
-        progress.warn(f"{donor.name} uses rope theta {theta} and {vlm.name} {own}. The output keeps {own}.")
+    donor_theta, vlm_theta = _rope_theta(text_config(donor.config)), _rope_theta(text_config(vlm.config))
+    if donor_theta and vlm_theta and donor_theta != vlm_theta:
+        progress.warn(
+            f"{donor.name} uses rope theta {donor_theta} and {vlm.name} {vlm_theta}. The output keeps {vlm_theta}."
+        )
 
 
-def reported_clashes(vlm: Source, other: Source) -> list[Clash] | None:
-    """As `token_clashes`, with a warning of the ids that both use."""
-    clashes = token_clashes(vlm, other)
-    if used := [clash for clash in clashes or () if clash.first is not None and clash.second is not None]:
+def has_vision_tower(source: Source) -> bool:
+    return "vision_config" in source.config or "visual" in source.config
+
+
+def reported_clashes(vlm: Checkpoint, other: Checkpoint) -> list[Clash] | None:
+    """As `token_clashes`. It warns of ids that the two use differently, and of tokens that the VLM lacks."""
+    clashes = token_clashes(vlm.source, other.source)
+    tokens_of_other = [clash for clash in clashes or () if clash.second is not None]
+    if used := [clash for clash in tokens_of_other if clash.first is not None]:
         progress.warn(
             f"The tokenizers of {vlm.name} and {other.name} disagree on {len(used)} ids, such as {used[0].id} "
             f"({used[0].first!r} against {used[0].second!r}). Those rows are not merged."
         )
+    if added := [f"{clash.second!r} ({clash.id})" for clash in tokens_of_other if clash.first is None]:
+        progress.warn(
+            f"{other.name} has tokens at ids that {vlm.name} does not use: {some(added, _LISTED_TOKENS)}. "
+            "The output keeps the VLM's tokenizer, so it lacks these tokens, and their rows are not merged."
+        )
     return clashes
-
-
-def adapted(adapter: Source, base: Checkpoint) -> Checkpoint:
-    """The base with the adapter folded in. Only a family's rules tell what transformers calls a tower's tensors."""
-    try:
-        return Adapted(adapter, base)
-    except Misfit:
-        from frism_jax.models.families import FAMILIES
-        from frism_jax.models.loading import with_adapter
-
-        if base.source.config.get("model_type") not in FAMILIES:
-            raise
-        return with_adapter(adapter, base)
 
 
 def nothing_to_inject(donor: str, base: str) -> InputError:

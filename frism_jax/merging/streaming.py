@@ -216,10 +216,14 @@ class Merger:
             return CHUNK_ENTRIES
         return min(range(CHUNK_ENTRIES, CHUNK_ENTRIES // 2, -1024), key=work)
 
+    @functools.cached_property
+    def _positions(self) -> dict[Slot, int]:
+        return {slot: position for position, slot in enumerate(self.alignment.slots)}
+
     def _device(self, slot: Slot) -> Any:
         """The caller's choice, or the host's devices in turn."""
         devices = jax.local_devices()
-        return jax.default_device.value or devices[self.alignment.slots.index(slot) % len(devices)]
+        return jax.default_device.value or devices[self._positions[slot] % len(devices)]
 
     def _chunked(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[Any]:
         spec, numbers, by_row = self.alignment.vlm.spec(slot), self.method.numbers(slot), self.method.by_row

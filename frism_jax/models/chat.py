@@ -9,13 +9,14 @@ from typing import Any
 
 import jinja2
 
+from conversion.adapter_files import as_run
 from conversion.errors import InputError, first_line
 from conversion.files import read_json
 from conversion.source import Source
 from frism_jax import progress
 from frism_jax.data.example import Example
 from frism_jax.models.family import Family, ModelConfig
-from frism_jax.models.processor import read_template, read_tokenizer
+from frism_jax.models.processor import read_tokenizer
 
 _GROUNDING = re.compile(r"</?(ref|box|quad)>|<\|(object_ref|box|quad)_(start|end)\|>")
 """Special tokens that users write themselves, to point at things."""
@@ -25,6 +26,7 @@ History = Sequence[tuple[str, str]]
 def load_processor(source: Source, family: Family, config: ModelConfig) -> Any:
     import transformers
 
+    source = as_run(source)
     try:
         if not family.vision:
             return read_tokenizer(source)
@@ -40,7 +42,7 @@ def load_processor(source: Source, family: Family, config: ModelConfig) -> Any:
 
 def generation_settings(source: Source) -> dict[str, Any]:
     """generation_config.json or, as in transformers, config.json where there is none."""
-    path = source.folder / "generation_config.json"
+    path = as_run(source).folder / "generation_config.json"
     if path.exists():
         return read_json(path)
     top = {key: value for key, value in source.config.items() if value is not None}
@@ -65,11 +67,6 @@ class Chat:
         self._name, self._sees_images = source.name, sees_images
         if sees_images and not self.processor.chat_template:
             raise InputError(f"{source.name} has no chat template. Use the model's Instruct variant.")
-        if source.adapter and read_template(source.adapter) not in (None, read_template(source)):
-            progress.warn(
-                f"The adapter {source.label} has its own chat template, but that of {source.name} is used. "
-                "If it was trained with its own, put that in a copy of the base."
-            )
         stop = generation_settings(source).get("eos_token_id")
         self.stop_tokens: tuple[int, ...] = () if stop is None else (stop,) if isinstance(stop, int) else tuple(stop)
         if end_of_turn := getattr(self.processor, "end_of_turn", None):

@@ -8,8 +8,8 @@ import jax
 from jax.sharding import Mesh
 
 from conversion import hosts
-from conversion.adapter import Adapted
 from conversion.errors import InputError, first_line
+from conversion.folding import Adapted
 from conversion.names import NameTable, Tree, as_stored
 from conversion.reader import Checkpoint
 from conversion.source import FUSION_FOLDER, GUIDE_FOLDER, Source
@@ -71,11 +71,7 @@ def loaded_names(model: Model) -> dict[str, str]:
 def open_checkpoint(source: Source) -> Checkpoint:
     """With the source's PEFT adapter, if it has one, folded in."""
     base = Checkpoint(source)
-    return with_adapter(source.adapter, base) if source.adapter else base
-
-
-def with_adapter(adapter: Source, base: Checkpoint) -> Checkpoint:
-    return Adapted(adapter, base, {loaded: name for name, loaded in loaded_names(plan_model(base)).items()})
+    return Adapted(source.adapter, base) if source.adapter else base
 
 
 def planned(family: Family, config: ModelConfig, dtype: str, kernel: Kernel | None) -> tuple[LanguageModel, Tree]:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from conversion.adapter_files import stored_templates
 from conversion.errors import InputError
-from conversion.files import read_json, read_text
 from conversion.source import Source
 from frism_jax.data.images import as_pictures
 from frism_jax.models.family import ImageInputs, ModelConfig
@@ -26,11 +26,8 @@ def read_tokenizer(source: Source) -> Any:
 
 def read_template(source: Source, tokenizer: Any = None) -> str | None:
     """The processor's chat template, which knows of images where the tokenizer's may not. In transformers' order."""
-    for name in ("processor_config.json", "chat_template.json", "chat_template.jinja", "tokenizer_config.json"):
-        if (path := source.folder / name).is_file():
-            template = read_text(path) if path.suffix == ".jinja" else read_json(path).get("chat_template")
-            if isinstance(template, str):
-                return template
+    if templates := stored_templates(source):
+        return templates[0]
     return None if tokenizer is None else tokenizer.chat_template
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from conversion.layout import Slot
 from frism_jax.merging.streaming import Totals
 from frism_jax.recipes.schedules import in_words
+from frism_jax.report.left_out import left_out_summary
 from frism_jax.report.page import Section, Table, render, with_interval
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ def merge_summary(result: Mapping[str, Any]) -> list[str]:
     lines = [
         f"Method {result['method']} at scale {in_words(result['scale'])} merged {result['tensors']} tensors{energy}."
     ]
+    lines += left_out_summary(result["left_out"])
     if adapter := result.get("adapter"):
         lines.append(
             f"The adapter of rank {adapter['rank']} keeps {_percent(adapter['energy_kept'])} of the update's energy."

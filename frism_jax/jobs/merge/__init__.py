@@ -25,6 +25,7 @@ from frism_jax.jobs.merge.methods import prepare
 from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, runs_model, trains
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.export import Export, export_merge
+from frism_jax.merging.left_out import whole_delta_report
 from frism_jax.merging.streaming import Merger, Method
 from frism_jax.parallel.mesh import all_devices, checked_shape
 from frism_jax.recipes import MergeRecipe, to_yaml
@@ -119,6 +120,7 @@ def publish(made: Made, folder: Path, output: Output, warnings: list[str], began
     checks = calibration.check(made.merged, settings.kl_budget) if calibration else {}
     result: dict[str, Any] = {"out": str(output.path), "report": str(output.path / REPORT_FILE)}
     result |= _write(folder, made.merged, settings, made.choice, _shelf(made)) | checks | made.findings()
+    result |= whole_delta_report(made.inputs.alignment, made.merged.totals)
     result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
     if hosts.is_leader():
         if made.choice.history:
@@ -185,7 +187,7 @@ def _write(folder: Path, merged: Export, settings: MergeRecipe, choice: Choice, 
     return {
         "method": settings.method,
         "scale": choice.scale,
-        "energy": energy,
+        "selected_energy": energy,
         "tensors": len(merged.totals),
         "kl_budget": settings.kl_budget,
         "whole_delta_fits": choice.whole_delta_fits,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from conversion import hosts, room, storage
 from conversion.adapter import adapter_base, adapter_config
 from conversion.errors import InputError
+from conversion.folding import Adapted
 from conversion.output import Output
 from conversion.reader import Checkpoint
 from conversion.record import read_record
@@ -19,7 +20,9 @@ from frism_jax.jobs.merge.settings import on_weights, runs_model, trains
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.costs import basis_bytes
 from frism_jax.merging.export import stored_bytes
-from frism_jax.merging.fit import adapted, check_configs, note_rope, nothing_to_inject, reported_clashes
+from frism_jax.merging.fit import check_configs, has_vision_tower, note_rope, nothing_to_inject, reported_clashes
+from frism_jax.merging.lineage import lineage_faults
+from frism_jax.merging.refusal import refuse
 from frism_jax.merging.streaming import job_bytes
 from frism_jax.merging.survey import check_deltas, survey
 from frism_jax.methods.plain import PLAIN
@@ -90,7 +93,7 @@ def _locate(settings: MergeRecipe) -> _Sources:
             found[name, adapters] = locate(name, adapters)
         return found[name, adapters]
 
-    def own_base(donor: Source) -> str:
+    def default_base(donor: Source) -> str:
         if donor.is_adapter:
             return adapter_base(donor)
         if on_weights(settings):
@@ -98,7 +101,7 @@ def _locate(settings: MergeRecipe) -> _Sources:
         raise InputError(f"No base is named for {donor.name}. Pass the model that it was fine-tuned from as --base.")
 
     vlm, donors = once(settings.vlm or ""), [once(name, adapters=True) for name in settings.donor]
-    bases = [once(name) for name in settings.base or map(own_base, donors)]
+    bases = [once(name) for name in settings.base or map(default_base, donors)]
     return _Sources(vlm, list(zip(donors, bases, strict=True)), once(settings.vlm_base) if settings.vlm_base else None)
 
 
@@ -112,8 +115,18 @@ def _check_sources(sources: _Sources, settings: MergeRecipe, needs_deltas: bool)
             raise nothing_to_inject(donor.name, base.name)
         note_rope(vlm, base if donor.is_adapter else donor)
     is_llm_merge = any(source.folder == vlm.folder for source in others)
-    if not is_llm_merge and "vision_config" not in vlm.config and "visual" not in vlm.config:
-        progress.warn(f"{vlm.name} seems to have no vision tower. Check that --vlm and --donor are not swapped.")
+    if is_llm_merge or has_vision_tower(vlm):
+        return
+    whole_models = [base if donor.is_adapter else donor for donor, base in sources.pairs]
+    faults = [
+        f"{vlm.name} has no vision tower and {source.name} has one, so --vlm and --donor seem to be swapped, and "
+        "the output would not read images. Swap them."
+        for source in whole_models
+        if has_vision_tower(source)
+    ]
+    refuse(faults, settings.force)
+    if not faults:
+        progress.warn(f"{vlm.name} seems to have no vision tower, so the output will be a language model.")
 
 
 def _align(sources: _Sources, settings: MergeRecipe, needs_deltas: bool) -> Alignment:
@@ -127,20 +140,23 @@ def _align(sources: _Sources, settings: MergeRecipe, needs_deltas: bool) -> Alig
     vlm = weights(sources.vlm)
     pairs = [
         (
-            adapted(donor, weights(base)) if donor.is_adapter else weights(donor),
+            Adapted(donor, weights(base)) if donor.is_adapter else weights(donor),
             vlm if on_weights(settings) else weights(base),
         )
         for donor, base in sources.pairs
     ]
     vlm_base = weights(sources.vlm_base) if sources.vlm_base else None
-    alignment = Alignment(vlm, pairs, vlm_base, settings.modules, settings.layers)
+    needs_matrices = settings.method in _SPECTRAL or bool(settings.adapter_rank)
+    alignment = Alignment(vlm, pairs, vlm_base, settings.modules, settings.layers, skip_convolutions=needs_matrices)
     _check_selection(alignment, settings)
     if not any(slot.has_token_rows for slot in alignment.slots):  # Otherwise the alignment has compared them.
         for donor, _ in pairs:
             with contextlib.suppress(InputError):  # This merge needs no tokenizer of the donor's.
-                reported_clashes(sources.vlm, donor.source)
+                reported_clashes(vlm, donor)
     if needs_deltas and not on_weights(settings):
         check_deltas(alignment)
+    if needs_deltas:
+        refuse(lineage_faults(alignment, has_bases=not on_weights(settings)), settings.force)
     return alignment
 
 
@@ -158,7 +174,10 @@ def _check_selection(alignment: Alignment, settings: MergeRecipe) -> None:
         alignment.value("scale", settings.scale, slot)
         alignment.by_donor("weight", settings.weight, slot)
         is_matrix = slot.kind == "projections" and len(alignment.vlm.spec(slot).shape) == 2
-        fix = "Name the others in modules." if slot.kind == "projections" else "Pass --set modules=projections."
+        fix = "Pass --set modules=projections."
+        if slot.kind == "projections":
+            holder = next((part for part in name.split(".") if part in ("experts", "router")), slot.module)
+            fix = f"Leave it out with --set modules={','.join(settings.modules)},-{holder}."
         if settings.method in _SPECTRAL and not is_matrix:
             raise InputError(f"{settings.method} merges only the blocks' matrices, not {name}. {fix}")
         if settings.method == "frank" and slot.layer is None:

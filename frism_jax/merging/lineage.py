@@ -1,0 +1,217 @@
+"""Checks that the models are related as their roles say: the donor descends from its base, and the VLM is a relative.
+
+The evidence is a sample of the blocks' matrices, the configs, the tokenizers and the model cards. It does not depend
+on which tensors the recipe selects.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+import yaml
+from jaxtyping import Float
+
+from conversion.errors import InputError, some
+from conversion.folding import Adapted
+from conversion.layout import Slot, text_config
+from conversion.source import Source
+from conversion.tokens import share_of_tokens_in_common
+from frism_jax import progress
+from frism_jax.merging.alignment import Alignment, Weights
+
+FAR = 0.7
+"""A delta above this share of the base's norm is more than a fine-tune makes. Unrelated weights give about 1.4."""
+_RELATED = 0.4
+"""Weights with a smaller cosine have no common ancestor to speak of. Unrelated weights give about 0."""
+_SAMPLED_TENSORS = 32
+_SAMPLED_ENTRIES = 1 << 15
+_STANDARD_ERRORS = 3
+_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+
+
+class _Sample(NamedTuple):
+    """The same entries of the three models."""
+
+    vlm: Float[np.ndarray, " entries"]
+    donor: Float[np.ndarray, " entries"]
+    base: Float[np.ndarray, " entries"]
+
+
+def lineage_faults(alignment: Alignment, has_bases: bool = True) -> list[str]:
+    """Returns the cause and the fix for each way in which the models are not what their roles say.
+
+    `has_bases` is false for methods that take the donors' weights as they are. Findings that leave the merge
+    possibly sound are warnings.
+    """
+    faults = []
+    for donor, base in alignment.pairs:
+        sample = _take_sample(alignment.vlm, donor, base)
+        if sample is None:
+            continue
+        # An adapter's delta is its own update, whichever base it is read on.
+        is_adapter = isinstance(donor.checkpoint, Adapted)
+        faults += _foreign_family(alignment.vlm, donor, sample)
+        if has_bases and not is_adapter and donor is not base:
+            faults += _unrelated_base(donor, base, sample) or _swapped_pair(alignment.vlm, donor, base, sample)
+    return faults
+
+
+def _take_sample(vlm: Weights, donor: Weights, base: Weights) -> _Sample | None:
+    """Returns None if there is nothing to compare. NaN and infinity are refused elsewhere, by the tensor's name."""
+
+    def lines_up(slot: Slot) -> bool:
+        return all(model.name(slot) and model.spec(slot).shape == vlm.spec(slot).shape for model in (donor, base))
+
+    slots = [slot for slot in vlm.names if slot.kind == "projections" and lines_up(slot)]
+    if not slots:
+        return None
+    positions = np.linspace(0, len(slots) - 1, min(len(slots), _SAMPLED_TENSORS)).astype(int)
+    pieces = [(slots[position], vlm.spec(slots[position]).chunks(_SAMPLED_ENTRIES)[0]) for position in positions]
+    values = [
+        np.concatenate([model.read(slot, rows).reshape(-1).astype(np.float64) for slot, rows in pieces])
+        for model in (vlm, donor, base)
+    ]
+    if not all(np.isfinite(entries).all() and entries.any() for entries in values):
+        return None
+    return _Sample(*values)
+
+
+def _cosine(first: Float[np.ndarray, " entries"], second: Float[np.ndarray, " entries"]) -> float:
+    return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)))
+
+
+def _foreign_family(vlm: Weights, donor: Weights, sample: _Sample) -> list[str]:
+    """Finds a donor whose matrices only happen to have the sizes of the VLM's."""
+    is_adapter = isinstance(donor.checkpoint, Adapted)
+    cosine = _cosine(sample.vlm, sample.base if is_adapter else sample.donor)
+    if cosine >= _RELATED:
+        return []
+    difference = _difference_of_design(vlm, donor)
+    if difference is None:
+        return []
+    return [
+        f"{vlm.checkpoint.name} and {donor.checkpoint.name} are of different model families, though their sizes "
+        f"agree: {difference}, and their weights are unrelated (cosine {cosine:.2f}). "
+        "Use a donor that was fine-tuned from the VLM's language model, or from a relative of it."
+    ]
+
+
+def _difference_of_design(vlm: Weights, donor: Weights) -> str | None:
+    """Returns, in words, a way in which the two decoders were designed differently."""
+    if unpaired := sorted(_norms_and_biases(vlm) ^ _norms_and_biases(donor)):
+        return f"only one has {some(unpaired)} in its blocks"
+    sources = vlm.checkpoint.source, donor.checkpoint.source
+    configs = [text_config(source.config) for source in sources]
+    activations = [config.get("hidden_activation") or config.get("hidden_act") for config in configs]
+    if all(activations) and activations[0] != activations[1]:
+        return f"their activations are {activations[0]} and {activations[1]}"
+    try:
+        in_common = share_of_tokens_in_common(*sources)
+    except InputError:  # Most merges need no tokenizer of the donor's, so a damaged one is no fault here.
+        return None
+    if in_common is not None and in_common < 0.5:
+        return f"their tokenizers agree on {in_common:.0%} of the ids"
+    return None
+
+
+def _norms_and_biases(model: Weights) -> set[str]:
+    """Returns their names within a block. Experts are left out, since one family stores them in several ways."""
+    slots = [slot for slot in model.names if slot.layer is not None and slot.kind in ("norms", "biases")]
+    return {slot.key.split(".", 2)[2] for slot in slots if "expert" not in slot.key}
+
+
+def _unrelated_base(donor: Weights, base: Weights, sample: _Sample) -> list[str]:
+    distance = float(np.linalg.norm(sample.donor - sample.base) / np.linalg.norm(sample.base))
+    if distance <= FAR:
+        return []
+    cosine = _cosine(sample.donor, sample.base)
+    finding = f"{donor.checkpoint.name} is very far from {base.checkpoint.name}: {distance:.0%} of its norm away"
+    if cosine >= _RELATED:  # Long continued pretraining moves a true descendant this far.
+        progress.warn(f"{finding}, though their weights are related. Check that this is its nearest ancestor.")
+        return []
+    return [
+        f"{finding}, and their weights are unrelated (cosine {cosine:.2f}), so the delta would be noise. "
+        "Give as --base the model that the donor was fine-tuned from; frism inspect tells candidates apart."
+    ]
+
+
+def _swapped_pair(vlm: Weights, donor: Weights, base: Weights, sample: _Sample) -> list[str]:
+    """Finds a base that was fine-tuned from the donor.
+
+    That the VLM descends from the donor does not settle it: that is so for a swapped pair, and also for a right pair
+    whose donor the VLM was built on. The model cards, or else the norms, tell which of the two came first.
+    """
+    donor_name, base_name = donor.checkpoint.name, base.checkpoint.name
+    is_declared_right = _card_names_as_base(donor.checkpoint.source, base.checkpoint.source)
+    fix = "The merge would undo the fine-tuning. Swap --donor and --base."
+    if not is_declared_right and _card_names_as_base(base.checkpoint.source, donor.checkpoint.source):
+        return [
+            f"The donor and its base are swapped: the model card of {base_name} names {donor_name} as its base. {fix}"
+        ]
+    if donor is vlm or not _vlm_descends_from_donor(sample):
+        return []
+    if not is_declared_right and _base_came_later(sample):
+        return [
+            f"The donor and its base seem to be swapped: the weights show that both {vlm.checkpoint.name} and "
+            f"{base_name} descend from {donor_name}. {fix}"
+        ]
+    progress.warn(
+        f"{vlm.checkpoint.name} descends from {donor_name}, so it already holds the change from {base_name}, and the "
+        "merge adds it again." + ("" if is_declared_right else " Check that the donor and its base are not swapped.")
+    )
+    return []
+
+
+def _vlm_descends_from_donor(sample: _Sample) -> bool:
+    """Fits `vlm = shrink · (base + held · delta) + noise` by least squares, and returns whether `held` is 1.
+
+    `shrink` absorbs the weight decay of the VLM's training. A delta that is small beside the noise gives any value
+    of `held` by chance, so the estimate counts only if its standard error is small.
+    """
+    if _cosine(sample.vlm, sample.base) < _RELATED:
+        return False
+    delta = sample.donor - sample.base
+    base_energy = sample.base @ sample.base
+    across_base = delta - (delta @ sample.base / base_energy) * sample.base
+    across_energy = across_base @ across_base
+    if not across_energy:
+        return False
+    along_delta = sample.vlm @ across_base / across_energy
+    shrink = (sample.vlm - along_delta * delta) @ sample.base / base_energy
+    noise = sample.vlm - along_delta * delta - shrink * sample.base
+    standard_error = math.sqrt(noise @ noise / len(noise) / across_energy)
+    is_near_one = abs(along_delta - shrink) < 0.25 * shrink
+    return bool(is_near_one and _STANDARD_ERRORS * standard_error < 0.25 * shrink)
+
+
+def _base_came_later(sample: _Sample) -> bool:
+    """Returns whether `growth = <delta, base> / <delta, delta>` is that of a swapped pair.
+
+    Gradient updates are about orthogonal to the weights that they start from, so a right pair has a growth near 0,
+    and far below -1 with weight decay. Swapping the pair turns a growth g into -1 - g: near -1, or far above 0.
+    """
+    delta = sample.donor - sample.base
+    delta_energy = delta @ delta
+    growth = delta @ sample.base / delta_energy
+    standard_error = np.linalg.norm(delta * sample.base) / delta_energy
+    if abs(growth) < max(0.5, _STANDARD_ERRORS * standard_error):
+        return False
+    return bool(growth > -1.5)
+
+
+def _card_names_as_base(model: Source, parent: Source) -> bool:
+    """Returns whether the model's card lists `parent` as its `base_model`. A card that cannot be read lists none."""
+    path = model.folder / "README.md"
+    header = _FRONT_MATTER.match(path.read_text(encoding="utf-8", errors="replace")) if path.is_file() else None
+    try:
+        metadata = yaml.safe_load(header[1]) if header else None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return False
+    listed = metadata.get("base_model") if isinstance(metadata, dict) else None
+    names = listed if isinstance(listed, list) else [listed]
+    if len(names) != 1 or not isinstance(
+        names[0], str
+    ):  # A merge lists several parents, and a delta may go either way.
+        return False
+    return names[0].lower() == parent.name.lower()
