@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import yaml
-from jaxtyping import Float
 
 from conversion.errors import InputError, some
 from conversion.folding import Adapted
@@ -25,17 +24,39 @@ FAR = 0.7
 _RELATED = 0.4
 """Weights with a smaller cosine have no common ancestor to speak of. Unrelated weights give about 0."""
 _SAMPLED_TENSORS = 32
-_SAMPLED_ENTRIES = 1 << 15
+_SAMPLED_ENTRIES = 1 << 16
 _STANDARD_ERRORS = 3
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 
 
 class _Sample(NamedTuple):
-    """The same entries of the three models."""
+    """Inner products over the same entries of the VLM, the base, and the delta from the base to the donor."""
 
-    vlm: Float[np.ndarray, " entries"]
-    donor: Float[np.ndarray, " entries"]
-    base: Float[np.ndarray, " entries"]
+    entries: float
+    vlm_vlm: float
+    vlm_base: float
+    vlm_delta: float
+    base_base: float
+    base_delta: float
+    delta_delta: float
+    base_delta_variance: float
+    """The variance that `base_delta` would have if the delta's signs were random."""
+
+    @property
+    def donor_donor(self) -> float:
+        return self.base_base + 2 * self.base_delta + self.delta_delta
+
+    @property
+    def cosine_of_vlm_and_base(self) -> float:
+        return self.vlm_base / math.sqrt(self.vlm_vlm * self.base_base)
+
+    @property
+    def cosine_of_vlm_and_donor(self) -> float:
+        return (self.vlm_base + self.vlm_delta) / math.sqrt(self.vlm_vlm * self.donor_donor)
+
+    @property
+    def cosine_of_donor_and_base(self) -> float:
+        return (self.base_base + self.base_delta) / math.sqrt(self.base_base * self.donor_donor)
 
 
 def lineage_faults(alignment: Alignment, has_bases: bool = True) -> list[str]:
@@ -67,24 +88,32 @@ def _take_sample(vlm: Weights, donor: Weights, base: Weights) -> _Sample | None:
     if not slots:
         return None
     positions = np.linspace(0, len(slots) - 1, min(len(slots), _SAMPLED_TENSORS)).astype(int)
-    pieces = [(slots[position], vlm.spec(slots[position]).chunks(_SAMPLED_ENTRIES)[0]) for position in positions]
-    values = [
-        np.concatenate([model.read(slot, rows).reshape(-1).astype(np.float64) for slot, rows in pieces])
-        for model in (vlm, donor, base)
-    ]
-    if not all(np.isfinite(entries).all() and entries.any() for entries in values):
-        return None
-    return _Sample(*values)
-
-
-def _cosine(first: Float[np.ndarray, " entries"], second: Float[np.ndarray, " entries"]) -> float:
-    return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)))
+    sums = np.zeros(len(_Sample._fields))
+    for position in positions:
+        slot = slots[position]
+        rows = vlm.spec(slot).chunks(_SAMPLED_ENTRIES)[0]
+        weight, tuned, start = (model.read(slot, rows).astype(np.float64) for model in (vlm, donor, base))
+        with np.errstate(invalid="ignore", over="ignore"):
+            delta = tuned - start
+            sums += _Sample(
+                entries=delta.size,
+                vlm_vlm=np.sum(weight * weight),
+                vlm_base=np.sum(weight * start),
+                vlm_delta=np.sum(weight * delta),
+                base_base=np.sum(start * start),
+                base_delta=np.sum(start * delta),
+                delta_delta=np.sum(delta * delta),
+                base_delta_variance=np.sum(np.square(start * delta)),
+            )
+    sample = _Sample(*sums.tolist())
+    is_usable = np.isfinite(sums).all() and min(sample.vlm_vlm, sample.base_base, sample.donor_donor) > 0
+    return sample if is_usable else None
 
 
 def _foreign_family(vlm: Weights, donor: Weights, sample: _Sample) -> list[str]:
     """Finds a donor whose matrices only happen to have the sizes of the VLM's."""
     is_adapter = isinstance(donor.checkpoint, Adapted)
-    cosine = _cosine(sample.vlm, sample.base if is_adapter else sample.donor)
+    cosine = sample.cosine_of_vlm_and_base if is_adapter else sample.cosine_of_vlm_and_donor
     if cosine >= _RELATED:
         return []
     difference = _difference_of_design(vlm, donor)
@@ -122,10 +151,10 @@ def _norms_and_biases(model: Weights) -> set[str]:
 
 
 def _unrelated_base(donor: Weights, base: Weights, sample: _Sample) -> list[str]:
-    distance = float(np.linalg.norm(sample.donor - sample.base) / np.linalg.norm(sample.base))
+    distance = math.sqrt(sample.delta_delta / sample.base_base)
     if distance <= FAR:
         return []
-    cosine = _cosine(sample.donor, sample.base)
+    cosine = sample.cosine_of_donor_and_base
     finding = f"{donor.checkpoint.name} is very far from {base.checkpoint.name}: {distance:.0%} of its norm away"
     if cosine >= _RELATED:  # Long continued pretraining moves a true descendant this far.
         progress.warn(f"{finding}, though their weights are related. Check that this is its nearest ancestor.")
@@ -169,20 +198,16 @@ def _vlm_descends_from_donor(sample: _Sample) -> bool:
     `shrink` absorbs the weight decay of the VLM's training. A delta that is small beside the noise gives any value
     of `held` by chance, so the estimate counts only if its standard error is small.
     """
-    if _cosine(sample.vlm, sample.base) < _RELATED:
+    # The squared norm of the part of the delta that is orthogonal to the base.
+    orthogonal_energy = sample.delta_delta - sample.base_delta**2 / sample.base_base
+    if sample.cosine_of_vlm_and_base < _RELATED or orthogonal_energy <= 0:
         return False
-    delta = sample.donor - sample.base
-    base_energy = sample.base @ sample.base
-    across_base = delta - (delta @ sample.base / base_energy) * sample.base
-    across_energy = across_base @ across_base
-    if not across_energy:
-        return False
-    along_delta = sample.vlm @ across_base / across_energy
-    shrink = (sample.vlm - along_delta * delta) @ sample.base / base_energy
-    noise = sample.vlm - along_delta * delta - shrink * sample.base
-    standard_error = math.sqrt(noise @ noise / len(noise) / across_energy)
-    is_near_one = abs(along_delta - shrink) < 0.25 * shrink
-    return bool(is_near_one and _STANDARD_ERRORS * standard_error < 0.25 * shrink)
+    along_delta = (sample.vlm_delta - sample.vlm_base * sample.base_delta / sample.base_base) / orthogonal_energy
+    shrink = (sample.vlm_base - along_delta * sample.base_delta) / sample.base_base
+    noise_energy = max(0.0, sample.vlm_vlm - along_delta * sample.vlm_delta - shrink * sample.vlm_base)
+    standard_error = math.sqrt(noise_energy / sample.entries / orthogonal_energy)
+    tolerance = 0.25 * shrink
+    return abs(along_delta - shrink) < tolerance and _STANDARD_ERRORS * standard_error < tolerance
 
 
 def _base_came_later(sample: _Sample) -> bool:
@@ -191,13 +216,11 @@ def _base_came_later(sample: _Sample) -> bool:
     Gradient updates are about orthogonal to the weights that they start from, so a right pair has a growth near 0,
     and far below -1 with weight decay. Swapping the pair turns a growth g into -1 - g: near -1, or far above 0.
     """
-    delta = sample.donor - sample.base
-    delta_energy = delta @ delta
-    growth = delta @ sample.base / delta_energy
-    standard_error = np.linalg.norm(delta * sample.base) / delta_energy
+    growth = sample.base_delta / sample.delta_delta
+    standard_error = math.sqrt(sample.base_delta_variance) / sample.delta_delta
     if abs(growth) < max(0.5, _STANDARD_ERRORS * standard_error):
         return False
-    return bool(growth > -1.5)
+    return growth > -1.5
 
 
 def _card_names_as_base(model: Source, parent: Source) -> bool:
