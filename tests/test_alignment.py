@@ -268,9 +268,12 @@ def test_a_very_small_delta_is_no_swapped_pair(merge, models, untied, tmp_path, 
             assert not [warning for warning in warnings if "vision" not in warning]
 
 
-def test_model_cards_show_a_swapped_pair_where_the_weights_cannot(merge, models, tmp_path):
+@pytest.mark.parametrize("declared", ["{base}", "owner/{base.name}"])
+def test_model_cards_show_a_swapped_pair_where_the_weights_cannot(merge, models, tmp_path, declared):
+    """This VLM descends from neither model."""
+    assert "not swapped" in merge(models.vlm, models.base, models.donor)["warnings"][0]
     donor = shutil.copytree(models.donor, tmp_path / "donor")
-    (donor / "README.md").write_text(f"---\nbase_model:\n- {models.base}\n---\n# A fine-tune\n")
+    (donor / "README.md").write_text(f"---\nbase_model:\n- {declared.format(base=models.base)}\n---\n# A fine-tune\n")
     assert merge(models.vlm, donor, models.base)["warnings"] == []
     with pytest.raises(BadMerge, match="swapped: the model card"):
         merge(models.vlm, models.base, donor)

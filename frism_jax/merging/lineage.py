@@ -47,6 +47,10 @@ class _Sample(NamedTuple):
         return self.base_base + 2 * self.base_delta + self.delta_delta
 
     @property
+    def growth(self) -> float:
+        return self.base_delta / self.delta_delta
+
+    @property
     def cosine_of_vlm_and_base(self) -> float:
         return self.vlm_base / math.sqrt(self.vlm_vlm * self.base_base)
 
@@ -179,6 +183,12 @@ def _swapped_pair(vlm: Weights, donor: Weights, base: Weights, sample: _Sample) 
             f"The donor and its base are swapped: the model card of {base_name} names {donor_name} as its base. {fix}"
         ]
     if donor is vlm or not _vlm_descends_from_donor(sample):
+        # A right pair with some weight decay has this growth too, so alone it is no reason to refuse.
+        if not is_declared_right and _base_came_later(sample) and abs(sample.growth + 1) < 0.25:
+            progress.warn(
+                f"The norms suggest that {base_name} was fine-tuned from {donor_name}. "
+                "Check that the donor and its base are not swapped."
+            )
         return []
     if not is_declared_right and _base_came_later(sample):
         return [
@@ -216,15 +226,19 @@ def _base_came_later(sample: _Sample) -> bool:
     Gradient updates are about orthogonal to the weights that they start from, so a right pair has a growth near 0,
     and far below -1 with weight decay. Swapping the pair turns a growth g into -1 - g: near -1, or far above 0.
     """
-    growth = sample.base_delta / sample.delta_delta
-    standard_error = math.sqrt(sample.base_delta_variance) / sample.delta_delta
-    if abs(growth) < max(0.5, _STANDARD_ERRORS * standard_error):
+    if not sample.delta_delta:
         return False
-    return growth > -1.5
+    standard_error = math.sqrt(sample.base_delta_variance) / sample.delta_delta
+    if abs(sample.growth) < max(0.5, _STANDARD_ERRORS * standard_error):
+        return False
+    return sample.growth > -1.5
 
 
 def _card_names_as_base(model: Source, parent: Source) -> bool:
-    """Returns whether the model's card lists `parent` as its `base_model`. A card that cannot be read lists none."""
+    """Returns whether the model's card lists `parent` as its `base_model`.
+
+    A folder counts as the Hub model that it is named after. A card that cannot be read lists no base.
+    """
     path = model.folder / "README.md"
     header = _FRONT_MATTER.match(path.read_text(encoding="utf-8", errors="replace")) if path.is_file() else None
     try:
@@ -237,4 +251,6 @@ def _card_names_as_base(model: Source, parent: Source) -> bool:
         names[0], str
     ):  # A merge lists several parents, and a delta may go either way.
         return False
-    return names[0].lower() == parent.name.lower()
+    declared = names[0].lower()
+    is_local_copy = parent.revision is None and parent.home.name.lower() == declared.rpartition("/")[2]
+    return declared == parent.name.lower() or is_local_copy
