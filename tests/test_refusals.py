@@ -175,7 +175,7 @@ def test_a_generous_budget_does_not_skip_the_users_objective(keys, tmp_path):
     result = frism_jax.merge(
         out=tmp_path / "out", **keys | {"steps": 30}, kl_budget=100, loss=lambda terms: (terms.energy - 0.1) ** 2
     )
-    assert result["energy"] == pytest.approx(0.1, abs=0.03)
+    assert result["selected_energy"] == pytest.approx(0.1, abs=0.03)
 
 
 def test_ip_merging_reports_the_ratio_and_refuses_to_amplify(models, tmp_path):

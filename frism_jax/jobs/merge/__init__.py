@@ -30,6 +30,7 @@ from frism_jax.jobs.merge.resuming import digest_inputs
 from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, runs_model, trains
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.export import Export, export_merge
+from frism_jax.merging.left_out import whole_delta_report
 from frism_jax.merging.refusal import refuse
 from frism_jax.merging.streaming import Merger, Method
 from frism_jax.parallel.mesh import all_devices, checked_shape
@@ -130,6 +131,7 @@ def publish(made: Made, folder: Path, output: Output, warnings: list[str], began
         made.choice.gates.save(folder)
     result: dict[str, Any] = output.locations | _summary(made.merged, settings, made.choice)
     result |= written | checks | made.findings()
+    result |= whole_delta_report(made.inputs.alignment, made.merged.totals)
     result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
     if hosts.is_leader():
         if not settings.adapter_rank and _calibrated_options(settings) != ImageOptions():
@@ -213,7 +215,7 @@ def _summary(merged: Export, settings: MergeRecipe, choice: Choice) -> dict[str,
     return {
         "method": settings.method,
         "scale": choice.scale,
-        "energy": energy,
+        "selected_energy": energy,
         "tensors": len(merged.totals),
         "kl_budget": settings.kl_budget,
         "whole_delta_fits": choice.whole_delta_fits,
