@@ -15,12 +15,6 @@ DEEPEST = 64
 _LARGEST_JSON = 256 * 10**6
 
 
-def encoding_of(path: Path) -> str:
-    """UTF-16 where a byte order mark says so, as from PowerShell and Excel. Otherwise UTF-8."""
-    with path.open("rb") as file:
-        return "utf-16" if file.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-
-
 def check_nesting(value: Any, where: object, most: float = math.inf) -> None:
     """Refuses lists and mappings that are nested too deeply, or have over `most` entries with shared ones repeated."""
     level, count = [value], 0
@@ -37,16 +31,20 @@ def too_deep(where: object) -> InputError:
     return InputError(f"{where} is nested more than {DEEPEST} levels deep. Check that it is the right file.")
 
 
-def read_text(path: Path, limit: int = _LARGEST_JSON) -> str:
-    """The text of a user's file, of at most `limit` bytes."""
+def read_text(path: Path, limit: float = _LARGEST_JSON) -> str:
+    """Returns the text of a user's file of at most `limit` bytes, with a line feed at the end of each line.
+
+    The file may be in UTF-8, in the encoding that its byte order mark names, or in Excel's Windows-1252.
+    """
+    from bs4 import UnicodeDammit
+
     try:
         if path.stat().st_size > limit:
             raise InputError(f"{path} is over the limit of {limit / 1e6:g} MB. Check that it is the right file.")
-        return path.read_text(encoding=encoding_of(path))
-    except UnicodeError as error:
-        raise InputError(f"{path} is not a UTF-8 text file. Check the path, or save it as UTF-8.") from error
+        text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or 'no such file'}. Check the path.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:

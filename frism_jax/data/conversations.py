@@ -10,11 +10,14 @@ from conversion import storage
 from conversion.errors import InputError
 from frism_jax import progress
 from frism_jax.data import drills
+from frism_jax.data.choices import LETTERS
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import Picture
-from frism_jax.data.questions import LETTERS, as_question
-from frism_jax.data.readers import in_split, pictures_of, read_rows
+from frism_jax.data.questions import Question, as_questions, has_empty_right_option
+from frism_jax.data.readers import in_split, pictures_of, read_rows, system_prompt
+from frism_jax.data.rows import as_text
+from frism_jax.data.tables import TableRecord
 from frism_jax.recipes import Benchmark, TrainRecipe
 
 
@@ -25,21 +28,33 @@ def read_lessons(stage: TrainRecipe) -> list[Example]:
     data, images, split = stage.data or "", stage.images, stage.data_split
     rows, folder = read_rows(data, 1 << 62, stage.data_config, split)
     records = in_split(rows, split if folder else None, data)
-    folder, lessons, with_system = storage.as_path(images) if images else folder, list[Example](), []
-    for number, (origin, record, fields) in enumerate(records):
+    folder = storage.as_path(images) if images else folder
+    plain = [row for row in records if not isinstance(row[2].get("conversations"), list)]
+    questions = iter(as_questions(plain, folder, Benchmark(hide_choices=stage.hide_choices)))
+    lessons: list[Example] = []
+    for origin, _, fields in records:
         if isinstance(turns := fields.get("conversations"), list):
             said = [turn for turn in turns if not isinstance(turn, dict) or turn.get("from") != "system"]
-            with_system += [origin] * (len(said) < len(turns))
-            lessons += _turns(origin, said, pictures_of(origin, fields, folder))
+            lessons += _turns(origin, said, pictures_of(origin, fields, folder), system_prompt(origin, fields))
         else:
-            question = as_question(number, origin, record, fields, folder, Benchmark(hide_choices=stage.hide_choices))
-            answer = statistics.mode(question.answers)
-            answer = question.choices[LETTERS.index(answer)] if question.choices and stage.hide_choices else answer
-            lessons.append(dataclasses.replace(question.example, answer=answer))
-    if with_system:
-        progress.warn(f"{len(with_system)} conversations have a system turn, such as {with_system[0]}. It is left out.")
+            lessons.append(_with_answer(next(questions), stage.hide_choices))
+    if isinstance(rows[0][1], TableRecord):  # A comma outside quotes shifts cells in a way that only a person can see.
+        for lesson in lessons[:3]:
+            progress.log.info(
+                "%s is read as %.100r, with the answer %.100r.", lesson.origin, lesson.question, lesson.answer
+            )
     check_images(lessons)
     return lessons
+
+
+def _with_answer(question: Question, hide_choices: bool) -> Example:
+    """Returns the question with the answer to teach: the most common one, or the right option's letter or text."""
+    answer = statistics.mode(question.answers)
+    if has_empty_right_option(question):
+        raise InputError(f"{question.example.origin}: the right option, {answer}, is empty. Restore its text.")
+    if question.choices and hide_choices:
+        answer = question.choices[LETTERS.index(answer)]
+    return dataclasses.replace(question.example, answer=answer)
 
 
 def _episodes(stage: TrainRecipe) -> list[Example]:
@@ -61,11 +76,11 @@ def _episodes(stage: TrainRecipe) -> list[Example]:
     return [episode.example(stage) for episode in episodes]
 
 
-def _turns(origin: str, turns: Sequence[Any], pictures: tuple[Picture, ...]) -> Iterator[Example]:
+def _turns(origin: str, turns: Sequence[Any], pictures: tuple[Picture, ...], system: str | None) -> Iterator[Example]:
     roles = ("human", "user"), ("gpt", "assistant")
     for number, turn in enumerate(turns):
         value = turn.get("value") if isinstance(turn, dict) and turn.get("from") in roles[number % 2] else None
-        if not isinstance(value, str | int | float) or not str(value).strip():
+        if not isinstance(value, str | int | float) or not as_text(value):
             wanted = f'{{"from": "{roles[number % 2][0]}", "value": "..."}}'
             raise InputError(f"{origin}: turn {number + 1} should be like {wanted}. Mend it.")
     if not turns or len(turns) % 2:
@@ -75,4 +90,4 @@ def _turns(origin: str, turns: Sequence[Any], pictures: tuple[Picture, ...]) -> 
     texts = [str(turn["value"]).replace("<image>", "").strip() for turn in turns]
     pairs = tuple(zip(texts[::2], texts[1::2], strict=True))
     for number, (question, answer) in enumerate(pairs):
-        yield Example(question, pictures, answer, f"{origin}, answer {number + 1}", pairs[:number])
+        yield Example(question, pictures, answer, f"{origin}, answer {number + 1}", pairs[:number], system=system)

@@ -30,6 +30,8 @@ class Example:
     """If given, the text before each image."""
     sides: tuple[int, ...] = ()
     """In an episode, what each image is to the query: one of `episodes.Side`."""
+    system: str | None = None
+    """The system turn of its conversation."""
 
     def __post_init__(self) -> None:
         check_text(self.origin, self.question, self.answer or "")

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,30 @@ from frism_jax import progress
 from frism_jax.data import quadrants
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture, is_file
-from frism_jax.data.rows import QUESTION_FIELDS, NoHeader, Row, as_list, dataset_rows, json_rows, table_rows
+from frism_jax.data.rows import QUESTION_FIELDS, Row, as_list, dataset_rows, is_nan, json_rows, table_rows
 from frism_jax.data.scenes import DESCRIBE
+from frism_jax.data.tables import NoHeader, check_no_error, is_table
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
-_FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt")
+_FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt", ".xlsx")
 _METADATA = ("metadata.jsonl", "metadata.csv")
 _IMAGE_FIELDS = ("decoded_image", "image", "images", "image_path", "file_name")
+_TEXT_FIELDS = (
+    *QUESTION_FIELDS,
+    "answer",
+    "answers",
+    "label",
+    "choices",
+    "options",
+    "hint",
+    "group",
+    "id",
+    *"abcdefghij",
+)
+"""These may name an image file without meaning to show it."""
+_IMAGE_LIKE_NAME = re.compile(r"(?:img|image|pic|picture|photo)s?(?:[ _-]?(?:file|path|url|name|base64|\d)s?)?")
+_ENCODED_IMAGE = ("data:image/", "iVBORw0KGgo", "/9j/")
+"""How a data URL starts, and PNG and JPEG in base64."""
 _FOLDER_QUESTIONS = (
     "What is the main subject of this image?",
     "What colors stand out in this image?",
@@ -58,7 +76,7 @@ def read_rows(
         if split not in (None, "train") and rows and "split" not in fields_of(*rows[0]):
             progress.warn(f'{data} has no "split" column, so data_split has no effect: all its rows are used.')
     elif path.is_file():
-        rows = table_rows(path, question) if path.suffix.lower() in (".csv", ".tsv") else list(json_rows(path))
+        rows = table_rows(path, question) if is_table(path) else list(json_rows(path))
     elif (hub_id := split_hub_id(data)) and path.suffix.lower() not in _FILE_SUFFIXES:
         rows, folder = dataset_rows(data, {"path": hub_id[0], "revision": hub_id[1]}, limit, config, split), None
     else:
@@ -129,15 +147,35 @@ def _general_questions(paths: list[Path]) -> list[Row]:
 
 
 def fields_of(origin: str, record: Any) -> dict[str, Any]:
-    """The record under lower-case names. Of a LLaVA conversation, the first question and its answer."""
+    """Returns the record under lower-case names. A LLaVA conversation adds its first question and answer."""
     if not isinstance(record, dict):
         raise InputError(f'{origin}: expected an object with "image" and "question".')
-    fields = {str(key).strip().lower(): value for key, value in record.items()}
-    if isinstance(turns := fields.get("conversations"), list):
-        said = [turn.get("value") for turn in turns if isinstance(turn, dict) and turn.get("from") != "system"]
-        first = [text.replace("<image>", "").strip() if isinstance(text, str) else text for text in said[:2]]
-        fields = dict(zip(("question", "answer"), first, strict=False)) | fields
-    return fields
+    fields = {str(key).strip().lower(): None if is_nan(value) else value for key, value in record.items()}
+    return dict(zip(("question", "answer"), spoken_turns(fields), strict=False)) | fields
+
+
+def spoken_turns(fields: Mapping[str, Any]) -> list[Any]:
+    """Returns the questions and answers of a LLaVA conversation, in turn and without their image marks."""
+    said = [turn.get("value") for turn in _turns(fields) if turn.get("from") != "system"]
+    return [text.replace("<image>", "").strip() if isinstance(text, str) else text for text in said]
+
+
+def system_prompt(origin: str, fields: Mapping[str, Any]) -> str | None:
+    """Returns a conversation's system turn or, as in ShareGPT's format, the field `system` beside the conversation."""
+    turns = _turns(fields)
+    if any(turn.get("from") == "system" for turn in turns[1:]):
+        raise InputError(f"{origin}: a system turn stands inside the conversation. Make it the first turn.")
+    if not turns:
+        return None
+    text = turns[0].get("value") if turns[0].get("from") == "system" else fields.get("system")
+    if not isinstance(text, str | None):
+        raise InputError(f"{origin}: the system turn is not text. Mend it.")
+    return (text or "").strip() or None
+
+
+def _turns(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
+    turns = fields.get("conversations")
+    return [turn for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
 
 
 def first_of(fields: Mapping[str, Any], names: Sequence[str]) -> Any:
@@ -149,16 +187,42 @@ def pictures_of(origin: str, fields: Mapping[str, Any], folder: Path | None) -> 
     """`folder` is what image paths are relative to. A Hub data set has none, and may not name local files."""
     if videos := [key for key in ("video", "videos", "video_path") if first_of(fields, [key])]:
         raise InputError(f'{origin}: Video input ("{videos[0]}") is not implemented. Name frames under "image".')
+    if not any(name in fields for name in (*_IMAGE_FIELDS, "image_1")):
+        _check_no_other_image_field(origin, fields)
+    return tuple(picture_of(origin, item, folder) for item in named_images(fields))
+
+
+def named_images(fields: Mapping[str, Any]) -> list[Any]:
+    """Returns a record's images as it gives them: paths, bytes or a data set's cells."""
     numbered = [fields[key] for n in range(1, 10) if first_of(fields, [key := f"image_{n}"])]
-    named = first_of(fields, _IMAGE_FIELDS) or numbered
-    return tuple(picture_of(origin, item, folder) for item in as_list(named))
+    return as_list(first_of(fields, _IMAGE_FIELDS) or numbered)
+
+
+def _check_no_other_image_field(origin: str, fields: Mapping[str, Any]) -> None:
+    """Refuses a record whose image stands under a name that is not read, since it would be used without the image."""
+    for name, value in fields.items():
+        if name in _TEXT_FIELDS or value in (None, "", []):
+            continue
+        if _IMAGE_LIKE_NAME.fullmatch(name) or any(map(_looks_like_image, as_list(value))):
+            raise InputError(
+                f'{origin}: "{name}" seems to hold the image, but images are read from "image". Rename it, or for eval '
+                f'pass --set "fields={{image: {name}}}". To go without images, remove it.'
+            )
+
+
+def _looks_like_image(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip().lower().endswith(IMAGE_SUFFIXES) or value.startswith(_ENCODED_IMAGE)
+    return isinstance(value, Path | Image.Image) or (isinstance(value, dict) and value.keys() == {"bytes", "path"})
 
 
 def _example(origin: str, fields: Mapping[str, Any], folder: Path | None) -> Example:
     question = first_of(fields, QUESTION_FIELDS)
     if not isinstance(question, str) or not question.strip():
         raise InputError(f'{origin}: no "question" text among the fields {", ".join(fields)}. Add one.')
-    return Example(question.strip(), pictures_of(origin, fields, folder), origin=origin)
+    check_no_error(origin, question)
+    pictures = pictures_of(origin, fields, folder)
+    return Example(question.strip(), pictures, origin=origin, system=system_prompt(origin, fields))
 
 
 def picture_of(origin: str, value: Any, folder: Path | None) -> Picture:

@@ -3,11 +3,11 @@
 import ast
 import base64
 import binascii
-import csv
+import contextlib
 import datetime
 import functools
-import itertools
 import json
+import math
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -15,23 +15,19 @@ from pathlib import Path
 from typing import Any
 
 from conversion.errors import InputError, first_line
-from conversion.files import check_nesting, encoding_of, read_text, too_deep
+from conversion.files import check_nesting, read_text, too_deep
 from frism_jax.cache import digest
+from frism_jax.data.tables import read_table
 
 QUESTION_FIELDS = ("question", "prompt", "query", "text")
 _SPACE = re.compile(r"\s*")
-_TITLE_LINES = 10
+_LIST_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[^\s'"\[\]{}(),:]+|\S""")
 _LARGEST_JSON = 4 * 10**9
-_LONGEST_CELL = 1 << 28
 _LONGEST_REFERENCE = 64
 """In VLMEvalKit's tables a shorter `image` cell is another row's index, and a longer one is base64."""
 
 Row = tuple[str, Any]
 """Where a record stands, and the record."""
-
-
-class NoHeader(InputError):
-    """A table has no column of questions."""
 
 
 def json_rows(path: Path) -> Iterator[Row]:
@@ -82,51 +78,57 @@ def dataset_rows(
     return [(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]
 
 
+def as_text(value: Any) -> str:
+    """Returns a field's value as text. A missing value is empty, and so is NaN, which is how pandas writes one."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "" if value is None or is_nan(value) else str(value).strip()
+
+
+def is_nan(value: Any) -> bool:
+    """Returns whether `value` is the floating-point NaN."""
+    return isinstance(value, float) and math.isnan(value)
+
+
 def as_list(value: Any) -> list[Any]:
-    """A list as it is, the items of a text that spells one in Python or JSON, or else the value alone."""
-    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
-        try:
-            return list(ast.literal_eval(value.strip()))  # Parses literals; it runs nothing.
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return [value]
-    return list(value) if isinstance(value, list | tuple) else [value]
+    """Returns a list as it is, the items of a text that spells one in JSON, Python or NumPy, or else the value alone.
+
+    >>> as_list("['sofa' 'couch']")
+    ['sofa', 'couch']
+    """
+    if not (isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]")):
+        return list(value) if isinstance(value, list | tuple) else [value]
+    for parse in (json.loads, lambda text: ast.literal_eval(_with_commas(text))):  # Neither runs anything.
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return list(parse(value))
+    return [value]
+
+
+def _with_commas(text: str) -> str:
+    """Adds the commas that NumPy leaves out of a list. Python would join its adjacent strings into one."""
+    pieces = ["["]
+    for token in _LIST_TOKEN.findall(text)[1:]:
+        if pieces[-1][-1] not in "[{(,:" and token[0] not in "]}),:":
+            pieces.append(",")
+        pieces.append(token)
+    return "".join(pieces)
 
 
 def table_rows(path: Path, question: str | None = None) -> list[Row]:
-    """CSV or TSV, below any title. `question` is the name of that column, if it has an unusual one."""
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    rows: list[Row] = []
-    above = done = 0
-    try:
-        with path.open(encoding=encoding_of(path), newline="") as file:
-            above, delimiter, header = _header(path, file, question)
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-            for cells in reader:
-                origin, done = f"{path}, line {above + done + 1}", reader.line_num
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise InputError(f"{origin}: more cells than columns. Put text that has {delimiter!r} in quotes.")
-                if any(cell.strip() for cell in cells):
-                    rows.append((origin, _with_images(origin, dict(zip(header, cells, strict=False)))))
-    except UnicodeError as error:
-        raise InputError(f"{path} is not a UTF-8 text file. Save it as UTF-8.") from error
-    except csv.Error as error:
-        raise InputError(f"{path}, line {above + done + 1}: {error}. Check its quotes.") from error
-    return _with_references(rows)
+    """Returns a table's records. `question` is the name of that column, if it has an unusual one.
 
-
-def _header(path: Path, file: Any, question: str | None) -> tuple[int, str, list[str]]:
-    wanted = {question.lower()} if question else set(QUESTION_FIELDS)
-    for number, line in enumerate(itertools.islice(iter(file.readline, ""), _TITLE_LINES), 1):
-        for delimiter in sorted("\t,;", key=line.count, reverse=True):
-            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            lowered = [name.lower() for name in names]
-            if wanted & set(lowered):
-                if twice := [name for name in lowered if name and lowered.count(name) > 1]:
-                    raise InputError(f"{path} has two columns named '{twice[0]}'. Rename one.")
-                return number, delimiter, ["image" if name.lower() == "image" else name for name in names]
-        if {"image", "file_name", "answer"} & {name.strip(' "\r\n') for name in re.split("[\t,;]", line.lower())}:
-            break  # This is the header, and a cell below it that says "text" or "query" is a value.
-    raise NoHeader(f'{path} has no header with a "{question or "question"}" column. Add one.')
+    As in VLMEvalKit, an image cell may hold base64, or the index of a row that does.
+    """
+    rows = list(read_table(path, [question.lower()] if question else QUESTION_FIELDS))
+    with_images = [(origin, record) for origin, record in rows if record.get("image")]
+    for origin, record in with_images:
+        record["image"] = [_decoded(origin, cell) for cell in as_list(record["image"])]
+    images = [(record.get("index"), record["image"]) for _, record in with_images if record["image"]]
+    by_index = {index: files for index, files in images if isinstance(files[0], Path)}
+    for _, record in with_images:
+        if record["image"] and isinstance(record["image"][0], str):
+            record["image"] = by_index.get(record["image"][0], record["image"])
+    return list(rows)
 
 
 @functools.cache
@@ -135,7 +137,7 @@ def _spilled() -> tempfile.TemporaryDirectory[str]:
 
 
 def _spill(content: bytes) -> Path:
-    """Images go to temporary files as they are read, so that a large table is never in memory."""
+    """Images go to temporary files as they are read, so that they do not stay in memory."""
     (file := Path(_spilled().name) / digest(content)).write_bytes(content)
     return file
 
@@ -152,23 +154,13 @@ def _cell(value: Any, feature: Any) -> Any:
     return _spill(content) if isinstance(content, bytes) else value
 
 
-def _with_images(origin: str, record: dict[str, Any]) -> dict[str, Any]:
-    def spill(cell: Any) -> Any:
-        if not isinstance(cell, str) or len(cell) <= _LONGEST_REFERENCE or "." in cell[-6:]:
-            return cell
-        try:
-            text = cell.partition(",")[2] if cell.startswith("data:") else cell
-            content = base64.b64decode("".join(text.split()), validate=True)
-        except (binascii.Error, ValueError) as error:
-            raise InputError(f"{origin}: the image is neither a file's name nor base64. Restore the cell.") from error
-        return _spill(content)
-
-    return record | ({"image": [spill(cell) for cell in as_list(record["image"])]} if record.get("image") else {})
-
-
-def _with_references(rows: list[Row]) -> list[Row]:
-    held = {row.get("index"): row["image"] for _, row in rows if row.get("image") and isinstance(row["image"][0], Path)}
-    return [
-        (origin, row | {"image": held[row["image"][0]]} if row.get("image") and row["image"][0] in held else row)
-        for origin, row in rows
-    ]
+def _decoded(origin: str, cell: Any) -> Any:
+    """Returns the file of an image that a cell holds in base64, or else the cell."""
+    if not isinstance(cell, str) or len(cell) <= _LONGEST_REFERENCE or "." in cell[-6:]:
+        return cell
+    try:
+        text = cell.partition(",")[2] if cell.startswith("data:") else cell
+        content = base64.b64decode("".join(text.split()), validate=True)
+    except (binascii.Error, ValueError) as error:
+        raise InputError(f"{origin}: the image is neither a file's name nor base64. Restore the cell.") from error
+    return _spill(content)

@@ -1,135 +1,146 @@
-"""Finds the answer in a reply. Nothing here sees the right answer."""
+"""Finds the parts of a reply that may hold its answer. Nothing here sees the right answer.
+
+Replies can be long and repetitive, so every pattern here takes time in proportion to the length of its input.
+"""
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from frism_jax.data.questions import LETTERS
-from frism_jax.evaluate.vqa import normalise
+from frism_jax.data.answers import canonical
 
-NUMBER = r"(?<![\w.^])(?<!\^\{)-?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
-_DISPLAY = r"\$\$[^$]{1,400}\$\$|\\\[[\s\S]{1,400}?\\\]"
-_FORMULA = rf"{_DISPLAY}|\$[^$]+\$|\\\([\s\S]{{1,400}}?\\\)|\[[-\d\s.,]+\]|{NUMBER}"
+DISPLAY_MATH = r"\$\$[^$]{1,400}\$\$|\\\[[\s\S]{1,400}?\\\]"
 _FULL_STOP = r"(?<!\b[SM]t)(?<!\b[DM]r)(?<!\bMrs)(?<!\.[A-Z])\.(?=\s|$)"
-_CUE = (
-    r"\b(?:(?:answer|(?:correct|right) (?:option letter|option|choice|letter|one))[ \t]*"
-    r"(?:(?:is|would be|should be|must be)\b[ \t]*:?|:)|final answer(?=[ \t]*\n)|I (?:pick|choose)\b)"
+_SENTENCE_END = re.compile(rf"{_FULL_STOP}|[!?](?:\s|$)|\n")
+_CUE = re.compile(
+    r"\b(?:(?:answer|(?:correct|right|best) (?:option letter|option|choice|letter|one))"
+    r"(?: to (?:the|this|your) question)? ?(?:(?:is|would be|should be|must be)\b ?:?|:)"
+    r"|final answer(?=\n)|I (?:pick|choose)\b)"
+    r"|(?:答案|正确选项)(?:应该?)?(?:[是为] ?:?| ?:)(?:选项)?|故选:?",
+    re.IGNORECASE,
 )
-_STATED = re.compile(rf"(?i:{_CUE})(?!\s*\n1\. |\s*not\b)\s*({_DISPLAY}|\S.*?)(?:{_FULL_STOP}|\n|$)")
+_STATEMENT = re.compile(rf"(?!\n1\. |\s*not\b)\s*({DISPLAY_MATH}|\S.*?)(?:{_FULL_STOP}|\n|$)")
+_REMARK = re.compile(
+    r"(?:based|correct|right|valid|reasonable|consistent|because|given|obtained|derived|found|rounded|expressed|written"
+    r"|verified|confirmed|unique|exact|in|an?|the|also|about|approximately|roughly|around)\b(?<!\bA)"
+)
+"""After a box, "the answer is based on..." remarks on the boxed answer and does not replace it."""
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox) ?\{")
+_BRACE = re.compile(r"(?<!\\)[{}]")
+_BETWEEN_BOXES = re.compile(r"[\s$,()\\]*(?:text\{ ?)?(or|and|,)(?: maybe| possibly| perhaps)?[\s$,()}\\]*")
+_FONT = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|boldsymbol|bm) ?\{([^{}]*)\}")
 _DELIBERATING = re.compile(r"\W*(?:okay|alright|so|let me|let's|hmm|first|maybe|wait|(?:I|we) need)\b", re.IGNORECASE)
-_DECLINING = re.compile(r"\W*I (?:(?:don't|do not) know|(?:can't|cannot) (?:tell|say)|am not sure)", re.IGNORECASE)
-_PROSE = re.compile(r"(?:^|\s)(?!(?:pi|sqrt|sin|cos|tan|log|ln)\b)[a-zA-Z]{2,}\b(?![({^])")
+_DECLINING = re.compile(
+    r"\bI (?:(?:don't|do not) know|(?:can't|cannot) (?:tell|say|help|process|see|view)|am not sure)|\bI'm not sure"
+    r"|(?:not|n't) (?:\w+ )?(?:enough|sufficient) (?:\w+ )?(?:information|context)"
+    r"|(?:cannot|can't|unable to|impossible to|not possible to) (?:\w+ )?(?:determine|answer|tell|say)",
+    re.IGNORECASE,
+)
+_MOST_CANDIDATES = 8
+"""Only so many of a reply's last boxes, and of its last statements, are looked at."""
 
 
-class Final(NamedTuple):
+class Candidate(NamedTuple):
+    """A part of a reply that may be its answer."""
+
     text: str
     is_stated: bool
     """Whether the reply marks this as its answer. Otherwise it is all that follows the thinking."""
-    is_cut: bool
+    is_cut: bool = False
     """Whether its end is missing, so that only its start can be an answer."""
     is_boxed: bool = False
 
 
-def finals(reply: str, stopped: bool) -> list[Final]:
-    """Where the answer may be, the likeliest first. Nowhere, if the reply is empty or is still thinking."""
-    text = reply.rpartition("</think>")[2].replace("\u2212", "-").replace("\u2019", "'")
-    text = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])", "", text)  # Bold, and not a power.
-    if "<think>" in text:
-        if not stopped:
-            return []
-        text = text.replace("<think>", "")
-    if tagged := re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL):
-        text, stopped = tagged[-1], True
-    if boxed := _last_boxed(text):
-        return [Final(boxed, True, False, True)]
-    stated = [match[1].strip() for match in _STATED.finditer(text) if stopped or match.end() > match.end(1)]
-    found = [Final(answer, True, False) for answer in reversed(stated[-8:])]
-    is_none = not text.replace("\\boxed{}", "").strip() or (not stopped and _DELIBERATING.match(text))
-    return found if is_none else [*found, Final(text.strip(), False, not stopped)]
+class _Box(NamedTuple):
+    start: int
+    end: int
+    content: str
 
 
-def _last_boxed(text: str) -> str:
-    for box in reversed(list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text))[-8:]):
-        depth = 1
-        for brace in re.compile(r"(?<!\\)[{}]").finditer(text, box.end()):
-            depth += 1 if brace[0] == "{" else -1
-            if not depth:
-                if inside := text[box.end() : brace.start()].strip():
-                    return _without_fonts(inside)
-                break
-    return ""
+def candidates(reply: str, stopped: bool) -> list[Candidate]:
+    """Returns where the answer may be, the likeliest first. A reply that is empty or still thinking has none.
+
+    Boxes and statements such as "The answer is" come first, and of those the later before the earlier.
+    """
+    text = reply.rpartition("</think>")[2]
+    if "<think>" in text and not stopped:
+        return []
+    text = text.replace("<think>", "")
+    before_closing_tag = text.rpartition("</answer>")[0]
+    if "<answer>" in before_closing_tag:
+        text, stopped = before_closing_tag.rpartition("<answer>")[2], True
+    text = _without_markdown(canonical(text))
+    text = re.sub(r"\.\sOr\b,?", " or", text)  # "It is 31. Or 32." is one hedge.
+
+    box = _last_box(text)
+    if box:
+        later = [found for found in _statements(text[box.end :], stopped) if not _REMARK.match(found.text)]
+        earlier = _statements(text[: box.start], stopped=False)
+        return [*later, Candidate(box.content, is_stated=True, is_boxed=True), *earlier]
+    statements = _statements(text, stopped)
+    is_empty = not text.replace("\\boxed{}", "").strip()
+    if is_empty or (not stopped and _DELIBERATING.match(text)):
+        return statements
+    return [*statements, Candidate(text, is_stated=False, is_cut=not stopped)]
 
 
-def _without_fonts(text: str) -> str:
-    return re.sub(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r" \1", text).strip()
+def _without_markdown(text: str) -> str:
+    """Removes the asterisks of bold type, and keeps those of a power such as 2**3."""
+    return re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])", "", text).strip()
+
+
+def _statements(text: str, stopped: bool) -> list[Candidate]:
+    """Returns what follows each "The answer is", last first. Unless the text `stopped`, a statement must have ended."""
+    cues = list(_CUE.finditer(text))[-_MOST_CANDIDATES:]
+    matches = [_STATEMENT.match(text, cue.end()) for cue in reversed(cues)]
+    finished = [match for match in matches if match and (stopped or match.end() > match.end(1))]
+    return [Candidate(match[1].strip(), is_stated=True) for match in finished]
+
+
+def _last_box(text: str) -> _Box | None:
+    """Returns the last box that has content. Boxes that only "or", "and" or a comma separates are one answer."""
+    openings = list(_BOX.finditer(text))[-_MOST_CANDIDATES:]
+    boxes = [box for opening in openings if (box := _box_at(text, opening))]
+    if not boxes:
+        return None
+    last = boxes.pop()
+    for box in reversed(boxes):
+        between = text[box.end : last.start]
+        joint = _BETWEEN_BOXES.fullmatch(between) if len(between) < 30 else None
+        if not joint:
+            break
+        if box.content != last.content:
+            last = _Box(box.start, last.end, f"{box.content} {joint[1]} {last.content}")
+    alternative = re.match(r"[$\\),( ]{0,6}or (?:maybe |possibly )?(\$?-?[\d.]*\d|\(?[A-Z]\b)", text[last.end :])
+    return last._replace(content=f"{last.content} or {alternative[1]}") if alternative else last
+
+
+def _box_at(text: str, opening: re.Match[str]) -> _Box | None:
+    depth = 1
+    for brace in _BRACE.finditer(text, opening.end()):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            content = without_fonts(text[opening.end() : brace.start()])
+            return _Box(opening.start(), brace.end(), content) if content else None
+    return None
+
+
+def without_fonts(text: str) -> str:
+    r"""Unwraps LaTeX's font commands, such as `\text{...}` and `\mbox{...}`."""
+    for _ in range(3):  # They may be nested.
+        text = _FONT.sub(r" \1", text)
+    return re.sub(" +", " ", text).strip()
+
+
+def sentences(text: str) -> list[str]:
+    """Returns the sentences and lines of `text`, without their closing marks."""
+    return [sentence.strip() for sentence in _SENTENCE_END.split(text) if sentence.strip()]
 
 
 def first_sentence(text: str) -> str:
-    return re.split(rf"{_FULL_STOP}|[!?](?:\s|$)|\n", text, maxsplit=1)[0]
+    """Returns `text` up to the end of its first sentence or line."""
+    return _SENTENCE_END.split(text, maxsplit=1)[0]
 
 
-def chosen(final: Final, choices: Sequence[str], lettered: bool) -> str | None:
-    """A letter that ends or opens the answer; or the option that it is; or the only one that it names.
-
-    Where the model saw no letters, the first option that it names.
-    """
-    letters, text = LETTERS[: len(choices)], first_sentence(final.text) if final.is_cut else final.text
-    if lettered and (letter := _letter(_without_fonts(text), final.is_stated)) and letter in letters:
-        return letter
-    options = {letter: option for letter, option in zip(letters, choices, strict=True) if option}
-    if same := [letter for letter, option in options.items() if option.lower() == text.strip(" .$").lower()]:
-        return same[0]
-    said = normalise(text)
-    places = {letter: at for letter, option in options.items() if (at := _place(option, text, said)) >= 0}
-    if not lettered:
-        return min(places, key=lambda letter: (places[letter], -len(options[letter])), default=None)
-    marked = set(re.findall(rf"(?:\(|\b(?i:option|choice|is) )([{letters}])\b(?! [a-z]+ )", text))
-    plain = {letter: normalise(options[letter]) for letter in places}
-    inside = {a for a in places for b in places if plain[a] != plain[b] and plain[a] in plain[b]}
-    named = marked or set(places) - inside
-    return named.pop() if len(named) == 1 else None
-
-
-def _letter(text: str, is_stated: bool) -> str | None:
-    if last := re.search(r"\n[^\w\n]*([A-Z])\W*$", text):
-        return last[1]
-    after = r"[.):\]*$,\n\\]|\s*$| is\b(?! not| wrong| incorrect)| \(" + r"| because| since| as\b| -" * is_stated
-    opening = re.match(rf"\W*(?:(?i:option|choice)\s+)?([A-Z](?={after})|[a-z](?=\)|\W*$))", text)
-    return opening[1].upper() if opening else None
-
-
-def _place(option: str, text: str, said: str) -> int:
-    """Where the option or its plural is named, or -1. `said` is the text normalised, which drops signs and brackets."""
-    if not re.search(r"\d", option):
-        found = re.search(rf"(?<!\S){re.escape(normalise(option))}s?(?!\S)", said) if normalise(option) else None
-        return found.start() if found else -1
-    text = re.sub(r"[a-zA-Z]+", lambda word: own if (own := normalise(word[0])).isdecimal() else word[0], text)
-    found = re.search(rf"(?<![\w.\-{{/^]){re.escape(option.rstrip('.'))}(?![\w\\/^}}]|\.\d)", text, re.IGNORECASE)
-    return found.start() if found else -1
-
-
-def yes_or_no(final: Final) -> str | None:
-    """From the first sentence, as in POPE: a negation is no. POPE's script takes anything else for yes; we do not."""
-    words = [] if _DECLINING.match(final.text) else re.findall(r"[a-z']+", first_sentence(final.text).lower())
-    if words[:1] == ["yes"]:
-        return "yes"
-    if any(word in ("no", "not") or word.endswith("n't") for word in words):
-        return "no"
-    return "yes" if "yes" in words or words[:2] in (["there", "is"], ["there", "are"]) else None
-
-
-def quantity(final: Final) -> str | None:
-    """A text that is one formula; or a stated answer's first formula or number, or a whole reply's last."""
-    if final.is_cut:
-        return opening[0] if (opening := re.match(rf"{NUMBER}(?=\.?\n)", final.text)) else None
-    text = final.text.rstrip(". ")
-    is_formula = not _PROSE.search(text) and (final.is_stated or not re.search(r"\n|=", text))
-    if final.is_boxed or (is_formula and (final.is_stated or re.search(r"\d|\\", text))):
-        return text
-    if _DECLINING.match(text):
-        return None
-    found = [part for part in re.findall(_FORMULA, text) if re.search(r"\d|\\[a-z]", part)]
-    found = found or re.findall(r"\b\d+\b", normalise(re.sub(r"(?i)\bnone of\b|\b(?:which|this|no) one\b", "", text)))
-    if not found:
-        return None
-    return found[0] if final.is_stated and "=" not in text else found[-1]
+def declines(text: str) -> bool:
+    """Returns whether `text` opens by saying that the question cannot be answered."""
+    return bool(_DECLINING.search(first_sentence(text)))

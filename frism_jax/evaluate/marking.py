@@ -1,23 +1,17 @@
-"""Marks one reply."""
+"""Scores one reply against its question's right answers."""
 
-import math
-import re
-import threading
-from collections.abc import Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
-from frism_jax.data.questions import LETTERS, Question, is_math
-from frism_jax.evaluate import extraction
-from frism_jax.evaluate.vqa import normalise, vqa_accuracy
-
-_LONGEST_FORMULA = 300
-_SECONDS = 5
-_UNIT = (
-    r"\s*(?:\\?%|°|\^\{?\\circ\}?)|(?:\s*(?:[ckm]?m|[km]?g|m?[sL]|[NJWVK])|\s+(?!pi\b)[a-zA-Z]{2}[a-zA-Z ]*)"
-    r"(?:/[a-z]+)?(?:[²³]|\^\{?[23]\}?)?"
-)
-"""Letters that touch a number are a unit only if they are a common one: 2xy is a product."""
+from frism_jax.data.answers import canonical, is_code
+from frism_jax.data.choices import LETTERS
+from frism_jax.data.questions import Question
+from frism_jax.evaluate.choosing import chosen
+from frism_jax.evaluate.equivalence import is_same_value
+from frism_jax.evaluate.extraction import Candidate, candidates, first_sentence
+from frism_jax.evaluate.quantities import quantity
+from frism_jax.evaluate.restating import question_in, yes_or_no
+from frism_jax.evaluate.vqa import vqa_accuracy
+from frism_jax.evaluate.words import is_same_spelling, is_same_text, says
 
 
 class Mark(NamedTuple):
@@ -27,73 +21,62 @@ class Mark(NamedTuple):
 
 
 def mark(question: Question, reply: str, stopped: bool) -> Mark:
-    """By the likeliest part of the reply that holds an answer of the question's kind."""
-    marks = (_mark(question, final) for final in extraction.finals(reply, stopped))
-    return next((own for own in marks if own.answer is not None), Mark(None, 0.0))
+    """Returns the answer that `reply` gives, and its score from 0 to 1.
+
+    A reply that is a right answer, to the letter, is right. Otherwise the likeliest part of it that holds an answer of
+    the question's kind is scored.
+
+    Args:
+        stopped: Whether the reply ended by itself, and not at a limit.
+    """
+    visible = reply.rpartition("</think>")[2].strip()
+    found = candidates(reply, stopped)
+    if stopped and _is_exact(question, visible):
+        found = [Candidate(visible, is_stated=True)]
+    marks = (_mark(question, candidate) for candidate in found)
+    return next((result for result in marks if result.answer is not None), Mark(None, 0.0))
 
 
-def _mark(question: Question, final: extraction.Final) -> Mark:
+def _is_exact(question: Question, text: str) -> bool:
+    is_free_form = question.kind in ("text", "math", "vqa")
+    return is_free_form and any(is_same_spelling(text, right) for right in question.answers)
+
+
+def _mark(question: Question, candidate: Candidate) -> Mark:
     if question.kind == "vqa":
-        return Mark(final.text, vqa_accuracy(final.text, question.answers))
+        votes = [canonical(vote) for vote in question.answers]
+        return Mark(candidate.text, vqa_accuracy(canonical(candidate.text), votes))
+    if _is_exact(question, candidate.text) and (question.kind == "text" or not candidate.is_cut):
+        return Mark(candidate.text, 1.0)
+    asked = question_in(question.example.question)
     if question.kind == "text":
-        parts = final.text, extraction.first_sentence(final.text)
-        is_whole = any(normalise(parts[0]) == normalise(right) != "" for right in question.answers)
-        return Mark(parts[not is_whole], float(is_whole or any(_says(parts[1], right) for right in question.answers)))
-    if question.kind == "math":
-        found = extraction.quantity(final)
-        return Mark(found, float(any(found and _same_value(found, r, question.precision) for r in question.answers)))
+        return _mark_text(question, candidate, asked)
     if question.kind == "choice":
-        found = extraction.chosen(final, question.choices, question.lettered) or _equal_option(final, question.choices)
-    else:
-        found = extraction.yes_or_no(final)
-    return Mark(found, float(found is not None and found.lower() == question.answers[0].lower()))
+        return _mark_choice(question, candidate, asked)
+    if question.kind == "math":
+        value = quantity(candidate, asked)
+        is_right = value and any(is_same_value(value, right, question.precision) for right in question.answers)
+        return Mark(value, float(bool(is_right)))
+    word = yes_or_no(candidate.text, asked)
+    return Mark(word, float(word == question.answers[0].lower()))
 
 
-def _equal_option(final: extraction.Final, choices: Sequence[str]) -> str | None:
-    if not final.is_stated or not (value := extraction.quantity(final)):
-        return None
-    equal = [letter for letter, c in zip(LETTERS, choices, strict=False) if is_math(c) and _same_value(value, c, None)]
-    return equal[0] if len(equal) == 1 else None
+def _mark_text(question: Question, candidate: Candidate, asked: str) -> Mark:
+    if any(is_same_text(candidate.text, right) for right in question.answers):
+        return Mark(candidate.text, 1.0)
+    sentence = first_sentence(candidate.text)
+    if any(says(sentence, right) for right in question.answers):
+        return Mark(sentence, 1.0)
+    codes = [right for right in question.answers if is_code(canonical(right))]
+    value = quantity(candidate, asked) if codes else None
+    if value and any(is_same_text(value, right) for right in codes):
+        return Mark(value, 1.0)
+    return Mark(sentence, 0.0)
 
 
-def _says(sentence: str, right: str) -> bool:
-    """The answer alone, or after "is" or "are" at the sentence's end."""
-    said, wanted = normalise(sentence), normalise(right)
-    if not wanted:  # Normalising drops articles, and "A" can be an answer.
-        return sentence.strip().lower() == right.lower()
-    return said == wanted or said.endswith((f" is {wanted}", f" are {wanted}"))
-
-
-def _bare(text: str) -> str:
-    """Without the marks around a formula."""
-    return re.sub(r"^\\[(\[]|\\[)\]]$", "", text.strip().strip("$")).strip()
-
-
-def _plain(text: str) -> Fraction | None:
-    """A number with, at most, a currency sign before it and a unit after it."""
-    match = re.fullmatch(rf"[\\$€£\s]*({extraction.NUMBER})(?:{_UNIT})?[$.\s]*", _bare(text))
-    try:
-        return Fraction(match[1].replace(",", "")) if match and len(match[1]) < _LONGEST_FORMULA else None
-    except (ValueError, ZeroDivisionError):
-        return None
-
-
-def _same_value(found: str, right: str, precision: int | None) -> bool:
-    ours, theirs = _plain(found), _plain(right)
-    if ours is None and normalise(found).isdecimal() and found.strip(". ").isalpha():
-        ours = Fraction(normalise(found))
-    if ours is not None and theirs is not None:
-        if precision is not None:
-            return round(float(ours), precision) == round(float(theirs), precision)
-        return ours == theirs or (theirs.denominator > 1 and math.isclose(ours, theirs, rel_tol=0, abs_tol=5e-7))
-    if _bare(found).replace(" ", "") == _bare(right).replace(" ", ""):
-        return True
-    if len(found) > _LONGEST_FORMULA:
-        return False
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    # Its time limit is an alarm, which only the main thread has. Its LaTeX grammar, alone, evaluates no Python.
-    seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-    formulas = _bare(right), _bare(found)
-    wanted, given = (parse(f"${text}$", [LatexExtractionConfig()], parsing_timeout=seconds) for text in formulas)
-    return verify(wanted, given, float_rounding=6 if precision is None else precision, timeout_seconds=seconds)
+def _mark_choice(question: Question, candidate: Candidate, asked: str) -> Mark:
+    letter = chosen(candidate, question.choices, question.lettered, asked)
+    options = dict(zip(LETTERS, question.choices, strict=False))
+    right = question.answers[0]
+    repeats_right_option = bool(options[right]) and options.get(letter or "") == options[right]
+    return Mark(letter, float(letter == right or repeats_right_option))

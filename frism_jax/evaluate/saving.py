@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from frism_jax.data.questions import LETTERS
+from frism_jax.data.choices import LETTERS
 from frism_jax.evaluate.scores import Prediction
 
 

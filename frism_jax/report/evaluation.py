@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from frism_jax.data.questions import LETTERS
+from frism_jax.data.choices import LETTERS
 from frism_jax.evaluate.scores import Prediction, changed
 from frism_jax.report.page import Figure, Section, Table, render, with_interval
 

@@ -1,0 +1,69 @@
+"""Finds answers that one row leaves ambiguous. The other rows of the file settle them, or the file is refused."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from conversion.errors import InputError
+from frism_jax.data.choices import LETTERS, could_be_index
+from frism_jax.data.rows import as_text
+from frism_jax.data.tables import TableRecord
+
+if TYPE_CHECKING:
+    from frism_jax.data.questions import Question
+
+_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_DECIMAL_COMMA = re.compile(r"[-+]?(?:\d+|\d{1,3}(?:\.\d{3})+),\d+")
+_DECIMAL_POINT = re.compile(r"[-+]?(?:\d+|\d{1,3}(?:,\d{3})+)\.\d+|[-+]?\d{1,3}(?:,\d{3}){2,}")
+
+
+def check_not_indices(rows: Sequence[tuple["Question", Any, Any]]) -> None:
+    """Refuses a file in which every choice's answer is a number that could be an option's text or an option's index.
+
+    Args:
+        rows: Each multiple-choice question, with its record and its answer as the file has it.
+    """
+    for question, record, answer in rows:
+        is_number = isinstance(record, TableRecord) or type(answer) is int
+        if not is_number or not could_be_index(as_text(answer), question.choices):
+            return
+    places = [LETTERS.index(question.answers[0]) for question, _, _ in rows]
+    indices = [int(answer) for _, _, answer in rows]
+    if rows and places != indices:
+        question, _, answer = rows[0]
+        raise InputError(
+            f"{question.example.origin}: the answer {answer} is the text of option {question.answers[0]}, but it may "
+            'be an index. Write the right option\'s letter, as the answer or in a field "answer_option".'
+        )
+
+
+def with_decimal_marks_settled(questions: Sequence["Question"], has_semicolons: bool) -> list["Question"]:
+    """Rewrites answers such as 1,234 and 1.234 where the other answers show that the decimal mark is a comma.
+
+    Spreadsheets separate cells by semicolons in the countries that write a decimal comma. So in such a file 1,234 is
+    refused unless another answer shows which is meant.
+    """
+    numbers = [answer for question in questions if question.kind == "math" for answer in question.answers]
+    clear = [number for number in numbers if not _EITHER_WAY.fullmatch(number)]
+    has_comma = any(map(_DECIMAL_COMMA.fullmatch, clear))
+    has_point = any(map(_DECIMAL_POINT.fullmatch, clear))
+    if not has_semicolons or (has_point and not has_comma):
+        return list(questions)
+
+    def settled(question: "Question", answer: str) -> str:
+        if question.kind != "math" or not _EITHER_WAY.fullmatch(answer):
+            return answer
+        if has_comma and not has_point:
+            return answer.replace(".", "").replace(",", ".")
+        if "," in answer:
+            raise InputError(
+                f"{question.example.origin}: in a table with semicolons the answer {answer} may be "
+                f"{answer.replace(',', '.')} or {answer.replace(',', '')}. Write the one that is meant."
+            )
+        return answer
+
+    return [
+        dataclasses.replace(question, answers=tuple(settled(question, answer) for answer in question.answers))
+        for question in questions
+    ]

@@ -1,0 +1,73 @@
+"""Tells what an answer is: a number, a formula, a code such as a date or a range, or plain text."""
+
+import re
+import unicodedata
+
+UNIT = (
+    r"(?:(?:square|sq\.?|cubic) )?"
+    r"(?:(?:centi|milli|kilo)?(?:met(?:re|er)|lit(?:re|er)|gram)s?|units?|inch(?:es)?|feet|foot|miles?|yards?"
+    r"|degrees?|radians?|percent|dollars?|cents?|pounds?|ounces?|seconds?|minutes?|hours?|days?|years?"
+    r"|[ckm]?m|[km]?g|m?[sL]|ml|[NJWVK]|ft|in|yd|mi|oz|lbs?|mph|min|hrs?|Hz|Pa|[厘毫千分]?米|度|元|[%€£]|° ?[CFT]?)"
+    r"(?: ?/ ?[a-z]{1,4})?(?: ?\^ ?\{?[23]\}?)?"
+)
+"""A common unit of measure, as `canonical` spells it."""
+LONGEST_FORMULA = 300
+
+_SAME_MARKS = {
+    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-"),
+    **dict.fromkeys("\u2018\u2019\u02bc\u00b4", "'"),
+    **dict.fromkeys("\u201c\u201d\u201e", '"'),
+    **dict.fromkeys("\u00ad\u200b\u200e\u200f\ufeff", ""),
+    "\u3002": ". ",
+    "\u3001": ", ",
+    "\u00ba": "°",
+}
+_SUPERSCRIPTS = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207b]+")
+_VULGAR_FRACTION = re.compile("(?<=\\d)(?=[\u00bc-\u00be\u2150-\u215e])")
+
+_PART = rf"[$€£]?\d+(?:[.,]\d+)*(?: ?{UNIT})?"
+_CODE = re.compile(
+    "|".join(
+        [
+            rf"[-+]?{_PART}(?:[/: ]{_PART})*(?: ?(?:-+|~|to) ?-?{_PART}(?:[/: ]{_PART})*)+",  # 2020-01-05, 10-20, 3-1
+            r"\d+(?:/\d+){2,}|\d+/0\d+|0\d+/\d+",  # 1/2/2020, 12/05
+            r"\d+(?: ?: ?\d+)+",  # 10:30, 1:64
+            r"(?![1-9]\d{0,2}(?:\.\d{3})+$)\d+(?:\.\d+){2,}",  # 05.01.2020, 1.2.3
+            r"(?:\+\d+ ?)?\(\d+\) ?\d[\d -]+|\+\d+(?: \d+)+",  # (555) 123-4567, +44 20 7946
+            r"(?![1-9]\d{0,2}(?: \d{3})+$)\d+(?: \d+)+",  # 555 1234
+        ]
+    )
+)
+_NUMERIC = re.compile(rf"(?!0\d)[-+]?[$€£(\[]?[-+]?\.?\d[\d\s.,/+\-*^()\[\]{{}}]*(?:[eE][-+]?\d+)?(?: ?{UNIT})?")
+_MATH_SIGN = re.compile(r"[\\^=√π]|^\$.*\$$", re.DOTALL)
+_OPERATION = re.compile(r"^-.*\w|[+<>≤≥] ?[-(.]*\w|[a-z] ?- ?\d")
+
+
+def canonical(text: str) -> str:
+    """Returns `text` with one spelling for each character that Unicode can write in several ways.
+
+    >>> canonical("\u22125\u00a0m\u00b2")
+    '-5 m^{2}'
+    """
+    # NFKC alone would turn ten squared into 102, and one and a half into 11/2.
+    text = _SUPERSCRIPTS.sub(lambda match: f"^{{{match[0]}}}", text)
+    text = _VULGAR_FRACTION.sub(" ", text)
+    marks = str.maketrans(_SAME_MARKS | {"\u2044": "/"})
+    text = unicodedata.normalize("NFKC", text.translate(marks)).translate(marks)
+    text = re.sub(r"[^\D0-9]", lambda digit: str(unicodedata.decimal(digit[0])), text)
+    lines = (" ".join(line.split()) for line in text.splitlines())
+    return "\n".join(line for line in lines if line)
+
+
+def is_code(text: str) -> bool:
+    """Returns whether canonical `text` is a date, range, score, time or phone number, which is never evaluated."""
+    return len(text) <= LONGEST_FORMULA and bool(_CODE.fullmatch(text))
+
+
+def is_math(text: str) -> bool:
+    """Returns whether `text` is a number or a formula, so that an equal value is as good as the same spelling."""
+    text = canonical(text)
+    if len(text) > LONGEST_FORMULA or is_code(text.strip("$")):
+        return False
+    has_words = re.search("[a-zA-Z]{3}", text)
+    return bool(_NUMERIC.fullmatch(text) or _MATH_SIGN.search(text) or (_OPERATION.search(text) and not has_words))

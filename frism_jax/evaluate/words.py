@@ -1,0 +1,65 @@
+"""Compares answers as text."""
+
+import re
+import unicodedata
+
+from frism_jax.data.answers import canonical
+from frism_jax.evaluate.vqa import normalise
+
+_TOKEN = re.compile(
+    r"(?:(?<![\w)%°-])-)?(?:\d+(?:[.:]\d+)*|\.\d+)"  # A number keeps its sign.
+    r"|[^\W\d_]+(?:-(?=\s*$))?"  # A word, or a grade such as B-.
+    r"|\S"
+)
+_ARTICLES = ("a", "an", "the")
+_MEANINGFUL_PUNCTUATION = "%#&*"
+
+
+def is_same_spelling(first: str, second: str) -> bool:
+    """Returns whether two texts differ at most in Unicode form, letter case, spacing and a closing full stop."""
+    first, second = (" ".join(canonical(text).casefold().split()) for text in (first, second))
+    return bool(first) and first in (second, f"{second}.")
+
+
+def words_of(text: str) -> tuple[str, ...]:
+    """Returns the words, numbers and symbols of `text` that bear on its meaning.
+
+    Articles and punctuation are dropped and small numbers become digits, as in VQA. Unlike there, signs and operators
+    are kept, so that -5 is not 5 and C++ is not C.
+
+    >>> words_of("The two t-shirts, at -5.")
+    ('2', 't', 'shirts', 'at', '-5')
+    """
+    text = canonical(text).casefold()
+    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))|(?<=[^\W\d])[.'](?=[^\W\d])", "", text)  # 1,000, U.S. and it's
+    text = re.sub(r"(?<=[\d%°]) ?(?:-+|~|to) ?(?=\d)", " ", text)  # A range's dash is not a sign.
+    tokens = [token for token in _TOKEN.findall(text) if not _is_punctuation(token)]
+    kept = [token for token in tokens[:-1] if token not in _ARTICLES] + tokens[-1:]
+    return tuple(_as_digits(token) for token in kept)
+
+
+def _is_punctuation(token: str) -> bool:
+    if len(token) > 1 or token in _MEANINGFUL_PUNCTUATION:
+        return False
+    return token in "$`" or unicodedata.category(token).startswith("P")
+
+
+def _as_digits(word: str) -> str:
+    spelled = normalise(word) if word.isalpha() else word
+    return spelled if spelled.isdecimal() else word
+
+
+def is_same_text(first: str, second: str) -> bool:
+    """Returns whether two texts have the same words."""
+    return is_same_spelling(first, second) or words_of(first) == words_of(second) != ()
+
+
+def says(sentence: str, answer: str) -> bool:
+    """Returns whether `sentence` is the answer, or ends with "is" and the answer and offers no alternative."""
+    if is_same_text(sentence, answer):
+        return True
+    said, wanted = words_of(sentence), words_of(answer)
+    if not wanted or said[-len(wanted) :] != wanted:
+        return False
+    lead = said[: -len(wanted)]
+    return lead[-1] in ("is", "are", "was", "were") and "or" not in lead
