@@ -281,14 +281,12 @@ def test_a_cached_model_without_its_template_is_refused_offline(models, tmp_path
         source.locate("owner/model")
 
 
-def test_an_adapter_that_reaches_the_tower_is_a_donor_and_its_own_template_is_warned_of(vlms, tmp_path, caplog):
+def test_an_adapter_that_reaches_the_tower_is_a_donor(vlms, tmp_path):
     vlm, config = vlms("llava"), peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
     (adapted := peft.get_peft_model(oracle.load_vlm(vlm), config)).save_pretrained(tmp_path / "lora")
     keys = {"method": "task_arithmetic", "modules": "all,rest", "out_dtype": "float32"}
     frism_jax.merge(out=tmp_path / "out", vlm=vlm, donor=tmp_path / "lora", **keys)
     torch.testing.assert_close(oracle.load_vlm(tmp_path / "out").state_dict(), adapted.merge_and_unload().state_dict())
-    (tmp_path / "lora/chat_template.jinja").write_text("Another")
-    assert frism_jax.load(tmp_path / "lora").chat and "its own chat template" in caplog.text
 
 
 def test_the_template_in_the_processors_config_rules(vlms, tmp_path):

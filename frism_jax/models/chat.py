@@ -38,6 +38,20 @@ def load_processor(source: Source, family: Family, config: ModelConfig) -> Any:
         ) from error
 
 
+def adapter_template(source: Source) -> str | None:
+    """Returns the chat template that the source's adapter was trained with, if that is not its base's.
+
+    Trainers often save only a VLM's tokenizer beside an adapter. Its template, which may not know of images, is then a
+    copy of the one in the base's tokenizer, and does not replace the processor's.
+    """
+    template = read_template(source.adapter) if source.adapter else None
+    if template is None:
+        return None
+    tokenizer_file = source.folder / "tokenizer_config.json"
+    of_tokenizer = read_json(tokenizer_file).get("chat_template") if tokenizer_file.is_file() else None
+    return None if template in (read_template(source), of_tokenizer) else template
+
+
 def generation_settings(source: Source) -> dict[str, Any]:
     """generation_config.json or, as in transformers, config.json where there is none."""
     path = source.folder / "generation_config.json"
@@ -63,13 +77,10 @@ class Chat:
         self.one_at_a_time = threading.Lock()
         """For callers with threads: a tokenizer cannot be called from two at once."""
         self._name, self._sees_images = source.name, sees_images
+        if template := adapter_template(source):
+            self.processor.chat_template = template
         if sees_images and not self.processor.chat_template:
             raise InputError(f"{source.name} has no chat template. Use the model's Instruct variant.")
-        if source.adapter and read_template(source.adapter) not in (None, read_template(source)):
-            progress.warn(
-                f"The adapter {source.label} has its own chat template, but that of {source.name} is used. "
-                "If it was trained with its own, put that in a copy of the base."
-            )
         stop = generation_settings(source).get("eos_token_id")
         self.stop_tokens: tuple[int, ...] = () if stop is None else (stop,) if isinstance(stop, int) else tuple(stop)
         if end_of_turn := getattr(self.processor, "end_of_turn", None):
@@ -87,14 +98,15 @@ class Chat:
             )
         if system:
             self.check(Example(system, origin="The system prompt"))
-            if system.strip() not in self._render(""):
+            if not self._has_system_turn:
                 raise InputError(f"The chat template of {source.name} has no system prompt. Put it in the question.")
 
     def check(self, example: Example) -> None:
         """Refuses what the model would misread."""
         if example.images and not self._sees_images:
             raise InputError(f"{self._name} is a language model and reads no images. Leave them out.")
-        text = "\n".join([example.question, example.answer or "", *example.leads, *itertools.chain(*example.history)])
+        earlier = [example.system or "", *example.leads, *itertools.chain(*example.history)]
+        text = "\n".join([*earlier, example.question, example.answer or ""])
         if re.search("[\ud800-\udfff]", text):
             raise InputError(f"{example.origin}: the text has half an emoji, or a byte that is not UTF-8. Remove it.")
         for marker in self._markers:
@@ -104,16 +116,37 @@ class Chat:
                     "Remove it; images and chat markers are added for you."
                 )
 
-    def prompt_ids(self, question: str, images: int = 0, history: History = (), leads: Sequence[str] = ()) -> list[int]:
-        """The prompt, with one image token for each image. With `leads`, each image follows its own text."""
+    def prompt_ids(
+        self,
+        question: str,
+        images: int = 0,
+        history: History = (),
+        leads: Sequence[str] = (),
+        system: str | None = None,
+    ) -> list[int]:
+        """Returns the prompt, with one image token for each image.
+
+        Args:
+            leads: If given, the text before each image.
+            system: The conversation's system turn. A system prompt that was set for the whole run replaces it.
+        """
         if leads:  # Some templates move all images to the front, so they are written into the text.
             question, images = self._image_mark.join([*leads, question]), 0
-        text = self._render(question, images, history=history)
+        text = self._render(question, images, history=history, system=system)
         if self._sees_images:
             needs_start = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
         else:
             needs_start = not self.processor.chat_template
         return self.tokenizer.encode(text, add_special_tokens=needs_start)
+
+    @functools.cached_property
+    def _has_system_turn(self) -> bool:
+        """Whether the template writes a system turn out. Some drop it, and some raise an error."""
+        turns = [self._turn("system", "a system probe"), self._turn("user", "probe")]
+        try:
+            return bool(self.processor.chat_template) and "a system probe" in self._apply_template(turns, True)
+        except InputError:
+            return False
 
     @functools.cached_property
     def _image_mark(self) -> str:
@@ -152,18 +185,33 @@ class Chat:
         shown = [token for token in token_ids if not keep_special or token not in self.stop_tokens]
         return self.tokenizer.decode(shown, skip_special_tokens=not keep_special)
 
-    def _render(self, question: str, images: int = 0, answer: str | None = None, history: History = ()) -> str:
-        if not self.processor.chat_template:
-            return question + (answer or "")
-
-        def turn(role: str, text: str, pictures: int = 0) -> dict[str, Any]:
-            parts = [*[{"type": "image"}] * pictures, {"type": "text", "text": text}]
-            return {"role": role, "content": parts if self._sees_images else text}
-
+    def _render(
+        self,
+        question: str,
+        images: int = 0,
+        answer: str | None = None,
+        history: History = (),
+        system: str | None = None,
+    ) -> str:
         said = [*itertools.chain(*history), question, *([] if answer is None else [answer])]
-        turns = [turn("assistant" if n % 2 else "user", text, 0 if n else images) for n, text in enumerate(said)]
-        turns = [turn("system", self._system), *turns] if self._system else turns
+        system = self._system or system
+        if system and not self._has_system_turn:  # It opens the first question instead, as Gemma's template has it.
+            said[0], system = f"{system}\n\n{said[0]}", None
+        if not self.processor.chat_template:
+            return "\n".join(said[: 2 * len(history) + 1]) + (answer or "")
+        turns = [self._turn("assistant" if n % 2 else "user", text, 0 if n else images) for n, text in enumerate(said)]
+        if system:
+            turns.insert(0, self._turn("system", system))
+        return self._apply_template(turns, add_generation_prompt=answer is None)
+
+    def _turn(self, role: str, text: str, images: int = 0) -> dict[str, Any]:
+        parts = [*[{"type": "image"}] * images, {"type": "text", "text": text}]
+        return {"role": role, "content": parts if self._sees_images else text}
+
+    def _apply_template(self, turns: Sequence[dict[str, Any]], add_generation_prompt: bool) -> str:
         try:
-            return self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=answer is None)
+            return self.processor.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=add_generation_prompt
+            )
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"The chat template of {self._name} refuses the prompt: {first_line(error)}") from error

@@ -72,7 +72,7 @@ def _with_soft_prompt(model: Model, images: Sequence[Stored]) -> tuple[Stored, .
 
 def splice(model: Model, chat: Chat, example: Example, images: Sequence[Layout]) -> Prompt:
     """The prompt with room for its images and its soft prompt, and without their features."""
-    plain = chat.prompt_ids(example.question, len(images), example.history, example.leads)
+    plain = chat.prompt_ids(example.question, len(images), example.history, example.leads, example.system)
     if plain.count(model.config.image_token_id) != len(images):  # type: ignore[arg-type]
         raise InputError(f"The chat template of {model.checkpoint.name} does not place images. Restore the template.")
     return _spliced(model, plain, images)

@@ -92,6 +92,12 @@ class Course:
             )
             if not self.rows:
                 raise InputError(fault)
+            if settings.max_length is None:
+                raise InputError(
+                    f"{long[0][0]} has {long[0][1]} tokens, and the model reads {room} ({len(long)} of {len(examples)} "
+                    "examples are too long). Shorten them, lower max_pixels or set split_images=false. To train "
+                    f"without them, set max_length={room}."
+                )
             progress.warn(f"{fault} They are left out{', with the rest of their fours' * (together > 1)}.")
         self.largest = Sizes(*map(max, zip(*(own for _, own in self.rows), strict=True)))
 
@@ -101,7 +107,11 @@ class Course:
         return math.ceil(own.epochs * len(self.rows) / own.batch_size) if own.steps is None else own.steps
 
     def fingerprint(self) -> str:
-        return digest([(e.question, e.answer, len(e.history), e.group, *e.leads) for e, _ in self.rows])
+        """Returns a digest of the examples, which names the stage's stored run state."""
+        examples = [example for example, _ in self.rows]
+        contents = [(e.question, e.answer, len(e.history), e.group, *e.leads) for e in examples]
+        system_turns = [example.system for example in examples]
+        return digest(contents, system_turns) if any(system_turns) else digest(contents)
 
     def _measure_images(self) -> dict[str, _Measured]:
         """How an image is laid out follows from its size, so one image of each size is prepared."""

@@ -24,6 +24,7 @@ from frism_jax.recipes import ImageOptions
 
 _LONGEST_ASPECT = 200
 _MOST_PATCHES = 1 << 15
+"""Attention over more needs over 8 GB, so a larger image is scaled down unless `max_pixels` lets it through."""
 
 
 class Merger(nn.Module):
@@ -128,17 +129,13 @@ def _rounded_up(count: int) -> int:
 
 def _expand(processor: Processor, image: Image.Image, options: ImageOptions) -> tuple[str, ImageInputs]:
     own = processor.image_processor
-    most = options.max_pixels or max(own.size["longest_edge"], options.min_pixels or 0)
+    default_most = min(own.size["longest_edge"], _MOST_PATCHES * own.patch_size**2)
+    most = options.max_pixels or max(default_most, options.min_pixels or 0)
     size = {"shortest_edge": options.min_pixels or min(own.size["shortest_edge"], most), "longest_edge": most}
     if max(image.size) > _LONGEST_ASPECT * min(image.size):  # The image processor refuses these.
         least = -(-max(image.size) // _LONGEST_ASPECT)
         image = image.resize((max(image.width, least), max(image.height, least)))
     inputs = dict(own(image, do_resize=True, size=size, input_data_format="channels_first", return_tensors="np"))
-    if len(inputs["pixel_values"]) > _MOST_PATCHES and not options.max_pixels:
-        raise InputError(
-            f"An image of {image.width} by {image.height} pixels gives {len(inputs['pixel_values']):,} patches, whose "
-            "attention needs over 8 GB. Set max_pixels, such as 1000000; a higher value lets the image through."
-        )
     return processor.image_token * (len(inputs["pixel_values"]) // own.merge_size**2), inputs
 
 
