@@ -9,6 +9,7 @@ from frism_jax.recipes.values import (
     Count,
     DonorShares,
     DonorWeights,
+    Instruction,
     MeshShape,
     Names,
     Positive,
@@ -103,7 +104,7 @@ class Benchmark:
     images: str | None = None
     fields: Names = ()
     kind: Kind | None = None
-    instruction: str | None = None
+    instruction: Instruction = None
     hide_choices: bool = False
     circular: bool = False
     group_size: Count | None = None

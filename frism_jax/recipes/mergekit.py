@@ -59,7 +59,7 @@ def _items(section: Mapping[str, Any], key: str) -> list[Any]:
 
 def _translate(values: Mapping[str, Any]) -> dict[str, Any]:
     top = _section(values, _TOP, "the recipe")
-    method = convert("merge_method", top.get("merge_method", ""), str)
+    method = convert("merge_method", top.get("merge_method", ""), str).lower()
     if method not in _PARAMETERS:
         raise InputError(f"The merge_method '{method}' is not supported. {suggestion(method, _PARAMETERS)}")
     shared = _section(top.get("parameters", {}), _KNOWN, "parameters")

@@ -78,7 +78,11 @@ def is_training(values: Mapping[str, Any]) -> bool:
     """Whether these are the keys of `train`, and not of `merge`."""
     own, merges = ({field.name for field in dataclasses.fields(kind)} for kind in (TrainRecipe, MergeRecipe))
     is_own = not {"stages", *own - merges}.isdisjoint(values)
-    return is_own or values.get("method") in get_args(TrainMethod) or ("vlm" in values and own.issuperset(values))
+    return (
+        is_own
+        or str(values.get("method")).lower() in get_args(TrainMethod)
+        or ("vlm" in values and own.issuperset(values))
+    )
 
 
 def read_stages(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[TrainRecipe]:

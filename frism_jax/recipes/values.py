@@ -46,7 +46,9 @@ def _by_donor(number: Any) -> _Parser:
 
 
 def _words(key: str, value: Any) -> tuple[str, ...]:
-    return tuple(word.strip() for text in convert(key, value, tuple[str, ...]) for word in text.split(","))
+    """Plain words, such as MLP, are put in lower case. The names of a model's tensors keep theirs."""
+    words = (word.strip() for text in convert(key, value, tuple[str, ...]) for word in text.split(","))
+    return tuple(word.lower() if word.isalpha() else word for word in words)
 
 
 def _mesh(key: str, value: Any) -> tuple[int, ...]:
@@ -56,10 +58,11 @@ def _mesh(key: str, value: Any) -> tuple[int, ...]:
         value = {pair[0].strip(): pair[-1].strip() for pair in pairs}
     if isinstance(value, Mapping):
         defaults = {"data": 1, "fsdp": 1 if "-1" in map(str, value.values()) else -1, "tensor": 1}
+        value = {str(axis).lower(): size for axis, size in value.items()}
         if unknown := [axis for axis in value if axis not in defaults]:
             raise InputError(f"{key} has no axis '{unknown[0]}'. {suggestion(str(unknown[0]), defaults)}")
         value = list((defaults | dict(value)).values())
-    sizes = convert(key, re.split("[x,]", value) if isinstance(value, str) else value, tuple[int, ...])
+    sizes = convert(key, re.split("[xX,]", value) if isinstance(value, str) else value, tuple[int, ...])
     if len(sizes) != 3 or sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
         raise InputError(f"{key} must be three sizes (data, fsdp, tensor), such as 1x8x2. One of them may be -1.")
     return sizes
@@ -72,6 +75,12 @@ def _names(key: str, value: Any) -> tuple[tuple[str, str], ...]:
     return tuple((convert(key, ours, known), convert(key, theirs, str).lower()) for ours, theirs in value.items())
 
 
+def _instruction(key: str, value: Any) -> str | None:
+    """An empty text asks for no instruction. It is not the null that leaves the choice to us."""
+    return "" if value == "" else convert(key, value, str | None)
+
+
+Instruction = Annotated[str | None, _instruction]
 Names = Annotated[tuple[tuple[str, str], ...], _names]
 MeshShape = Annotated[tuple[int, int, int], _mesh]
 Scale = Annotated[Schedule, _schedule(float)]
@@ -109,9 +118,10 @@ def convert(key: str, value: Any, hint: Any) -> Any:
         return tuple(convert(key, item, arguments[0]) for item in items)
     if origin is Literal:
         word = convert(key, value, str)
-        if word not in arguments:
-            raise InputError(f"Unknown {key} '{word}'. {suggestion(word, arguments)}")
-        return word
+        spellings = {known.lower(): known for known in arguments}
+        if word.lower() not in spellings:
+            raise InputError(f"Unknown {key} '{word}'. {suggestion(word.lower(), arguments)}")
+        return spellings[word.lower()]
     if origin is Annotated and callable(arguments[1]):
         return arguments[1](key, value)
     if origin is Annotated:
