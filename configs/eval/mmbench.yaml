@@ -5,4 +5,4 @@ data_config: en
 data_split: dev
 kind: choice
 circular: true
-max_new_tokens: 256
+max_new_tokens: 2048

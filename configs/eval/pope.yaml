@@ -4,4 +4,4 @@ data: lmms-lab/POPE
 data_split: test
 kind: yes_no
 instruction: Answer the question using a single word or phrase.
-max_new_tokens: 256
+max_new_tokens: 2048

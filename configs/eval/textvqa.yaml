@@ -4,4 +4,4 @@ data: lmms-lab/textvqa
 data_split: validation
 kind: vqa
 instruction: Answer the question using a single word or phrase.
-max_new_tokens: 256
+max_new_tokens: 2048

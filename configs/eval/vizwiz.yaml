@@ -6,4 +6,4 @@ kind: vqa
 instruction: |-
   When the provided information is insufficient, respond with 'Unanswerable'.
   Answer the question using a single word or phrase.
-max_new_tokens: 256
+max_new_tokens: 2048

@@ -10,13 +10,17 @@ from frism_jax.cli.running import running
 
 
 def evaluate(
-    model: Model,
+    model: Annotated[str | None, Argument(help="A Hub id or a folder. Leave it out with --predictions.")] = None,
+    predictions: Annotated[
+        str | None,
+        Option(help="Saved replies to score, with no model: JSON Lines or VLMEvalKit's table.", metavar="FILE"),
+    ] = None,
     data: Annotated[str | None, Option(help="Questions with answers: a file or a Hub data set.")] = None,
     benchmark: Annotated[
         list[str] | None, Option(help="A recipe, or a name such as mathvista, reasoning or perception. May repeat.")
     ] = None,
-    against: Annotated[str | None, Option(help="A model to compare with, question by question.")] = None,
-    max_new_tokens: Annotated[int | None, Option(help="The longest reply. Default: the model's, or 256.")] = None,
+    against: Annotated[str | None, Option(help="A model to compare with, or with --predictions other replies.")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="The longest reply. Default: the model's, or 2048.")] = None,
     limit: Annotated[int | None, Option(help="Ask only so many questions of each benchmark, drawn at random.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     mesh: MeshShape = None,
@@ -27,7 +31,7 @@ def evaluate(
     cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model on benchmarks, with intervals."""
+    """Score a model, or its saved replies, on benchmarks, with intervals."""
     with running(cache_dir, distributed):
         keys = recipe_keys(
             settings, ["images"], data=data, max_new_tokens=max_new_tokens, limit=limit, system=system, mesh=mesh
@@ -36,7 +40,7 @@ def evaluate(
         from frism_jax.report.evaluation import evaluation_summary
 
         places: dict[str, Any] = {"out": out, "overwrite": overwrite, "cache_dir": cache_dir}
-        result = eval(model, benchmark=benchmark or (), against=against, **places | keys)
+        result = eval(model, predictions=predictions, benchmark=benchmark or (), against=against, **places | keys)
     last = f"Report: {result['report']}" if out else "Pass --out DIR for a report and every prediction."
     print(json.dumps(result) if as_json else "\n".join([*evaluation_summary(result), last]))
 
@@ -47,7 +51,9 @@ def diagnose(
     against: Annotated[str | None, Option(help="A model to compare with, on the same episodes.")] = None,
     episodes: Annotated[int | None, Option(help="How many to draw. Default: all of a file, or 500.")] = None,
     shots: Annotated[int | None, Option(help="Examples a side. Default: all of a file's, or 6.")] = None,
-    max_new_tokens: Annotated[int | None, Option(help="The longest reply. Default: 16, or 512 step by step.")] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(help="The longest reply. Default: 16; 512 step by step; 2048 for a thinking model.")
+    ] = None,
     mesh: MeshShape = None,
     distributed: Distributed = False,
     out: Annotated[str | None, Option(help="A folder for the report and every outcome.", metavar="DIR")] = None,

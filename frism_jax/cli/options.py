@@ -32,7 +32,7 @@ _ARGUMENTS: tuple[str, ...] = (
     "images",
     "on_text",
 )
-_ARGUMENTS += ("topology", "estimate", "benchmark", "against")
+_ARGUMENTS += ("topology", "estimate", "benchmark", "against", "predictions")
 
 
 def recipe_keys(settings: list[str] | None, allowed: Collection[str] = (), **flags: Any) -> dict[str, Any]:

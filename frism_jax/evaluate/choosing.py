@@ -9,13 +9,14 @@ from frism_jax.evaluate.equivalence import is_same_value
 from frism_jax.evaluate.extraction import Candidate, declines, first_sentence, without_fonts
 from frism_jax.evaluate.quantities import quantity
 from frism_jax.evaluate.restating import answering_sentence, yes_or_no
-from frism_jax.evaluate.vqa import normalise
+from frism_jax.evaluate.vqa import NUMBER_WORDS, normalise
 from frism_jax.evaluate.words import is_same_spelling
 
 _LETTER = r"(?:(?i:option|choice) )?\(?[A-Z](?![\w'])\)?"
+_BETWEEN_LETTERS = r"(?:(?:,? \(?(?:or|and|&)|,)(?: maybe| possibly| perhaps)? |,| ?/ ?)"
 _SEVERAL_LETTERS = re.compile(
     rf"\W{{0,3}}(?:(?i:either|both) )?{_LETTER}"
-    rf"(?:(?:,? \(?(?:or|and|&)(?: maybe| possibly| perhaps)? |, (?:maybe|possibly|perhaps) |, ?| ?/ ?){_LETTER}){{1,25}}"
+    rf"(?:{_BETWEEN_LETTERS}{_LETTER}){{1,25}}"
     r"(?! ?=| (?:is|are|has|have|does|would)\b)"
 )
 _ALTERNATIVE = re.compile(r"\bor (?:maybe |possibly |perhaps )?(?:(?:option|choice) )?\(?([A-Z])(?:[).:]|$)")
@@ -45,12 +46,12 @@ def chosen(candidate: Candidate, choices: Sequence[str], lettered: bool, questio
         return _spelled_out(word, options) or "A or B"
     if not lettered:
         return _first_named(text, options) or _equal_in_value(candidate, options, question)
+    if named := _only_named(text, options):
+        return named
+    if len(_marked(text, options)) < 2 and (equal := _equal_in_value(candidate, options, question)):
+        return equal
     sentence = None if candidate.is_stated else answering_sentence(text, question)
-    return (
-        _only_named(text, options)
-        or _equal_in_value(candidate, options, question)
-        or (sentence and _only_named(sentence, options))
-    )
+    return _only_named(sentence, options) if sentence else None
 
 
 def _spelled_out(text: str, options: Options) -> str | None:
@@ -76,6 +77,8 @@ def _letters(text: str, options: Options, is_stated: bool) -> list[str]:
     if not opening or opening[1].upper() not in options:
         return []
     letter = opening[1].upper()
+    if not is_stated and letter == "A" and re.match(r"[^\n]*\n\(?B[.):]", text):  # The reply copies out the options.
+        return []
     rest = first_sentence(text[opening.end() :].lstrip(".): "))
     alternatives = set(_ALTERNATIVE.findall(rest.removeprefix(options[letter]))) & set(options)
     return sorted({letter, *alternatives})
@@ -84,7 +87,7 @@ def _letters(text: str, options: Options, is_stated: bool) -> list[str]:
 def _places(text: str, options: Options) -> dict[str, int]:
     """Returns where `text` names each option that it names, in the singular or the plural."""
     said = normalise(text)
-    in_digits = re.sub(r"[a-zA-Z]+", lambda word: normalise(word[0]) if _is_number(word[0]) else word[0], text)
+    in_digits = re.sub(r"[a-zA-Z]+", lambda word: NUMBER_WORDS.get(word[0].lower(), word[0]), text)
     places = {}
     for letter, option in options.items():
         if re.search(r"\d", option):  # Normalising would drop its sign and brackets.
@@ -97,22 +100,22 @@ def _places(text: str, options: Options) -> dict[str, int]:
     return places
 
 
-def _is_number(word: str) -> bool:
-    return len(word) <= len("seven") and normalise(word).isdecimal()
-
-
 def _named(text: str, options: Options) -> set[str]:
     """Returns the options that `text` names. "Red apple" does not also name "apple"."""
     named = {letter: normalise(options[letter]) for letter in _places(text, options)}
     return {letter for letter, name in named.items() if not any(name != it and name in it for it in named.values())}
 
 
+def _marked(text: str, options: Options) -> set[str]:
+    """Returns the letters that `text` mentions as options, as in "(B)", "option B" or "it is B or C"."""
+    marked = set(re.findall(r"(?:\(|\b(?i:option|choice|is) )([A-Z])\b(?! (?!or\b)[a-z]+ )", text))
+    alternatives = set(_ALTERNATIVE.findall(text)) if marked else set()
+    return (marked | alternatives) & set(options)
+
+
 def _only_named(text: str, options: Options) -> str | None:
     """Returns the one option that `text` names, by its letter or else by its text."""
-    marked = set(re.findall(r"(?:\(|\b(?i:option|choice|is) )([A-Z])\b(?! (?!or\b)[a-z]+ )", text)) & set(options)
-    if marked:
-        marked |= set(_ALTERNATIVE.findall(text)) & set(options)
-    named = marked or (set() if declines(text) else _named(text, options))
+    named = _marked(text, options) or (set() if declines(text) else _named(text, options))
     return named.pop() if len(named) == 1 else None
 
 

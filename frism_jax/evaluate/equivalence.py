@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from frism_jax.data.answers import LONGEST_FORMULA, UNIT, canonical, is_code
 from frism_jax.evaluate.extraction import without_fonts
-from frism_jax.evaluate.words import is_same_text, words_of
+from frism_jax.evaluate.vqa import NUMBER_WORDS
+from frism_jax.evaluate.words import is_same_text
 
 _SECONDS = 5
 _DECIMALS = 6
@@ -136,8 +137,7 @@ def _is_same_formula(given: str, right: str, precision: int | None) -> bool:
 def _number(text: str) -> Fraction | None:
     """Returns the exact value of a plain number, such as 1,234.5, 1.234,5, 12 000, 1.5E-05, 1 1/2 or "three"."""
     text = re.sub("[€£]", "", text).strip()
-    if text.isalpha():
-        text = "".join(words_of(text))
+    text = NUMBER_WORDS.get(text.lower(), text)
     text = re.sub(r" ?\\frac\{(-?\d+)\}\{(\d+)\}$", r" \1/\2", text).strip().replace("- ", "-")
     text = re.sub(r" ?(?:\\times|\\cdot|[x*\u00d7]) ?10\^\{?(-?\d+)\}?$", r"e\1", text)
     if re.fullmatch(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?", text):

@@ -10,6 +10,7 @@ from frism_jax.data.answers import canonical
 
 DISPLAY_MATH = r"\$\$[^$]{1,400}\$\$|\\\[[\s\S]{1,400}?\\\]"
 _FULL_STOP = r"(?<!\b[SM]t)(?<!\b[DM]r)(?<!\bMrs)(?<!\.[A-Z])\.(?=\s|$)"
+_FULL_STOP += r"(?!(?<=\b[A-Z]\.)[^.\n]{1,80} or [A-Z]\.)"  # "A. red or B. blue" is one hedge.
 _SENTENCE_END = re.compile(rf"{_FULL_STOP}|[!?](?:\s|$)|\n")
 _CUE = re.compile(
     r"\b(?:(?:answer|(?:correct|right|best) (?:option letter|option|choice|letter|one))"

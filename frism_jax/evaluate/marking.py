@@ -29,10 +29,9 @@ def mark(question: Question, reply: str, stopped: bool) -> Mark:
     Args:
         stopped: Whether the reply ended by itself, and not at a limit.
     """
-    visible = reply.rpartition("</think>")[2].strip()
-    found = candidates(reply, stopped)
-    if stopped and _is_exact(question, visible):
-        found = [Candidate(visible, is_stated=True)]
+    after_thinking = reply.rpartition("</think>")[2]
+    exact = [text.strip() for text in (reply, after_thinking) if stopped and _is_exact(question, text)]
+    found = [Candidate(exact[0], is_stated=True)] if exact else candidates(reply, stopped)
     marks = (_mark(question, candidate) for candidate in found)
     return next((result for result in marks if result.answer is not None), Mark(None, 0.0))
 

@@ -10,7 +10,7 @@ from conversion import hosts
 from frism_jax.cache import Entry
 from frism_jax.data.batching import Prompt
 from frism_jax.data.episodes import Episode, label_in
-from frism_jax.evaluate.sitting import Examiner
+from frism_jax.evaluate.sitting import LONGEST_REPLY, Examiner
 from frism_jax.methods import lsc
 from frism_jax.models.chat import shared_start
 from frism_jax.models.prompts import encode_prompts
@@ -49,7 +49,8 @@ def probe(examiner: Examiner, episodes: Sequence[Episode], settings: DiagnoseRec
     examples = [episode.example(settings, settings.step_by_step) for episode in episodes]
     prompts = encode_prompts(model, chat, examples, settings, cache)
     prompts = [_with_captions(examiner, *pair, settings) for pair in zip(episodes, prompts, strict=True)]
-    limit = settings.max_new_tokens or (_STEP_TOKENS if settings.step_by_step else _DIRECT_TOKENS)
+    without_thinking = _STEP_TOKENS if settings.step_by_step else _DIRECT_TOKENS
+    limit = settings.max_new_tokens or (LONGEST_REPLY if examiner.thinking else without_thinking)
     entries = [cache.entry("episodes", model.fingerprint, own.key, own.owners, limit, how) for own in prompts]
     replies = cached_answers(lambda: model, prompts, entries, limit, chat.stop_tokens, label, how, with_states=True)
 

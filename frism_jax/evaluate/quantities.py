@@ -5,7 +5,7 @@ import re
 from frism_jax.data.answers import LONGEST_FORMULA, UNIT
 from frism_jax.evaluate.extraction import DISPLAY_MATH, Candidate, declines, without_fonts
 from frism_jax.evaluate.restating import answering_sentence
-from frism_jax.evaluate.words import words_of
+from frism_jax.evaluate.vqa import NUMBER_WORDS
 
 _NUMBER = (
     r"(?<![a-zA-Z\d_.^])(?<!\^\{)-?"
@@ -25,15 +25,15 @@ _JOINT = re.compile(
 """What stands between the values of a hedge or a range, as in "31 or 32" and "between 31 and 32"."""
 _BOUND = re.compile(r"\b(?:than|below|above|under|over|at least|at most|out of|exceeds?) [$€£]?$")
 _PROSE = re.compile(r"(?:^|\s)(?!(?:pi|sqrt|sin|cos|tan|log|ln)\b)[a-zA-Z]{2,}\b(?![({^])|[\u4e00-\u9fff]")
-_NOT_A_COUNT = re.compile(r"\bnone of\b|\b(?:which|this|that|the|no|each|at least) one\b", re.IGNORECASE)
-_NUMBER_WORD = re.compile(r"\b(?:none|zero|one|two|three|four|five|six|seven|eight|nine|ten)\b", re.IGNORECASE)
+_NOT_A_COUNT = re.compile(r"\bnone of\b|\b(?:which|this|that|the|no|each|at least) one\b|\bthe two\b", re.IGNORECASE)
+_NUMBER_WORD = re.compile(rf"\b(?a:{'|'.join(NUMBER_WORDS)})\b", re.IGNORECASE)
 
 
 def quantity(candidate: Candidate, question: str) -> str | None:
     """Returns the value that `candidate` gives, as text. The values of a hedge are returned together.
 
-    A box or a bare formula is taken whole. Of a statement, or of a sentence that restates the question, the first value
-    is taken, and of any other text the last.
+    A box or a bare formula is taken whole. Of a statement the first value is taken, of a sentence that restates the
+    question the first that the question lacks, and of any other text the last.
     """
     if candidate.is_cut:
         opening = re.match(rf"{_NUMBER}(?=\.?\n)", candidate.text)
@@ -46,7 +46,12 @@ def quantity(candidate: Candidate, question: str) -> str | None:
     if declines(text) and "=" not in text:
         return None
     sentence = answering_sentence(text, question)
-    restated = sentence and _value_in(sentence, question, last="=" in sentence)
+    if sentence and "=" not in sentence:
+        repeated = _values(question, "")
+        new = [value for value in _values(sentence, question) if value not in repeated]
+        if new:
+            return new[0]
+    restated = sentence and _value_in(sentence, question, last=True)
     return restated or _value_in(text, question, last=True)
 
 
@@ -58,7 +63,7 @@ def _is_formula(text: str, is_stated: bool) -> bool:
 
 def _value_in(text: str, question: str, last: bool) -> str | None:
     """Returns the first or last value of `text`. Values in digits are preferred to those in words."""
-    in_digits = _NUMBER_WORD.sub(lambda word: words_of(word[0])[0], _NOT_A_COUNT.sub("", text))
+    in_digits = _NUMBER_WORD.sub(lambda word: NUMBER_WORDS[word[0].lower()], _NOT_A_COUNT.sub("", text))
     values = _values(text, question) or _values(in_digits, question)
     if not values:
         return None

@@ -8,18 +8,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from frism_jax.cache import digest
 from frism_jax.data.choices import LETTERS
 from frism_jax.evaluate.scores import Prediction
 
+_LONGEST_NAME = 240
+"""In bytes. Most file systems allow 255."""
+
 
 def write_predictions(path: Path, by_benchmark: Mapping[str, Sequence[Prediction]]) -> None:
+    """Writes one line of JSON for each reply, which `frism eval --predictions` reads."""
+
     def line(benchmark: str, prediction: Prediction) -> str:
-        question, own = prediction.question, prediction._asdict()
+        question = prediction.question
         asked = {"benchmark": benchmark, "id": question.id, "origin": question.example.origin}
         asked |= {"question": question.example.question, "kind": question.kind}
-        return json.dumps(own | asked | {"category": question.category, "right": question.answers}) + "\n"
+        return json.dumps(prediction._asdict() | asked | {"category": question.category, "right": question.answers})
 
-    path.write_text("".join(line(name, p) for name, own in by_benchmark.items() for p in own), encoding="utf-8")
+    lines = (line(name, prediction) for name, predictions in by_benchmark.items() for prediction in predictions)
+    path.write_text("".join(f"{text}\n" for text in lines), encoding="utf-8")
 
 
 def write_for_vlmevalkit(folder: Path, model: str, benchmark: str, predictions: Sequence[Prediction]) -> None:
@@ -34,8 +41,15 @@ def write_for_vlmevalkit(folder: Path, model: str, benchmark: str, predictions: 
     table.writerow({key: _as_text(key) for key in table.fieldnames})
     table.writerows({key: _as_text(value) for key, value in row.items()} for row in rows)
     folder.mkdir(exist_ok=True)
-    name = re.sub(r"[^\w.-]", "-", f"{model}_{benchmark}")
-    (folder / f"{name}.tsv").write_bytes(text.getvalue().encode(errors="replace"))
+    _table_path(folder, f"{model}_{benchmark}").write_bytes(text.getvalue().encode(errors="replace"))
+
+
+def _table_path(folder: Path, name: str) -> Path:
+    """Returns a free path for a table. A name that is too long, or taken, is cut and ends in a digest of the whole."""
+    stem = re.sub(r"[^\w.-]", "-", name)
+    if len(stem.encode()) > _LONGEST_NAME or (folder / f"{stem}.tsv").exists():
+        stem = f"{stem.encode()[:_LONGEST_NAME].decode(errors='ignore')}-{digest(name)[:8]}"
+    return folder / f"{stem}.tsv"
 
 
 def _as_text(cell: Any) -> Any:
@@ -44,9 +58,9 @@ def _as_text(cell: Any) -> Any:
 
 
 def _columns(prediction: Prediction) -> dict[str, Any]:
-    question, own = prediction.question, dict(prediction.question.columns or {})
+    question, columns = prediction.question, dict(prediction.question.columns or {})
     answer = question.answers[0] if len(question.answers) == 1 else list(question.answers)
     usual = {"index": question.id, "question": question.example.question, "answer": answer}
-    if "index" not in own:  # Not VLMEvalKit's own file, so the options go where it looks for them.
-        own |= dict(zip(LETTERS, question.choices, strict=False)) | {"answer": answer}
-    return usual | own | {"prediction": prediction.reply}
+    if "index" not in columns:  # Not VLMEvalKit's own file, so the options go where it looks for them.
+        columns |= dict(zip(LETTERS, question.choices, strict=False)) | {"answer": answer}
+    return usual | columns | {"prediction": prediction.reply}

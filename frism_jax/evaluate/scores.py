@@ -14,10 +14,13 @@ from frism_jax.evaluate.splits import image_groups
 class Prediction(NamedTuple):
     question: Question
     reply: str
-    token_ids: list[int]
+    token_ids: list[int] | None
+    """None for a saved reply that came without them."""
     stopped: bool
     answer: str | None
     score: float
+    opening: str = ""
+    """The thinking tag, if the prompt opened it for the model. The reply is read as following it."""
 
 
 def by_unit(predictions: Sequence[Prediction]) -> dict[str, Prediction]:
@@ -47,13 +50,13 @@ def accuracy(predictions: Sequence[Prediction]) -> dict[str, Any]:
 
 
 def summary(predictions: Sequence[Prediction]) -> dict[str, Any]:
-    lengths = [len(prediction.token_ids) for prediction in predictions]
+    lengths = [len(prediction.token_ids) for prediction in predictions if prediction.token_ids is not None]
     found = accuracy(predictions) | {
         "replies": len(predictions),
         "unanswered": sum(prediction.answer is None for prediction in predictions),
         "truncated": sum(not prediction.stopped for prediction in predictions),
-        "mean_tokens": float(np.mean(lengths)),
-        "median_tokens": float(np.median(lengths)),
+        "mean_tokens": float(np.mean(lengths)) if lengths else None,
+        "median_tokens": float(np.median(lengths)) if lengths else None,
     }
     return found | (_detection(predictions) if all(p.question.kind == "yes_no" for p in predictions) else {})
 

@@ -12,9 +12,12 @@ from frism_jax.evaluate.scores import Prediction
 from frism_jax.models.chat import Chat
 from frism_jax.models.model import Model
 from frism_jax.models.prompts import encode_prompts
-from frism_jax.models.settings import DEFAULT_NEW_TOKENS, Decoding
+from frism_jax.models.settings import Decoding
 from frism_jax.recipes import Benchmark, ImageOptions
 from frism_jax.training.teacher import answer_entries, cached_answers
+
+LONGEST_REPLY = 2048
+"""In tokens, by default. It leaves a model room to think, since a reply that is cut short counts as wrong."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +46,14 @@ class Examiner:
         """`other` is a merge: its key in the cache, and what makes it if a reply is not there."""
         key, load = other or (self.model.fingerprint, lambda: self.model)
         prompts, stop, how = self.prompts(paper), self.chat.stop_tokens, self.rules.how
-        limit = paper.benchmark.max_new_tokens or self.rules.max_new_tokens or DEFAULT_NEW_TOKENS
+        limit = paper.benchmark.max_new_tokens or self.rules.max_new_tokens or LONGEST_REPLY
         entries = answer_entries(key, prompts, limit, self.cache, how)
         answers = cached_answers(load, prompts, entries, limit, stop, f"{label}: {paper.benchmark.name}", how)
         predictions = []
         for question, prompt, tokens in zip(paper.questions, prompts, answers, strict=True):
             reply, stopped, opened = self.decode(tokens), tokens[-1] in stop, self.opening(prompt)
-            predictions.append(Prediction(question, reply, tokens, stopped, *mark(question, opened + reply, stopped)))
+            answer, score = mark(question, opened + reply, stopped)
+            predictions.append(Prediction(question, reply, tokens, stopped, answer, score, opened))
         return predictions
 
     def opening(self, prompt: Prompt) -> str:

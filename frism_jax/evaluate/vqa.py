@@ -15,7 +15,8 @@ _CONTRACTED = """
     something'd've there'd've they'd've we'd've who'd've wouldn't've y'all'll y'all'd've you'd've
 """
 _SPELLINGS = {word[:at] + word[at + 1 :]: word for word in _CONTRACTED.split() for at, c in enumerate(word) if c == "'"}
-_SPELLINGS |= {word: str(number) for number, word in enumerate(_NUMBERS)} | {"none": "0", "somebody'd": "somebodyd"}
+NUMBER_WORDS = {word: str(number) for number, word in enumerate(_NUMBERS)} | {"none": "0"}
+_SPELLINGS |= NUMBER_WORDS | {"somebody'd": "somebodyd"}
 
 
 def normalise(text: str) -> str:
@@ -24,8 +25,9 @@ def normalise(text: str) -> str:
     '2 t shirts'
     """
     before = text = re.sub(r"[\n\t]", " ", text).strip()
+    has_thousands = re.search(r"\d,\d", before)
     for mark in _MARKS:
-        is_apart = f"{mark} " in before or f" {mark}" in before or re.search(r"\d,\d", before)
+        is_apart = f"{mark} " in before or f" {mark}" in before or has_thousands
         text = text.replace(mark, "" if is_apart else " ")
     words = re.sub(r"\.(?!\d)", "", text).lower().split()
     return " ".join(_SPELLINGS.get(word, word) for word in words if word not in ("a", "an", "the"))
@@ -33,5 +35,6 @@ def normalise(text: str) -> str:
 
 def vqa_accuracy(answer: str, votes: Sequence[str]) -> float:
     """With each vote left out in turn, three of the others make an answer right."""
-    agree = [normalise(vote) == normalise(answer) for vote in votes]
-    return sum(min(3, sum(agree) - own) for own in agree) / (3 * len(agree))
+    said = normalise(answer)
+    agree = [normalise(vote) == said for vote in votes]
+    return sum(min(3, sum(agree) - left_out) for left_out in agree) / (3 * len(agree))

@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 from frism_jax.data.answers import canonical
-from frism_jax.evaluate.vqa import normalise
+from frism_jax.evaluate.vqa import NUMBER_WORDS
 
 _TOKEN = re.compile(
     r"(?:(?<![\w)%°-])-)?(?:\d+(?:[.:]\d+)*|\.\d+)"  # A number keeps its sign.
@@ -35,18 +35,13 @@ def words_of(text: str) -> tuple[str, ...]:
     text = re.sub(r"(?<=[\d%°]) ?(?:-+|~|to) ?(?=\d)", " ", text)  # A range's dash is not a sign.
     tokens = [token for token in _TOKEN.findall(text) if not _is_punctuation(token)]
     kept = [token for token in tokens[:-1] if token not in _ARTICLES] + tokens[-1:]
-    return tuple(_as_digits(token) for token in kept)
+    return tuple(NUMBER_WORDS.get(token, token) for token in kept)
 
 
 def _is_punctuation(token: str) -> bool:
     if len(token) > 1 or token in _MEANINGFUL_PUNCTUATION:
         return False
     return token in "$`" or unicodedata.category(token).startswith("P")
-
-
-def _as_digits(word: str) -> str:
-    spelled = normalise(word) if word.isalpha() else word
-    return spelled if spelled.isdecimal() else word
 
 
 def is_same_text(first: str, second: str) -> bool:
@@ -59,7 +54,7 @@ def says(sentence: str, answer: str) -> bool:
     if is_same_text(sentence, answer):
         return True
     said, wanted = words_of(sentence), words_of(answer)
-    if not wanted or said[-len(wanted) :] != wanted:
+    if not wanted or len(said) <= len(wanted) or said[-len(wanted) :] != wanted:
         return False
     lead = said[: -len(wanted)]
     return lead[-1] in ("is", "are", "was", "were") and "or" not in lead

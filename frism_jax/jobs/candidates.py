@@ -73,7 +73,7 @@ class Measurement:
     """Of a model, and maybe of another to compare it with. It finds them, and checks `out`, before any work."""
 
     def __init__(
-        self, model: Name, against: Name | None, out: Name | None, overwrite: bool, cache_dir: Name | None
+        self, model: Name | None, against: Name | None, out: Name | None, overwrite: bool, cache_dir: Name | None
     ) -> None:
         self._began, self.cache = time.monotonic(), Cache(cache_dir)
         self._output = None if out is None else Output(out, overwrite=overwrite, together=True)
@@ -82,9 +82,13 @@ class Measurement:
 
     def candidates(self, settings: EvalRecipe, examples: Sequence[Example], files: Iterable[Path]) -> list[Candidate]:
         """`files` are those of the data, which the output must not replace."""
-        if self._output:
-            self._output.protect([self.cache.root, *(home for own in self.sources for home in own.homes), *files])
+        self.protect(files)
         return [Candidate(source, settings, examples, donors_of(source)) for source in self.sources]
+
+    def protect(self, files: Iterable[Path]) -> None:
+        """Refuses an output that would replace the cache, a model or one of `files`."""
+        if self._output:
+            self._output.protect([self.cache.root, *(home for source in self.sources for home in source.homes), *files])
 
     def finish(
         self, command: str, recipe: Mapping[str, Any], result: Result, write: Callable[[Path, Result], None]

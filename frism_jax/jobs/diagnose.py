@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from conversion import storage
 from conversion.output import REPORT_FILE
 from frism_jax import progress
 from frism_jax.data.episode_readers import read_episodes
@@ -45,7 +46,7 @@ def diagnose(
             progress.warn(f"{VERDICTS['too_few']} These are {len(groups)} in {len(set(groups))}.")
         if abs((share := sum(episode.is_positive for episode in episodes) / len(episodes)) - 0.5) > _UNBALANCED:
             progress.warn(f"{share:.0%} of the queries are positive, so a constant answer can score well above 50%.")
-        files = [*filter(Path.exists, [Path(settings.data or "")]), *image_paths(examples)]
+        files = [*filter(Path.exists, [storage.as_path(settings.data or "")]), *image_paths(examples)]
         candidates = run.candidates(settings, examples, files)
         probed = [probe(own.examiner(run.cache), episodes, settings, Path(own.source.label).name) for own in candidates]
 

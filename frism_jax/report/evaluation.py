@@ -1,11 +1,14 @@
 """What `frism eval` found, as sentences and as a page."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from conversion.errors import InputError
 from frism_jax.data.choices import LETTERS
+from frism_jax.data.images import Picture
 from frism_jax.evaluate.scores import Prediction, changed
-from frism_jax.report.page import Figure, Section, Table, render, with_interval
+from frism_jax.report.page import Figure, Section, Table, encodable, render, with_interval
 
 _SAMPLES = 20
 
@@ -18,14 +21,15 @@ def points(difference: Mapping[str, Any]) -> str:
     return f"{with_interval(difference, '+.1f', 100)} points, p = {difference['p_value']:.2g}"
 
 
-def _lines(own: Mapping[str, Any]) -> list[str]:
+def _lines(scores: Mapping[str, Any]) -> list[str]:
+    length = "" if scores["mean_tokens"] is None else f"; the mean reply has {scores['mean_tokens']:.0f} tokens"
     lines = [
-        f"{own['model']}: {percent(own)}% of {own['n']}. {own['unanswered']} replies gave no answer and "
-        f"{own['truncated']} were cut short; the mean reply has {own['mean_tokens']:.0f} tokens."
+        f"{scores['model']}: {percent(scores)}% of {scores['n']}. {scores['unanswered']} replies gave no answer and "
+        f"{scores['truncated']} were cut short{length}."
     ]
-    for name, part in own["benchmarks"].items():
+    for name, part in scores["benchmarks"].items():
         f1 = f", F1 {with_interval(part['f1'], '.1f', 100)}" if part.get("f1") else ""
-        lines += [f"  {name}: {percent(part)}% of {part['n']}{f1}"] * (len(own["benchmarks"]) > 1 or bool(f1))
+        lines += [f"  {name}: {percent(part)}% of {part['n']}{f1}"] * (len(scores["benchmarks"]) > 1 or bool(f1))
         lines += [f"    {kind}: {percent(inner)}% of {inner['n']}" for kind, inner in part["categories"].items()]
         lines += [f"    score({row[0]}): {row[1]} groups, {row[2]}%" for row in map(_group_row, part["group_scores"])]
     return lines
@@ -48,11 +52,46 @@ def _by_group(name: str, models: Sequence[Mapping[str, Any]]) -> Section:
         for own, *others in zip(*sides, strict=True)
     ]
     header = ["At least n right", "Groups", *(f"{m['model']}, %" for m in models), *["Difference"] * (len(models) - 1)]
-    figure = plots.group_scores([(model["model"], own) for model, own in zip(models, sides, strict=True)])
+    figure = plots.group_scores([(encodable(model["model"]), side) for model, side in zip(models, sides, strict=True)])
     return Section(f"{name}, by group", [figure, Table([*header, "Guessing, %"], rows)])
 
 
 def evaluation_summary(result: Mapping[str, Any]) -> list[str]:
+    """Returns the lines that the command prints: how the first rows were read, and then the scores."""
+    lines = []
+    for name, part in result["benchmarks"].items():
+        lines.append(f"The first rows of {name} were read as:")
+        lines += [
+            f"  {_shortened(row['question'])} → {_shortened(' | '.join(row['right']))}" for row in part["first_rows"]
+        ]
+    return [encodable(line) for line in (*lines, *_score_lines(result))]
+
+
+def _shortened(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 70 else f"{line[:45]} … {line[-22:]}"
+
+
+def _first_rows(result: Mapping[str, Any]) -> Section:
+    rows = [
+        [
+            name,
+            row["id"],
+            str(row["images"]),
+            row["question"],
+            " | ".join(row["right"]),
+            row["kind"],
+            row["category"] or "",
+        ]
+        for name, part in result["benchmarks"].items()
+        for row in part["first_rows"]
+    ]
+    header = ["Benchmark", "Id", "Images", "Question", "Right", "Kind", "Category"]
+    advice = "Check them against your file. In a CSV file, a comma outside quotes moves text into the next column."
+    return Section("The first rows, as they were read", [advice, Table(header, rows)])
+
+
+def _score_lines(result: Mapping[str, Any]) -> list[str]:
     lines = _lines(result)
     if change := result.get("difference"):
         verdict = "significant" if change["p_value"] < 0.05 else "not significant"
@@ -84,10 +123,18 @@ def _spelled(asked: Prediction, answer: str) -> str:
     return dict(zip(LETTERS, hidden, strict=False)).get(answer, answer)
 
 
+def _thumbnails(pictures: Sequence[Picture]) -> list[Figure]:
+    figures = []
+    for picture in pictures:
+        with contextlib.suppress(InputError):  # Saved replies can be scored without their images.
+            figures.append(Figure.thumbnail(picture.open()))
+    return figures
+
+
 def _examples(rows: Sequence[Sequence[Prediction]], models: Sequence[str]) -> list[Any]:
     cells: list[list[Any]] = [
         [
-            [Figure.thumbnail(picture.open()) for picture in row[0].question.example.images[:2]],
+            _thumbnails(row[0].question.example.images[:2]),
             row[0].question.example.question,
             " | ".join(_spelled(row[0], answer) for answer in dict.fromkeys(row[0].question.answers)),
             *(f"{own.reply.strip()}\n→ {_spelled(own, own.answer) if own.answer else 'no answer'}" for own in row),
@@ -100,7 +147,7 @@ def _examples(rows: Sequence[Sequence[Prediction]], models: Sequence[str]) -> li
 
 
 def evaluation_page(result: Mapping[str, Any], ours: Sequence[Prediction], theirs: Sequence[Prediction] = ()) -> str:
-    sections = [Section("Scores", [_scores(result)])]
+    sections = [Section("Scores", [_scores(result)]), _first_rows(result)]
     both = [result, *([result["against"]] if theirs else [])]
     sections += [_by_group(name, both) for name, part in result["benchmarks"].items() if part["group_scores"]]
     if theirs:
@@ -109,5 +156,5 @@ def evaluation_page(result: Mapping[str, Any], ours: Sequence[Prediction], their
     parts = {"No answer": [[p] for p in ours if p.answer is None]}
     parts["Wrong"] = [[p] for p in ours if p.answer is not None and not p.score]
     sections += [Section(title, _examples(rows, [result["model"]])) for title, rows in parts.items()]
-    lead = [line for line in evaluation_summary(result) if not line.startswith(" ")]
+    lead = [line for line in _score_lines(result) if not line.startswith(" ")]
     return render("Evaluation", lead, result["warnings"], sections)

@@ -49,9 +49,15 @@ def render(title: str, lead: Sequence[str], warnings: Sequence[str], sections: S
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("page.html.jinja").render(
+    page = environment.get_template("page.html.jinja").render(
         title=title, lead=lead, warnings=warnings, sections=sections
     )
+    return encodable(page)
+
+
+def encodable(text: str) -> str:
+    """Returns `text` with escapes for lone surrogates, which come of half an emoji or a file name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def with_interval(estimate: Mapping[str, Any], form: str, factor: float = 1) -> str:

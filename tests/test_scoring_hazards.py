@@ -1,0 +1,248 @@
+"""Replies that are easy to score wrongly, and properties that hold for any answer."""
+
+import json
+import random
+import string
+import unicodedata
+
+import pytest
+
+from frism_jax.data.questions import read_questions
+from frism_jax.evaluate.marking import mark
+from frism_jax.recipes import Benchmark
+
+FRUIT = ["apple", "pear", "plum", "fig"]
+
+
+@pytest.fixture
+def ask(tmp_path):
+    """Returns a function from rows to their questions."""
+
+    def ask(*rows, **keys):
+        path = tmp_path / "data.jsonl"
+        path.write_text("".join(json.dumps({"question": "What?"} | row) + "\n" for row in rows))
+        return read_questions(Benchmark(str(path), **keys))
+
+    return ask
+
+
+@pytest.fixture
+def check(ask):
+    """Returns a function that asserts which replies to a row score 1, and which 0."""
+
+    def check(row, right=(), wrong=(), **keys):
+        (question,) = ask(row if isinstance(row, dict) else {"answer": row}, **keys)
+        found = {reply: mark(question, reply, True).score for reply in (*right, *wrong)}
+        assert found == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+    return check
+
+
+@pytest.mark.parametrize("kind", [None, "math"])
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("2020-01-05", ["It was taken on 2020-01-05.", "\\boxed{2020-01-05}"], ["2020-05-01", "2014", "\\boxed{2014}"]),
+        ("10-20", ["10\u201320", "10 - 20", "From 10 to 20."], ["20-30", "-10", "10", "20"]),
+        ("10%-20%", ["10% - 20%"], ["20%-30%", "-10%"]),
+        ("3-1", ["The score was 3-1."], ["4-2", "2", "1-3"]),
+        ("555-1234", ["555 1234"], ["556-1235", "-679"]),
+        ("(555) 123-4567", ["555-123-4567"], ["(556) 123-4690"]),
+        ("1/2/2020", ["On 1/2/2020."], ["2/4/2020"]),
+        ("05.01.2020", [], ["05.01.2021", "5.01"]),
+        ("10:30", ["It is 10:30."], ["1:3", "10:31"]),
+        ("2014", [], ["2020-01-05", "\\boxed{2020-01-05}"]),
+        ("2", ["3-1=2"], ["3-1", "The answer is 1-2."]),
+    ],
+)
+def test_dates_ranges_scores_and_phone_numbers_are_never_evaluated(check, answer, right, wrong, kind):
+    check(answer, right, wrong, kind=kind)
+
+
+@pytest.mark.parametrize("answer", ["31", "32"])
+def test_a_hedge_between_numbers_is_wrong(check, answer):
+    hedges = ["31 or 32", "either 31 or 32", "31, 32 or 33", "31 (or 32)", "31 cm or 32 cm", "31, maybe 32"]
+    hedges += ["between 31 and 32", "31 to 32", "31 or maybe 32", "31. Or 32", "x = 31 or x = 32", "$31 or $32"]
+    hedges += ["\\boxed{31} or \\boxed{32}", "\\boxed{31, 32}", "\\boxed{31 \\text{ or } 32}", "\\boxed{31} or 32"]
+    check(answer, wrong=[form.format(hedge) for hedge in hedges for form in ("The answer is {}.", "It is {}.", "{}")])
+
+
+@pytest.mark.parametrize("answer", ["A", "B"])
+def test_a_hedge_between_options_is_wrong(check, answer):
+    hedges = ["A, B or C", "A or B", "(A) or (B)", "A/B", "A, B", "A and B", "A. apple or B. pear", "apple or pear"]
+    hedges += ["\\boxed{A} or \\boxed{B}", "\\boxed{A, B}", "option A or option B"]
+    replies = [form.format(hedge) for hedge in hedges for form in ("The answer is {}.", "{}")]
+    check({"choices": FRUIT, "answer": answer}, wrong=[*replies, "A. apple\nB. pear\nC. plum", "It is A or B."])
+    check({"choices": FRUIT, "answer": answer}, wrong=["An apple or a pear."], hide_choices=True)
+    check({"choices": ["3", "4"], "answer": answer}, wrong=["It could be (A) 3 or (B) 4", "It is 3 or 4."])
+
+
+def test_other_hedges_are_wrong(check):
+    for answer in ("yes", "no"):
+        check(answer, wrong=["Yes or no.", "Yes and no.", "yes/no", "It is not possible to determine that."])
+    check("red", wrong=["Red or blue.", "It is blue or it is red."])
+
+
+def test_what_only_looks_like_a_hedge_is_right(check):
+    check("0.5", ["The answer is 0.5 or 1/2.", "\\boxed{0.5} or \\boxed{0.5}"])
+    check("x=2 or x=3", ["\\boxed{x=3 \\text{ or } x=2}"], ["\\boxed{x=2}"])
+    check({"choices": ["x", "y", "A or B"], "answer": "C"}, ["A or B", "C. A or B"])
+    check({"choices": FRUIT, "answer": "B"}, ["B, A is wrong.", "The answer is B, and A is too red."])
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("McDonald\u2019s", ["McDonald\u2019s", "McDonald's", "It is McDonald\u2019s."], ["Wendy\u2019s"]),
+        ("\u22125", ["\u22125", "-5", "\\boxed{-5}"], ["5"]),
+        (0.00005, ["0.00005", "5e-5", "\\boxed{5 \\times 10^{-5}}"], ["0.00006", "5"]),
+        ("1.5E-05", ["0.000015"], ["0.0000151", "1.5"]),
+        (unicodedata.normalize("NFD", "café"), ["café", "Café."], ["cafe"]),
+        ("北京", ["北京。", "答案是北京。"], ["南京。"]),
+        ("1234,5", ["1234.5", "It is 1234,5.", "1,234.5"], ["12345"]),
+        ("12 000", ["12000", "12,000", "It is 12\u202f000."], ["12"]),
+        ("\uff14\uff12", ["42"], ["24"]),
+        ("10²", ["100"], ["102"]),
+        ("1½", ["1.5", "\\boxed{1\\frac{1}{2}}"], ["5.5"]),
+        ("1/3", ["0.333333", "0.3333333333333333"], ["0.33", "0.333334"]),
+        ("C++", ["c++."], ["C", "C#"]),
+        ("B-", ["B-."], ["B", "B+"]),
+        ("vitamin A", ["Vitamin A."], ["vitamin"]),
+    ],
+)
+def test_spellings_of_one_answer(check, answer, right, wrong):
+    check(answer, right, wrong)
+
+
+def test_votes_are_compared_in_one_unicode_form(check):
+    check({"answers": ["McDonald\u2019s"] * 10}, ["McDonald\u2019s", "McDonald's"], ["Wendy's"])
+    check({"answers": ["北京"] * 10}, ["北京。"])
+
+
+def test_the_final_answer_beats_an_intermediate_one(check):
+    check(
+        {"choices": FRUIT, "answer": "D"},
+        ["First \\boxed{12}.\nAnswer: D", "\\boxed{A} was my guess. The final answer is D.", "所以答案是D。"],
+        ["Answer: D\nNo, \\boxed{A}"],
+    )
+    remarks = ["The answer is based on 3 steps.", "This answer is correct.", "The answer is approximately 40."]
+    right = ["One side is \\boxed{7}, so the answer is 42.", *(f"\\boxed{{42}}\n{remark}" for remark in remarks)]
+    check("42", right, ["\\boxed{42} is the area. The answer is 21.", "<answer>42</answer><answer>21</answer>"])
+
+
+def test_a_letter_in_any_font(check):
+    fonts = ["\\mbox{B}", "\\textit{B}", "\\mathbf{(B)}", "\\textbf{\\text{B}}", "\\text { B }"]
+    check({"choices": FRUIT, "answer": "B"}, [f"\\boxed{{{font}}}" for font in fonts], ["\\boxed{\\mbox{C}}"])
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("Volume $=36 \\mathrm{~cm}^{3}$", ["36", "36 \\text{ cm}^3", "V = 36"], ["3", "37", "36 \\text{ m}^3"]),
+        ("Area $=\\frac{9 \\pi}{4} \\mathrm{~m}^{2}$", ["2.25\\pi", "\\frac{9\\pi}{4} \\approx 7.07"], ["2.25"]),
+        ("Total S.A. $=71.20$ units $^{2}$", ["71.2"], ["2"]),
+        ("41.5 metres", ["41.5"], ["41"]),
+        ("140 ^\\circ T", ["140", "140^\\circ"], ["40"]),
+        ("$7=s$", ["7", "s=7"], ["8"]),
+        ("$x=0$", ["0", "x = 0"], ["y=0"]),
+        ("$y=2 x+1$", ["1+2x", "y-2x=1"], ["y=2x+2", "1"]),
+        ("domain: [1,4] and range: [0,2]", ["domain: [1, 4] and range: [0, 2]"], ["domain: [1,5] and range: [0,2]"]),
+    ],
+)
+def test_an_answer_with_a_name_and_a_unit(check, answer, right, wrong):
+    right, wrong = ([f"So \\boxed{{{value}}}." for value in values] for values in (right, wrong))
+    check(answer, [answer, f"The answer is {answer}", *right], wrong)
+
+
+def test_an_answer_in_a_whole_sentence(check):
+    counting = {"question": "How many bars are taller than 40?", "answer": "3"}
+    check(counting, ["There are 3 bars taller than 40.", "Three bars are taller than 40."], ["It has 4 bars."])
+    check(counting | {"answer": "40"}, wrong=["There are 3 bars taller than 40."])
+    check({"question": "What is the value of f(0)?", "answer": "0"}, ["f(0) is 0."], ["The value of f(0) is 1."])
+    check({"answer": "2"}, wrong=["I do not have enough information about these two people."])
+    check({"choices": ["1", "3", "6"], "answer": "B"}, ["The length of AB is 3.0."], ["The length is 3.5."])
+    comparing = {"question": "Is teal taller than plum?", "choices": ["yes", "no"]}
+    asserted, denied = "In the chart, teal is taller than plum.", "Teal is not taller than plum."
+    neither = ["Plum is taller than teal.", "To see whether teal is taller than plum, I need the image."]
+    check(comparing | {"answer": "yes"}, [asserted], [denied, *neither])
+    check(comparing | {"answer": "no"}, [denied], [asserted, neither[1]])
+
+
+def test_rounding_to_a_precision_is_exact(check):
+    check({"answer": "2.68", "precision": 2}, ["2.675"], ["2.674"])
+
+
+@pytest.mark.parametrize(
+    "piece",
+    ["<answer>", "\\boxed{", "answer is ", " ", "\n", "$", "\\(", "[", "1 ", "1-", "1,", "A, ", "+", "1 or ", "*"],
+)
+def test_a_long_repetitive_reply_is_scored(ask, piece):
+    """A model that loops must get a score, and no credit."""
+    rows = [{"answer": answer} for answer in ("42", "red", "yes")] + [{"choices": FRUIT, "answer": "B"}]
+    for question in ask(*rows):
+        assert mark(question, f"So {piece * (10_000 // len(piece))} it ends", True).score == 0
+
+
+def test_unclosed_answer_tags_take_linear_time(ask):
+    """A search that began anew at each tag would not end within the hour."""
+    assert mark(*ask({"answer": "red"}), "<answer>" * 150_000 + "red</answer>" + "<answer>" * 150_000, True).score == 1
+
+
+def _number(rng):
+    whole, decimals = rng.randrange(1, 10 ** rng.randint(1, 20)), rng.randrange(10**9)
+    return rng.choice(
+        [
+            f"{whole}",
+            f"-{whole}",
+            f"{whole:,}",
+            f"{whole}.{decimals}",
+            f"0.0000000{whole}",
+            f"{whole % 90 + 10}.{decimals % 90 + 10}E-{rng.randint(10, 30)}",
+            f"{whole % 90 + 10}/{decimals % 90 + 10}",
+            f"{whole}%",
+            f"${whole}",
+            f"{whole} cm",
+        ]
+    )
+
+
+def _date_or_range(rng):
+    year, month, day = rng.randint(1900, 2099), rng.randint(1, 12), rng.randint(1, 28)
+    dates = [f"{year}-{month:02}-{day:02}", f"{month}/{day}/{year}", f"{day:02}.{month:02}.{year}", f"{month}:{day:02}"]
+    ranges = [f"{month}-{day}", f"{month}.5 \u2013 {day}.5", f"{month}%-{day}%", f"{year}-{year + day}"]
+    return rng.choice([*dates, *ranges, f"+1 555-{year}"])
+
+
+def _anything(rng):
+    pieces = [
+        *string.printable,
+        *"é北。\u2019\u2212²½°π√",
+        "\\frac{1}{2}",
+        "\\boxed{3}",
+        " or ",
+        "The answer is ",
+        "**",
+    ]
+    pieces += ["<answer>", "</answer>", "<think>", "</think>", "yes", "no", "the ", "e\u0301", "\ud83d"]
+    return "".join(rng.choices(pieces, k=rng.randint(1, 8)))
+
+
+def test_any_answer_scores_one_against_itself(ask):
+    rng = random.Random(0)
+    answers = [draw(rng) for draw in (_number, _date_or_range, _anything, _anything) for _ in range(300)]
+    answers = [answer.strip() for answer in answers if answer.strip() and not answer.strip().startswith("[")]
+    for votes in (1, 10):
+        questions = ask(*({"answers": [answer] * votes} for answer in answers))
+        pairs = zip(questions, answers, strict=True)
+        assert [answer for question, answer in pairs if mark(question, answer, True).score != 1] == []
+
+
+@pytest.mark.parametrize("form", ["{}", "The answer is {}.", "\\boxed{{{}}}"])
+def test_changing_one_digit_scores_zero(ask, form):
+    rng = random.Random(0)
+    answers = [draw(rng) for draw in (_number, _date_or_range) for _ in range(300)]
+    for question, answer in zip(ask(*({"answer": answer} for answer in answers)), answers, strict=True):
+        place = rng.choice([place for place, character in enumerate(answer) if character.isdigit()])
+        changed = answer[:place] + rng.choice(string.digits.replace(answer[place], "")) + answer[place + 1 :]
+        found = [mark(question, form.format(reply), True).score for reply in (answer, changed)]
+        assert found == [1, 0], (answer, changed)
