@@ -18,7 +18,7 @@ QUESTIONS = [
     {"id": 2, "image": "a.png", "question": "Which?", "choices": ["x", "y"], "answer": "y"},
     {"id": 3, "image": "b.png", "question": "Colour?", "answer": "red"},
 ]
-REPLIES = [{"id": 3, "reply": "blue"}, {"id": "1", "reply": 42}, {"id": 2, "reply": "The answer is B."}]
+REPLIES = [{"id": 3.0, "reply": "blue"}, {"id": "1", "reply": 42}, {"id": 2, "reply": "The answer is B."}]
 
 
 def write(path, rows):
@@ -120,7 +120,7 @@ def test_the_first_rows_are_shown_as_they_were_read(tmp_path):
     replies = write(tmp_path / "replies.jsonl", [{"id": 0, "reply": "or blue?"}])
     arguments = ["eval", "--predictions", replies, "--data", data, "--out", tmp_path / "out"]
     done = CliRunner().invoke(app, list(map(str, arguments)))
-    assert done.exit_code == 0 and "Red → or blue?" in done.stdout
+    assert done.exit_code == 0 and "Red -> or blue?" in done.stdout
     assert "or blue?" in (tmp_path / "out/report.html").read_text()
 
 
@@ -130,7 +130,7 @@ def test_awkward_names_and_half_an_emoji_still_give_an_output(models, tmp_path, 
     data = write(tmp_path / f"{name}.jsonl", rows)
     (model := tmp_path / ("m" * 130)).symlink_to(models.vlm)
     arguments = ["eval", model, "--data", data, "--max-new-tokens", 1, "--out", tmp_path / "out"]
-    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    done = CliRunner(charset="ascii").invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert done.exit_code == 0, done.output
     assert column(tmp_path / "out/predictions.jsonl", "right") == [["a\ud83d"]] * 2
     assert "a\\ud83d" in (tmp_path / "out/report.html").read_text()

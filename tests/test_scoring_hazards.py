@@ -77,10 +77,16 @@ def test_a_hedge_between_options_is_wrong(check, answer):
     check({"choices": ["3", "4"], "answer": answer}, wrong=["It could be (A) 3 or (B) 4", "It is 3 or 4."])
 
 
+def test_a_date_matches_the_same_day_unless_its_order_is_unclear(check):
+    check("2020-01-05", ["5 Jan 2020", "January 5th, 2020", "05.01.2020"], ["05/01/2020", "01/05/2020", "1 May 2020"])
+    check("25/01/2020", ["2020-01-25"], ["2020-01-26"])
+
+
 def test_other_hedges_are_wrong(check):
     for answer in ("yes", "no"):
         check(answer, wrong=["Yes or no.", "Yes and no.", "yes/no", "It is not possible to determine that."])
     check("red", wrong=["Red or blue.", "It is blue or it is red."])
+    check("42", wrong=["The answer is not 42.", "The answer is more than 42.", "\\boxed{42 or more}"])
 
 
 def test_what_only_looks_like_a_hedge_is_right(check):
@@ -122,10 +128,18 @@ def test_votes_are_compared_in_one_unicode_form(check):
 def test_the_final_answer_beats_an_intermediate_one(check):
     check(
         {"choices": FRUIT, "answer": "D"},
-        ["First \\boxed{12}.\nAnswer: D", "\\boxed{A} was my guess. The final answer is D.", "所以答案是D。"],
+        [
+            "First \\boxed{12}.\nAnswer: D",
+            "\\boxed{A} was my guess. The final answer is D.",
+            "所以答案是D。",
+            "\\boxed{3}, so option D",
+        ],
         ["Answer: D\nNo, \\boxed{A}"],
     )
     remarks = ["The answer is based on 3 steps.", "This answer is correct.", "The answer is approximately 40."]
+    remarks += ["So the answer is forty-two.", "Let me check the answer: 6 times 7."]
+    check("red", ["\\boxed{red}. The answer is clear.", "\\boxed{blue}?\nFinal answer: red"])
+    check("1/3", ["\\boxed{\\frac{1}{3}}, so the answer is 0.33."], ["\\boxed{\\frac{1}{3}}, so the answer is 0.67."])
     right = ["One side is \\boxed{7}, so the answer is 42.", *(f"\\boxed{{42}}\n{remark}" for remark in remarks)]
     check("42", right, ["\\boxed{42} is the area. The answer is 21.", "<answer>42</answer><answer>21</answer>"])
 

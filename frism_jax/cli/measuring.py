@@ -1,6 +1,7 @@
 """The commands that score models: `eval`, `diagnose` and `search`."""
 
 import json
+import sys
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -42,7 +43,9 @@ def evaluate(
         places: dict[str, Any] = {"out": out, "overwrite": overwrite, "cache_dir": cache_dir}
         result = eval(model, predictions=predictions, benchmark=benchmark or (), against=against, **places | keys)
     last = f"Report: {result['report']}" if out else "Pass --out DIR for a report and every prediction."
-    print(json.dumps(result) if as_json else "\n".join([*evaluation_summary(result), last]))
+    text = json.dumps(result) if as_json else "\n".join([*evaluation_summary(result), last])
+    encoding = sys.stdout.encoding or "utf-8"  # The summary quotes the data, which may have characters that it lacks.
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def diagnose(

@@ -7,7 +7,8 @@ UNIT = (
     r"(?:(?:square|sq\.?|cubic) )?"
     r"(?:(?:centi|milli|kilo)?(?:met(?:re|er)|lit(?:re|er)|gram)s?|units?|inch(?:es)?|feet|foot|miles?|yards?"
     r"|degrees?|radians?|percent|dollars?|cents?|pounds?|ounces?|seconds?|minutes?|hours?|days?|years?"
-    r"|[ckm]?m|[km]?g|m?[sL]|ml|[NJWVK]|ft|in|yd|mi|oz|lbs?|mph|min|hrs?|Hz|Pa|[厘毫千分]?米|度|元|[%€£]|° ?[CFT]?)"
+    r"|[ckm]?m|[km]?g|m?[sL]|ml|[km]?[NJWV]|K|mA|Ω|mol|ms|ft|in|yd|mi|oz|lbs?|mph|min|hrs?"
+    r"|k?Hz|k?Pa|[厘毫千分]?米|度|元|[%€£]|° ?[CFT]?)"
     r"(?: ?/ ?[a-z]{1,4})?(?: ?\^ ?\{?[23]\}?)?"
 )
 """A common unit of measure, as `canonical` spells it."""

@@ -28,7 +28,7 @@ from frism_jax.data.readers import (
     spoken_turns,
     system_prompt,
 )
-from frism_jax.data.rows import QUESTION_FIELDS, as_list, as_text
+from frism_jax.data.rows import QUESTION_FIELDS, as_id, as_list, as_text
 from frism_jax.data.tables import TableRecord, check_no_error
 from frism_jax.recipes.keys import Benchmark, Kind
 
@@ -231,7 +231,7 @@ def _question(number: int, row: Record, folder: Path | None, benchmark: Benchmar
         instruction = CHOOSE if is_listed else ""
     prompt = "\n".join(filter(None, [text, listing(choices) if is_listed else "", instruction]))
 
-    row_id = as_text(first_of(fields, _ID_FIELDS))
+    row_id = as_id(first_of(fields, _ID_FIELDS))
     is_numbered = re.fullmatch(r"\d{1,18}", row_id)
     first = digest(int(row_id) % _ROTATION_STEP, text, sorted(choices)) if is_numbered else number
     unit = (as_text(fields.get("g_index")) or first) if benchmark.circular else number

@@ -85,6 +85,11 @@ def as_text(value: Any) -> str:
     return "" if value is None or is_nan(value) else str(value).strip()
 
 
+def as_id(value: Any) -> str:
+    """Returns an id as text. pandas writes 7 as 7.0 in a column that has a gap, and that is still 7."""
+    return re.sub(r"^(\d+)\.0$", r"\1", as_text(value))
+
+
 def is_nan(value: Any) -> bool:
     """Returns whether `value` is the floating-point NaN."""
     return isinstance(value, float) and math.isnan(value)

@@ -20,6 +20,7 @@ _RESPELLINGS = (
     (r"\\[,;: ]|~|\\q?quad\b", " "),
     (r"\^ ?(?:\{ ?\\circ ?\}|\\circ)|\\degree", "°"),
     (r"\\%", "%"),
+    (r"\\Omega$", "Ω"),
     (r"\{,\}", ","),
     (r"\\[dt]frac", r"\\frac"),
     (r"\\approx\b", "≈"),

@@ -20,11 +20,8 @@ _CUE = re.compile(
     re.IGNORECASE,
 )
 _STATEMENT = re.compile(rf"(?!\n1\. |\s*not\b)\s*({DISPLAY_MATH}|\S.*?)(?:{_FULL_STOP}|\n|$)")
-_REMARK = re.compile(
-    r"(?:based|correct|right|valid|reasonable|consistent|because|given|obtained|derived|found|rounded|expressed|written"
-    r"|verified|confirmed|unique|exact|in|an?|the|also|about|approximately|roughly|around)\b(?<!\bA)"
-)
-"""After a box, "the answer is based on..." remarks on the boxed answer and does not replace it."""
+_EMPHATIC_CUE = re.compile(r"(?:(?i:final answer)|Answer|答案)(?: is)?\W{0,3}$")
+_OPENS_WITH_VALUE = re.compile(r"[-$€£(\[]*(?:\d|\\|[A-Z]\b(?! [a-z])|[A-Z] (?:because|since|or)\b)")
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox) ?\{")
 _BRACE = re.compile(r"(?<!\\)[{}]")
 _BETWEEN_BOXES = re.compile(r"[\s$,()\\]*(?:text\{ ?)?(or|and|,)(?: maybe| possibly| perhaps)?[\s$,()}\\]*")
@@ -74,9 +71,11 @@ def candidates(reply: str, stopped: bool) -> list[Candidate]:
 
     box = _last_box(text)
     if box:
-        later = [found for found in _statements(text[box.end :], stopped) if not _REMARK.match(found.text)]
+        after = text[box.end :].strip()
+        later = _statements(after, stopped, follows_box=True)
         earlier = _statements(text[: box.start], stopped=False)
-        return [*later, Candidate(box.content, is_stated=True, is_boxed=True), *earlier]
+        rest = [Candidate(after, is_stated=False)] if after and stopped else []
+        return [*later, Candidate(box.content, is_stated=True, is_boxed=True), *earlier, *rest]
     statements = _statements(text, stopped)
     is_empty = not text.replace("\\boxed{}", "").strip()
     if is_empty or (not stopped and _DELIBERATING.match(text)):
@@ -89,12 +88,22 @@ def _without_markdown(text: str) -> str:
     return re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])", "", text).strip()
 
 
-def _statements(text: str, stopped: bool) -> list[Candidate]:
+def _statements(text: str, stopped: bool, follows_box: bool = False) -> list[Candidate]:
     """Returns what follows each "The answer is", last first. Unless the text `stopped`, a statement must have ended."""
-    cues = list(_CUE.finditer(text))[-_MOST_CANDIDATES:]
-    matches = [_STATEMENT.match(text, cue.end()) for cue in reversed(cues)]
-    finished = [match for match in matches if match and (stopped or match.end() > match.end(1))]
-    return [Candidate(match[1].strip(), is_stated=True) for match in finished]
+    found = []
+    for cue in reversed(list(_CUE.finditer(text))[-_MOST_CANDIDATES:]):
+        match = _STATEMENT.match(text, cue.end())
+        is_finished = match and (stopped or match.end() > match.end(1))
+        if match and is_finished and not (follows_box and _is_remark(text, cue, match[1])):
+            found.append(Candidate(match[1].strip(), is_stated=True))
+    return found
+
+
+def _is_remark(text: str, cue: re.Match[str], statement: str) -> bool:
+    """Returns whether a statement only comments on an answer, as "the answer is clear" and "check the answer:" do."""
+    if _EMPHATIC_CUE.search(text, max(0, cue.start() - len("final ")), cue.end()):
+        return False
+    return cue[0] == "answer:" or not _OPENS_WITH_VALUE.match(statement)
 
 
 def _last_box(text: str) -> _Box | None:

@@ -1,5 +1,6 @@
 """Scores one reply against its question's right answers."""
 
+import re
 from typing import NamedTuple
 
 from frism_jax.data.answers import canonical, is_code
@@ -33,7 +34,17 @@ def mark(question: Question, reply: str, stopped: bool) -> Mark:
     exact = [text.strip() for text in (reply, after_thinking) if stopped and _is_exact(question, text)]
     found = [Candidate(exact[0], is_stated=True)] if exact else candidates(reply, stopped)
     marks = (_mark(question, candidate) for candidate in found)
-    return next((result for result in marks if result.answer is not None), Mark(None, 0.0))
+    first = next((result for result in marks if result.answer is not None), Mark(None, 0.0))
+    box = next((candidate for candidate in found if candidate.is_boxed), None)
+    if box and question.kind == "math" and not first.score and _is_rounded_from(first.answer, box.text):
+        return _mark(question, box)
+    return first
+
+
+def _is_rounded_from(answer: str | None, exact: str) -> bool:
+    """Returns whether `answer` only repeats `exact` as a decimal, as 0.33 does for a third."""
+    decimal = re.fullmatch(r"-?\d*\.(\d{1,15})", answer or "")
+    return bool(decimal and decimal[0] != exact and is_same_value(exact, decimal[0], precision=len(decimal[1])))
 
 
 def _is_exact(question: Question, text: str) -> bool:

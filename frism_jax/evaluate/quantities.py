@@ -16,6 +16,7 @@ _NUMBER = (
 )
 _VALUE = re.compile(
     rf"{DISPLAY_MATH}|\$(?!\d[\d.,]* [a-z]{{2}})[^$\n]{{1,400}}\$(?!\d)|\\\([\s\S]{{1,400}}?\\\)|\[[-\d\s.,]+\]"
+    r"|(?<!\w)\(-?\d[\d.]{0,20}, -?\d[\d.]{0,20}\)"
     rf"|\\[dt]?frac\{{\d+\}}\{{\d+\}}|√\d+|{_NUMBER}"
 )
 _JOINT = re.compile(
@@ -23,7 +24,8 @@ _JOINT = re.compile(
     r"(?: maybe| possibly| perhaps| about| it is| it could be)? (?:[a-z] ?= ?)?[$€£]?"
 )
 """What stands between the values of a hedge or a range, as in "31 or 32" and "between 31 and 32"."""
-_BOUND = re.compile(r"\b(?:than|below|above|under|over|at least|at most|out of|exceeds?) [$€£]?$")
+_DENIAL = re.compile(r"\b(?:not|than) [$€£]?$")
+_BOUND = re.compile(r"\b(?:below|above|under|over|at least|at most|out of|exceeds?) [$€£]?$")
 _PROSE = re.compile(r"(?:^|\s)(?!(?:pi|sqrt|sin|cos|tan|log|ln)\b)[a-zA-Z]{2,}\b(?![({^])|[\u4e00-\u9fff]")
 _NOT_A_COUNT = re.compile(r"\bnone of\b|\b(?:which|this|that|the|no|each|at least) one\b|\bthe two\b", re.IGNORECASE)
 _NUMBER_WORD = re.compile(rf"\b(?a:{'|'.join(NUMBER_WORDS)})\b", re.IGNORECASE)
@@ -47,7 +49,7 @@ def quantity(candidate: Candidate, question: str) -> str | None:
         return None
     sentence = answering_sentence(text, question)
     if sentence and "=" not in sentence:
-        repeated = _values(question, "")
+        repeated = re.findall(_NUMBER, question)
         new = [value for value in _values(sentence, question) if value not in repeated]
         if new:
             return new[0]
@@ -71,13 +73,14 @@ def _value_in(text: str, question: str, last: bool) -> str | None:
 
 
 def _values(text: str, question: str) -> list[str]:
-    """Returns the numbers and formulas of `text`, but for bounds that repeat the question's, as in "more than 40"."""
+    """Returns the numbers and formulas of `text`, but for "not 40", "more than 40" and the question's "below 40"."""
     asked = set(re.findall(_NUMBER, question))
     values: list[list[str]] = []
     previous_end = None
     for match in _VALUE.finditer(text):
-        is_bound = match[0] in asked and _BOUND.search(text[max(0, match.start() - 12) : match.start()])
-        if is_bound or not re.search(r"\d|\\[a-z]", match[0]):
+        before = text[max(0, match.start() - 12) : match.start()]
+        is_excluded = _DENIAL.search(before) or (match[0] in asked and _BOUND.search(before))
+        if is_excluded or not re.search(r"\d|\\[a-z]", match[0]):
             continue
         joint = None if previous_end is None else _JOINT.match(text, previous_end, match.end() + 5)
         if joint and joint.end() == match.start():

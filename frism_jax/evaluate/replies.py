@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from conversion.errors import InputError, some
 from frism_jax.data.questions import Question
 from frism_jax.data.readers import fields_of, first_of
-from frism_jax.data.rows import as_text, json_rows
+from frism_jax.data.rows import as_id, as_text, json_rows
 from frism_jax.data.tables import check_no_error, is_table, read_table
 from frism_jax.evaluate.marking import mark
 from frism_jax.evaluate.scores import Prediction
@@ -46,7 +46,7 @@ def _saved_reply(origin: str, record: Any) -> SavedReply:
     fields = fields_of(origin, record) if isinstance(record, dict) else {}
     reply_field = next((name for name in _REPLY_FIELDS if name in fields), None)
     # VLMEvalKit's tables may have both, and there `index` is what names a row.
-    reply_id = as_text(first_of(fields, ("index", *_ID_FIELDS) if reply_field == "prediction" else _ID_FIELDS))
+    reply_id = as_id(first_of(fields, ("index", *_ID_FIELDS) if reply_field == "prediction" else _ID_FIELDS))
     if not reply_field or not reply_id:
         raise InputError(
             f'{origin}: no "{"id" if reply_field else "reply"}". Write each row like {{"id": 7, "reply": "It is 42."}}.'

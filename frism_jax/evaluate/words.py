@@ -1,5 +1,7 @@
 """Compares answers as text."""
 
+import contextlib
+import datetime
 import re
 import unicodedata
 
@@ -13,6 +15,7 @@ _TOKEN = re.compile(
 )
 _ARTICLES = ("a", "an", "the")
 _MEANINGFUL_PUNCTUATION = "%#&*"
+_DATE_FORMATS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
 
 
 def is_same_spelling(first: str, second: str) -> bool:
@@ -45,8 +48,23 @@ def _is_punctuation(token: str) -> bool:
 
 
 def is_same_text(first: str, second: str) -> bool:
-    """Returns whether two texts have the same words."""
-    return is_same_spelling(first, second) or words_of(first) == words_of(second) != ()
+    """Returns whether two texts have the same words, or are the same day in two formats."""
+    if is_same_spelling(first, second) or words_of(first) == words_of(second) != ():
+        return True
+    day = _date(first)
+    return day is not None and day == _date(second)
+
+
+def _date(text: str) -> datetime.date | None:
+    """Returns the day that `text` names. One such as 05/01/2020, which could be either of two days, gives None."""
+    text = canonical(text).removesuffix(".")
+    spaced = " ".join(re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|[-/.,]", " ", text).split())
+    has_day_first = re.fullmatch(r"\d+\.\d+\.\d{4}", text)  # The countries that write dots put the day first.
+    days = set()
+    for date_format in ["%d %m %Y"] if has_day_first else _DATE_FORMATS:
+        with contextlib.suppress(ValueError):
+            days.add(datetime.datetime.strptime(spaced, date_format).date())
+    return days.pop() if len(days) == 1 else None
 
 
 def says(sentence: str, answer: str) -> bool:

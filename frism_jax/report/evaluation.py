@@ -62,14 +62,14 @@ def evaluation_summary(result: Mapping[str, Any]) -> list[str]:
     for name, part in result["benchmarks"].items():
         lines.append(f"The first rows of {name} were read as:")
         lines += [
-            f"  {_shortened(row['question'])} → {_shortened(' | '.join(row['right']))}" for row in part["first_rows"]
+            f"  {_shortened(row['question'])} -> {_shortened(' | '.join(row['right']))}" for row in part["first_rows"]
         ]
-    return [encodable(line) for line in (*lines, *_score_lines(result))]
+    return [*lines, *_score_lines(result)]
 
 
 def _shortened(text: str) -> str:
     line = " ".join(text.split())
-    return line if len(line) <= 70 else f"{line[:45]} … {line[-22:]}"
+    return line if len(line) <= 70 else f"{line[:43]} ... {line[-22:]}"
 
 
 def _first_rows(result: Mapping[str, Any]) -> Section:
