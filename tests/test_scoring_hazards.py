@@ -182,6 +182,19 @@ def test_an_answer_in_a_whole_sentence(check):
     check(comparing | {"answer": "no"}, [denied], [asserted, neither[1]])
 
 
+def test_a_refusal_or_an_echo_is_not_an_answer(check):
+    row = {"question": "Is teal taller than plum?", "choices": ["yes", "no"]}
+    replies = ["The text does not provide information on teal.", "The question is not clear.", "(C) yes\n(D) no"]
+    for answer in ("yes", "no"):
+        check(row | {"answer": answer}, wrong=[*replies, row["question"]])
+    check({"choices": ["teal", "cannot be determined"], "answer": "B"}, ["For teal it cannot be determined."])
+
+
+def test_a_number_is_read_whole(check):
+    check({"choices": ["2", "3", "2√{3}"], "answer": "C"}, ["So the length of CD is 2√3."])
+    check("1", ["So the answer is 1.</s>"])
+
+
 def test_rounding_to_a_precision_is_exact(check):
     check({"answer": "2.68", "precision": 2}, ["2.675"], ["2.674"])
 

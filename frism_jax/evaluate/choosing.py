@@ -91,7 +91,7 @@ def _places(text: str, options: Options) -> dict[str, int]:
     places = {}
     for letter, option in options.items():
         if re.search(r"\d", option):  # Normalising would drop its sign and brackets.
-            pattern = rf"(?<![\w.\-{{/^]){re.escape(option.rstrip('.'))}(?![\w\\/^}}]|[.-]\d)"
+            pattern = rf"(?<![\w.\-{{/^√]){re.escape(option.rstrip('.'))}(?![\w\\/^}}√]|[.-]\d)"
             match = re.search(pattern, in_digits, re.IGNORECASE)
         else:
             match = re.search(rf"(?<!\S){re.escape(normalise(option))}s?(?!\S)", said) if normalise(option) else None
@@ -115,7 +115,11 @@ def _marked(text: str, options: Options) -> set[str]:
 
 def _only_named(text: str, options: Options) -> str | None:
     """Returns the one option that `text` names, by its letter or else by its text."""
-    named = _marked(text, options) or (set() if declines(text) else _named(text, options))
+    named = _marked(text, options)
+    if not named:
+        # A reply that declines may mention options. It chooses only one such as "Cannot be determined".
+        is_declining = declines(text)
+        named = {letter for letter in _named(text, options) if not is_declining or declines(options[letter])}
     return named.pop() if len(named) == 1 else None
 
 

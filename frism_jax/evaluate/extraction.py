@@ -30,9 +30,13 @@ _DELIBERATING = re.compile(r"\W*(?:okay|alright|so|let me|let's|hmm|first|maybe|
 _DECLINING = re.compile(
     r"\bI (?:(?:don't|do not) know|(?:can't|cannot) (?:tell|say|help|process|see|view)|am not sure)|\bI'm not sure"
     r"|(?:not|n't) (?:\w+ )?(?:enough|sufficient) (?:\w+ )?(?:information|context)"
-    r"|(?:cannot|can't|unable to|impossible to|not possible to) (?:\w+ )?(?:determine|answer|tell|say)",
+    r"|(?:cannot|can't|unable to|impossible to|not possible to) (?:\w+ )?(?:determine|answer|tell|say|view)"
+    r"|(?:cannot|can't) be (?:determined|answered)|(?:not|n't) (?:provide|give|contain) (?:\w+ ){0,2}information"
+    r"|\b(?:question|problem|text) (?:does not (?:provide|specify)|is (?:not clear|unclear|incomplete|not valid))",
     re.IGNORECASE,
 )
+_LEFTOVER_TOKEN = re.compile(r"<think>|</s>|<\|(?:im_end|endoftext|eot_id)\|>")
+"""Other tools may leave the stop token in the replies that they save."""
 _MOST_CANDIDATES = 8
 """Only so many of a reply's last boxes, and of its last statements, are looked at."""
 
@@ -62,7 +66,7 @@ def candidates(reply: str, stopped: bool) -> list[Candidate]:
     text = reply.rpartition("</think>")[2]
     if "<think>" in text and not stopped:
         return []
-    text = text.replace("<think>", "")
+    text = _LEFTOVER_TOKEN.sub("", text)
     before_closing_tag = text.rpartition("</answer>")[0]
     if "<answer>" in before_closing_tag:
         text, stopped = before_closing_tag.rpartition("<answer>")[2], True

@@ -13,6 +13,7 @@ _PLANNING = re.compile(r"\b(?:whether|to (?:find|determine|calculate|answer|solv
 _UNSURE = re.compile(r"\b(?:if|may|might|maybe|perhaps|unclear|false|untrue|unlikely|never|neither)\b")
 _CONCLUDING = re.compile(r"=|\b(?:therefore|thus|hence|so|finally|actually|wait|total|gives?|leaves?)\b", re.I)
 _YES_AND_NO = re.compile(r"\b(?:yes,? ?(?:or|and|/) ?(?:maybe )?no|no,? ?(?:or|and|/) ?(?:maybe )?yes)\b(?! [a-z])")
+_BOTH_LISTED = re.compile(r"\(?[A-Z][.)] (?:yes\n\(?[A-Z][.)] no|no\n\(?[A-Z][.)] yes)\b", re.IGNORECASE)
 _LEAST_SHARED = 0.7
 """A sentence restates a question if it has this share of the question's content words."""
 
@@ -51,11 +52,12 @@ def yes_or_no(text: str, question: str) -> str | None:
     """
     sentence = first_sentence(text).lower()
     words = re.findall(r"[a-z']+", sentence)
-    if _YES_AND_NO.search(sentence):
+    if _YES_AND_NO.search(sentence) or _BOTH_LISTED.match(text):
         return "yes or no"
     if words[:1] in (["yes"], ["no"]):
         return words[0]
-    if declines(text) or _PLANNING.search(sentence):
+    is_question = text[len(first_sentence(text)) :].startswith("?")
+    if is_question or declines(text) or _PLANNING.search(sentence):
         return None
     if any(word in ("no", "not") or word.endswith("n't") for word in words):
         return "no"
