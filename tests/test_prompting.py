@@ -11,6 +11,7 @@ import frism_jax
 from frism_jax import InputError
 from frism_jax.cache import digest
 from frism_jax.data.conversations import read_lessons
+from frism_jax.evaluate import probing
 from frism_jax.models.families import qwen_vl
 from frism_jax.models.prompts import splice
 from frism_jax.recipes import TrainRecipe
@@ -57,6 +58,16 @@ def test_examples_that_are_too_long_are_left_out_only_if_asked(models, tmp_path)
     with pytest.raises(InputError, match=f"answer 2 has .* set max_length={most}"):
         Course(model, model.chat, examples, TrainRecipe())
     assert len(Course(model, model.chat, examples, TrainRecipe(max_length=most)).rows) == 1
+
+
+@pytest.mark.parametrize(("keys", "limit"), [({}, 16), ({"think_end": 5}, 2048)])
+def test_diagnose_leaves_a_thinking_model_room_to_think(models, monkeypatch, keys, limit):
+    def stop_at_generation(load, prompts, entries, limit, *rest, **more):
+        raise InputError(f"The limit is {limit}.")
+
+    monkeypatch.setattr(probing, "cached_answers", stop_at_generation)
+    with pytest.raises(InputError, match=f"The limit is {limit}"):
+        frism_jax.diagnose(models.vlm, data="bongard:test:14", shots=1, episodes=2, split_images=False, **keys)
 
 
 def test_an_adapter_is_prompted_in_its_own_template(vlms, tmp_path):
