@@ -76,12 +76,12 @@ DRILL_KEYS = ("copy_query", "counterbalance")
 
 def is_training(values: Mapping[str, Any]) -> bool:
     """Whether these are the keys of `train`, and not of `merge`."""
-    own, merges = ({field.name for field in dataclasses.fields(kind)} for kind in (TrainRecipe, MergeRecipe))
-    is_own = not {"stages", *own - merges}.isdisjoint(values)
+    training_keys, merges = ({field.name for field in dataclasses.fields(kind)} for kind in (TrainRecipe, MergeRecipe))
+    is_own = not {"stages", *training_keys - merges}.isdisjoint(values)
     return (
         is_own
         or str(values.get("method")).lower() in get_args(TrainMethod)
-        or ("vlm" in values and own.issuperset(values))
+        or ("vlm" in values and training_keys.issuperset(values))
     )
 
 

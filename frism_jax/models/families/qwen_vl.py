@@ -128,15 +128,15 @@ def _rounded_up(count: int) -> int:
 
 
 def _expand(processor: Processor, image: Image.Image, options: ImageOptions) -> tuple[str, ImageInputs]:
-    own = processor.image_processor
-    default_most = min(own.size["longest_edge"], _MOST_PATCHES * own.patch_size**2)
+    resizer = processor.image_processor
+    default_most = min(resizer.size["longest_edge"], _MOST_PATCHES * resizer.patch_size**2)
     most = options.max_pixels or max(default_most, options.min_pixels or 0)
-    size = {"shortest_edge": options.min_pixels or min(own.size["shortest_edge"], most), "longest_edge": most}
+    size = {"shortest_edge": options.min_pixels or min(resizer.size["shortest_edge"], most), "longest_edge": most}
     if max(image.size) > _LONGEST_ASPECT * min(image.size):  # The image processor refuses these.
         least = -(-max(image.size) // _LONGEST_ASPECT)
         image = image.resize((max(image.width, least), max(image.height, least)))
-    inputs = dict(own(image, do_resize=True, size=size, input_data_format="channels_first", return_tensors="np"))
-    return processor.image_token * (len(inputs["pixel_values"]) // own.merge_size**2), inputs
+    inputs = dict(resizer(image, do_resize=True, size=size, input_data_format="channels_first", return_tensors="np"))
+    return processor.image_token * (len(inputs["pixel_values"]) // resizer.merge_size**2), inputs
 
 
 def _processor(source: Source, config: ModelConfig) -> Processor:
