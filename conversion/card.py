@@ -16,6 +16,7 @@ from conversion.private import DATA_KEYS, MODEL_KEYS
 from conversion.record import CARD_FILE
 from conversion.source import ADAPTER_CONFIG, Source
 
+_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 _INHERITED = ("license", "license_name", "license_link", "pipeline_tag", "language")
 """The first parent's metadata that also holds for a model made from it. Its scores and examples do not."""
 
@@ -35,7 +36,7 @@ def write_card(
     sources = list(dict.fromkeys(source for _, source in parents))
     _copy_licences(folder, sources)
 
-    stated = _metadata(sources[0])
+    stated = read_metadata(sources[0])
     metadata = {key: stated[key] for key in _INHERITED if key in stated} | {"tags": ["frism-jax"]}
     if on_hub := [source.name for source in sources if source.revision]:
         metadata |= {"base_model": on_hub, "base_model_relation": relation}
@@ -75,14 +76,13 @@ def _example(folder: Path) -> str:
     return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained(MODEL)"
 
 
-def _metadata(source: Source) -> dict[str, Any]:
+def read_metadata(source: Source) -> dict[str, Any]:
     """Returns the YAML at the top of a model's card, or nothing if it has none that can be read."""
     path = source.folder / CARD_FILE
     card = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
-    if not card.startswith("---\n") or "\n---\n" not in card:
-        return {}
+    header = _FRONT_MATTER.match(card)
     try:
-        values = yaml.safe_load(card[4 : card.index("\n---\n")])
+        values = yaml.safe_load(header[1]) if header else None
     except (yaml.YAMLError, ValueError, RecursionError):
         return {}
     return values if isinstance(values, dict) else {}
@@ -101,7 +101,7 @@ def _name(source: Source) -> str:
 
 
 def _licence(source: Source) -> str:
-    stated = _metadata(source)
+    stated = read_metadata(source)
     value = stated.get("license_name") or stated.get("license")
     names = [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
     return ", ".join(map(_code, names)) or "not stated"

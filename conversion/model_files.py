@@ -82,7 +82,7 @@ def copy_model_files(source: Source, folder: Path, dtype: str | None = None) -> 
         if path.name not in _CONFIGS:
             continue
         original = read_json(path)
-        config = original if source.revision else _without_paths(original)  # What is on the Hub is public already.
+        config = _without_paths(original)
         if dtype and path == source.folder / "config.json":
             config = _with_dtype(config, dtype)
         if config != original:

@@ -26,10 +26,10 @@ from frism_jax.data.images import Picture
 from frism_jax.data.questions import Question, read_questions
 from frism_jax.data.readers import read_examples
 from frism_jax.evaluate.marking import mark
-from frism_jax.jobs.candidates import donors_of
 from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.jobs.merge.settings import resolve_recipe
 from frism_jax.merging.fit import check_configs, note_rope
+from frism_jax.merging.thinking import tags_merged_into
 from frism_jax.recipes import Benchmark, EpisodeOptions, TrainRecipe, read_recipe, shipped_recipes
 from frism_jax.recipes.benchmarks import read_benchmarks
 from frism_jax.recipes.training import read_stages
@@ -157,7 +157,7 @@ def test_a_record(tmp_path, monkeypatch):
 
     def read():
         resolve_recipe(None, {"gates": "frism"}, ())
-        return donors_of(locate("frism")), frism_jax.verify("frism", files_only=True)
+        return tags_merged_into(locate("frism")), frism_jax.verify("frism", files_only=True)
 
     fuzz_json(path, read, 100)
 

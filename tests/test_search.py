@@ -90,6 +90,8 @@ def test_a_merge_ends_its_thinking_with_its_donors_id(models, tmp_path, monkeypa
     donor = shutil.copytree(models.donor, tmp_path / "donor")
     tiny.tokenizer(["</think>"]).save_pretrained(donor)
     frism_jax.merge(out=tmp_path / "out", **models._asdict() | {"donor": donor}, method="task_arithmetic")
+    for gone in (donor, tmp_path / "out.private"):  # As for someone who has downloaded the model.
+        shutil.rmtree(gone)
     words = frism_jax.load(models.vlm).processor.tokenizer
     reply = words.encode("The answer is 7.<global-img>42<end_of_utterance>", add_special_tokens=False)
     monkeypatch.setattr(sitting, "cached_answers", lambda *arguments: [reply])

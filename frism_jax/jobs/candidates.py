@@ -9,16 +9,15 @@ from typing import Any
 
 from conversion import hosts
 from conversion.adapter import locate_runnable
-from conversion.errors import InputError
 from conversion.output import REPORT_FILE, Output
-from conversion.private import full_record
-from conversion.record import RECORD_FILE, write_record
-from conversion.source import Source, locate
+from conversion.record import RECORD_FILE, read_record, write_record
+from conversion.source import Source
 from conversion.tokens import thinking_tokens
 from frism_jax import progress
 from frism_jax.cache import Cache, digest
 from frism_jax.data.example import Example
 from frism_jax.evaluate.sitting import Examiner
+from frism_jax.merging.thinking import tags_merged_into, tags_of_donors
 from frism_jax.models.chat import Chat, generation_settings
 from frism_jax.models.loading import identify, open_checkpoint
 from frism_jax.models.placement import place
@@ -33,9 +32,9 @@ class Candidate:
     """A model that is known to run and to take every question. Its weights are not read yet."""
 
     def __init__(
-        self, source: Source, settings: EvalRecipe, examples: Sequence[Example], donors: Iterable[str], *batch: int
+        self, source: Source, settings: EvalRecipe, examples: Sequence[Example], donors: Iterable[str] = (), *batch: int
     ) -> None:
-        """`batch` is the size and the parts of a training batch, if the mesh is to suit one."""
+        """`donors` will be merged into it. `batch` is the size and the parts of a training batch, if the mesh is to suit one."""
         family, config = identify(source)
         self.source, self._settings, self._placement = source, settings, place(settings, config, *batch)
         self._chat = Chat(source, family, config, settings.system)
@@ -45,7 +44,7 @@ class Candidate:
         hosts.check_same(**dataclasses.asdict(settings), model=source.pinned, questions=asked)
         greedy = GenerateRecipe(sample=False, repetition_penalty=settings.repetition_penalty)
         self._rules = decoding(generation_settings(source), greedy, source.name)
-        self._thinking = {} if settings.think_end is not None else _donors_tags(donors)
+        self._thinking = {} if settings.think_end is not None else tags_merged_into(source) | tags_of_donors(donors)
         self._thinking |= thinking_tokens(source) | (thinking_tokens(source.adapter) if source.adapter else {})
         self._thinking |= {} if settings.think_end is None else {settings.think_end: "</think>"}
 
@@ -54,34 +53,18 @@ class Candidate:
         return Examiner(model, self._chat, self._rules, self._thinking, self._settings, cache)
 
 
-def donors_of(source: Source) -> list[str]:
-    records = [full_record(home) for home in source.homes if (home / RECORD_FILE).is_file()]
-    return [name for own in records if own.get("command") == "merge" for name in own.get("recipe", {}).get("donor", ())]
-
-
 def _with_stored_image_options(settings: EvalRecipe, sources: Sequence[Source]) -> EvalRecipe:
     """Two models are compared on the same pixels: by default with the image options that either was made with."""
     if settings.image_options != ImageOptions():
         return settings
     homes = [home for source in sources for home in reversed(source.homes) if (home / RECORD_FILE).is_file()]
-    for record in map(full_record, homes):
+    for record in map(read_record, homes):
         stored = record.get("image_options")
         if stored and any(value is not None for value in stored.values()):
             options = make_recipe(ImageOptions, stored)
             progress.log.info("Both models are shown images as one of them was made: %s.", options)
             return dataclasses.replace(settings, **dataclasses.asdict(options))
     return settings
-
-
-def _donors_tags(donors: Iterable[str]) -> dict[int, str]:
-    """A merged model thinks in its donor's ids."""
-    tags: dict[int, str] = {}
-    for donor in donors:
-        try:
-            tags |= thinking_tokens(locate(donor, adapters=True))
-        except InputError:
-            progress.warn(f"The donor {donor} is not at hand. If its thinking ends with a token, set think_end to it.")
-    return tags
 
 
 class Measurement:
@@ -100,7 +83,7 @@ class Measurement:
         self.protect(files)
         if len(self.sources) > 1:
             settings = _with_stored_image_options(settings, self.sources)
-        return [Candidate(source, settings, examples, donors_of(source)) for source in self.sources]
+        return [Candidate(source, settings, examples) for source in self.sources]
 
     def protect(self, files: Iterable[Path]) -> None:
         """Refuses an output that would replace the cache, a model or one of `files`."""

@@ -5,12 +5,11 @@ on which tensors the recipe selects.
 """
 
 import math
-import re
 from typing import NamedTuple
 
 import numpy as np
-import yaml
 
+from conversion.card import read_metadata
 from conversion.errors import InputError, some
 from conversion.folding import Adapted
 from conversion.layout import Slot, text_config
@@ -26,7 +25,6 @@ _RELATED = 0.4
 _SAMPLED_TENSORS = 32
 _SAMPLED_ENTRIES = 1 << 16
 _STANDARD_ERRORS = 3
-_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 
 
 class _Sample(NamedTuple):
@@ -239,17 +237,10 @@ def _card_names_as_base(model: Source, parent: Source) -> bool:
 
     A folder counts as the Hub model that it is named after. A card that cannot be read lists no base.
     """
-    path = model.folder / "README.md"
-    header = _FRONT_MATTER.match(path.read_text(encoding="utf-8", errors="replace")) if path.is_file() else None
-    try:
-        metadata = yaml.safe_load(header[1]) if header else None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        return False
-    listed = metadata.get("base_model") if isinstance(metadata, dict) else None
+    listed = read_metadata(model).get("base_model")
     names = listed if isinstance(listed, list) else [listed]
-    if len(names) != 1 or not isinstance(
-        names[0], str
-    ):  # A merge lists several parents, and a delta may go either way.
+    # A merge lists several parents, and a delta may go either way.
+    if len(names) != 1 or not isinstance(names[0], str):
         return False
     declared = names[0].lower()
     is_local_copy = parent.revision is None and parent.home.name.lower() == declared.rpartition("/")[2]

@@ -40,20 +40,6 @@ def load_processor(source: Source, family: Family, config: ModelConfig) -> Any:
         ) from error
 
 
-def adapter_template(source: Source) -> str | None:
-    """Returns the chat template that the source's adapter was trained with, if that is not its base's.
-
-    Trainers often save only a VLM's tokenizer beside an adapter. Its template, which may not know of images, is then a
-    copy of the one in the base's tokenizer, and does not replace the processor's.
-    """
-    template = read_template(source.adapter) if source.adapter else None
-    if template is None:
-        return None
-    tokenizer_file = source.folder / "tokenizer_config.json"
-    of_tokenizer = read_json(tokenizer_file).get("chat_template") if tokenizer_file.is_file() else None
-    return None if template in (read_template(source), of_tokenizer) else template
-
-
 def generation_settings(source: Source) -> dict[str, Any]:
     """generation_config.json or, as in transformers, config.json where there is none."""
     path = as_run(source).folder / "generation_config.json"
@@ -79,8 +65,6 @@ class Chat:
         self.one_at_a_time = threading.Lock()
         """For callers with threads: a tokenizer cannot be called from two at once."""
         self._name, self._sees_images = source.name, sees_images
-        if template := adapter_template(source):
-            self.processor.chat_template = template
         if sees_images and not self.processor.chat_template:
             raise InputError(f"{source.name} has no chat template. Use the model's Instruct variant.")
         stop = generation_settings(source).get("eos_token_id")

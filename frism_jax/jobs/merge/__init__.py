@@ -33,6 +33,7 @@ from frism_jax.merging.export import Export, export_merge
 from frism_jax.merging.left_out import whole_delta_report
 from frism_jax.merging.refusal import refuse
 from frism_jax.merging.streaming import Merger, Method
+from frism_jax.merging.thinking import tags_to_record
 from frism_jax.parallel.mesh import all_devices, checked_shape
 from frism_jax.recipes import ImageOptions, MergeRecipe, to_yaml
 from frism_jax.recipes.schedules import in_words
@@ -154,6 +155,7 @@ def _describe(output: Output, made: Made, result: dict[str, Any]) -> None:
     inputs, choice, settings = made.inputs, made.choice, made.inputs.pinned
     recipe = dataclasses.asdict(settings)
     contents = {"recipe": recipe, "custom": made.customs.names(), "inputs": inputs.fingerprints()}
+    contents["thinking_tokens"] = tags_to_record(source for role, source in inputs.parents if role in ("vlm", "donor"))
     contents["image_options"] = dataclasses.asdict(_calibrated_options(settings))
     output.write_records("merge", **contents, result=result, history=choice.history)
     (output.private_partial / RECIPE_FILE).write_text(to_yaml(recipe), encoding="utf-8")
