@@ -34,7 +34,7 @@ class Candidate:
     def __init__(
         self, source: Source, settings: EvalRecipe, examples: Sequence[Example], donors: Iterable[str] = (), *batch: int
     ) -> None:
-        """`donors` will be merged into it. `batch` is the size and the parts of a training batch, if the mesh is to suit one."""
+        """`donors` will be merged into it. `batch` is the size and the parts of a batch that the mesh must suit."""
         family, config = identify(source)
         self.source, self._settings, self._placement = source, settings, place(settings, config, *batch)
         self._chat = Chat(source, family, config, settings.system)
