@@ -1,8 +1,9 @@
 """An output's model card: what was done, from which models under which licences, and how to load the result."""
 
+import dataclasses
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -32,7 +33,7 @@ def write_card(
         relation: The Hub's word for how the model comes from its parents, such as "merge".
         recipe: The settings. Those that name a model or data are left out.
     """
-    parents = list(dict.fromkeys(parents))
+    parents = list(dict.fromkeys(_with_adapters_apart(parents)))
     sources = list(dict.fromkeys(source for _, source in parents))
     _copy_licences(folder, sources)
 
@@ -50,6 +51,14 @@ def write_card(
         shown = yaml.safe_dump(json.loads(json.dumps(settings)), sort_keys=False, default_flow_style=None)
         lines += ["The recipe, less its models and data:", "", *(f"    {line}" for line in shown.splitlines()), ""]
     (folder / CARD_FILE).write_text("\n".join(lines), encoding="utf-8")
+
+
+def _with_adapters_apart(parents: Iterable[tuple[str, Source]]) -> Iterator[tuple[str, Source]]:
+    """A model that was run with an adapter on it is two parents."""
+    for role, source in parents:
+        yield role, dataclasses.replace(source, adapter=None)
+        if source.adapter:
+            yield "adapter", source.adapter
 
 
 def _copy_licences(folder: Path, sources: list[Source]) -> None:

@@ -12,7 +12,7 @@ import xxhash
 
 from conversion import hosts, storage
 from conversion.errors import InputError
-from conversion.partial import WORK
+from conversion.partial import INSIDE, WORK
 from conversion.reader import BUFFERS, ORBAX_MANIFEST, SINGLE_FILE, Store, TensorFile
 from conversion.record import CARD_FILE, GATES_FILE, RECORD_FILE, REPORT_FILE
 from conversion.source import ADAPTER_CONFIG, DECISIVE_FILES
@@ -27,7 +27,7 @@ Entries = dict[str, dict[str, Any]]
 """By a file's name: its `bytes` and its `xxh3_128`."""
 
 
-def is_editable(name: str) -> bool:
+def _is_editable(name: str) -> bool:
     return any(fnmatch.fnmatch(name, pattern) for pattern in _EDITABLE)
 
 
@@ -54,7 +54,7 @@ def describe(folder: Path) -> dict[str, Entries]:
     names = hosts.from_leader(lambda: _names(folder))
     listing: dict[str, Entries] = {"files": {}, "editable_files": {}}
     for name, entry in zip(names, hosts.share_out(of_files, names), strict=True):
-        listing["editable_files" if is_editable(name) else "files"][name] = entry
+        listing["editable_files" if _is_editable(name) else "files"][name] = entry
     return listing
 
 
@@ -100,9 +100,11 @@ def faults(folder: Path, recorded: Entries, on_bytes: Callable[[int], None]) -> 
         found[name] = fault
         on_bytes(recorded[name]["bytes"])
     ruling = [SINGLE_FILE, ADAPTER_CONFIG, ORBAX_MANIFEST, *DECISIVE_FILES]
-    added = [name for name in _names(folder) if name not in recorded and not is_editable(name)]
+    added = [name for name in _names(folder) if name not in recorded and not _is_editable(name)]
     added = [name for name in added if any(fnmatch.fnmatch(name, pattern) for pattern in ruling)]
+    unfinished = [f"{INSIDE} holds an unfinished run, with private files. Remove it before you upload the folder."]
     return [
+        *(unfinished if (folder / INSIDE).exists() else []),
         *(f"{name} {found[name]}" for name in recorded if found[name]),
         *(f"{name} was added, and changes the model." for name in added),
     ]

@@ -1,6 +1,7 @@
 """Which of a model's files go into an output, beside its weights. Everything else in its folder may be private."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,7 +24,10 @@ _TOKENIZER_FILES = (
     r"|(tokenizer|spiece|sentencepiece|sentencepiece\.bpe|tiktoken)\.model(\.v\d+)?|[\w.-]+\.tiktoken"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
 )
-_LICENCE = r"((LICEN[CS]E|NOTICE|COPYING|USE_POLICY)([-_.][A-Z0-9][A-Z0-9.-]*)?|[Ll]icen[cs]e|[Nn]otice)(\.txt|\.md)?"
+_LICENCE = (
+    r"(((MODEL|CODE|DATA|WEIGHTS)[-_])?(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)"
+    r"([-_.](MODEL|CODE|DATA|WEIGHTS|APACHE|MIT)|-[A-Za-z0-9-]+(\.\d+)*)?|[Ll]icen[cs]e|[Nn]otice)(\.txt|\.md|\.rst)?"
+)
 _LICENCE_FILES = rf"({LICENCE_FOLDER}/[^/]+/)?{_LICENCE}"
 _PLAIN_FILES = "|".join([*map(re.escape, _CONFIGS), _TOKENIZER_FILES, _LICENCE_FILES])
 _ALLOWED = re.compile(
@@ -31,6 +35,9 @@ _ALLOWED = re.compile(
     rf"|(igvlm/text_encoder|visionfuse/member-\d+)/(model\.safetensors|{_PLAIN_FILES})"
 )
 _PATH_KEY = re.compile(r".*_(path|file|dir|tower)")
+_ABSOLUTE_PATH = re.compile(r"(~|[A-Za-z]:|[a-z0-9]+:/|/[^/\s]+)[/\\].+")
+_TEXT_KEY = re.compile(r"content|.*_tokens?|.*template|.*message")
+"""The values of these keys are text for the model, whatever they look like."""
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+)|^\s*from\s+\.\s+import\s+(\w+)", re.MULTILINE)
 _ARCHITECTURE_PREFIX = "NeedsFrismJax"
 
@@ -74,9 +81,14 @@ def _custom_code(source: Source) -> set[Path]:
     return found
 
 
-def copy_model_files(source: Source, folder: Path, dtype: str | None = None) -> None:
-    """Copies `model_files` into `folder`, byte for byte but for local paths in a config and a changed `dtype`."""
+def copy_model_files(source: Source, folder: Path, dtype: str | None = None, only: Collection[str] = ()) -> None:
+    """Copies `model_files` into `folder`, byte for byte but for local paths in a config and a changed `dtype`.
+
+    `only` names the files to copy, if that is not all.
+    """
     for path in model_files(source):
+        if only and _name(source, path) not in only:
+            continue
         target = folder / _name(source, path)
         storage.copy_file(path, target)
         if path.name not in _CONFIGS:
@@ -93,12 +105,15 @@ def _without_paths(value: Any, key: str = "") -> Any:
     """transformers and trainers note in a config where its model and its vocabulary were loaded from."""
     if isinstance(value, dict):
         return {name: _without_paths(item, name) for name, item in value.items()}
-    if not isinstance(value, str) or not _PATH_KEY.fullmatch(key):
+    if isinstance(value, list):
+        return [_without_paths(item, key) for item in value]
+    if not isinstance(value, str) or _TEXT_KEY.fullmatch(key) or value.startswith(("http://", "https://")):
         return value
     name = PurePosixPath(value.replace("\\", "/")).name
     if key.endswith("_file"):
         return value if name == value else None  # With None, transformers looks in the model's folder.
-    return value if split_hub_id(value) else name
+    is_path = _ABSOLUTE_PATH.fullmatch(value) or (_PATH_KEY.fullmatch(key) and not split_hub_id(value))
+    return name if is_path or key.endswith("name_or_path") else value
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

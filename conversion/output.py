@@ -181,7 +181,10 @@ class Output:
         else:
             self._publish_by_renaming()
         earlier = set_aside or self.private
-        if replaced_run and private.run_of(earlier) == replaced_run and not ownership.foreign_files(earlier):
+        if not replaced_run or private.run_of(earlier) != replaced_run or ownership.foreign_files(earlier):
+            return
+        copies = [] if self._is_remote else [path for path in self.path.parent.iterdir() if path != earlier]
+        if all(private.run_of(path) != replaced_run for path in copies):  # A backup of the model still needs it.
             storage.remove(earlier)
 
     def _publish_private(self) -> Path | None:

@@ -1,6 +1,7 @@
 """Tells the files that an earlier run wrote in a folder from everything else, which `--overwrite` must not remove."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,12 @@ _QUICK_BYTES = 1 << 26
 _IGNORED_FOLDERS = (partial.INSIDE, "lost+found")
 """The second comes with a newly formatted disk."""
 _FILE_MANAGER_LITTER = (".DS_Store", "Thumbs.db")
+_UNLISTED_IN_VERSION_1 = re.compile(
+    r"((donor|frism|frism-donor-objective|igvlm/text_encoder|visionfuse/member-\d+)/)?"
+    r"(README\.md|report\.html|frism/merge-report\.html"
+    r"|frism/logs/(stage-\d+/)?(metrics\.jsonl|events\.out\.tfevents\.[^/]+|plugins/profile/.+))"
+)
+"""The files that a run wrote without listing them, when records were in version 1."""
 
 
 def file_names(folder: Path) -> list[str]:
@@ -44,7 +51,8 @@ def foreign_files(folder: Path, read_weights: bool = False) -> list[str]:
             return False
         if name in written:
             return _is_unchanged(folder / name, written[name], read_weights)
-        return name == RECORD_FILE or (record.get("editable_files") is None and integrity.is_editable(name))
+        is_version_1 = record.get("editable_files") is None
+        return name == RECORD_FILE or (is_version_1 and bool(_UNLISTED_IN_VERSION_1.fullmatch(name)))
 
     return [name for name in names if not is_ours(name)]
 

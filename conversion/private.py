@@ -79,7 +79,7 @@ def private_folder(model: Path) -> Path:
 
 def run_of(folder: Path) -> str | None:
     """Returns the id that ties a model's folder to its private one, if the folder has a record with one."""
-    with contextlib.suppress(InputError):
+    with contextlib.suppress(InputError, PermissionError):
         return read_record(folder).get("run")
     return None
 

@@ -38,6 +38,23 @@ def test_stored_options_give_the_tokens_that_passing_them_gave(models, vlms, ori
     store_image_options(copy, locate(source), ImageOptions(**options))
     assert token_count(copy, SQUARE) == token_count(source, SQUARE, **options) != token_count(source, SQUARE)
     assert token_count(copy, WIDE, **options) == token_count(source, WIDE, **options)
+    others = {"split_images": True, "min_pixels": 256, "max_pixels": 3000}
+    assert token_count(copy, SQUARE, **others) == token_count(source, SQUARE, **others)
+
+
+@pytest.mark.parametrize("job", ["search", "merged adapter", "trained adapter"])
+def test_every_output_keeps_the_options_that_it_was_run_with(models, keys, tmp_path, job):
+    out, plain = tmp_path / "out", {"method": "task_arithmetic", "scale": 0.2, "split_images": False}
+    if job == "search":
+        suites = {"reasoning": "quadrants:test:4", "perception": "quadrants:validation:4"}
+        benchmarks = {suite: {"data": data, "max_new_tokens": 1} for suite, data in suites.items()}
+        frism_jax.search(out=out, **models._asdict(), **plain, **benchmarks, space={"seed": [0]})
+    elif job == "merged adapter":
+        frism_jax.merge(out=out, **keys | plain, adapter_rank=2, modules="q_proj")
+    else:
+        tuning = {"method": "finetune", "llm_tuning": "lora", "as_adapter": True, "steps": 1, "batch_size": 2}
+        frism_jax.train(out=out, vlm=models.vlm, data="quadrants:train:1", split_images=False, **tuning)
+    assert token_count(out, SQUARE) == token_count(models.vlm, SQUARE, split_images=False)
 
 
 def test_transformers_does_not_split_the_images_of_a_merge_that_was_calibrated_so(merged, models):

@@ -58,6 +58,9 @@ def test_an_output_in_format_1_is_replaced_if_its_record_lists_its_files(quick, 
     path.write_text(json.dumps(record | {"format_version": 1}))
     (earlier / "frism/logs").mkdir()
     (earlier / "frism/logs/metrics.jsonl").write_text("")
+    (earlier / "final_report.html").write_text("mine")
+    assert frism("merge", *flags(quick), "--out", earlier, "--overwrite").exit_code == 2
+    (earlier / "final_report.html").unlink()
     done = frism("merge", *flags(quick), "--out", earlier, "--overwrite")
     assert done.exit_code == (0 if has_checksums else 2)
     assert (earlier / "frism/logs").exists() != has_checksums
@@ -156,6 +159,17 @@ def test_the_private_folder_of_a_moved_model_is_kept_and_found(quick, earlier, t
     frism_jax.merge(out=earlier, **quick | {"scale": 0.1})
     again = frism_jax.merge(tmp_path / "good/frism/recipe.yaml", out=tmp_path / "again")
     assert again["scale"] == 0.3
+
+
+def test_the_private_folder_of_a_backup_is_kept(quick, earlier, tmp_path):
+    shutil.copytree(earlier, tmp_path / "backup")
+    frism_jax.merge(out=earlier, overwrite=True, **quick | {"scale": 0.1})
+    assert frism_jax.merge(tmp_path / "backup/frism/recipe.yaml", out=tmp_path / "again")["scale"] == 0.3
+
+
+def test_verify_names_an_unfinished_run_inside_a_model(earlier):
+    (earlier / ".partial/.frism-work").mkdir(parents=True)
+    assert "holds an unfinished run" in frism_jax.verify(earlier, files_only=True)["faults"][0]
 
 
 def test_a_private_folder_that_the_user_added_to_is_kept(quick, earlier, tmp_path):

@@ -5,9 +5,9 @@ import io
 import json
 import re
 import shutil
-import socket
 import types
 
+import huggingface_hub
 import numpy as np
 import pytest
 import transformers
@@ -22,7 +22,15 @@ from tests.test_cli import flags, frism
 
 MARK = "XYZZY"
 COLOUR = (251, 7, 199)
-SIDE_FILES = ("train_data.jsonl", "notes.txt", "run.py", "trainer_state.json", "license_plates.csv", ".env")
+SIDE_FILES = (
+    "train_data.jsonl",
+    "notes.txt",
+    "run.py",
+    "trainer_state.json",
+    "LICENSE_KEY.txt",
+    "LICENSE-PLATES.CSV",
+    ".env",
+)
 CARD = """---
 license: {licence}
 model-index: [{{name: {mark}, results: []}}]
@@ -43,6 +51,11 @@ def plant(source, folder, licence):
     paths = {"config.json": "_name_or_path", "tokenizer_config.json": "special_tokens_map_file"}
     for name, key in paths.items():
         (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {key: str(folder)}))
+    more = {
+        "pretrain_adapter": [str(folder / "a.bin")],
+        "extra": {"_name_or_path": f"{MARK}/run3", "llm": f"~/{MARK}/llm"},
+    }
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | more))
     return folder
 
 
@@ -79,8 +92,7 @@ def write_with(job, private, out):
     if job == "save":
         return frism_jax.save(frism_jax.load(vlm), out)
     if job == "convert":
-        (vlm_without_card := shutil.copytree(vlm, out.parent / "copy")).joinpath("README.md").unlink()
-        run("convert", vlm_without_card, out.parent / "orbax", "--to", "orbax")
+        run("convert", vlm, out.parent / "orbax", "--to", "orbax")
         assert not traces(out.parent / "orbax")
         return run("convert", out.parent / "orbax", out, "--to", "hf")
     if job == "search":
@@ -105,14 +117,17 @@ def write_with(job, private, out):
 
 
 def traces(folder):
-    """Returns the files whose name or content holds the mark, the host's name or a picture of the data."""
+    """Returns the files whose name or content holds the mark or a picture of the data.
+
+    TensorBoard's files count too, since their names hold the host's.
+    """
     found = set()
     for path in (path for path in folder.rglob("*") if path.is_file()):
         name, content = str(path.relative_to(folder)), path.read_bytes()
         pictures = [base64.b64decode(text) for text in re.findall(rb"base64,([\w+/=]+)", content)]
         pixels = [np.asarray(Image.open(io.BytesIO(picture)).convert("RGB")) for picture in pictures]
         shows_data = any((image == COLOUR).all(axis=-1).any() for image in pixels)
-        if MARK in name or socket.gethostname() in name or MARK.encode() in content or shows_data:
+        if MARK in name or "tfevents" in name or MARK.encode() in content or shows_data:
             found.add(name)
     return found
 
@@ -176,6 +191,23 @@ def test_the_card_is_the_merges_and_every_parents_licence_comes_along(written, j
         form.format(name) for form in ("The {} licence", "A notice under {}") for name in ("apache-2.0", "mit", "gemma")
     ]
     assert sorted(texts) == sorted(expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["MODEL_LICENSE", "LICENSE-Qwen.txt", "LICENSE.rst", "LICENSE-APACHE-2.0", "Notice.md"]
+)
+def test_licences_under_other_names_come_along(models, tmp_path, name):
+    (shutil.copytree(models.base, tmp_path / "model") / name).write_text("")
+    assert tmp_path / "model" / name in model_files(locate(tmp_path / "model"))
+
+
+def test_a_local_adapter_on_a_hub_model_is_named_without_its_path(written, private, tmp_path, monkeypatch):
+    adapter = tiny.reconfigured(
+        written("lora"), tmp_path / MARK / "tuned", "adapter_config.json", base_model_name_or_path="owner/vlm"
+    )
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *arguments, **options: private.models["vlm"])
+    saved = frism_jax.save(frism_jax.load(adapter), tmp_path / "saved")
+    assert not traces(saved) and "| adapter | `tuned` |" in (saved / "README.md").read_text()
 
 
 def test_a_merge_of_a_merge_keeps_the_first_ones_licences(written, models, tmp_path):

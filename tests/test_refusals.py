@@ -64,6 +64,7 @@ def test_the_flag_insists(models, tmp_path):
         ((0.07, 0.049, 0.09), 0.05, False),
         ((0.07, None, None), 0.05, False),
         ((0.9, None, None), 0.05, True),
+        ((11.5, 0.0, 24.3), 0.05, True),
         ((0.9, 0.8, 1.0), 1.0, False),
         ((0.45, 0.1, 0.8), None, True),
         ((0.35, 0.1, 0.6), None, False),
@@ -219,6 +220,18 @@ def test_a_search_scores_a_bad_candidate_and_goes_on(models, tmp_path):
     result = frism_jax.search(out=tmp_path / "out", space={"scale": [0.1, 50]}, **keys)
     assert [trial["keys"]["scale"] for trial in result["trials"]] == [0.1, 50]
     assert result["winner"]["keys"]["scale"] == 0.1
+
+
+def test_a_search_refuses_an_unrelated_base_before_its_first_trial(models, more, tmp_path, caplog):
+    caplog.set_level("INFO", "frism_jax")
+    keys = {
+        "reasoning": {"data": "quadrants:test:4"},
+        "perception": {"data": "quadrants:train:4"},
+        "method": "task_arithmetic",
+    }
+    with pytest.raises(frism_jax.InputError, match="weights are unrelated"):
+        frism_jax.search(out=tmp_path / "out", space={"scale": [0.1]}, **models._asdict() | {"base": more.base}, **keys)
+    assert "Trial" not in caplog.text
 
 
 def test_members_that_share_no_base_are_not_fused(models, vlms, tmp_path):

@@ -3,15 +3,18 @@
 import os
 from typing import Any
 
-from conversion import storage
+from conversion import integrity, storage
+from conversion.card import write_card
 from conversion.errors import InputError
 from conversion.orbax import OrbaxFolder, Place, write_orbax
 from conversion.output import Output
 from conversion.reader import ORBAX_MANIFEST, Checkpoint, TensorFile
-from conversion.record import CARD_FILE, write_record
-from conversion.source import locate
+from conversion.record import CARD_FILE, RECORD_FILE, read_record, write_record
+from conversion.source import Source, locate
 from frism_jax import progress
 from frism_jax.merging.export import copy_side_files
+
+_NOTE = "This model was converted with frism-jax. transformers loads it only while its weights are safetensors files."
 
 
 def convert(
@@ -49,10 +52,21 @@ def convert(
         else:
             OrbaxFolder(source.folder).restore_files(folder, advance)
         copy_side_files(source, folder)
-        if (source.folder / CARD_FILE).is_file():  # It is the same model, so its card still holds.
+        if _has_public_card(source):  # It is the same model, so that card still holds.
             storage.copy_file(source.folder / CARD_FILE, folder / CARD_FILE)
+        elif (source.folder / CARD_FILE).is_file():
+            write_card(folder, _NOTE, [("original", source)], "finetune", {})
         write_record(folder, "convert", inputs=output.redact({"model": source.pinned}), format=to)
     return {"out": str(output.path), "format": to, "tensors": len(checkpoint.specs), "bytes": size}
+
+
+def _has_public_card(source: Source) -> bool:
+    """Returns whether the card is on the Hub, or is as frism wrote it. A trainer's card may name private data."""
+    card = source.folder / CARD_FILE
+    if source.revision or not (source.home / RECORD_FILE).is_file():
+        return bool(source.revision) and card.is_file()
+    entry = integrity.recorded_files(read_record(source.home), source.home, "editable_files").get(CARD_FILE)
+    return entry is not None and integrity.difference(card, entry) is None
 
 
 def _place(path: str, layer: int | None, axes: tuple[int, ...] | None, ones: int) -> Place:

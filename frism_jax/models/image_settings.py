@@ -4,14 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from conversion.files import read_json, write_json
-from conversion.source import Source
+from conversion.model_files import copy_model_files
+from conversion.source import ADAPTER_CONFIG, Source
+from frism_jax import progress
 from frism_jax.models.chat import load_processor
 from frism_jax.models.loading import identify
 from frism_jax.recipes import ImageOptions
 
 
 def store_image_options(folder: Path, source: Source, options: ImageOptions) -> None:
-    """Edits the files in `folder`, which were copied from `source`, so that `options` become the model's defaults."""
+    """Makes `options` the defaults of the model in `folder`, which was made from `source`, or is an adapter on it."""
     if options.image_options == ImageOptions():
         return
     family, config = identify(source)
@@ -19,6 +21,11 @@ def store_image_options(folder: Path, source: Source, options: ImageOptions) -> 
         return
     image_processor = load_processor(source, family, config).image_processor
     settings = family.vision.stored_options(config, image_processor, options)
+    if (folder / ADAPTER_CONFIG).is_file():
+        if settings.config:
+            progress.warn("An adapter cannot store this family's image options. Set them wherever you run it.")
+            return
+        copy_model_files(source, folder, only=("preprocessor_config.json", "processor_config.json"))
     _update(folder / "config.json", settings.config)
     _update(folder / "preprocessor_config.json", settings.image_processor)
     # Since transformers 5 the image processor's config may stand inside the processor's, and then wins.

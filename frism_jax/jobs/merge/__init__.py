@@ -87,9 +87,9 @@ def merge(
         if runs_model(settings):
             cache.check_shared()
         inputs = open_inputs(settings, output)
-        with output.writing(inputs.output_bytes(), inputs.gates_bytes()) as folder:
+        with output.writing(inputs.output_bytes(), inputs.gates_bytes()):
             made = make(inputs, settings, customs, cache, output.work)
-            return publish(made, folder, output, warnings, began)
+            return publish(made, output, warnings, began)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,9 +121,13 @@ def make(
     return Made(inputs, customs, calibration, choice, export(choice), prepared.findings if prepared else dict, work)
 
 
-def publish(made: Made, folder: Path, output: Output, warnings: list[str], began: float) -> dict[str, Any]:
-    """Checks the merge on held-out examples, and writes it to `folder`, which will become `output`."""
-    settings, calibration = made.inputs.pinned, made.calibration
+def publish(made: Made, output: Output, warnings: list[str], began: float, was_scored: bool = False) -> dict[str, Any]:
+    """Checks the merge on held-out examples, and writes it to `output`, which must be open for writing.
+
+    `was_scored` says that the merge was run with the recipe's image options even if it needed no calibration.
+    """
+    settings, calibration, folder = made.inputs.pinned, made.calibration, output.partial
+    image_options = settings.image_options if was_scored or calibration or settings.gates else ImageOptions()
     checks = calibration.check(made.merged, settings, made.choice.scale) if calibration else {}
     written = made.merged.write(folder, _shelf(made))
     if not calibration:
@@ -135,28 +139,23 @@ def publish(made: Made, folder: Path, output: Output, warnings: list[str], began
     result |= whole_delta_report(made.inputs.alignment, made.merged.totals)
     result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
     if hosts.is_leader():
-        if not settings.adapter_rank and _calibrated_options(settings) != ImageOptions():
+        if image_options != ImageOptions():
             from frism_jax.models.image_settings import store_image_options
 
             store_image_options(folder, made.inputs.alignment.vlm.checkpoint.source, settings)
         if made.choice.history:
             storage.copy_folder(made.work / LOGS, output.private_partial / LOG_FOLDER)
-        _describe(output, made, result)
+        _describe(output, made, result, image_options)
     return result
 
 
-def _calibrated_options(settings: MergeRecipe) -> ImageOptions:
-    """Returns the image options that the merge, or its gates, were calibrated with."""
-    return settings.image_options if runs_model(settings) or settings.gates else ImageOptions()
-
-
-def _describe(output: Output, made: Made, result: dict[str, Any]) -> None:
+def _describe(output: Output, made: Made, result: dict[str, Any], image_options: ImageOptions) -> None:
     """Writes the card, and the record, the recipe and the report: whole in private, and redacted in the model."""
     inputs, choice, settings = made.inputs, made.choice, made.inputs.pinned
     recipe = dataclasses.asdict(settings)
     contents = {"recipe": recipe, "custom": made.customs.names(), "inputs": inputs.fingerprints()}
     contents["thinking_tokens"] = tags_to_record(source for role, source in inputs.parents if role in ("vlm", "donor"))
-    contents["image_options"] = dataclasses.asdict(_calibrated_options(settings))
+    contents["image_options"] = dataclasses.asdict(image_options)
     output.write_records("merge", **contents, result=result, history=choice.history)
     (output.private_partial / RECIPE_FILE).write_text(to_yaml(recipe), encoding="utf-8")
     (output.partial / RECIPE_FILE).write_text(to_yaml(output.redact(recipe)), encoding="utf-8")

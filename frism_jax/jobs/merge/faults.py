@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from frism_jax.stats import Estimate
 
 MOST_KL = 0.4
-"""In nats per token. It holds for a merge that has no KL budget."""
+"""In nats per token. Under a KL budget the limit is twice that budget, if that is more."""
 _MOST_AMPLIFIED = 2
 """A change may exceed the weights themselves only if its norm is at most this multiple of the deltas'."""
 
@@ -38,9 +38,9 @@ def kl_faults(kl: "Estimate", budget: float | None) -> list[str]:
             f"The held-out KL is {kl.value:.3g} nats per token, and its whole interval is over the budget of "
             f"{budget:g}. Use more examples, so that the validation split stands for the others."
         ]
-    if kl.value > max(MOST_KL, budget or 0) and (not budget or kl.low is None):
-        return [
-            f"The held-out KL is {kl.value:.3g} nats per token. Above {MOST_KL:g} a model no longer sees as it did. "
-            "Lower the scale, or pass a --kl-budget such as 0.05."
-        ]
+    if kl.value > max(MOST_KL, 2 * (budget or 0)):
+        finding = f"The held-out KL is {kl.value:.3g} nats per token. Above {MOST_KL:g} a model no longer sees well."
+        if budget:
+            return [f"{finding} Lower kl_budget, or use more examples."]
+        return [f"{finding} Lower the scale, or pass a --kl-budget such as 0.05."]
     return []

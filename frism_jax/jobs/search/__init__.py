@@ -22,6 +22,7 @@ from frism_jax.evaluate.splits import image_groups
 from frism_jax.jobs.candidates import Candidate
 from frism_jax.jobs.eval import examples_of, input_files, warn_of_cuts
 from frism_jax.jobs.merge import publish
+from frism_jax.jobs.merge.inputs import open_inputs
 from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, trains
 from frism_jax.jobs.search.papers import SUITES, Split, all_papers, image_keys, read_splits
 from frism_jax.jobs.search.space import Arm, Keys, explore, read_space
@@ -74,10 +75,12 @@ def search(
         unlabelled = read_examples(settings.drift, shared.examples)[: shared.examples] if settings.drift else []
         check_images(unlabelled)
         candidate = _candidate(recipes, settings, papers)
+        if len({(recipe.donor, recipe.base) for recipe in recipes}) == 1:
+            open_inputs(recipes[0], output)  # A fault of the models is one of every candidate, so it is refused now.
         splits = {"validation": _sizes(validation), "test": _sizes(test)}
         _announce(splits, settings)
 
-        with output.writing() as folder:
+        with output.writing():
             examiner = candidate.examiner(cache)
             for paper in papers:  # A prompt that is too long is refused before the first trial.
                 examiner.prompts(paper)
@@ -93,7 +96,7 @@ def search(
             finalists = [best([t for t in trials if t.arm == arm.name], floor) for arm in arms if settings.test_each]
             sat = {t.arm: bench.sit(t.keys, test, f"Test, {t.arm}") for t in finalists or [winner]}
             plain = bench.sit(None, test, "Test, the VLM")
-            merge = publish(bench.made(winner.keys), folder, output, warnings, began)
+            merge = publish(bench.made(winner.keys), output, warnings, began, was_scored=True)
             result: dict[str, Any] = {key: merge[key] for key in (*output.locations, "seconds")} | {
                 "splits": splits,
                 "floor": floor,

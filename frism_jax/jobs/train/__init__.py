@@ -122,9 +122,12 @@ def _lessons(stage: TrainRecipe, output: Output) -> list[Example]:
 def _write_model(folder: Path, pupil: Pupil, settings: TrainRecipe) -> None:
     model = pupil.finished()
     if settings.as_adapter:
-        return write_lora(folder, model, pupil.loras)
-    export_keeping_change(model, settings.out_dtype, pupil.changed).write(folder)
+        write_lora(folder, model, pupil.loras)
+    else:
+        export_keeping_change(model, settings.out_dtype, pupil.changed).write(folder)
     hosts.from_leader(lambda: store_image_options(folder, model.checkpoint.source, settings))
+    if settings.as_adapter:
+        return
     hosts.from_leader(lambda: write_soft_prompt(folder, model.soft))
     if guide := model.guide:
         hosts.from_leader(lambda: write_guide(folder, guide, Checkpoint(at(folder)), model.table))

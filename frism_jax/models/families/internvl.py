@@ -21,6 +21,7 @@ from frism_jax.models.processor import Processor, read_template, read_tokenizer
 from frism_jax.models.vit import States, layer_norm
 from frism_jax.recipes import ImageOptions
 
+_ORIGINAL_LIMITS = "original_patch_limits"
 _IMAGE_TOKEN = "<IMG_CONTEXT>"
 _SYSTEM = "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"  # noqa: RUF001
 """The system prompt of the original checkpoints' conversation `internvl2_5`."""
@@ -93,14 +94,25 @@ def _image_token_id(source: Source) -> int:
     return token_id
 
 
+def _original_limits(image_processor: Any) -> list[int]:
+    """Returns the fewest and the most tiles that the model had before any image options were stored in it."""
+    return getattr(image_processor, _ORIGINAL_LIMITS, None) or [
+        image_processor.min_patches,
+        image_processor.max_patches,
+    ]
+
+
 def _tile_limits(config: ModelConfig, image_processor: Any, options: ImageOptions) -> tuple[int, int]:
     """Returns the fewest and the most tiles of an image."""
     assert config.vision and config.vision.image_size
     if options.split_images is False:
         return 1, 1
     area = config.vision.image_size**2
-    least = -(-options.min_pixels // area) if options.min_pixels else image_processor.min_patches
-    most = max(image_processor.max_patches, least)
+    default_least, default_most = image_processor.min_patches, image_processor.max_patches
+    if options.image_options != ImageOptions():
+        default_least, default_most = _original_limits(image_processor)
+    least = -(-options.min_pixels // area) if options.min_pixels else default_least
+    most = max(default_most, least)
     if options.max_pixels:
         most = min(most, max(1, options.max_pixels // area))
     return min(least, most), most
@@ -109,12 +121,16 @@ def _tile_limits(config: ModelConfig, image_processor: Any, options: ImageOption
 def _stored_options(config: ModelConfig, image_processor: Any, options: ImageOptions) -> family.StoredOptions:
     """transformers' processor always asks for tiles, so an image that is not split is stored as a limit of one."""
     least, most = _tile_limits(config, image_processor, options)
-    return family.StoredOptions({"min_patches": least, "max_patches": most}, {})
+    return family.StoredOptions(
+        {"min_patches": least, "max_patches": most, _ORIGINAL_LIMITS: _original_limits(image_processor)}, {}
+    )
 
 
 def _original_stored_options(config: ModelConfig, image_processor: Any, options: ImageOptions) -> family.StoredOptions:
     least, most = _tile_limits(config, image_processor, options)
-    return family.StoredOptions({}, {"min_dynamic_patch": least, "max_dynamic_patch": most})
+    return family.StoredOptions(
+        {}, {"min_dynamic_patch": least, "max_dynamic_patch": most, _ORIGINAL_LIMITS: _original_limits(image_processor)}
+    )
 
 
 def _expand(
@@ -150,6 +166,7 @@ def _original_processor(source: Source, config: ModelConfig) -> Processor:
         min_patches=source.config.get("min_dynamic_patch", 1),
         max_patches=source.config.get("max_dynamic_patch", 12),
     )
+    setattr(images, _ORIGINAL_LIMITS, source.config.get(_ORIGINAL_LIMITS))
     system = json.dumps(source.config.get("system_message") or _SYSTEM, ensure_ascii=False)
     template = f"{{% set system = {system} %}}{_TURNS}"
     expand = functools.partial(_expand, config)

@@ -70,26 +70,34 @@ def _processed(processor: Any, image: Image.Image, **settings: Any) -> ImageInpu
     return dict(processor.image_processor(image, input_data_format="channels_first", return_tensors="np", **settings))
 
 
-def _allowed_grids(config: ModelConfig, options: ImageOptions) -> list[Size]:
-    grids = [grid for grid in config.projector.grids if grid[0] * grid[1] <= (options.max_pixels or np.inf)]
-    return [grid for grid in grids if grid[0] * grid[1] >= (options.min_pixels or 0)] or grids
+def _original_grids(config: ModelConfig, image_processor: Any) -> list[Size]:
+    """Returns the grids that the model had before any image options were stored in it."""
+    return [(height, width) for height, width in getattr(image_processor, _ORIGINAL_GRIDS, config.projector.grids)]
+
+
+def _allowed_grids(config: ModelConfig, image_processor: Any, options: ImageOptions) -> list[Size]:
+    if options.image_options == ImageOptions():
+        return list(config.projector.grids)
+    most, least = options.max_pixels or np.inf, options.min_pixels or 0
+    grids = [grid for grid in _original_grids(config, image_processor) if grid[0] * grid[1] <= most]
+    return [grid for grid in grids if grid[0] * grid[1] >= least] or grids
 
 
 def _stored_options_next(config: ModelConfig, image_processor: Any, options: ImageOptions) -> family.StoredOptions:
     """The model and its processor each hold the list of grids. transformers cannot show the overview alone."""
-    grids = _allowed_grids(config, options)
+    grids = _allowed_grids(config, image_processor, options)
     if options.split_images is False or not grids:
         progress.warn("LLaVA-NeXT's files cannot say that an image is not split. Set that wherever you run the model.")
         return family.StoredOptions({}, {})
     settings = {"image_grid_pinpoints": [list(grid) for grid in grids]}
-    return family.StoredOptions(settings, settings)
+    return family.StoredOptions(settings | {_ORIGINAL_GRIDS: _original_grids(config, image_processor)}, settings)
 
 
 def _prepare_next(
     config: ModelConfig, processor: Any, image: Image.Image, options: ImageOptions
 ) -> tuple[Sequence[int], ImageInputs]:
     """The pixel limits choose among the model's grids. If none is small enough, the overview alone is shown."""
-    grids = _allowed_grids(config, options)
+    grids = _allowed_grids(config, processor.image_processor, options)
     inputs = _processed(processor, image, image_grid_pinpoints=list(map(list, grids or config.projector.grids)))
     inputs["grids"] = [] if options.split_images is False else grids
     (views,) = _views_next(config, **inputs)
@@ -130,6 +138,7 @@ def _unpadded(picture: np.ndarray, height: int, width: int) -> np.ndarray:
     return _unpadded(picture.T, width, height).T
 
 
+_ORIGINAL_GRIDS = "original_image_grid_pinpoints"
 OLDER_NAMES = {
     "model.language_model.": ("language_model.model.",),
     "lm_head.": ("language_model.lm_head.",),
