@@ -135,3 +135,32 @@ def test_awkward_names_and_half_an_emoji_still_give_an_output(models, tmp_path, 
     assert column(tmp_path / "out/predictions.jsonl", "right") == [["a\ud83d"]] * 2
     assert "a\\ud83d" in (tmp_path / "out/report.html").read_text()
     assert len(list((tmp_path / "out/vlmevalkit").iterdir())) == 1
+
+
+@pytest.mark.parametrize("keys", [{}, {"limit": 10}, {"data_split": "test"}])
+def test_replies_numbered_from_one_are_refused_whatever_is_drawn(tmp_path, keys):
+    data = write(tmp_path / "data.jsonl", [{"question": "?", "answer": n, "split": "test"} for n in range(50)])
+    replies = write(tmp_path / "replies.jsonl", [{"id": n + 1, "reply": n} for n in range(50)])
+    with pytest.raises(InputError, match=r"line 50: no question of .* has the id '50'"):
+        frism_jax.eval(predictions=replies, data=data, **keys)
+
+
+def test_replies_to_another_split_are_ignored_only_if_the_rows_have_ids(tmp_path):
+    rows = [{"question": "?", "answer": n, "split": "dev" if n < 2 else "test"} for n in range(4)]
+    replies = write(tmp_path / "replies.jsonl", [{"id": n, "reply": n} for n in range(4)])
+    with pytest.raises(InputError, match="has the id '2'"):
+        frism_jax.eval(predictions=replies, data=write(tmp_path / "a.jsonl", rows), data_split="test")
+    data = write(tmp_path / "b.jsonl", [row | {"id": n} for n, row in enumerate(rows)])
+    assert frism_jax.eval(predictions=replies, data=data, data_split="test")["accuracy"] == 1
+
+
+def test_replies_to_the_rotations_of_rows_that_are_not_drawn_are_ignored(tmp_path):
+    data = write(tmp_path / "data.jsonl", [{"question": name, "choices": ["x", "y"], "answer": "x"} for name in "ab"])
+    replies = write(tmp_path / "replies.jsonl", [{"id": name, "reply": "x"} for name in ("0", "0+1", "1", "1+1")])
+    assert frism_jax.eval(predictions=replies, data=data, circular=True, limit=1)["replies"] == 2
+
+
+def test_replies_that_pandas_quoted_are_read(tmp_path):
+    (replies := tmp_path / "replies.csv").write_text('id,reply\n0,"We multiply 6 by 7.\nSo, the answer is 42"\n')
+    data = write(tmp_path / "data.jsonl", [{"question": "?", "answer": 42}])
+    assert frism_jax.eval(predictions=replies, data=data)["accuracy"] == 1

@@ -7,7 +7,7 @@ import datasets
 import openpyxl
 import pytest
 
-from frism_jax import InputError
+from frism_jax import InputError, progress
 from frism_jax.data.conversations import read_lessons
 from frism_jax.data.questions import CHOOSE, read_questions
 from frism_jax.data.readers import read_examples
@@ -100,8 +100,11 @@ def test_a_stray_quote_does_not_join_rows(write):
     rows = [("Sign?", '"Stop'), ("Colour?", "red"), ("Length?", '5"'), ('"Go" means?', "walk")]
     lines = [("question", "answer"), *rows]
     assert read(write("a.tsv", "".join("\t".join(line) + "\n" for line in lines))) == rows
-    with pytest.raises(InputError, match="line 2: a quote opens here and closes 2 lines on"):
+    with progress.kept_warnings() as warnings:
         read(write("a.csv", "".join(",".join(line) + "\n" for line in lines[:4])))
+    assert "line 2: quotes make one row of 3 lines" in warnings[0]
+    short_first_row = 'question\tanswer\thint\n"Stop\ta\nmid\tb\t\nis it 5"\tc\t\n'
+    assert read(write("c.tsv", short_first_row)) == [('"Stop', "a"), ("mid", "b"), ('is it 5"', "c")]
     assert read(write("b.tsv", 'question\tanswer\n"Two\nlines?"\tyes\n')) == [("Two\nlines?", "yes")]
 
 
@@ -134,6 +137,10 @@ def test_an_answer_that_may_be_an_index_is_refused(write):
         ("a.jsonl", '\n{"question": "?", "answer": Infinity}'),
         ("a.csv", "question,answer\n?,#N/A"),
         ("a.csv", "question,answer\n#REF!,1"),
+        ("a.csv", "question;answer\n?;#NV"),
+        ("a.csv", "question;answer\n?;#WERT!"),
+        ("a.csv", "question,answer\n?,NaN"),
+        ("a.csv", "question,answer\n?,nan"),
         ("a.csv", "question,A,B,answer\n?,x,#VALUE!,A"),
     ],
 )
@@ -187,3 +194,44 @@ def test_every_question_of_a_conversation_is_asked(write):
 def test_a_lost_right_option_is_not_taught(write):
     with pytest.raises(InputError, match="line 2: the right option, B, is empty"):
         read_lessons(TrainRecipe(data=write("a.csv", "question,A,B,C,answer\n?,x,,z,B\n")))
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize("columns", [["answer", "question"], ["id", "question", "answer"]])
+def test_a_correctly_quoted_table_is_read(tmp_path, delimiter, columns):
+    texts = ["Which is larger?\nA. 1,000\nB. 2,000", "We multiply 6 by 7.\nSo, the answer is 42", "Two\nlines of 5"]
+    table = datasets.Dataset.from_dict({"id": [0, 1, 2], "question": texts, "answer": ["B"] * 3})
+    table.select_columns(columns).to_csv(tmp_path / "a.csv", sep=delimiter)
+    assert read(tmp_path / "a.csv") == [(text, "B") for text in texts]
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_other_rows_show_the_decimal_mark_whatever_the_delimiter(write, delimiter):
+    def first_answer(other):
+        return read(write("a.csv", f'question{delimiter}answer\na{delimiter}"1,234"\nb{delimiter}"{other}"\n'))[0][1]
+
+    assert [first_answer(other) for other in ("2,5", "2.5", "2")] == ["1.234", "1,234", "1,234"]
+
+
+def test_nan_may_be_meant_as_text(write):
+    assert read(write("a.csv", "question,A,B,answer\n0/0?,0,NaN,NaN\n"))[0][1] == "B"
+    assert read(write("b.csv", "question,answer\n0/0?,['NaN']\n")) == [("0/0?", "NaN")]
+    assert read(write("c.jsonl", [{"question": "0/0?", "answer": "NaN"}])) == [("0/0?", "NaN")]
+
+
+@pytest.mark.parametrize("header", ["option_a,option_b", "Choice A,Choice B"])
+def test_options_in_columns_with_longer_names(write, header):
+    assert read(write("a.csv", f"question,{header},answer\nWhich?,x,y,B\n")) == [(f"Which?\nA. x\nB. y\n{CHOOSE}", "B")]
+    with pytest.raises(InputError, match="line 2: the answer 'z' is not one of the choices"):
+        read(write("b.csv", f"question,{header},answer\nWhich?,x,y,z\n"))
+
+
+@pytest.mark.parametrize(
+    ("other", "scores"), [("24/03/2021", [1, 1, 0]), ("03/24/2021", [1, 0, 1]), ("02/02/2021", [1, 0, 0])]
+)
+def test_other_rows_show_the_order_of_a_date_or_it_is_warned_of(write, other, scores):
+    with progress.kept_warnings() as warnings:
+        question, _ = read_questions(Benchmark(write("a.csv", f"question,answer\na,05/01/2020\nb,{other}\n")))
+    assert [mark(question, reply, True).score for reply in ("05/01/2020", "2020-01-05", "2020-05-01")] == scores
+    is_warned = any("line 2: the answer 05/01/2020 may be 2020-01-05 or 2020-05-01" in text for text in warnings)
+    assert is_warned == (scores == [1, 0, 0])

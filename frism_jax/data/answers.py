@@ -13,6 +13,8 @@ UNIT = (
 )
 """A common unit of measure, as `canonical` spells it."""
 LONGEST_FORMULA = 300
+YES_OR_NO = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
+"""The answers of a yes-or-no question, in lower case, and what each means."""
 
 _SAME_MARKS = {
     **dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-"),

@@ -13,10 +13,11 @@ from frism_jax.data.rows import as_list, as_text
 
 LETTERS = string.ascii_uppercase
 _MARK = r"(?:^|(?<=[\s,]))\(?{}[).:](?!,)\s*"
+_COLUMN_PREFIX = re.compile(r"^(?:option|choice)[ _-]?(?=[a-z]$)")
 
 
 def given_choices(fields: Mapping[str, Any], answer: str) -> tuple[str, ...]:
-    """Returns the options in the field `choices`, or in the columns A, B and so on.
+    """Returns the options in the field `choices`, or in the columns A, B and so on, or `option_a`, `option_b`...
 
     An empty column keeps its letter: tables that passed through pandas have lost options such as "None".
     """
@@ -25,10 +26,12 @@ def given_choices(fields: Mapping[str, Any], answer: str) -> tuple[str, ...]:
         marks = [re.match(_MARK.format(letter) + r"(?=\S)", item) for letter, item in zip(LETTERS, items, strict=False)]
         is_marked = len(marks) == len(items) and all(marks)
         return tuple(item[m.end() :] for item, m in zip(items, marks, strict=True) if m) if is_marked else tuple(items)
-    columns = itertools.takewhile(fields.__contains__, string.ascii_lowercase)
-    cells = {key.upper(): "" if (cell := as_text(fields[key])) == "nan" else cell for key in columns}
+    by_name = {_COLUMN_PREFIX.sub("", name): value for name, value in fields.items()}
+    columns = itertools.takewhile(by_name.__contains__, string.ascii_lowercase)
+    cells = {key.upper(): "" if (cell := as_text(by_name[key])) == "nan" else cell for key in columns}
     last = max((letter for letter, cell in cells.items() if cell or letter == answer), default="")
-    is_choice = any(cells.values()) and (re.fullmatch(r"\(?[A-Za-z][).]?", answer) or answer in cells.values())
+    names_an_option = re.fullmatch(r"\(?[A-Za-z][).]?", answer) or answer in cells.values()
+    is_choice = any(cells.values()) and (names_an_option or "a" not in fields)  # A column "a" may hold anything.
     return tuple(cell for letter, cell in cells.items() if letter <= last) if is_choice else ()
 
 

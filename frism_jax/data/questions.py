@@ -14,8 +14,8 @@ from conversion import storage
 from conversion.errors import InputError
 from frism_jax import progress
 from frism_jax.cache import digest
-from frism_jax.data.ambiguity import check_not_indices, with_decimal_marks_settled
-from frism_jax.data.answers import is_math
+from frism_jax.data.ambiguity import check_not_indices, with_dates_settled, with_decimal_marks_settled
+from frism_jax.data.answers import YES_OR_NO, is_math
 from frism_jax.data.choices import LETTERS, given_choices, inline_choices, listing, right_letter
 from frism_jax.data.example import Example, check_images, check_text
 from frism_jax.data.images import Picture
@@ -36,6 +36,8 @@ CHOOSE = "Answer with the option's letter from the given choices directly."
 _ID_FIELDS = ("index", "id", "question_id", "pid", "sample_index")
 _ANSWER_FIELDS = ("answers", "answer", "label")
 _CATEGORY_FIELDS = ("category", "task", "subject", "subfield", "problem_version")
+_NAN = ("NaN", "nan")
+"""How programs write a missing value in a table."""
 _ROTATION_STEP = 10**6
 """MMBench numbers the k-th rotation of a question with its index plus k of these."""
 _LEAST_VOTES = 5
@@ -90,6 +92,7 @@ def read_questions(benchmark: Benchmark, need_images: bool = True) -> list[Quest
         progress.warn(
             f"{question.example.origin}: the right option, {question.answers[0]}, is empty. Restore its text."
         )
+    questions = with_dates_settled(questions)
     if need_images:
         _warn_of_missing_parts(records, questions, benchmark)
     questions, size = _grouped(questions, benchmark)
@@ -103,6 +106,21 @@ def read_questions(benchmark: Benchmark, need_images: bool = True) -> list[Quest
         return questions
     given = collections.Counter(question.unit for question in questions)
     return [turned for q in questions for turned in (_rotations(q) if given[q.unit] == 1 else [q])]
+
+
+def read_ids(benchmark: Benchmark) -> set[str]:
+    """Returns the id of every row of the data, whatever `limit` draws.
+
+    Rows without an id are numbered within `data_split`, so those of other splits have none.
+    """
+    data, names = benchmark.data or "", dict(benchmark.fields)
+    rows, folder = read_rows(data, 1 << 62, benchmark.data_config, benchmark.data_split, names.get("question"))
+
+    def given_ids(split: str | None) -> list[str]:
+        return [as_id(first_of(_renamed(fields, benchmark), _ID_FIELDS)) for *_, fields in in_split(rows, split, data)]
+
+    asked = given_ids(benchmark.data_split if folder else None)
+    return {row_id or str(number) for number, row_id in enumerate(asked)} | set(filter(None, given_ids(None)))
 
 
 def has_empty_right_option(question: Question) -> bool:
@@ -180,8 +198,8 @@ def as_questions(
             if question.choices
         ]
     )
-    has_semicolons = any(isinstance(record, TableRecord) and record.delimiter == ";" for _, record, _ in records)
-    return with_decimal_marks_settled(questions, has_semicolons)
+    delimiter = next((record.delimiter for _, record, _ in records if isinstance(record, TableRecord)), None)
+    return with_decimal_marks_settled(questions, delimiter) if delimiter else questions
 
 
 def _renamed(fields: dict[str, Any], benchmark: Benchmark) -> dict[str, Any]:
@@ -215,12 +233,14 @@ def _question(number: int, row: Record, folder: Path | None, benchmark: Benchmar
     choices = given or inline or (inline_choices(as_text(fields.get("question_for_eval"))) if is_letter else ())
     for cell in (text, *answers, *choices, fields.get("hint")):
         check_no_error(origin, cell)
+    if isinstance(record, TableRecord) and first_of(fields, _ANSWER_FIELDS) in _NAN and answers[0] not in choices:
+        raise InputError(f"{origin}: the answer is NaN. Put its value there, or for that text write ['{answers[0]}'].")
     kind = benchmark.kind or ("choice" if choices else _kind(answers))
     if kind == "choice":
         answers = (right_letter(origin, fields, answers, choices),)
     elif kind == "vqa" and len(answers) < _LEAST_VOTES:
         raise InputError(f"{origin}: VQA accuracy needs {_LEAST_VOTES} answers or more. Add them, or leave out kind.")
-    elif kind == "yes_no" and answers[0].lower() not in ("yes", "no"):
+    elif kind == "yes_no" and answers[0].lower() not in YES_OR_NO:
         raise InputError(f"{origin}: the answer '{answers[0]}' is neither yes nor no. Mend it, or leave out kind.")
     is_shown = len(inline) >= len(given) and all(option in text for option in given)
     is_listed = kind == "choice" and not benchmark.hide_choices and not is_shown
@@ -272,7 +292,7 @@ def _answers(origin: str, fields: Mapping[str, Any]) -> tuple[str, ...]:
 def _kind(answers: Sequence[str]) -> Kind:
     if len(answers) >= _LEAST_VOTES:
         return "vqa"
-    if answers[0].lower() in ("yes", "no"):
+    if answers[0].lower() in YES_OR_NO:
         return "yes_no"
     return "math" if is_math(answers[0]) else "text"
 

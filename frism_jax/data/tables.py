@@ -13,13 +13,18 @@ from typing import Any
 
 from conversion.errors import InputError, first_line, some
 from conversion.files import read_text
+from frism_jax import progress
 
 _DELIMITERS = "\t,;"
 _TITLE_LINES = 10
 _LONGEST_CELL = 1 << 28
 _USUAL_COLUMNS = {"image", "file_name", "answer"}
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
-_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:VALUE|REF|DIV/0|NUM|NULL|SPILL|CALC)!)")
+_SPREADSHEET_ERROR = re.compile(
+    r"#(?:N/[ADB]|NV|¿?(?:NAME|NOM|NOME|NOMBRE|NAAM)\?"
+    r"|¡?(?:VALUE|REF|DIV/0|NUM|NULL|SPILL|CALC|WERT|BEZUG|ZAHL|VALEUR|NOMBRE|VALORE?|RIF|WAARDE|VERW)!)"
+)
+"""Excel saves its errors in the user's language. These are the usual ones of Western Europe's."""
 
 
 class NoHeader(InputError):
@@ -88,9 +93,16 @@ def _delimited_rows(path: Path, wanted: Sequence[str]) -> Iterator[TableRow]:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     lines = read_text(path, math.inf).split("\n")
     position, delimiter, header = _find_header(path, lines, wanted)
+    has_warned = False
     while position < len(lines):
         origin = f"{path}, line {position + 1}"
         cells, line_count = _cells_at(origin, lines, position, delimiter, len(header))
+        if not has_warned and _may_join_rows(lines[position : position + line_count], cells, delimiter, len(header)):
+            progress.warn(
+                f"{origin}: quotes make one row of {line_count} lines that each look like a row. If they are rows, "
+                "put each cell that has a quote in quotes, and write the quote twice."
+            )
+            has_warned = True
         position += line_count
         if any(cell.strip() for cell in cells):
             yield origin, _record(origin, header, cells, delimiter)
@@ -112,8 +124,8 @@ def _find_header(path: Path, lines: Sequence[str], wanted: Sequence[str]) -> tup
 def _cells_at(origin: str, lines: Sequence[str], start: int, delimiter: str, width: int) -> tuple[list[str], int]:
     """Returns the cells of the row that begins at `lines[start]`, and the number of lines that it takes.
 
-    A quote at the start of a cell may open a quoted cell of several lines, or be part of the text: many programs write
-    TSV with no quoting at all. It is text if the quoting is malformed, or would swallow lines that are whole rows.
+    A quote at the start of a cell opens a quoted cell, which may have several lines. But many programs write TSV with
+    no quoting at all, so there it is text if the quoting is malformed, or would swallow lines that look like rows.
     """
     following = (lines[number] + "\n" for number in range(start, len(lines)))
     reader = csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -121,20 +133,29 @@ def _cells_at(origin: str, lines: Sequence[str], start: int, delimiter: str, wid
     try:
         cells = next(reader)
     except csv.Error as error:
-        if delimiter == "\t" and len(unquoted) == width:
+        if delimiter == "\t" and _looks_like_row(lines[start], delimiter, width):
             return unquoted, 1
         raise InputError(f"{origin}: {error}. Check its quotes.") from error
-    taken = [line for line in lines[start : start + reader.line_num] if line.strip()]
-    if width > 1 and len(taken) > 1 and all(line.count(delimiter) == width - 1 for line in taken):
-        if delimiter == "\t":
-            return unquoted, 1
-        # Commas are common in text, so here it also takes a closing quote that looks like the inch mark of 5".
-        if any("\n" in cell and cell[-1].isdigit() for cell in cells):
-            raise InputError(
-                f"{origin}: a quote opens here and closes {reader.line_num - 1} lines on, which joins whole rows. "
-                "Put each cell that has a quote in quotes, and write the quote twice."
-            )
+    if delimiter == "\t" and _may_join_rows(lines[start : start + reader.line_num], cells, delimiter, width):
+        return unquoted, 1
     return cells, reader.line_num
+
+
+def _looks_like_row(line: str, delimiter: str, width: int) -> bool:
+    """Returns whether `line` has a cell for each column. An empty last cell is often left out."""
+    cell_count = line.count(delimiter) + 1
+    return cell_count == width or 1 < cell_count == width - 1
+
+
+def _may_join_rows(lines: Sequence[str], cells: Sequence[str], delimiter: str, width: int) -> bool:
+    """Returns whether `lines`, which quotes make into the one row `cells`, may be several rows with stray quotes."""
+    has_swallowed = any("\n" in cell and delimiter in cell for cell in cells)
+    quotes_other_cells = any(f'"{delimiter}"' in line for line in lines)
+    if not has_swallowed or quotes_other_cells:
+        return False
+    filled = [line for line in lines if line.strip()]
+    has_whole_row = any(line.count(delimiter) + 1 == width for line in filled)
+    return has_whole_row and all(_looks_like_row(line, delimiter, width) for line in filled)
 
 
 def _workbook_rows(path: Path, wanted: Sequence[str]) -> Iterator[TableRow]:

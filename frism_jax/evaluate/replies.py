@@ -1,12 +1,13 @@
 """Reads replies that were saved earlier, by `frism eval` or by another tool, and scores them without a model."""
 
 import collections
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from conversion.errors import InputError, some
-from frism_jax.data.questions import Question
+from frism_jax.data.questions import Question, read_ids
 from frism_jax.data.readers import fields_of, first_of
 from frism_jax.data.rows import as_id, as_text, json_rows
 from frism_jax.data.tables import check_no_error, is_table, read_table
@@ -16,6 +17,8 @@ from frism_jax.recipes import Benchmark
 
 _ID_FIELDS = ("id", "index", "question_id", "pid", "sample_index")
 _REPLY_FIELDS = ("reply", "prediction", "response")
+_PART_OF_ROW = re.compile(r"(?:/\d+)?(?:\+\d+)?$")
+"""What a conversation's later question, or a rotation, adds to the id of its row."""
 
 
 class SavedReply(NamedTuple):
@@ -115,11 +118,15 @@ def _check_ids(path: Path, by_id: dict[str, SavedReply], benchmark: Benchmark, q
             'matched to them. Give each question its own "id".'
         )
     unknown = [reply for reply in by_id.values() if reply.id not in counts]
-    is_subset = benchmark.limit or benchmark.data_split  # The other rows' replies are then of no concern.
-    if unknown and not is_subset:
+    known = list(counts)
+    if unknown and (benchmark.limit or benchmark.data_split):  # Replies to the rows that are left out do no harm.
+        row_ids = read_ids(benchmark)
+        unknown = [reply for reply in unknown if row_ids.isdisjoint([reply.id, _PART_OF_ROW.sub("", reply.id)])]
+        known = sorted(row_ids, key=lambda row_id: (len(row_id), row_id))
+    if unknown:
         raise InputError(
             f"{unknown[0].origin}: no question of {benchmark.data} has the id '{unknown[0].id}' ({len(unknown)} of "
-            f"{len(by_id)} replies have none). Its ids are {some(list(counts))}; rows without one are numbered from 0. "
+            f"{len(by_id)} replies have none). Its ids are {some(known)}; rows without one are numbered from 0. "
             "Check that the files belong together."
         )
     if missing := [question for question in questions if question.id not in by_id]:
