@@ -164,3 +164,23 @@ def test_replies_that_pandas_quoted_are_read(tmp_path):
     (replies := tmp_path / "replies.csv").write_text('id,reply\n0,"We multiply 6 by 7.\nSo, the answer is 42"\n')
     data = write(tmp_path / "data.jsonl", [{"question": "?", "answer": 42}])
     assert frism_jax.eval(predictions=replies, data=data)["accuracy"] == 1
+
+
+def test_a_reply_that_is_still_thinking_was_cut_unless_its_row_says_otherwise(tmp_path):
+    data = write(tmp_path / "data.jsonl", [{"question": "?", "answer": 42}])
+    for stated, expected in [({}, (0, 1)), ({"stopped": True}, (1, 0))]:
+        row = {"id": 0, "reply": "<think>The answer is 42. Hmm wait, let me"} | stated
+        result = frism_jax.eval(predictions=write(tmp_path / "replies.jsonl", [row]), data=data)
+        assert (result["accuracy"], result["truncated"]) == expected
+
+
+def test_true_and_false_are_yes_and_no(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["question", "answer"], ["?", True], ["?", True], ["?", False], ["?", False]):
+        book.active.append(row)
+    book.save(tmp_path / "data.xlsx")
+    write(tmp_path / "data.jsonl", [{"question": "?", "answer": answer} for answer in (True, True, False, False)])
+    rows = [{"id": n, "reply": reply} for n, reply in enumerate(["Yes", "True", "False.", "True"])]
+    for name in ("data.xlsx", "data.jsonl"):
+        result = frism_jax.eval(predictions=write(tmp_path / "replies.jsonl", rows), data=tmp_path / name)
+        assert (result["accuracy"], result["recall"]["value"]) == (0.75, 1)

@@ -201,7 +201,10 @@ def test_rounding_to_a_precision_is_exact(check):
 
 @pytest.mark.parametrize(
     "piece",
-    ["<answer>", "\\boxed{", "answer is ", " ", "\n", "$", "\\(", "[", "1 ", "1-", "1,", "A, ", "+", "1 or ", "*"],
+    [
+        *("<answer>", "\\boxed{", "answer is ", " ", "\n", "$", "\\(", "[", "1 ", "1-", "1,", "A, ", "+", "1 or ", "*"),
+        *("not ", "so ", "_1", "1^", " (1", '{"answer": "', "#### ", "one hundred ", "if the answer would be "),
+    ],
 )
 def test_a_long_repetitive_reply_is_scored(ask, piece):
     """A model that loops must get a score, and no credit."""
@@ -273,3 +276,134 @@ def test_changing_one_digit_scores_zero(ask, form):
         changed = answer[:place] + rng.choice(string.digits.replace(answer[place], "")) + answer[place + 1 :]
         found = [mark(question, form.format(reply), True).score for reply in (answer, changed)]
         assert found == [1, 0], (answer, changed)
+
+
+def readings(question, replies):
+    return {reply: mark(question, reply, True).answer for reply in replies}
+
+
+@pytest.mark.parametrize(
+    ("meaning", "replies"),
+    [
+        ("yes", ["There is.", "There's a dog on the grass.", "The image shows a park with a dog.\n\n**Yes**"]),
+        (
+            "yes",
+            ["It is a park, not a street.\nYes", "Let me look. Yes, there is a dog.", "True", "That claim is true."],
+        ),
+        ("no", ["There are none.", "There is nothing like a dog here.", "There are zero dogs.", "Nope"]),
+        ("no", ["I can't see a dog.", "No, I am not sure there ever was one.", "The statement is false."]),
+        (None, ["There is a cat in the image.", "There are only cats.", "Not sure.", "No idea.", "It's not clear."]),
+        (None, ["I'm not able to see images.", "Sorry, I can't assist with that.", "I can't be sure."]),
+    ],
+)
+def test_what_a_reply_to_a_yes_or_no_question_means(ask, meaning, replies):
+    (question,) = ask({"question": "Is there a dog in the image?", "answer": "yes"})
+    assert readings(question, replies) == dict.fromkeys(replies, meaning)
+
+
+def test_not_clear_answers_a_question_about_clarity(check):
+    check({"question": "Is the water clear?", "answer": "no"}, ["It's not clear."])
+
+
+@pytest.mark.parametrize(
+    ("letter", "replies"),
+    [
+        ("C", ["Option A is too small, option B too large. So C.", "Option A is red. Option C matches. Thus, C."]),
+        (
+            "C",
+            ["- **Option A**: red.\n- **Option B**: green.\n- **Option C**: yes.\n\nTherefore, option C is correct."],
+        ),
+        ("C", ["(A) red\n(B) green\n(C) matches\n\nSo the fruit is **(C) plum**.", "It is not an apple but a plum."]),
+        ("B", ["(A) apple is incorrect. (B) pear is correct.", "- A: no\n- B: yes\nSo B.", "It's B."]),
+        ("B", ["The answer is therefore B.", "The answer is most likely B.", "B. pear\nThe red one is A."]),
+        ("B", ["\\boxed{B}\n\nNote: if it were red, the answer would be A.", "If we look, the answer would be B."]),
+        ("B", ["The answer is B. The answer would be A if it were red.", "B. pear\nIf it were red, so it is not A."]),
+        ("A", ["A. apple\nB. pear is wrong.", "Option A is correct, and option B is green."]),
+        ("B", ["B\nSo the label is A."]),
+        ("B or C", ["B (pear) or C (plum)"]),
+        (None, ["It is not a pear.", "Option B is incorrect.", "So it is A or it is B.", "- A: red\n- B: green"]),
+    ],
+)
+def test_an_option_that_is_only_discussed_is_not_chosen(ask, letter, replies):
+    (question,) = ask({"choices": FRUIT, "answer": "A"})
+    assert readings(question, replies) == dict.fromkeys(replies, letter)
+
+
+def test_an_option_may_sound_like_a_rejection(check):
+    check({"choices": ["yes", "no"], "answer": "B"}, ["B: no", "B - No."])
+    check({"choices": ["red", "not red"], "answer": "B"}, ["It is not red."])
+    check({"choices": ["fine", "too small"], "answer": "B"}, ["B: too small"])
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("30 minutes", ["30", "30 min", "It takes 30 minutes."], ["30 hours", "It takes 30 hours in all."]),
+        ("5 km", ["5 kilometres", "It is 5 in all."], ["5 meters", "5 miles", "It is \\(5\\) m."]),
+        ("5 m", ["5 meters"], ["5 centimeters", "5 feet"]),
+        ("42", ["42%", "forty-two"], ["\\boxed{42 \\text{ thousand}}", "\\boxed{42万}", "It isn't 42."]),
+        ("3.5", [], ["3.5 million", "It is 3.5 million dollars."]),
+        ("1.2 million", ["1,200,000", "It was about 1.2 million."], ["1.2", "1.2 billion"]),
+        ("0.25", ["25%", "It is 25 percent."], ["0.25%", "25"]),
+        ("25%", ["25", "0.25", "\\boxed{\\frac{1}{4}}"], ["0.25%", "2.5"]),
+        ("3", [], ["The length is 2\\sqrt{3}.", "The angle is pi/3", "It is sqrt(3).", "It is \\frac{\\pi}{3} here"]),
+        ("2\\sqrt{3}", ["The length is 2\\sqrt{3}.", "It is long (about 2√3 cm)."], ["The length is 2."]),
+        ("2", [], ["forty-two", "two dozen", "two thirds"]),
+        ("1", [], ["one hundred", "There are twenty-one."]),
+        ("21", ["twenty-one", "There are twenty one."], ["twenty"]),
+        ("2105", ["two thousand one hundred and five"], []),
+        ("0.0000001", ["\\boxed{10^{-7}}", "\\boxed{\\frac{1}{10^7}}"], ["\\boxed{10^{-8}}", "\\frac{2}{10^7}"]),
+        ("$R-r$", ["\\boxed{R - r}", "\\boxed{-r+R}"], ["$r-R$"]),
+        ("R-r", [], ["r-R"]),
+        ("\\frac{m}{M}", ["\\boxed{m/M}"], ["\\frac{M}{m}"]),
+        ("2x+1", ["2X+1"], []),
+        ("5/2020", ["It was in 5/2020."], ["10/4040"]),
+        ("1/2000", ["0.0005"], []),
+        ("10-20", ["It takes 10 to 20 years."], []),
+    ],
+)
+def test_a_unit_a_factor_or_a_letters_case_changes_the_value(check, answer, right, wrong):
+    check(answer, right, wrong)
+
+
+def test_a_factor_that_the_question_names_goes_without_saying(check):
+    check({"question": "How many, in millions?", "answer": "3.5"}, ["3.5 million"], ["3.5 billion"])
+    check({"question": "What percentage is it?", "answer": "0.25"}, ["0.25%"])
+
+
+def test_a_value_is_read_apart_from_its_reasons_and_its_markup(check):
+    reasons = ["The answer is 12 because 12/3 = 4.", "The answer is 12, since x = 3 and y = 4."]
+    reasons += ["Answer: 12 (3 \u00d7 4)", "Final Answer: 12 (approximately)", "Answer: 12 cm (rounded)"]
+    check("12", reasons, ["Answer: 12 (x + 1)", "Answer: 12 (or 13)", "Answer: 12 (sqrt(2) + 1)"])
+    marked = ["#### 42", "The value is 6 rows of 7.\n#### 42", "Answer: *42*", "_42_", "`42`", "Answer: 42 ✅"]
+    marked += ["\\boxed{42\\text{个}}", "**42**\n\nExplanation: there are 6 rows of 7."]
+    steps = ["Here's how to get the answer:\n\nStep 1: count 6 rows.\nStep 2: 6*7 = 42."]
+    steps += ["Let's work out the answer:\n- 6 rows\n- 7 columns\nTotal: 42", "40\nWait, there are 42."]
+    check("42", [*marked, *steps, "Multiply to get the answer: 42\nIt has 2 digits."])
+    check("24", ["2*3*4", "2 * 3 * 4"])
+    listed = "There are **4** dogs in the image:\n- 1 poodle\n- 3 pugs"
+    check("4", [listed, "There are 2 breeds:\n- 1 poodle\n- 3 pugs\nSo there are 4."])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "@<end_of_utterance>",
+        "@<end_of_turn>",
+        "So <|begin_of_box|>@<|end_of_box|>.",
+        "◁think▷The answer is A or 7.◁/think▷@",
+        "[THINK]The answer is A or 7.[/THINK]@",
+        '{"answer": "@"}',
+        '```json\n{"reason": "A is 7",\n "answer": "@", "confidence": 0.9}\n```',
+    ],
+)
+def test_the_wrappers_of_other_models(check, form):
+    for row, right, wrong in [({"choices": FRUIT, "answer": "B"}, "B", "C"), ("42", "42", "41"), ("red", "red", "tan")]:
+        check(row, [form.replace("@", right)], [form.replace("@", wrong)])
+
+
+def test_a_date_in_a_sentence(check):
+    right = ["The date is January 5, 2020.", "It was taken on the 5th of January 2020, at noon."]
+    wrong = ["The date is May 1, 2020.", "It is not January 5, 2020.", "It is 4 or 5 January 2020."]
+    check("2020-01-05", right, [*wrong, "It ran from January 5, 2020 to May 1, 2020."])
+    check("March 24, 2021", ["It is 2021-03-24."])

@@ -12,6 +12,8 @@ UNIT = (
     r"(?: ?/ ?[a-z]{1,4})?(?: ?\^ ?\{?[23]\}?)?"
 )
 """A common unit of measure, as `canonical` spells it."""
+FACTOR = r"(?:dozen|hundred|thousand|[mb]illion|trillion|[万亿])"
+"""A word that multiplies the number before it."""
 LONGEST_FORMULA = 300
 YES_OR_NO = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 """The answers of a yes-or-no question, in lower case, and what each means."""
@@ -41,9 +43,11 @@ _CODE = re.compile(
         ]
     )
 )
-_NUMERIC = re.compile(rf"(?!0\d)[-+]?[$€£(\[]?[-+]?\.?\d[\d\s.,/+\-*^()\[\]{{}}]*(?:[eE][-+]?\d+)?(?: ?{UNIT})?")
+_NUMERIC = re.compile(
+    rf"(?!0\d)[-+]?[$€£(\[]?[-+]?\.?\d[\d\s.,/+\-*^()\[\]{{}}]*(?:[eE][-+]?\d+)?(?: ?{FACTOR})?(?: ?{UNIT})?"
+)
 _MATH_SIGN = re.compile(r"[\\^=√π]|^\$.*\$$", re.DOTALL)
-_OPERATION = re.compile(r"^-.*\w|[+<>≤≥] ?[-(.]*\w|[a-z] ?- ?\d")
+_OPERATION = re.compile(r"^-.*\w|[+<>≤≥] ?[-(.]*\w|[a-z] ?- ?\d|^(?i:([a-z]) ?[-/] ?\1)$")
 
 
 def canonical(text: str) -> str:

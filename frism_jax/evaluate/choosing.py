@@ -1,15 +1,17 @@
 """Finds the option that a part of a reply chooses."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from frism_jax.data.answers import canonical, is_math
 from frism_jax.data.choices import LETTERS
 from frism_jax.evaluate.equivalence import is_same_value
 from frism_jax.evaluate.extraction import Candidate, declines, first_sentence, without_fonts
+from frism_jax.evaluate.numerals import in_digits
 from frism_jax.evaluate.quantities import quantity
 from frism_jax.evaluate.restating import answering_sentence, yes_or_no
-from frism_jax.evaluate.vqa import NUMBER_WORDS, normalise
+from frism_jax.evaluate.verdicts import Options, concluded, without_rejected
+from frism_jax.evaluate.vqa import normalise
 from frism_jax.evaluate.words import is_same_spelling
 
 _LETTER = r"(?:(?i:option|choice) )?\(?[A-Z](?![\w'])\)?"
@@ -19,11 +21,12 @@ _SEVERAL_LETTERS = re.compile(
     rf"(?:{_BETWEEN_LETTERS}{_LETTER}){{1,25}}"
     r"(?! ?=| (?:is|are|has|have|does|would)\b)"
 )
-_ALTERNATIVE = re.compile(r"\bor (?:maybe |possibly |perhaps )?(?:(?:option|choice) )?\(?([A-Z])(?:[).:]|$)")
+_ALTERNATIVE = re.compile(r"\bor (?:maybe |possibly |perhaps )?(?:(?:option|choice) )?\(?([A-Z])(?:[).:]| \(|$)")
+_WALK_THROUGH = re.compile(
+    r"[^\n]*\n[-*• ]{0,2}(?:Option )?\(?B[.):]| is (?!correct|right|the )[\s\S]*\b[Oo]ption [B-Z]\b"
+)
+"""What follows the opening A of a reply that copies out the options, or goes through them."""
 _BARE_LETTER = re.compile(r"\W{0,3}([A-Z])\W{0,3}")
-
-Options = Mapping[str, str]
-"""Each option's text, by its letter."""
 
 
 def chosen(candidate: Candidate, choices: Sequence[str], lettered: bool, question: str) -> str | None:
@@ -40,9 +43,15 @@ def chosen(candidate: Candidate, choices: Sequence[str], lettered: bool, questio
         return bare[1]
     if spelled := _spelled_out(text, options):
         return spelled
+    is_yes_or_no = {option.lower() for option in options.values()} == {"yes", "no"}
+    word = yes_or_no(text, question) if is_yes_or_no else None
+    text = without_rejected(text, options)
+    opens_with_answer = _BARE_LETTER.fullmatch(text.partition("\n")[0])  # What follows then only explains it.
+    if lettered and not opens_with_answer and (conclusion := concluded(text, options)):
+        return conclusion
     if lettered and (letters := _letters(text, options, candidate.is_stated)):
         return " or ".join(letters)
-    if {option.lower() for option in options.values()} == {"yes", "no"} and (word := yes_or_no(text, question)):
+    if word:
         return _spelled_out(word, options) or "A or B"
     if not lettered:
         return _first_named(text, options) or _equal_in_value(candidate, options, question)
@@ -77,7 +86,7 @@ def _letters(text: str, options: Options, is_stated: bool) -> list[str]:
     if not opening or opening[1].upper() not in options:
         return []
     letter = opening[1].upper()
-    if not is_stated and letter == "A" and re.match(r"[^\n]*\n\(?B[.):]", text):  # The reply copies out the options.
+    if not is_stated and letter == "A" and _WALK_THROUGH.match(text, opening.end()):
         return []
     rest = first_sentence(text[opening.end() :].lstrip(".): "))
     alternatives = set(_ALTERNATIVE.findall(rest.removeprefix(options[letter]))) & set(options)
@@ -87,12 +96,12 @@ def _letters(text: str, options: Options, is_stated: bool) -> list[str]:
 def _places(text: str, options: Options) -> dict[str, int]:
     """Returns where `text` names each option that it names, in the singular or the plural."""
     said = normalise(text)
-    in_digits = re.sub(r"[a-zA-Z]+", lambda word: NUMBER_WORDS.get(word[0].lower(), word[0]), text)
+    with_digits = in_digits(text)
     places = {}
     for letter, option in options.items():
         if re.search(r"\d", option):  # Normalising would drop its sign and brackets.
             pattern = rf"(?<![\w.\-{{/^√]){re.escape(option.rstrip('.'))}(?![\w\\/^}}√]|[.-]\d)"
-            match = re.search(pattern, in_digits, re.IGNORECASE)
+            match = re.search(pattern, with_digits, re.IGNORECASE)
         else:
             match = re.search(rf"(?<!\S){re.escape(normalise(option))}s?(?!\S)", said) if normalise(option) else None
         if match:
@@ -108,7 +117,7 @@ def _named(text: str, options: Options) -> set[str]:
 
 def _marked(text: str, options: Options) -> set[str]:
     """Returns the letters that `text` mentions as options, as in "(B)", "option B" or "it is B or C"."""
-    marked = set(re.findall(r"(?:\(|\b(?i:option|choice|is) )([A-Z])\b(?! (?!or\b)[a-z]+ )", text))
+    marked = set(re.findall(r"(?:\(|\b(?i:option|choice|is|it's) )([A-Z])\b(?! (?!or\b)[a-z]+ )", text))
     alternatives = set(_ALTERNATIVE.findall(text)) if marked else set()
     return (marked | alternatives) & set(options)
 

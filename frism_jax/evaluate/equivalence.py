@@ -2,18 +2,23 @@
 
 import math
 import re
+import string
 import threading
+from collections.abc import Collection
 from fractions import Fraction
 from typing import NamedTuple
 
 from frism_jax.data.answers import LONGEST_FORMULA, UNIT, canonical, is_code
 from frism_jax.evaluate.extraction import without_fonts
-from frism_jax.evaluate.vqa import NUMBER_WORDS
+from frism_jax.evaluate.numerals import in_digits
+from frism_jax.evaluate.units import PERCENT, are_different_units, without_factor
 from frism_jax.evaluate.words import is_same_text
 
 _SECONDS = 5
 _DECIMALS = 6
 """A decimal with this many places may stand for a fraction that it rounds."""
+_TINY = Fraction(1, 1000)
+"""Rounding to `_DECIMALS` places would leave too little of a smaller number."""
 _RESPELLINGS = (
     (r"\\?\$|(?<!\\)\\[()\[\]]|\\(?:left|right|displaystyle)\b|\\!", ""),
     (r"(?<=\d) ?~ ?(?=\d)", "-"),
@@ -34,9 +39,11 @@ _FUNCTIONS = r"(?:sqrt|(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|exp)\b"
 _WORD = rf"(?<![\\a-zA-Z])(?!{_FUNCTIONS})[a-zA-Z]{{3,}}"
 _TRAILING_UNIT = re.compile(
     rf"(?:(?<=[\d}}).])|(?<=\\pi)) ?({UNIT})$|(?<=[a-z]) ((?=[a-z]{{2}}){UNIT})$"
-    rf"|(?<=\d) (?!(?:and|not|plus|minus|squared|cubed)\b){_WORD}(?: (?!or\b)[a-zA-Z]+)*$"
+    rf"|(?<=\d) (?!(?:and|not|plus|minus|squared|cubed)\b)({_WORD})(?: (?!or\b)[a-zA-Z]+)*$"
+    r"|(?<=\d) ?(?![或到至])[\u4e00-\u9fff]{1,4}$"
 )
-_METRIC_SYMBOL = re.compile(r"(?:[ckm]?m|[km]?g|m?L)\b")
+_NAME_OF_SEVERAL_LETTERS = re.compile(r"(\\[a-zA-Z]+|[a-zA-Z]{3,})")
+_MONTH_OF_YEAR = re.compile(r"(?:[1-9]|1[0-2])/(?:19|20)\d\d")
 _NAME = re.compile(r"[^\W\d][\w.' ]*(?:_\{\w+\})?(?:\([a-z, ]+\))?|\([a-z, ]+\)|m? ?(?:\\angle|∠) ?\w+|")
 _JOINT = re.compile(r",? \(?(?:or|and) ")
 
@@ -48,21 +55,27 @@ class _Formula(NamedTuple):
     name: str
     value: str
     unit: str
+    factor: Fraction
+    """What a percent sign or a word such as "million" multiplies the value by."""
 
 
-def is_same_value(given: str, right: str, precision: int | None = None) -> bool:
+def is_same_value(given: str, right: str, precision: int | None = None, implied: Collection[Fraction] = ()) -> bool:
     """Returns whether `given` has the value of `right`, after rounding both to `precision` decimal places.
 
     Where either lists several values, each must have its equal in the other. So a hedge such as "31 or 32" is wrong,
     while "0.5 or 1/2" is right.
+
+    Args:
+        implied: The factors that the question names. If it asks "in millions", 3.5 stands for 3.5 million.
     """
     if max(len(given), len(right)) > LONGEST_FORMULA:
         return given.split() == right.split()
     given, right = _respelled(given), _respelled(right)
+    given, right = _with_cases_apart(given, right)
     if _compact(given) == _compact(right) != "" and not (is_code(given) or is_code(right)):
         return True
     given_parts, right_parts = _JOINT.split(given), _JOINT.split(right)
-    equal = [[_is_same_part(ours, theirs, precision) for theirs in right_parts] for ours in given_parts]
+    equal = [[_is_same_part(ours, theirs, precision, implied) for theirs in right_parts] for ours in given_parts]
     return all(map(any, equal)) and all(map(any, zip(*equal, strict=True)))
 
 
@@ -72,6 +85,36 @@ def _respelled(text: str) -> str:
     for pattern, replacement in _RESPELLINGS:
         text = re.sub(pattern, replacement, text)
     return text.strip().removesuffix(".").strip()
+
+
+def _variables(formula: str) -> set[str]:
+    return set(_NAME_OF_SEVERAL_LETTERS.sub("", formula)) & set(string.ascii_letters)
+
+
+def depends_on_case(formula: str) -> bool:
+    """Returns whether `formula` has one letter in both cases, as R - r has. Elsewhere X and x are one variable."""
+    variables = _variables(formula)
+    return any(letter.swapcase() in variables for letter in variables)
+
+
+def _with_cases_apart(given: str, right: str) -> tuple[str, str]:
+    """Renames each capital whose small letter stands in the same formula. Math-Verify would take R and r for one."""
+    used = f"{given}{right}".lower()
+    unused = [letter for letter in "uvwzqpkjfb" if letter not in used]
+    capitals = {
+        letter
+        for variables in (_variables(given), _variables(right))
+        for letter in variables
+        if letter.isupper() and letter.lower() in variables
+    }
+    renaming = str.maketrans(dict(zip(sorted(capitals), unused, strict=False)))
+
+    def renamed(formula: str) -> str:
+        pieces = _NAME_OF_SEVERAL_LETTERS.split(formula)
+        pieces[::2] = [piece.translate(renaming) for piece in pieces[::2]]
+        return "".join(pieces)
+
+    return renamed(given), renamed(right)
 
 
 def _compact(text: str) -> str:
@@ -84,26 +127,31 @@ def _without_unit(text: str) -> tuple[str, str]:
     match = _TRAILING_UNIT.search(text)
     if not match:
         return text, ""
-    rest, unit = text[: match.start()].strip(), match[1] or match[2] or ""
+    rest, unit = text[: match.start()].strip(), match[1] or match[2] or match[3] or ""
     is_variable = re.match(r"[a-zA-Z]\b", unit) and re.search(rf"(?<![a-zA-Z]){unit[0]}\b", rest.rpartition("=")[2])
     return (text, "") if is_variable else (rest, unit)
 
 
 def _taken_apart(text: str) -> _Formula:
-    text, symbol = _without_unit(text)
+    text, factor = without_factor(text)
+    text, unit = _without_unit(text)
     left, equals, right = (part.strip() for part in text.partition("="))
     if equals and _NAME.fullmatch(left):
-        return _Formula(text.removeprefix("="), left, right, symbol)
+        return _Formula(text.removeprefix("="), left, right, unit, factor)
     if equals and re.fullmatch("[a-zA-Z]", right):
-        return _Formula(text, right, left, symbol)
-    return _Formula(text, "", text, symbol)
+        return _Formula(text, right, left, unit, factor)
+    return _Formula(text, "", text, unit, factor)
 
 
-def _is_same_part(given_text: str, right_text: str, precision: int | None) -> bool:
+def _is_same_part(given_text: str, right_text: str, precision: int | None, implied: Collection[Fraction]) -> bool:
     given, right = _taken_apart(given_text), _taken_apart(right_text)
-    symbols = [_METRIC_SYMBOL.match(formula.unit) for formula in (given, right)]
-    if symbols[0] and symbols[1] and symbols[0][0] != symbols[1][0]:
+    if are_different_units(given.unit, right.unit):
         return False
+    if given.factor != right.factor:
+        if _is_same_when_multiplied(given, right, precision):
+            return True
+        if not _may_leave_out_factor(given, right, implied):
+            return False
     if {given.name, right.name} == {"x", "y"}:  # These are equations of lines, and x = 0 is not y = 0.
         return _is_same_formula(given.whole, right.whole, precision)
     if "=" in right.value:
@@ -111,6 +159,27 @@ def _is_same_part(given_text: str, right_text: str, precision: int | None) -> bo
     if any(_is_same_formula(value, right.value, precision) for value in _results(given.value)):
         return True
     return bool(right.name) and "=" in given.value and _is_same_formula(given.whole, right.whole, precision)
+
+
+def _is_same_when_multiplied(given: _Formula, right: _Formula, precision: int | None) -> bool:
+    """Returns whether two numbers are equal with their factors, as 25% and 1/4 are."""
+    number = _number(_results(given.value)[-1])
+    if number is None or (precision is not None and _number(right.value) == 0):  # Any small share would round to 0.
+        return False
+    return _is_same_formula(_as_latex(number * given.factor / right.factor), right.value, precision)
+
+
+def _may_leave_out_factor(given: _Formula, right: _Formula, implied: Collection[Fraction]) -> bool:
+    """Returns whether the factor that only one side has goes without saying.
+
+    It does if the question names it. So does a percent sign, unless the right answer looks like a share, as 0.25 does.
+    """
+    if 1 not in (given.factor, right.factor):
+        return False
+    number = _number(right.value)
+    is_share = right.factor == 1 and number is not None and 0 < abs(number) < 1
+    factor = given.factor * right.factor
+    return factor in implied or (factor == PERCENT and not is_share)
 
 
 def _results(calculation: str) -> list[str]:
@@ -121,7 +190,8 @@ def _results(calculation: str) -> list[str]:
 
 
 def _is_same_formula(given: str, right: str, precision: int | None) -> bool:
-    if is_code(given) or is_code(right):
+    are_months = any(map(_MONTH_OF_YEAR.fullmatch, (given, right))) and "/" in given and "/" in right
+    if is_code(given) or is_code(right) or are_months:
         return is_same_text(given, right)
     ours, theirs = _number(given), _number(right)
     if ours is not None and theirs is not None:
@@ -138,7 +208,8 @@ def _is_same_formula(given: str, right: str, precision: int | None) -> bool:
 def _number(text: str) -> Fraction | None:
     """Returns the exact value of a plain number, such as 1,234.5, 1.234,5, 12 000, 1.5E-05, 1 1/2 or "three"."""
     text = re.sub("[€£]", "", text).strip()
-    text = NUMBER_WORDS.get(text.lower(), text)
+    text = in_digits(text)
+    text = re.sub(r"^(-?)10\^\{(-?\d+)\}$", r"\g<1>1e\2", text)
     text = re.sub(r" ?\\frac\{(-?\d+)\}\{(\d+)\}$", r" \1/\2", text).strip().replace("- ", "-")
     text = re.sub(r" ?(?:\\times|\\cdot|[x*\u00d7]) ?10\^\{?(-?\d+)\}?$", r"e\1", text)
     if re.fullmatch(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?", text):
@@ -169,11 +240,22 @@ def _is_rounding(decimal_text: str, decimal: Fraction, fraction_text: str, fract
     return _rounded(decimal, compared) == _rounded(fraction, compared)
 
 
+def _exact_if_tiny(text: str) -> str:
+    """Returns a tiny number as a fraction, which Math-Verify does not round, and any other text as it is."""
+    number = _number(text)
+    return _as_latex(number) if number is not None and abs(number) < _TINY else text
+
+
+def _as_latex(number: Fraction) -> str:
+    return rf"\frac{{{number.numerator}}}{{{number.denominator}}}"
+
+
 def _is_equal_by_math_verify(given: str, right: str, precision: int | None) -> bool:
     from math_verify import LatexExtractionConfig, parse, verify
 
     # Its time limit is an alarm, which only the main thread has. Its LaTeX grammar, alone, evaluates no Python.
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-    formulas = (text.replace("°", r"^\circ") for text in (right, given))
+    formulas = (text if precision is not None else _exact_if_tiny(text) for text in (right, given))
+    formulas = (text.replace("°", r"^\circ") for text in formulas)
     wanted, found = (parse(f"${text}$", [LatexExtractionConfig()], parsing_timeout=seconds) for text in formulas)
     return verify(wanted, found, float_rounding=_DECIMALS if precision is None else precision, timeout_seconds=seconds)

@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 from frism_jax.data.answers import canonical
+from frism_jax.evaluate import markup
 
 DISPLAY_MATH = r"\$\$[^$]{1,400}\$\$|\\\[[\s\S]{1,400}?\\\]"
 _FULL_STOP = r"(?<!\b[SM]t)(?<!\b[DM]r)(?<!\bMrs)(?<!\.[A-Z])\.(?=\s|$)"
@@ -14,12 +15,15 @@ _FULL_STOP += r"(?!(?<=\b[A-Z]\.)[^.\n]{1,80} or [A-Z]\.)"  # "A. red or B. blue
 _SENTENCE_END = re.compile(rf"{_FULL_STOP}|[!?](?:\s|$)|\n")
 _CUE = re.compile(
     r"\b(?:(?:answer|(?:correct|right|best) (?:option letter|option|choice|letter|one))"
-    r"(?: to (?:the|this|your) question)? ?(?:(?:is|would be|should be|must be)\b ?:?|:)"
+    r"(?: to (?:the|this|your) question)? ?(?:(?:is|(?:would|should|must|seems to|appears to) be)\b"
+    r"(?:,? (?:therefore|thus|then|hence|(?:most )?likely|probably|clearly)\b,?)? ?:?|:)"
     r"|final answer(?=\n)|I (?:pick|choose)\b)"
     r"|(?:答案|正确选项)(?:应该?)?(?:[是为] ?:?| ?:)(?:选项)?|故选:?",
     re.IGNORECASE,
 )
-_STATEMENT = re.compile(rf"(?!\n1\. |\s*not\b)\s*({DISPLAY_MATH}|\S.*?)(?:{_FULL_STOP}|\n|$)")
+_STATEMENT = re.compile(rf"(?!\n1\. |\s*not\b|\s*Step 1[:.])\s*({DISPLAY_MATH}|\S.*?)(?:{_FULL_STOP}|\n|$)")
+_COUNTERFACTUAL = re.compile(r"\b(?:if\b.{0,100}\b(?:were|was|had)|otherwise)\b", re.IGNORECASE)
+_ANNOUNCEMENT = re.compile(r"\b(?:to|let's) (?:find|get|work out|calculate|determine) the answer:$", re.IGNORECASE)
 _EMPHATIC_CUE = re.compile(r"(?:(?i:final answer)|Answer|答案)(?: is)?\W{0,3}$")
 _OPENS_WITH_VALUE = re.compile(r"[-$€£(\[]*(?:\d|\\|[A-Z]\b(?! [a-z])|[A-Z] (?:because|since|or)\b)")
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox) ?\{")
@@ -28,15 +32,17 @@ _BETWEEN_BOXES = re.compile(r"[\s$,()\\]*(?:text\{ ?)?(or|and|,)(?: maybe| possi
 _FONT = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|boldsymbol|bm) ?\{([^{}]*)\}")
 _DELIBERATING = re.compile(r"\W*(?:okay|alright|so|let me|let's|hmm|first|maybe|wait|(?:I|we) need)\b", re.IGNORECASE)
 _DECLINING = re.compile(
-    r"\bI (?:(?:don't|do not) know|(?:can't|cannot) (?:tell|say|help|process|see|view)|am not sure)|\bI'm not sure"
+    r"\bI (?:(?:don't|do not) know|(?:can't|cannot) (?:tell|say|help|assist|process|view|be (?:sure|certain)))"
+    r"|(?:\bI can't|\bI cannot|unable to|not able to) see\b(?! (?:an?|any) (?!image|picture|photo))"
+    r"|(?:^|\bI am |\bI'm )(?:not (?:\w+ )?(?:sure|certain)|unsure)\b|\bno (?:idea|clue|way to (?:tell|know))\b"
+    r"|\bit(?: is|'s) (?:not clear|unclear)\b"
     r"|(?:not|n't) (?:\w+ )?(?:enough|sufficient) (?:\w+ )?(?:information|context)"
-    r"|(?:cannot|can't|unable to|impossible to|not possible to) (?:\w+ )?(?:determine|answer|tell|say|view)"
+    r"|(?:cannot|can't|(?:unable|not able|impossible|not possible) to) (?:\w+ )?(?:determine|answer|tell|say|view)"
     r"|(?:cannot|can't) be (?:determined|answered)|(?:not|n't) (?:provide|give|contain) (?:\w+ ){0,2}information"
     r"|\b(?:question|problem|text) (?:does not (?:provide|specify)|is (?:not clear|unclear|incomplete|not valid))",
     re.IGNORECASE,
 )
-_LEFTOVER_TOKEN = re.compile(r"<think>|</s>|<\|(?:im_end|endoftext|eot_id)\|>")
-"""Other tools may leave the stop token in the replies that they save."""
+_LONGEST_CLAUSE = 200
 _MOST_CANDIDATES = 8
 """Only so many of a reply's last boxes, and of its last statements, are looked at."""
 
@@ -63,14 +69,12 @@ def candidates(reply: str, stopped: bool) -> list[Candidate]:
 
     Boxes and statements such as "The answer is" come first, and of those the later before the earlier.
     """
-    text = reply.rpartition("</think>")[2]
-    if "<think>" in text and not stopped:
+    if not stopped and markup.ends_in_thinking(reply):
         return []
-    text = _LEFTOVER_TOKEN.sub("", text)
-    before_closing_tag = text.rpartition("</answer>")[0]
-    if "<answer>" in before_closing_tag:
-        text, stopped = before_closing_tag.rpartition("<answer>")[2], True
-    text = _without_markdown(canonical(text))
+    text = markup.without_special_tokens(markup.after_thinking(reply))
+    if (enclosed := markup.enclosed_answer(text)) is not None:
+        text, stopped = enclosed, True
+    text = markup.without_markdown(canonical(text))
     text = re.sub(r"\.\sOr\b,?", " or", text)  # "It is 31. Or 32." is one hedge.
 
     box = _last_box(text)
@@ -87,20 +91,27 @@ def candidates(reply: str, stopped: bool) -> list[Candidate]:
     return [*statements, Candidate(text, is_stated=False, is_cut=not stopped)]
 
 
-def _without_markdown(text: str) -> str:
-    """Removes the asterisks of bold type, and keeps those of a power such as 2**3."""
-    return re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])", "", text).strip()
-
-
 def _statements(text: str, stopped: bool, follows_box: bool = False) -> list[Candidate]:
     """Returns what follows each "The answer is", last first. Unless the text `stopped`, a statement must have ended."""
     found = []
     for cue in reversed(list(_CUE.finditer(text))[-_MOST_CANDIDATES:]):
         match = _STATEMENT.match(text, cue.end())
         is_finished = match and (stopped or match.end() > match.end(1))
-        if match and is_finished and not (follows_box and _is_remark(text, cue, match[1])):
+        if not match or not is_finished or _is_counterfactual(text, cue):
+            continue
+        announces_steps = _ANNOUNCEMENT.search(text, max(0, cue.start() - _LONGEST_CLAUSE), cue.end())
+        if announces_steps and match.end() < len(text) and not _OPENS_WITH_VALUE.match(match[1]):
+            continue
+        if not (follows_box and _is_remark(text, cue, match[1])):
             found.append(Candidate(match[1].strip(), is_stated=True))
     return found
+
+
+def _is_counterfactual(text: str, cue: re.Match[str]) -> bool:
+    """Returns whether a statement is about another question, as "if it were red, the answer would be A" is."""
+    before = _SENTENCE_END.split(text[max(0, cue.start() - _LONGEST_CLAUSE) : cue.start()])[-1]
+    after = first_sentence(text[cue.end() : cue.end() + _LONGEST_CLAUSE])
+    return "would" in cue[0] and bool(_COUNTERFACTUAL.search(f"{before} {after}"))
 
 
 def _is_remark(text: str, cue: re.Match[str], statement: str) -> bool:

@@ -3,16 +3,18 @@
 import re
 from typing import NamedTuple
 
-from frism_jax.data.answers import canonical, is_code
+from frism_jax.data.answers import YES_OR_NO, canonical, is_code
 from frism_jax.data.choices import LETTERS
 from frism_jax.data.questions import Question
 from frism_jax.evaluate.choosing import chosen
-from frism_jax.evaluate.equivalence import is_same_value
+from frism_jax.evaluate.equivalence import depends_on_case, is_same_value
 from frism_jax.evaluate.extraction import Candidate, candidates, first_sentence
-from frism_jax.evaluate.quantities import quantity
+from frism_jax.evaluate.markup import after_thinking
+from frism_jax.evaluate.quantities import quantity, without_units
 from frism_jax.evaluate.restating import question_in, yes_or_no
+from frism_jax.evaluate.units import factors_in
 from frism_jax.evaluate.vqa import vqa_accuracy
-from frism_jax.evaluate.words import is_same_spelling, is_same_text, says
+from frism_jax.evaluate.words import is_same_spelling, is_same_text, only_date, says
 
 
 class Mark(NamedTuple):
@@ -30,8 +32,7 @@ def mark(question: Question, reply: str, stopped: bool) -> Mark:
     Args:
         stopped: Whether the reply ended by itself, and not at a limit.
     """
-    after_thinking = reply.rpartition("</think>")[2]
-    exact = [text.strip() for text in (reply, after_thinking) if stopped and _is_exact(question, text)]
+    exact = [text.strip() for text in (reply, after_thinking(reply)) if stopped and _is_exact(question, text)]
     found = [Candidate(exact[0], is_stated=True)] if exact else candidates(reply, stopped)
     marks = (_mark(question, candidate) for candidate in found)
     first = next((result for result in marks if result.answer is not None), Mark(None, 0.0))
@@ -48,6 +49,8 @@ def _is_rounded_from(answer: str | None, exact: str) -> bool:
 
 
 def _is_exact(question: Question, text: str) -> bool:
+    if question.kind == "math" and any(map(depends_on_case, question.answers)):
+        return text.strip() in question.answers
     is_free_form = question.kind in ("text", "math", "vqa")
     return is_free_form and any(is_same_spelling(text, right) for right in question.answers)
 
@@ -64,11 +67,16 @@ def _mark(question: Question, candidate: Candidate) -> Mark:
     if question.kind == "choice":
         return _mark_choice(question, candidate, asked)
     if question.kind == "math":
-        value = quantity(candidate, asked)
-        is_right = value and any(is_same_value(value, right, question.precision) for right in question.answers)
-        return Mark(value, float(bool(is_right)))
+        return _mark_math(question, candidate, asked)
     word = yes_or_no(candidate.text, asked)
-    return Mark(word, float(word == question.answers[0].lower()))
+    return Mark(word, float(word == YES_OR_NO[question.answers[0].lower()]))
+
+
+def _mark_math(question: Question, candidate: Candidate, asked: str) -> Mark:
+    value = quantity(candidate, asked)
+    implied = factors_in(question.example.question)
+    is_right = value and any(is_same_value(value, right, question.precision, implied) for right in question.answers)
+    return Mark(value, float(bool(is_right)))
 
 
 def _mark_text(question: Question, candidate: Candidate, asked: str) -> Mark:
@@ -77,10 +85,11 @@ def _mark_text(question: Question, candidate: Candidate, asked: str) -> Mark:
     sentence = first_sentence(candidate.text)
     if any(says(sentence, right) for right in question.answers):
         return Mark(sentence, 1.0)
-    codes = [right for right in question.answers if is_code(canonical(right))]
-    value = quantity(candidate, asked) if codes else None
-    if value and any(is_same_text(value, right) for right in codes):
-        return Mark(value, 1.0)
+    codes = [right for right in question.answers if is_code(canonical(right)) or only_date(right) == right]
+    value = (quantity(candidate, asked) if codes else None) or ""
+    for spelling in filter(None, [value, without_units(value), only_date(sentence)]):
+        if any(is_same_text(spelling, right) for right in codes):
+            return Mark(spelling, 1.0)
     return Mark(sentence, 0.0)
 
 

@@ -12,6 +12,7 @@ from frism_jax.data.readers import fields_of, first_of
 from frism_jax.data.rows import as_id, as_text, json_rows
 from frism_jax.data.tables import check_no_error, is_table, read_table
 from frism_jax.evaluate.marking import mark
+from frism_jax.evaluate.markup import ends_in_thinking
 from frism_jax.evaluate.scores import Prediction
 from frism_jax.recipes import Benchmark
 
@@ -58,16 +59,24 @@ def _saved_reply(origin: str, record: Any) -> SavedReply:
     if isinstance(reply, list | dict):
         raise InputError(f'{origin}: "{reply_field}" is not text. Give one reply for each question.')
     check_no_error(origin, reply)
+    text, opening = reply if isinstance(reply, str) else as_text(reply), as_text(fields.get("opening"))
     token_ids = fields.get("token_ids")
     return SavedReply(
         origin,
         benchmark=as_text(fields.get("benchmark")),
         id=reply_id,
-        text=reply if isinstance(reply, str) else as_text(reply),
+        text=text,
         token_ids=token_ids if isinstance(token_ids, list) else None,
-        stopped=as_text(fields.get("stopped")).lower() not in ("no", "false", "0"),
-        opening=as_text(fields.get("opening")),
+        stopped=_has_stopped(as_text(fields.get("stopped")), opening + text),
+        opening=opening,
     )
+
+
+def _has_stopped(stated: str, reply: str) -> bool:
+    """Returns whether a reply ended by itself. Unless its row says so, one that is still thinking was cut short."""
+    if stated:
+        return stated.lower() not in ("no", "false", "0")
+    return not ends_in_thinking(reply) or "</answer>" in reply
 
 
 def score_replies(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from frism_jax import stats
+from frism_jax.data.answers import YES_OR_NO
 from frism_jax.data.questions import Question
 from frism_jax.evaluate.splits import image_groups
 
@@ -63,7 +64,8 @@ def summary(predictions: Sequence[Prediction]) -> dict[str, Any]:
 
 def _detection(predictions: Sequence[Prediction]) -> dict[str, Any]:
     """POPE's figures, with yes as the positive class. F1 is 2J / (1 + J) of the Jaccard index, a proportion."""
-    said, true = np.array([(p.answer == "yes", p.question.answers[0].lower() == "yes") for p in predictions], float).T
+    said = np.array([p.answer == "yes" for p in predictions], float)
+    true = np.array([YES_OR_NO[p.question.answers[0].lower()] == "yes" for p in predictions], float)
     groups = [prediction.question.example.group for prediction in predictions]
 
     def share(values: np.ndarray, among: np.ndarray) -> dict[str, Any] | None:

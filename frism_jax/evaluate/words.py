@@ -16,6 +16,11 @@ _TOKEN = re.compile(
 _ARTICLES = ("a", "an", "the")
 _MEANINGFUL_PUNCTUATION = "%#&*"
 _DATE_FORMATS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+_DATE = re.compile(
+    rf"\b(?:(?:{_MONTH} {_DAY}|{_DAY}(?: of)? {_MONTH}),? \d{{4}}|\d{{1,4}}[-/.]\d\d?[-/.]\d{{2,4}})\b", re.IGNORECASE
+)
 
 
 def is_same_spelling(first: str, second: str) -> bool:
@@ -58,13 +63,20 @@ def is_same_text(first: str, second: str) -> bool:
 def _date(text: str) -> datetime.date | None:
     """Returns the day that `text` names. One such as 05/01/2020, which could be either of two days, gives None."""
     text = canonical(text).removesuffix(".")
-    spaced = " ".join(re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|[-/.,]", " ", text).split())
+    spaced = " ".join(re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|\bof\b|[-/.,]", " ", text).split())
     has_day_first = re.fullmatch(r"\d+\.\d+\.\d{4}", text)  # The countries that write dots put the day first.
     days = set()
     for date_format in ["%d %m %Y"] if has_day_first else _DATE_FORMATS:
         with contextlib.suppress(ValueError):
             days.add(datetime.datetime.strptime(spaced, date_format).date())
     return days.pop() if len(days) == 1 else None
+
+
+def only_date(text: str) -> str | None:
+    """Returns the date that `text` gives, unless it gives several, hedges or denies it."""
+    dates = set(_DATE.findall(text))
+    is_qualified = re.search(r"\b(?:or|not|before|after)\b|n't\b", text)
+    return dates.pop() if len(dates) == 1 and not is_qualified else None
 
 
 def says(sentence: str, answer: str) -> bool:
