@@ -51,7 +51,7 @@ def merges(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "case",
-    tiny.mostly_slow([(depth, mesh) for depth in DEPTHS for mesh in MESHES], (12, "1x2x1"), (12, "1x4x2")),
+    tiny.mostly_slow([(depth, mesh) for depth in DEPTHS for mesh in MESHES], (12, "1x4x2")),
     ids=str,
 )
 def test_frism_gives_one_devices_weights(merges, tmp_path, case):

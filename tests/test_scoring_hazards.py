@@ -59,6 +59,12 @@ def test_dates_ranges_scores_and_phone_numbers_are_never_evaluated(check, answer
     check(answer, right, wrong, kind=kind)
 
 
+def test_a_sign_in_words_counts(check):
+    replies = ["The answer is negative 42.", "It is minus 42.", "Negative 42"]
+    check("-42", replies, ["50 minus 42"])
+    check("42", wrong=replies)
+
+
 @pytest.mark.parametrize("answer", ["31", "32"])
 def test_a_hedge_between_numbers_is_wrong(check, answer):
     hedges = ["31 or 32", "either 31 or 32", "31, 32 or 33", "31 (or 32)", "31 cm or 32 cm", "31, maybe 32"]

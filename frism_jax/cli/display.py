@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,7 +20,9 @@ _LINE_SECONDS = 20
 
 def show_result(result: Mapping[str, Any], lines: Sequence[str], as_json: bool) -> None:
     """Prints a command's result as JSON, or else its summary `lines`."""
-    print(json.dumps(result) if as_json else printable("\n".join(lines)))
+    text = json.dumps(result) if as_json else printable("\n".join(lines))
+    encoding = sys.stdout.encoding or "utf-8"  # A summary may quote characters that the locale lacks.
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def model_locations(result: Mapping[str, Any]) -> list[str]:

@@ -44,6 +44,8 @@ _ASIDE = re.compile(
     r"(?:(?!sqrt|sin|cos|tan|log)[a-zA-Z]{3}[^()]*|\d[\d.,]* ?(?:[-+*/\u00d7÷]|x ) ?\d[-+*/\u00d7÷=\d., ]*)\)$"
 )
 """A remark or a check after a value, as in "12 (rounded)" and "12 (8 + 4)"."""
+_SIGN_IN_WORDS = re.compile(r"(?:\b[Nn]egative|(?:^|(?<=\bis ))[Mm]inus) (?=\d)")
+"""After a value, "minus" subtracts."""
 _LIST_ITEM = re.compile(r"(?:[-*•]|\d+[.)]) ")
 _CORRECTION = re.compile(r"\b(?:wait|actually|correction)\b", re.IGNORECASE)
 
@@ -58,6 +60,7 @@ def quantity(candidate: Candidate, question: str) -> str | None:
         opening = re.match(rf"{_NUMBER}(?=\.?\n)", candidate.text)
         return opening[0] if opening else None
     text = _DECORATION.sub("", candidate.text).strip().rstrip(". ")
+    text = _SIGN_IN_WORDS.sub("-", text)
     if candidate.is_stated and not candidate.is_boxed:
         text = _without_reason(text, question)
     if candidate.is_boxed or _is_formula(text, candidate.is_stated):
