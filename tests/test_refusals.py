@@ -172,6 +172,13 @@ def test_donor_prompts_that_all_exceed_max_length_are_refused(keys, tmp_path):
     refused_then_forced(tmp_path / "out", "None of the donor's 1 answers", **keys | changes | {"scale": 0.3})
 
 
+def test_data_with_no_image_to_hold_out_is_refused(keys, tmp_path):
+    tiny.noise_image(0).save(tmp_path / "a.png")
+    (tmp_path / "data.json").write_text(json.dumps([{"image": "a.png", "question": f"{n}?"} for n in range(6)]))
+    changes = {"data": tmp_path / "data.json", "method": "task_arithmetic", "scale": 0.1}
+    refused_then_forced(tmp_path / "out", "too few images to hold any out", **keys | changes)
+
+
 def test_a_generous_budget_does_not_skip_the_users_objective(keys, tmp_path):
     result = frism_jax.merge(
         out=tmp_path / "out", **keys | {"steps": 30}, kl_budget=100, loss=lambda terms: (terms.energy - 0.1) ** 2

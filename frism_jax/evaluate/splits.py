@@ -5,9 +5,9 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple, TypeVar
 
 from conversion.errors import InputError
-from frism_jax import progress
 from frism_jax.data.example import Example
 from frism_jax.data.questions import Question
+from frism_jax.merging.refusal import refuse
 
 Keyed = TypeVar("Keyed", Example, Question)
 
@@ -39,18 +39,28 @@ def image_groups(examples: Sequence[Keyed]) -> list[list[Keyed]]:
 
 
 def split_by_image(
-    examples: Sequence[Example], share: float, validate: bool, seed: int, trained: Set[str] = frozenset()
+    examples: Sequence[Example],
+    share: float,
+    validate: bool,
+    seed: int,
+    trained: Set[str] = frozenset(),
+    force: bool = False,
 ) -> Splits:
     """Gives `share` of the images to the test split and, with `validate`, as many to validation.
 
-    What has a key in `trained` was trained on before, and is never held out.
+    What has a key in `trained` was trained on before, and is never held out. With too few images for that,
+    `force` holds out other questions on the same images.
     """
     held = 2 if validate else 1
     if len(examples) <= held:
         raise InputError(f"Calibration needs at least {held + 1} examples, and has {len(examples)}. Add more.")
     groups = image_groups(examples)
     if len(groups) <= held:
-        progress.warn("There are too few images to hold any out, so the held-out KL is on seen images. Add more.")
+        fault = (
+            f"The data has too few images to hold any out, so the KL would be measured on images that the merge was "
+            f"fitted to. Give at least {held + 1}."
+        )
+        refuse([fault], force)
         groups, trained = [[example] for example in examples], frozenset()
     random.Random(seed).shuffle(groups)
     fresh: list[list[Example]] = []

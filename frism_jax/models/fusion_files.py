@@ -46,8 +46,9 @@ def write_fusion(folder: Path, options: FusionOptions | None, members: Sequence[
         return
     (folder / FUSION_FOLDER).mkdir()
     for number, (source, tensors) in enumerate(members, 2):
-        (own := folder / member_folder(number)).mkdir()
-        writer.write_tensor_file(own / SINGLE_FILE, writer.InTurn(tensors.specs, tensors.read), {"format": "pt"})
-        copy_model_files(source, own)
+        target = folder / member_folder(number)
+        target.mkdir()
+        writer.write_tensor_file(target / SINGLE_FILE, writer.InTurn(tensors.specs, tensors.read), {"format": "pt"})
+        copy_model_files(source, target)
     stored = {"members": 1 + len(members), "options": dataclasses.asdict(options)}
     write_json(folder / _FILE, {"format_version": FUSION_VERSION, **stored})

@@ -62,7 +62,8 @@ def gather_examples(settings: MergeRecipe, trains: bool, trained: Set[str] = fro
         if (blind := sum(not example.images for example in read)) > len(read) / 2:
             progress.warn(f'{blind} of the {len(read)} examples have no image. Check that the field is called "image".')
         check_images(examples)
-    splits = split_by_image(examples, settings.held_out, settings.kl_budget is not None, settings.seed, trained)
+    validates = settings.kl_budget is not None
+    splits = split_by_image(examples, settings.held_out, validates, settings.seed, trained, settings.force)
     drawn = settings.steps * settings.batch_size if trains else _DECAY_EXAMPLES * fits_decay(settings)
     donor = _sample(_donor_prompts(settings), min(drawn, settings.examples), rng) if trains else []
     return Examples(splits._replace(train=splits.train[:drawn]), donor)

@@ -54,12 +54,12 @@ def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Call
     sharpness = ip_merging.Sharpness(settings.ip_temperature, settings.ip_power)
 
     def scored(operands: Operands, slot: Slot) -> Iterator[tuple[int, Basis, Basis]]:
-        own = decompose_compiled(operands.vlm_delta, settings.ip_rank)
+        vlm_basis = decompose_compiled(operands.vlm_delta, settings.ip_rank)
         for donor, delta in enumerate(operands.deltas):
-            theirs = decompose_compiled(delta, settings.ip_rank)
-            scores[donor][slot] = float(ip_merging.similarities(own, theirs).max())
-            ratios[donor][slot] = float(ip_merging.size_ratio(own, theirs))
-            yield donor, own, theirs
+            donor_basis = decompose_compiled(delta, settings.ip_rank)
+            scores[donor][slot] = float(ip_merging.similarities(vlm_basis, donor_basis).max())
+            ratios[donor][slot] = float(ip_merging.size_ratio(vlm_basis, donor_basis))
+            yield donor, vlm_basis, donor_basis
 
     def compare(slot: Slot) -> None:
         for operands in read_operands(alignment, slot, whole=True):
@@ -90,7 +90,7 @@ def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Call
     if settings.ip_top is not None:
         spread(compare, alignment.slots, "Comparing subspaces")
         share_scores()
-        top = [ip_merging.top_share(own, settings.ip_top) for own in scores]
+        top = [ip_merging.top_share(by_slot, settings.ip_top) for by_slot in scores]
 
     def is_chosen(donor: int, slot: Slot) -> bool:
         return slot in top[donor] if top else scores[donor][slot] >= settings.ip_threshold

@@ -92,11 +92,11 @@ class Bench:
 
     def drift(self, keys: Mapping[str, Any], examples: Sequence[Example]) -> stats.Estimate:
         """KL a token on the VLM's own answers."""
-        own, merged = self._examiner, self.made({**keys, **_EVEN_IF_BAD}).merged
-        prompts = encode_prompts(own.model, own.chat, examples, own.images, own.cache)
-        items = teach(own.model, prompts, MergeRecipe.max_new_tokens, own.chat.stop_tokens, own.cache)
-        model = own.model.with_tensors(merged, merged.changed)
-        return measure_drift(own.model, model, items, [example.group for example in examples], "Drift")
+        examiner, merged = self._examiner, self.made({**keys, **_EVEN_IF_BAD}).merged
+        prompts = encode_prompts(examiner.model, examiner.chat, examples, examiner.images, examiner.cache)
+        items = teach(examiner.model, prompts, MergeRecipe.max_new_tokens, examiner.chat.stop_tokens, examiner.cache)
+        model = examiner.model.with_tensors(merged, merged.changed)
+        return measure_drift(examiner.model, model, items, [example.group for example in examples], "Drift")
 
     def sit(self, keys: Mapping[str, Any] | None, split: Split, label: str) -> Sat:
         """The merge with these keys, or with None the VLM. It is made only if a reply is not in the cache."""

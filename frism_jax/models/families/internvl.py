@@ -138,10 +138,10 @@ def _expand(
 ) -> tuple[str, ImageInputs]:
     """The pixel limits bound the number of tiles. Several tiles are followed by a thumbnail."""
     assert config.vision and config.vision.image_size
-    own, tile = processor.image_processor, config.vision.image_size
-    least, most = _tile_limits(config, own, options)
+    image_processor, tile = processor.image_processor, config.vision.image_size
+    least, most = _tile_limits(config, image_processor, options)
     settings = {"crop_to_patches": options.split_images is not False, "min_patches": least, "max_patches": most}
-    tiles = own(image, **settings, input_data_format="channels_first", return_tensors="np")["pixel_values"]
+    tiles = image_processor(image, **settings, input_data_format="channels_first", return_tensors="np")["pixel_values"]
     count = len(tiles) * (tile // config.vision.patch_size // config.projector.shuffle) ** 2
     return f"<img>{_IMAGE_TOKEN * count}</img>", {"pixel_values": tiles}
 
