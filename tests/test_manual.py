@@ -18,6 +18,7 @@ from tests import tiny
 from tests.test_adapters import make_adapter
 from tests.test_cli import frism
 from tests.test_fusion import on_base
+from tests.test_merge import private_of
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
@@ -97,6 +98,7 @@ def test_the_commands_of(page, models, merged, vlms, encoders, tmp_path, monkeyp
     before = [words[words.index("merged") - 1] for words in own if "merged" in words]
     if page == "serving" or before[:1] not in ([], ["--out"]):
         more["merged"] = merged[0]  # The page takes the README's first merge for granted.
+        more["merged.private"] = private_of(merged[0])
     if page == "convert":
         more["Qwen/Qwen2.5-VL-7B-Instruct"] = vlms("qwen2_5_vl")
     if page == "methods":  # It selects layers from the 25th.
