@@ -82,7 +82,8 @@ class Experiment:
         self._keys: dict[str, Any] = {"member": self.members, "base": base, "crops": [*VIEWS.values()], "check": "off"}
 
     def fuse(self, **keys: Any) -> dict[str, Any]:
-        return frism_jax.fuse(out=self._work / "fused", overwrite=True, **self._keys | self._common | keys)
+        """Each setting of the sweep is written and scored, good or bad."""
+        return frism_jax.fuse(out=self._work / "fused", overwrite=True, force=True, **self._keys | self._common | keys)
 
     def scores(self, split: str, **keys: Any) -> list[float]:
         """Only the scores are kept: each model takes a gigabyte."""

@@ -34,6 +34,7 @@ def calibration(work: Path, count: int) -> Cost:
             (work / f"{number}.png").write_bytes(image)
             print(json.dumps({"image": f"{number}.png", "question": f"What is {number}?"}), file=file)
     keys = {"examples": count, "steps": count // _BATCH, "batch_size": _BATCH, "max_new_tokens": 4, "describe": 0}
+    keys |= {"scale": 1, "force": True}  # The weights are random, and only the cost counts.
     keys |= {name: work / name for name in ("vlm", "donor", "base")} | {"data": data, "split_images": False}  # type: ignore[arg-type]
     return frism(*(f"--set={key}={value}" for key, value in keys.items()), out=work / "out")
 

@@ -84,6 +84,7 @@ def main(
     common = {"split_images": "false", "compute_dtype": dtype}
     merge = {"vlm": vlm, "donor": donor, "base": base, "data": scenes, "steps": steps, "batch_size": 4, "describe": 0}
     merge |= {"learning_rate": shared.RATE, "alpha": shared.ALPHA, "max_new_tokens": shared.ANSWER_TOKENS}
+    merge |= {"scale": 1, "force": True}  # FRISM as the peer runs it. So few steps need not give a good model.
     answer = _settings(data=asked, hide_choices="true", max_new_tokens=shared.REPLY_TOKENS, **common)
     step = ["benchmarks.step", "--cpu", f"--shape={shape}", "--length=160", "--steps=5"]
     step += [*["--bfloat16"] * bfloat16, "--side"]

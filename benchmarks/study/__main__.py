@@ -47,7 +47,7 @@ def _space(data: str, prompts: str, steps: int) -> list[dict[str, Any]]:
 
 def _searched(out: Path, cache: Cache, **keys: Any) -> dict[str, Any]:
     if not (out / RECORD_FILE).exists():
-        frism_jax.search(out=out, cache_dir=cache.root, test_each=True, **keys)
+        frism_jax.search(out=out, cache_dir=cache.root, test_each=True, force=True, **keys)
     return json.loads((out / SEARCH_FILE).read_text())
 
 
