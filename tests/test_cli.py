@@ -103,6 +103,7 @@ def _not_finite(models, folder):
 
 def _rows(folder, second):
     tiny.noise_image(0).save(folder / "a.png")
+    tiny.noise_image(1).save(folder / "b.png")
     (folder / "broken.png").write_bytes((folder / "a.png").read_bytes()[:200])
     (folder / "data.jsonl").write_text(json.dumps({"image": "a.png", "question": "Q"}) + "\n" + json.dumps(second))
     return {"data": folder / "data.jsonl"}
@@ -117,11 +118,11 @@ def _broken_image(models, folder):
 
 
 def _control_token(models, folder):
-    return _rows(folder, {"image": "a.png", "question": "<image> Q"}), "line 2: the text contains <image>"
+    return _rows(folder, {"image": "b.png", "question": "<image> Q"}), "line 2: the text contains <image>"
 
 
 def _half_an_emoji(models, folder):
-    return _rows(folder, {"image": "a.png", "question": "Q \ud83d"}), "line 2: the text has half an emoji"
+    return _rows(folder, {"image": "b.png", "question": "Q \ud83d"}), "line 2: the text has half an emoji"
 
 
 def _inline_image(models, folder):

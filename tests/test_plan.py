@@ -114,9 +114,11 @@ def test_a_lone_postfix_is_planned_with_the_keys_and_values_that_it_keeps(offlin
 
 
 def test_lengths_come_from_the_data(models, tmp_path):
-    tiny.noise_image(0).save(tmp_path / "a.png")
     questions = ["Why?", "What is it?", "A much longer question, " * 9]
-    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"image": "a.png", "question": q}) + "\n" for q in questions))
+    rows = [{"image": f"{index}.png", "question": question} for index, question in enumerate(questions)]
+    for index, row in enumerate(rows):
+        tiny.noise_image(index).save(tmp_path / row["image"])
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "recipe.yaml").write_text("".join(f"{key}: {value}\n" for key, value in models._asdict().items()))
     done = frism(
         "plan", tmp_path / "recipe.yaml", "--topology", "v6e:2x2", "--estimate", "--data", tmp_path / "a.jsonl"
