@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from conversion import storage
+from conversion.folding import Adapted
 from conversion.reader import Checkpoint
 from conversion.workers import side_by_side
 from frism_jax.cache import digest
@@ -33,8 +34,7 @@ def digest_inputs(alignment: Alignment, names: Sequence[str]) -> str:
 
 def _can_change_unseen(checkpoint: Checkpoint) -> bool:
     source = checkpoint.source
-    has_adapter = checkpoint.name != source.name
-    return has_adapter or not (source.revision or storage.is_remote(source.home))
+    return isinstance(checkpoint, Adapted) or not (source.revision or storage.is_remote(source.home))
 
 
 def _digest_tensor(checkpoint: Checkpoint, name: str) -> str:
