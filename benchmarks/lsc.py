@@ -8,7 +8,7 @@ import typer
 import frism_jax
 from benchmarks.smolvlm import at_lower_resolution, print_table, trained
 from frism_jax.cli.running import running
-from frism_jax.evaluate.separability import MEASURES
+from frism_jax.methods.lsc.verdicts import MEASURES
 from frism_jax.recipes import parse_setting, read_recipe
 from frism_jax.report.evaluation import points
 from frism_jax.report.page import with_interval

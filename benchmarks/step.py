@@ -61,14 +61,14 @@ def _ours(job: Job) -> tuple[Callable[[], float], dict[str, Any]]:
     import jax
     import jax.numpy as jnp
 
-    from frism_jax.data.batching import Answered, Prompt, stack_answered
-    from frism_jax.layers import rope
     from frism_jax.merging.deltas import in_projections
     from frism_jax.merging.spectra import Basis
-    from frism_jax.methods import frism
+    from frism_jax.methods.frism import objective as frism
     from frism_jax.models.decoder import Decoder, DecoderConfig
+    from frism_jax.nn import rope
     from frism_jax.parallel.chips import peak_flops
     from frism_jax.parallel.mesh import make_mesh
+    from frism_jax.processing.batching import Answered, Prompt, stack_answered
     from frism_jax.training.flops import count_flops
     from frism_jax.training.step import make_trainer
 
@@ -119,7 +119,7 @@ def _matmul_rate(mixed: bool, side: int = 2048) -> float:
     """The best of a few products of square matrices."""
     import jax
 
-    from frism_jax.layers.products import product
+    from frism_jax.nn.matmul import product
 
     square, multiply = jax.random.normal(jax.random.key(0), (side, side)), jax.jit(lambda x: product(x, x, mixed))
     return 2 * side**3 / min(timeit.repeat(lambda: multiply(square).block_until_ready(), number=1, repeat=8))

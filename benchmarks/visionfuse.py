@@ -20,9 +20,9 @@ from frism_jax.cache import digest
 from frism_jax.cli.running import running
 from frism_jax.data import scenes
 from frism_jax.data.quadrants import quadrant_rows
-from frism_jax.models.features import cropped
+from frism_jax.inference.image_features import cropped
+from frism_jax.methods.visionfuse.report import fusion_summary
 from frism_jax.report.evaluation import points
-from frism_jax.report.fusion import fusion_summary
 from frism_jax.report.page import with_interval
 
 CENTRE = (0.4375, 0.4375, 0.5625, 0.5625)

@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from conversion import hosts, integrity, ownership, partial, private, room, shelf, storage
+from conversion import disk_space, hosts, integrity, overwriting, partial, private, shard_cache, storage
 from conversion.errors import InputError, some
 from conversion.files import write_json
 from conversion.model_files import mark_if_incomplete_in_transformers
@@ -82,9 +82,9 @@ class Output:
     def _check_free(self, read_weights: bool = False) -> None:
         if self.path.is_file():
             raise InputError(f"{self.path} exists and is a file. Choose another output.")
-        if not ownership.file_names(self.path):
+        if not overwriting.file_names(self.path):
             return
-        if foreign := ownership.foreign_files(self.path, read_weights):
+        if foreign := overwriting.foreign_files(self.path, read_weights):
             raise InputError(
                 f"{self.path} exists already, and holds files that frism did not write or that were changed since: "
                 f"{some(foreign)}. Even --overwrite leaves those alone. Choose another output, or move them."
@@ -128,10 +128,12 @@ class Output:
         """While `writing`. Shards that an interrupted run has left are kept or removed, so they count as free."""
 
         def check() -> None:
-            caches = [] if self._is_remote else self.work.rglob(f"{shelf.PREFIX}*")
+            caches = [] if self._is_remote else self.work.rglob(f"{shard_cache.PREFIX}*")
             held = sum(path.stat().st_size for folder in caches for path in storage.files_under(folder))
             fix = "Make room, or choose another output."
-            room.check_disk(self.path, size - held, "The output", fix, staged=max(shelf.SHARD_BYTES, largest_file))
+            disk_space.check_disk(
+                self.path, size - held, "The output", fix, staged=max(shard_cache.SHARD_BYTES, largest_file)
+            )
 
         hosts.in_step(check)
 
@@ -181,7 +183,7 @@ class Output:
         else:
             self._publish_by_renaming()
         earlier = set_aside or self.private
-        if not replaced_run or private.run_of(earlier) != replaced_run or ownership.foreign_files(earlier):
+        if not replaced_run or private.run_of(earlier) != replaced_run or overwriting.foreign_files(earlier):
             return
         copies = [] if self._is_remote else [path for path in self.path.parent.iterdir() if path != earlier]
         if all(private.run_of(path) != replaced_run for path in copies):  # A backup of the model still needs it.
@@ -192,7 +194,7 @@ class Output:
         if not (self.private_partial / RECORD_FILE).exists():
             return None
         set_aside = None
-        if ownership.file_names(self.private):
+        if overwriting.file_names(self.private):
             set_aside = self.private.parent / f"{self.private.name}-{uuid.uuid4().hex[:8]}"
             storage.move_folder(self.private, set_aside)
         storage.remove(self.private)
@@ -214,8 +216,8 @@ class Output:
 
     def _publish_file_by_file(self) -> None:
         """The old record goes first and the new one comes last, so a folder that has a record is whole."""
-        old = ownership.file_names(self.path)
-        new = [name for name in ownership.file_names(self.partial) if not name.startswith(partial.WORK)]
+        old = overwriting.file_names(self.path)
+        new = [name for name in overwriting.file_names(self.partial) if not name.startswith(partial.WORK)]
         write_json(self.work / partial.PUBLISHING, old + new)
         if not self._is_remote:
             storage.flush(self.partial)
@@ -245,4 +247,4 @@ def _add_checksums(folder: Path) -> None:
 
 
 def _is_empty(path: Path) -> bool:
-    return path.is_dir() and not ownership.file_names(path)
+    return path.is_dir() and not overwriting.file_names(path)

@@ -259,7 +259,7 @@ def _open_files(source: Source) -> Mapping[str, Store]:
 def _open_file(source: Source, name: str) -> Store:
     if not name.endswith(".bin"):
         return TensorFile(source.home / name)
-    from conversion.pickled import PickledFile
+    from conversion.torch_pickle import PickledFile
 
     return PickledFile(source, source.home / name)
 

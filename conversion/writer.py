@@ -15,7 +15,7 @@ from conversion import hosts, storage
 from conversion.errors import InputError
 from conversion.files import write_json
 from conversion.reader import DTYPE_NAMES, INDEX_FILE, SINGLE_FILE, TensorFile, TensorSpec
-from conversion.shelf import SHARD_BYTES, Shelf
+from conversion.shard_cache import SHARD_BYTES, Shelf
 from conversion.workers import MEMORY_BYTES, side_by_side
 
 _SYNC_BYTES = 1 << 26

@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from frism_jax.jobs.inspect import inspect
     from frism_jax.jobs.look import look
     from frism_jax.jobs.merge import merge
-    from frism_jax.jobs.merge.customs import Tensor
+    from frism_jax.jobs.merge.user_hooks import Tensor
     from frism_jax.jobs.plan import plan
     from frism_jax.jobs.search import search
     from frism_jax.jobs.train import train
     from frism_jax.jobs.verify import verify
     from frism_jax.merging.deltas import delta
     from frism_jax.merging.spectra import Basis, decompose, inject
-    from frism_jax.methods.frism import Gate, Terms
+    from frism_jax.methods.frism.objective import Gate, Terms
     from frism_jax.models.model import Model
 
 __all__ = [
@@ -59,11 +59,11 @@ __all__ = [
 
 _HOMES = {
     "Basis": "frism_jax.merging.spectra",
-    "Gate": "frism_jax.methods.frism",
+    "Gate": "frism_jax.methods.frism.objective",
     "InputError": "conversion.errors",
     "Model": "frism_jax.models.model",
-    "Tensor": "frism_jax.jobs.merge.customs",
-    "Terms": "frism_jax.methods.frism",
+    "Tensor": "frism_jax.jobs.merge.user_hooks",
+    "Terms": "frism_jax.methods.frism.objective",
     "convert": "frism_jax.jobs.convert",
     "decompose": "frism_jax.merging.spectra",
     "delta": "frism_jax.merging.deltas",

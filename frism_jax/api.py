@@ -11,14 +11,14 @@ from conversion import storage
 from conversion.adapter import locate_runnable
 from conversion.card import write_card
 from conversion.errors import InputError
-from conversion.memory import InMemory
 from conversion.output import Output
 from conversion.reader import Checkpoint
 from conversion.record import write_record
 from conversion.source import GUIDE_FOLDER, at, locate
+from conversion.state_dict import InMemory
 from frism_jax.merging.export import export_keeping_change, export_model
-from frism_jax.models.fusion_files import write_fusion
-from frism_jax.models.guide_files import write_guide
+from frism_jax.methods.igvlm.files import write_guide
+from frism_jax.methods.visionfuse.files import write_fusion
 from frism_jax.models.loading import identify, load_model, open_checkpoint
 from frism_jax.models.model import Model
 from frism_jax.models.soft_prompt import write_soft_prompt

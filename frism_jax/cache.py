@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from conversion import hosts, room, storage
+from conversion import disk_space, hosts, storage
 from conversion.errors import InputError
 from conversion.files import hash_files
 
@@ -110,7 +110,7 @@ class Cache:
 
     def check_room(self, size: int) -> None:
         fix = "Make room, or pass --cache-dir."
-        hosts.in_step(lambda: room.check_disk(self.root, size, "The cache", fix))
+        hosts.in_step(lambda: disk_space.check_disk(self.root, size, "The cache", fix))
 
     def folder(self, kind: str, *key: Any) -> Path:
         return self.root / _LAYOUT / kind / digest(*key)

@@ -24,7 +24,7 @@ import pytest
 from jax._src import compiler
 
 from frism_jax.report import plots
-from tests import families, guided, tiny
+from tests.helpers import families, igvlm_reference, tiny
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -102,7 +102,7 @@ def vlms(tmp_path_factory):
 @pytest.fixture(scope="session")
 def encoders(tmp_path_factory):
     """From "clip" or "siglip" to the folder of a tiny model with both towers."""
-    return functools.cache(lambda kind: guided.build_encoders(tmp_path_factory.mktemp(kind), kind))
+    return functools.cache(lambda kind: igvlm_reference.build_encoders(tmp_path_factory.mktemp(kind), kind))
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import frism_jax
-from tests import oracle
-from tests.tiny import tensors_of
+from tests.helpers import oracle
+from tests.helpers.tiny import tensors_of
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -25,15 +25,15 @@ from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.data.questions import Question, read_questions
 from frism_jax.data.readers import read_examples
-from frism_jax.evaluate.marking import mark
+from frism_jax.evaluate.scoring import mark
 from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.jobs.merge.settings import resolve_recipe
-from frism_jax.merging.fit import check_configs, note_rope
+from frism_jax.merging.config_checks import check_configs, note_rope
 from frism_jax.merging.thinking import tags_merged_into
 from frism_jax.recipes import Benchmark, EpisodeOptions, TrainRecipe, read_recipe, shipped_recipes
 from frism_jax.recipes.benchmarks import read_benchmarks
 from frism_jax.recipes.training import read_stages
-from tests import tiny
+from tests.helpers import tiny
 
 ODD = [
     None,

@@ -12,7 +12,7 @@ import frism_jax
 from conversion.errors import InputError
 from frism_jax.data.images import Picture
 from frism_jax.recipes import read_recipe
-from tests.test_cli import in_a_process
+from tests.helpers.cli import in_a_process
 
 CAPPED = """
 import json, pathlib, resource, sys, psutil

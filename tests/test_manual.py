@@ -14,11 +14,11 @@ from unittest import mock
 import datasets
 import pytest
 
-from tests import tiny
-from tests.test_adapters import make_adapter
-from tests.test_cli import frism
-from tests.test_fusion import on_base
-from tests.test_merge import private_of
+from tests.helpers import tiny
+from tests.helpers.adapters import make_adapter
+from tests.helpers.cli import frism
+from tests.helpers.fusion import on_base
+from tests.helpers.records import private_of
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent

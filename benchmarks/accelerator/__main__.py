@@ -69,8 +69,8 @@ def _merge(work: Path, size: str, examples: int, steps: int) -> dict[str, Any]:
 
 def _decode(work: Path) -> dict[int, float]:
     import frism_jax
-    from frism_jax.data.batching import Prompt
-    from frism_jax.models.generation import generate_all
+    from frism_jax.inference.generation import generate_all
+    from frism_jax.processing.batching import Prompt
 
     model = frism_jax.load(work / "vlm", dtype="bfloat16")
 

@@ -24,8 +24,8 @@ def decompose(width: int) -> None:
 def decode(vlm: str, rows: int, dtype: str) -> None:
     with running(None):
         import frism_jax
-        from frism_jax.data.batching import Prompt
-        from frism_jax.models.generation import generate_tokens
+        from frism_jax.inference.generation import generate_tokens
+        from frism_jax.processing.batching import Prompt
 
         model = frism_jax.load(vlm, dtype=dtype)
         prompts = [Prompt(row, np.zeros(len(row), bool)) for row in prompt_ids(rows, model.config.decoder.vocab_size)]

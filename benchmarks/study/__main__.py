@@ -15,7 +15,7 @@ from frism_jax.cache import Cache
 from frism_jax.cli.running import running
 from frism_jax.jobs.demo.donor import BATCH_SIZE, taught_donor
 from frism_jax.jobs.search import SEARCH_FILE
-from frism_jax.jobs.search.papers import SUITES
+from frism_jax.jobs.search.benchmarks import SUITES
 from frism_jax.recipes import DemoRecipe, SearchRecipe
 
 _IMAGES: dict[str, Any] = {"split_images": False, "max_pixels": 512**2}

@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.smolvlm import print_table
 from frism_jax import stats
 from frism_jax.jobs.search import PREDICTIONS_FILE
-from frism_jax.jobs.search.papers import SUITES
+from frism_jax.jobs.search.benchmarks import SUITES
 from frism_jax.report.evaluation import percent, points
 from frism_jax.report.page import with_interval
 from frism_jax.report.search import trade_off

@@ -78,7 +78,7 @@ def diagnose(
         flags = {"data": data, "episodes": episodes, "shots": shots, "max_new_tokens": max_new_tokens, "mesh": mesh}
         keys = recipe_keys(settings, ["images"], **flags)
         from frism_jax.jobs.diagnose import diagnose
-        from frism_jax.report.diagnosis import diagnosis_summary
+        from frism_jax.methods.lsc.report import diagnosis_summary
 
         result = diagnose(model, against=against, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
     last = f"Report: {result['report']}" if out else "Pass --out DIR for the plots and every outcome."

@@ -128,7 +128,7 @@ def fuse(
         flags = {"member": member, "base": base, "method": method, "scale": scale, "max_tokens": max_tokens}
         keys = recipe_keys(settings, (), mesh=mesh, force=force or None, **flags)
         from frism_jax.jobs.fuse import fuse
-        from frism_jax.report.fusion import fusion_summary
+        from frism_jax.methods.visionfuse.report import fusion_summary
 
         result = fuse(recipe, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
     lines = [*fusion_summary(result), *model_locations(result)]

@@ -10,11 +10,11 @@ from jaxtyping import Array, Float
 
 from conversion.errors import InputError
 from conversion.names import Tree
-from frism_jax.data.batching import Answered, Batch
-from frism_jax.layers.attention import attend
 from frism_jax.models.decoder import PROBES, Decoder
 from frism_jax.models.model import Model
+from frism_jax.nn.attention import attend
 from frism_jax.parallel.sharding import fetch
+from frism_jax.processing.batching import Answered, Batch
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states
 

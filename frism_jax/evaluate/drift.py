@@ -9,10 +9,10 @@ from jaxtyping import Array, Float
 
 from conversion.names import Tree
 from frism_jax import stats
-from frism_jax.data.batching import Answered, Batch
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import fetch
+from frism_jax.processing.batching import Answered, Batch
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states, token_losses
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from frism_jax import stats
-from frism_jax.evaluate.scores import Prediction, by_unit, clusters_of
+from frism_jax.evaluate.metrics import Prediction, by_unit, clusters_of
 
 
 def _groups(predictions: Sequence[Prediction]) -> list[list[Prediction]]:

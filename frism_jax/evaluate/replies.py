@@ -11,9 +11,9 @@ from frism_jax.data.questions import Question, read_ids
 from frism_jax.data.readers import fields_of, first_of
 from frism_jax.data.rows import as_id, as_text, json_rows
 from frism_jax.data.tables import check_no_error, is_table, read_table
-from frism_jax.evaluate.marking import mark
 from frism_jax.evaluate.markup import ends_in_thinking
-from frism_jax.evaluate.scores import Prediction
+from frism_jax.evaluate.metrics import Prediction
+from frism_jax.evaluate.scoring import mark
 from frism_jax.recipes import Benchmark
 
 _ID_FIELDS = ("id", "index", "question_id", "pid", "sample_index")

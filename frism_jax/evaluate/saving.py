@@ -10,7 +10,7 @@ from typing import Any
 
 from frism_jax.cache import digest
 from frism_jax.data.choices import LETTERS
-from frism_jax.evaluate.scores import Prediction
+from frism_jax.evaluate.metrics import Prediction
 
 _LONGEST_NAME = 240
 """In bytes. Most file systems allow 255."""

@@ -16,12 +16,12 @@ from conversion.tokens import thinking_tokens
 from frism_jax import progress
 from frism_jax.cache import Cache, digest
 from frism_jax.data.example import Example
-from frism_jax.evaluate.sitting import Examiner
+from frism_jax.evaluate.runner import Examiner
+from frism_jax.inference.generation_config import decoding
 from frism_jax.merging.thinking import tags_merged_into, tags_of_donors
-from frism_jax.models.chat import Chat, generation_settings
 from frism_jax.models.loading import identify, open_checkpoint
 from frism_jax.models.placement import place
-from frism_jax.models.settings import decoding
+from frism_jax.processing.chat import Chat, generation_settings
 from frism_jax.recipes import EvalRecipe, GenerateRecipe, ImageOptions, make_recipe
 
 Name = str | os.PathLike[str]

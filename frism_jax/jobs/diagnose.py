@@ -13,11 +13,11 @@ from frism_jax import progress
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.episodes import LABELS
 from frism_jax.data.example import image_paths
-from frism_jax.evaluate import separability
-from frism_jax.evaluate.probing import Outcome, probe
 from frism_jax.jobs.candidates import Measurement, Name
+from frism_jax.methods.lsc import verdicts
+from frism_jax.methods.lsc.probing import Outcome, probe
+from frism_jax.methods.lsc.report import VERDICTS, diagnosis_page
 from frism_jax.recipes import DiagnoseRecipe, make_recipe
-from frism_jax.report.diagnosis import VERDICTS, diagnosis_page
 
 _MANY_UNANSWERED, _UNBALANCED = 0.05, 0.1
 
@@ -42,7 +42,7 @@ def diagnose(
         settings, run = make_recipe(DiagnoseRecipe, keys), Measurement(model, against, out, overwrite, cache_dir)
         episodes = read_episodes(settings, settings.seed)
         examples = [episode.example(settings, settings.step_by_step) for episode in episodes]
-        if separability.are_too_few(groups := [episode.group for episode in episodes]):
+        if verdicts.are_too_few(groups := [episode.group for episode in episodes]):
             progress.warn(f"{VERDICTS['too_few']} These are {len(groups)} in {len(set(groups))}.")
         if abs((share := sum(episode.is_positive for episode in episodes) / len(episodes)) - 0.5) > _UNBALANCED:
             progress.warn(f"{share:.0%} of the queries are positive, so a constant answer can score well above 50%.")
@@ -52,7 +52,7 @@ def diagnose(
 
         result, *other = (_summary(source.label, own) for source, own in zip(run.sources, probed, strict=True))
         if other:
-            result |= {"against": other[0], "difference": separability.differences(*probed)}
+            result |= {"against": other[0], "difference": verdicts.differences(*probed)}
         recipe = dataclasses.asdict(settings)
         return run.finish("diagnose", recipe, result | {"warnings": warnings}, functools.partial(_write, probed))
 
@@ -64,7 +64,7 @@ def _write(probed: Sequence[Sequence[Outcome]], folder: Path, result: Mapping[st
 
 
 def _summary(name: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    found = separability.summary(outcomes)
+    found = verdicts.summary(outcomes)
     if found["constant_answer"]:
         label = LABELS[found["answers"]["positive"] > found["answers"]["negative"]]
         progress.warn(f"{name} gives a constant answer, {label}, so its generative accuracy only counts the labels.")

@@ -13,10 +13,10 @@ from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.example import Example, image_paths
 from frism_jax.data.questions import Question, read_questions
-from frism_jax.evaluate import groups, saving, scores
+from frism_jax.evaluate import groups, metrics, saving
+from frism_jax.evaluate.metrics import Prediction
 from frism_jax.evaluate.replies import read_replies, score_replies
-from frism_jax.evaluate.scores import Prediction
-from frism_jax.evaluate.sitting import Paper
+from frism_jax.evaluate.runner import Paper
 from frism_jax.jobs.candidates import Candidate, Measurement, Name
 from frism_jax.recipes import EvalRecipe, make_recipe
 from frism_jax.recipes.benchmarks import BENCHMARK_KEYS, read_benchmarks
@@ -101,7 +101,7 @@ def _result(labels: Sequence[str], scored: Sequence[Predictions]) -> dict[str, A
     result["against"] = {"model": labels[1], **_scored(second)}
     result["difference"] = _compared(pooled(first), pooled(second))
     for name, part in result["benchmarks"].items():
-        part["difference"] = scores.difference(first[name], second[name])
+        part["difference"] = metrics.difference(first[name], second[name])
         changes = groups.group_differences(first[name], second[name])
         for score, change in zip(part["group_scores"], changes, strict=True):
             score["difference"] = change
@@ -149,17 +149,18 @@ def pooled(predictions: Mapping[str, Sequence[Prediction]]) -> list[Prediction]:
 
 def _scored(predictions: Predictions) -> dict[str, Any]:
     each = {
-        name: scores.summary(part) | {"categories": scores.by_category(part), "group_scores": groups.group_scores(part)}
+        name: metrics.summary(part)
+        | {"categories": metrics.by_category(part), "group_scores": groups.group_scores(part)}
         for name, part in predictions.items()
     }
-    whole = next(iter(each.values())) if len(each) == 1 else scores.summary(pooled(predictions))
+    whole = next(iter(each.values())) if len(each) == 1 else metrics.summary(pooled(predictions))
     return whole | {"benchmarks": each}
 
 
 def _compared(first: Sequence[Prediction], second: Sequence[Prediction]) -> dict[str, Any]:
-    changes = scores.changed(first, second).items()
+    changes = metrics.changed(first, second).items()
     named = {f"{side}_examples": [ours.question.example.origin for ours, _ in pairs] for side, pairs in changes}
-    return scores.difference(first, second) | named
+    return metrics.difference(first, second) | named
 
 
 def _write(labels: Sequence[str], scored: Sequence[Predictions], folder: Path, result: Mapping[str, Any]) -> None:

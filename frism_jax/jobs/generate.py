@@ -16,12 +16,12 @@ from frism_jax.cache import Cache, digest
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import ImageLike, as_pictures
 from frism_jax.data.readers import read_examples
-from frism_jax.models.chat import Chat, generation_settings
-from frism_jax.models.generation import generate_tokens
+from frism_jax.inference.generation import generate_tokens
+from frism_jax.inference.generation_config import decoding
+from frism_jax.inference.prompts import encode_prompts
 from frism_jax.models.loading import identify, open_checkpoint
 from frism_jax.models.placement import place
-from frism_jax.models.prompts import encode_prompts
-from frism_jax.models.settings import decoding
+from frism_jax.processing.chat import Chat, generation_settings
 from frism_jax.recipes import GenerateRecipe, make_recipe
 
 

@@ -19,8 +19,8 @@ from conversion.tokens import token_clashes
 from frism_jax import progress
 from frism_jax.merging import comparison
 from frism_jax.merging.alignment import Alignment
+from frism_jax.merging.config_checks import check_configs, note_rope
 from frism_jax.merging.costs import costs
-from frism_jax.merging.fit import check_configs, note_rope
 from frism_jax.merging.lineage import FAR, lineage_faults
 from frism_jax.recipes import InspectRecipe, make_recipe
 from frism_jax.report.inspection import inspection_page

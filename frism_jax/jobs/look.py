@@ -16,11 +16,11 @@ from frism_jax import progress
 from frism_jax.api import load
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import ImageLike, Picture, as_pictures
-from frism_jax.methods.igvlm import change_maps
-from frism_jax.models.chat import Chat
-from frism_jax.models.features import prepare
-from frism_jax.models.guide_files import StoredGuide
+from frism_jax.inference.image_features import prepare
+from frism_jax.methods.igvlm.files import StoredGuide
+from frism_jax.methods.igvlm.initialization import change_maps
 from frism_jax.models.model import Model
+from frism_jax.processing.chat import Chat
 from frism_jax.recipes import ImageOptions
 from frism_jax.report.page import Figure
 from frism_jax.report.training import look_page

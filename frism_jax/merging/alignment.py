@@ -11,7 +11,7 @@ from conversion.layout import EMBEDDING_SLOT, HEAD_SLOT, NameIndex, Slot, declar
 from conversion.reader import Checkpoint, TensorSpec
 from conversion.writer import is_finite
 from frism_jax import progress
-from frism_jax.merging.fit import ADVICE, reported_clashes
+from frism_jax.merging.config_checks import ADVICE, reported_clashes
 from frism_jax.merging.selection import Selection, select
 from frism_jax.recipes.schedules import Schedule, value_at
 

@@ -3,9 +3,9 @@
 import math
 
 from conversion.workers import thread_count
-from frism_jax.layers.products import flipped_bytes
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.streaming import job_bytes
+from frism_jax.nn.matmul import flipped_bytes
 
 _PROCESS = 450 * 10**6
 """Python, JAX and the compiled programs."""

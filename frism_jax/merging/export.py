@@ -12,7 +12,7 @@ from conversion import hosts, writer
 from conversion.errors import InputError, some, suggestion
 from conversion.model_files import copy_model_files, files_left_out, forget_weights_file
 from conversion.reader import BUFFERS, FLOAT_DTYPES, Checkpoint, TensorSpec
-from conversion.shelf import Shelf
+from conversion.shard_cache import Shelf
 from conversion.source import Source
 from frism_jax import progress
 from frism_jax.merging.streaming import CHUNK_ENTRIES, Merger, Totals

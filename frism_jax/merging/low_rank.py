@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from conversion import hosts, writer
 from conversion.adapter import write_adapter
-from conversion.shelf import Shelf
+from conversion.shard_cache import Shelf
 from frism_jax import progress
 from frism_jax.merging.export import Export, squared_norm
 from frism_jax.merging.spectra import decompose_compiled

@@ -16,8 +16,8 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from conversion.errors import InputError
-from frism_jax.layers.gated_delta import GatedDelta
 from frism_jax.merging.exact import Exact
+from frism_jax.nn.gated_svd import GatedDelta
 
 _EXACT = jax.lax.Precision.HIGHEST
 _LARGE_SIDE = 1024

@@ -6,7 +6,7 @@ import xxhash
 from conversion.errors import InputError, some
 from conversion.layout import Slot
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.fit import nothing_to_inject
+from frism_jax.merging.config_checks import nothing_to_inject
 from frism_jax.merging.left_out import changed_but_unselected
 from frism_jax.merging.streaming import CHUNK_ENTRIES
 from frism_jax.parallel.spread import spread

@@ -11,9 +11,9 @@ from conversion.files import write_json
 from conversion.reader import BUFFERS, Checkpoint, TensorSpec
 from conversion.source import Source, scratch_folder
 from frism_jax.cache import digest
-from frism_jax.models.chat import generation_settings
 from frism_jax.models.families.text import LANGUAGE_MODELS
-from frism_jax.models.processor import read_tokenizer
+from frism_jax.processing.chat import generation_settings
+from frism_jax.processing.processor import read_tokenizer
 
 _IMAGE = "<image>"
 _TOWERS = ("clip", "clip_vision_model", "siglip", "siglip_vision_model")

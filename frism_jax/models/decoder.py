@@ -12,15 +12,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from conversion import names
-from frism_jax.data.batching import Inputs
-from frism_jax.layers import rope
-from frism_jax.layers.activations import activation
-from frism_jax.layers.attention import attend, causal_mask, join_heads, split_heads
-from frism_jax.layers.fused import Kernel, attend_fused
-from frism_jax.layers.gated_delta import DELTAS, PRODUCT, GatedLinear
-from frism_jax.layers.products import FLIPPED, flipped_product
-from frism_jax.layers.rope import Rope
+from frism_jax.nn import rope
+from frism_jax.nn.activations import activation
+from frism_jax.nn.attention import attend, causal_mask, join_heads, split_heads
+from frism_jax.nn.fused_attention import Kernel, attend_fused
+from frism_jax.nn.gated_svd import DELTAS, PRODUCT, GatedLinear
+from frism_jax.nn.matmul import FLIPPED, flipped_product
+from frism_jax.nn.rope import Rope
 from frism_jax.parallel.sharding import keep_heads_apart, keep_rows_apart
+from frism_jax.processing.batching import Inputs
 
 PROJECTIONS = {
     "q_proj": "self_attn.q_proj",

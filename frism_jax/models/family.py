@@ -13,10 +13,10 @@ from PIL import Image
 from conversion.errors import InputError
 from conversion.names import Rule
 from conversion.source import Source
-from frism_jax.data.batching import Inputs
-from frism_jax.layers.activations import activation
 from frism_jax.models.decoder import Decoder, DecoderConfig
 from frism_jax.models.vit import States, ViT, ViTConfig
+from frism_jax.nn.activations import activation
+from frism_jax.processing.batching import Inputs
 from frism_jax.recipes import ImageOptions
 
 

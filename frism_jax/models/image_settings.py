@@ -7,8 +7,8 @@ from conversion.files import read_json, write_json
 from conversion.model_files import copy_model_files
 from conversion.source import ADAPTER_CONFIG, Source
 from frism_jax import progress
-from frism_jax.models.chat import load_processor
 from frism_jax.models.loading import identify
+from frism_jax.processing.chat import load_processor
 from frism_jax.recipes import ImageOptions
 
 

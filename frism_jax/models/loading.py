@@ -14,16 +14,16 @@ from conversion.names import NameTable, Tree, as_stored
 from conversion.reader import Checkpoint
 from conversion.source import FUSION_FOLDER, GUIDE_FOLDER, Source
 from frism_jax import progress
-from frism_jax.layers.fused import Kernel
-from frism_jax.layers.products import MIXED, stored_dtype
+from frism_jax.methods.igvlm.files import StoredGuide
+from frism_jax.methods.visionfuse.files import read_fusion
 from frism_jax.models.families import FAMILIES
 from frism_jax.models.family import Family, LanguageModel, ModelConfig
-from frism_jax.models.fusion_files import read_fusion
-from frism_jax.models.guide_files import StoredGuide
 from frism_jax.models.model import Model
 from frism_jax.models.soft_prompt import read_soft_prompt
+from frism_jax.nn.fused_attention import Kernel
+from frism_jax.nn.matmul import MIXED, stored_dtype
+from frism_jax.parallel.device_memory import bytes_per_device, check_devices
 from frism_jax.parallel.mesh import AnyMesh, make_mesh, platform
-from frism_jax.parallel.room import bytes_per_device, check_devices
 from frism_jax.parallel.sharding import shardings
 
 

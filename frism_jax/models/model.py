@@ -19,17 +19,17 @@ from conversion.names import NameTable, Tree
 from conversion.reader import Checkpoint, Tensors
 from conversion.source import FUSION_FOLDER, SOFT_FOLDER
 from frism_jax.cache import digest
-from frism_jax.data.batching import Inputs
-from frism_jax.layers.products import MIXED
-from frism_jax.models.chat import Chat, load_processor
+from frism_jax.methods.igvlm.adapter import Guide, embed_seen, see, understand
+from frism_jax.methods.igvlm.text_encoder import Words
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.family import Family, LanguageModel, ModelConfig, Views
-from frism_jax.models.guide import Guide, embed_seen, see, understand
-from frism_jax.models.positions import grid_positions
 from frism_jax.models.soft_prompt import SoftPrompt
-from frism_jax.models.text_encoder import Words
+from frism_jax.nn.matmul import MIXED
 from frism_jax.parallel.mesh import make_mesh, whole_batch
 from frism_jax.parallel.sharding import replicated, shard_batch, shardings
+from frism_jax.processing.batching import Inputs
+from frism_jax.processing.chat import Chat, load_processor
+from frism_jax.processing.positions import grid_positions
 from frism_jax.recipes.fusion import FusionOptions
 
 _NOT_OF_THE_TOWER = {"README.md", "report.html", "generation_config.json", SOFT_FOLDER, FUSION_FOLDER}
@@ -135,7 +135,7 @@ class Model(struct.PyTreeNode):
         ):
             raise InputError(f"input_ids must lie from 0 to {config.vocab_size - 1}. Use the model's own tokenizer.")
         if self.fusion and any(value is not None for value in image_inputs.values()):
-            from frism_jax.models.prompts import fused_inputs  # It builds on this module.
+            from frism_jax.inference.prompts import fused_inputs  # It builds on this module.
 
             return fused_inputs(self, np.asarray(input_ids), attention_mask, **image_inputs)
         views = self.views(**image_inputs)

@@ -13,7 +13,7 @@ from conversion.names import NameTable
 from conversion.reader import Checkpoint, TensorFile, TensorSpec
 from conversion.record import check_version
 from conversion.source import SOFT_FOLDER, Source
-from frism_jax.data.batching import SOFT, Inputs
+from frism_jax.processing.batching import SOFT, Inputs
 
 SOFT_VERSION = 1
 _FILE = f"{SOFT_FOLDER}/vectors.safetensors"

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from frism_jax.layers import rope
-from frism_jax.layers.activations import activation
-from frism_jax.layers.attention import attend, causal_mask, join_heads, split_heads
-from frism_jax.layers.fused import Kernel, attend_fused
-from frism_jax.layers.guidance import AdaLN, CrossAttention, Guidance, States
-from frism_jax.layers.products import mixed_dot
-from frism_jax.layers.rope import Rope
+from frism_jax.nn import rope
+from frism_jax.nn.activations import activation
+from frism_jax.nn.attention import attend, causal_mask, join_heads, split_heads
+from frism_jax.nn.conditioning import AdaLN, CrossAttention, Guidance, States
+from frism_jax.nn.fused_attention import Kernel, attend_fused
+from frism_jax.nn.matmul import mixed_dot
+from frism_jax.nn.rope import Rope
 from frism_jax.parallel.sharding import keep_rows_apart
 
 _FUSED_FROM = 256

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from frism_jax.data.example import Example
-from frism_jax.merging.gates import ByDelta, Gates
+from frism_jax.methods.frism.gates import ByDelta, Gates
 from frism_jax.models.decoder import PROJECTIONS
 from frism_jax.report import plots
 from frism_jax.report.page import Figure, Section, Table

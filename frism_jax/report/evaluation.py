@@ -7,7 +7,7 @@ from typing import Any
 from conversion.errors import InputError
 from frism_jax.data.choices import LETTERS
 from frism_jax.data.images import Picture
-from frism_jax.evaluate.scores import Prediction, changed
+from frism_jax.evaluate.metrics import Prediction, changed
 from frism_jax.report.page import Figure, Section, Table, encodable, render, with_interval
 
 _SAMPLES = 20

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from conversion.disk_space import in_bytes
 from conversion.layout import Slot
-from conversion.room import in_bytes
 from frism_jax.merging.comparison import Spectrum
 from frism_jax.report import plots
 from frism_jax.report.page import Figure, Section, Table, render

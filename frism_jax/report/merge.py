@@ -10,7 +10,7 @@ from frism_jax.report.left_out import left_out_summary
 from frism_jax.report.page import Section, Table, render, with_interval
 
 if TYPE_CHECKING:
-    from frism_jax.merging.gates import Gates
+    from frism_jax.methods.frism.gates import Gates
     from frism_jax.report.calibration import Sample
     from frism_jax.training.state import History
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from conversion.room import in_bytes
+from conversion.disk_space import in_bytes
 
 _LENGTHS = {
     "data": "the longest example in the data",

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from frism_jax import progress
-from frism_jax.data.batching import Answered, Batch, bucket, by_length, draw, stack_answered
 from frism_jax.models.model import Model
 from frism_jax.parallel.mesh import tokens_at_once, whole_batch
 from frism_jax.parallel.sharding import own_rows, shard_batch
+from frism_jax.processing.batching import Answered, Batch, bucket, by_length, draw, stack_answered
 from frism_jax.training.step import Split
 
 

@@ -17,9 +17,9 @@ from jax.sharding import Mesh
 from conversion import hosts
 from conversion.errors import InputError, Terminated
 from frism_jax import progress
-from frism_jax.data.batching import Batch
 from frism_jax.parallel.chips import peak_flops
 from frism_jax.parallel.sharding import fetch
+from frism_jax.processing.batching import Batch
 from frism_jax.training.flops import count_flops
 from frism_jax.training.logs import Logs
 from frism_jax.training.state import History, RunState

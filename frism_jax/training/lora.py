@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from conversion.names import Tree
-from frism_jax.layers.gated_delta import GatedDelta
+from frism_jax.nn.gated_svd import GatedDelta
 from frism_jax.recipes import TrainRecipe
 
 _KEYS_A_PART = 16

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from frism_jax.data.batching import Batch
 from frism_jax.models.decoder import Decoder
 from frism_jax.parallel.sharding import mesh_of
+from frism_jax.processing.batching import Batch
 
 CHUNK_TOKENS = 256
 """For each device that the vocabulary is split over."""

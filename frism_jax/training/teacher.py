@@ -13,12 +13,12 @@ from jaxtyping import Array, Float
 from conversion import hosts
 from conversion.names import Tree
 from frism_jax.cache import Cache, Entry, missing
-from frism_jax.data.batching import Answered, Batch, Prompt
+from frism_jax.inference.generation import generate_tokens
+from frism_jax.inference.sampling import Sampling
 from frism_jax.models.decoder import Decoder
-from frism_jax.models.generation import generate_tokens
 from frism_jax.models.model import Model
-from frism_jax.models.sampling import Sampling
 from frism_jax.parallel.sharding import fetch
+from frism_jax.processing.batching import Answered, Batch, Prompt
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states
 

@@ -8,18 +8,18 @@ import optax
 from jaxtyping import Array, Float
 
 from conversion.names import Tree
-from frism_jax.data.batching import Batch
-from frism_jax.layers.gated_delta import DELTAS
+from frism_jax.methods.igvlm.adapter import Guide, Seen, embed_seen, see, understand
+from frism_jax.methods.igvlm.text_encoder import Words
 from frism_jax.models.decoder import Decoder, read_ends
 from frism_jax.models.family import LanguageModel
-from frism_jax.models.guide import Guide, Seen, embed_seen, see, understand
 from frism_jax.models.model import overlay
 from frism_jax.models.soft_prompt import SoftPrompt
-from frism_jax.models.text_encoder import Words
+from frism_jax.nn.gated_svd import DELTAS
+from frism_jax.processing.batching import Batch
 from frism_jax.recipes import TrainRecipe
 from frism_jax.training import lora
-from frism_jax.training.course import Sights
 from frism_jax.training.losses import at_answers, masked_mean, token_losses
+from frism_jax.training.stage_loader import Sights
 from frism_jax.training.step import Metrics, Objective
 
 _MOST_ENDS = 256

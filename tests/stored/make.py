@@ -17,7 +17,7 @@ from PIL import Image
 import frism_jax
 from frism_jax.training import loop
 from frism_jax.training.logs import Logs
-from tests import guided, tiny
+from tests.helpers import igvlm_reference, tiny
 
 MODELS = {"vlm": "vlm", "donor": "donor", "base": "base"}
 TUNING = {"method": "finetune", "vlm": "base", "llm_tuning": "lora", "lora_rank": 2, "data": "texts.json"}
@@ -61,7 +61,7 @@ def _make():
     frism_jax.merge(out="frism", **MODELS, **quick, scale=0.5, data="builtin", examples=9, max_new_tokens=2)
     frism_jax.merge(out="adapter", **MODELS, method="task_arithmetic", adapter_rank=2)
     frism_jax.convert("base", "orbax", to="orbax")
-    encoder = guided.build_encoders(Path("encoder"), "clip")
+    encoder = igvlm_reference.build_encoders(Path("encoder"), "clip")
     frism_jax.train(out="guided", vlm="vlm", text_encoder=encoder, postfix=2, learning_rate=0.1, **quick, **lessons)
     frism_jax.fuse(out="fused", member=["vlm", "frism"], base="base", check="off", max_tokens=6)
     suites = {

@@ -24,13 +24,13 @@ from frism_jax.jobs.demo.scoring import IMAGES, MAX_NEW_TOKENS, Exam, Scores
 from frism_jax.jobs.merge import merge
 from frism_jax.jobs.merge.examples import BUILT_IN
 from frism_jax.merging.alignment import Alignment
+from frism_jax.merging.config_checks import check_configs
 from frism_jax.merging.export import export_merge, stored_bytes
-from frism_jax.merging.fit import check_configs
 from frism_jax.merging.streaming import Merger
 from frism_jax.methods.plain import plain_method
-from frism_jax.models.chat import Chat
 from frism_jax.models.loading import identify, load_model
 from frism_jax.models.model import Model
+from frism_jax.processing.chat import Chat
 from frism_jax.recipes import DemoRecipe, MergeRecipe, make_recipe
 from frism_jax.report.demo import demo_page
 

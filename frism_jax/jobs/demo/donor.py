@@ -11,10 +11,10 @@ from conversion.reader import Checkpoint
 from conversion.record import write_record
 from frism_jax.cache import Cache
 from frism_jax.data.arithmetic import problems
-from frism_jax.data.batching import Answered, Prompt
 from frism_jax.merging.export import export_model
-from frism_jax.models.chat import Chat
 from frism_jax.models.loading import identify, load_model
+from frism_jax.processing.batching import Answered, Prompt
+from frism_jax.processing.chat import Chat
 from frism_jax.training.finetune import finetune
 
 BATCH_SIZE = 8

@@ -11,11 +11,11 @@ from frism_jax.data import scenes
 from frism_jax.data.arithmetic import problems
 from frism_jax.data.example import Example
 from frism_jax.evaluate.drift import measure_drift
+from frism_jax.inference.generation import generate_all
+from frism_jax.inference.prompts import encode_prompts
 from frism_jax.jobs.demo.scorers import number_is_right, word_is_right
-from frism_jax.models.chat import Chat
-from frism_jax.models.generation import generate_all
 from frism_jax.models.model import Model
-from frism_jax.models.prompts import encode_prompts
+from frism_jax.processing.chat import Chat
 from frism_jax.recipes import DemoRecipe, ImageOptions
 from frism_jax.training.teacher import teach
 

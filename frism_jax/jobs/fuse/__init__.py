@@ -14,21 +14,21 @@ from conversion.record import REPORT_FILE
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.example import image_paths
-from frism_jax.evaluate import kinship
 from frism_jax.jobs.fuse.members import Members, probes
 from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.jobs.merge import make
-from frism_jax.jobs.merge.customs import Customs
 from frism_jax.jobs.merge.faults import size_faults
 from frism_jax.jobs.merge.inputs import open_inputs
+from frism_jax.jobs.merge.user_hooks import Customs
 from frism_jax.merging.export import Export, stored_bytes
 from frism_jax.merging.refusal import refuse
-from frism_jax.models.fusion_files import member_folder, without_decoder, write_fusion
+from frism_jax.methods.visionfuse import compatibility
+from frism_jax.methods.visionfuse.files import member_folder, without_decoder, write_fusion
+from frism_jax.methods.visionfuse.report import fusion_page
 from frism_jax.models.image_settings import store_image_options
 from frism_jax.models.placement import place
 from frism_jax.recipes import ImageOptions, MergeRecipe, read_recipe
 from frism_jax.recipes.fusion import FuseRecipe
-from frism_jax.report.fusion import fusion_page
 
 
 def fuse(
@@ -85,18 +85,18 @@ def _family_check(members: Members, settings: FuseRecipe, merging: MergeRecipe, 
     """The members are loaded one after the other."""
     found: dict[str, Any] = {"from_base": [], "pairs": []}
     if settings.check != "off":
-        found = kinship.distances(members.checkpoints, Checkpoint(members.base) if members.base else None)
-    refuse(list(kinship.weight_faults(found)), merging.force)
+        found = compatibility.distances(members.checkpoints, Checkpoint(members.base) if members.base else None)
+    refuse(list(compatibility.weight_faults(found)), merging.force)
     if settings.check == "all" and found["pairs"]:
         cache.check_shared()
         models = (place(merging, plan.config).load(plan.checkpoint) for plan in members.plans)
         gazes = [
-            kinship.gaze(next(models), members.examples, settings.crop(number), merging.max_pixels, cache)
+            compatibility.gaze(next(models), members.examples, settings.crop(number), merging.max_pixels, cache)
             for number in range(len(members.plans))
         ]
         for pair in found["pairs"]:
-            pair |= kinship.likeness(*(gazes[number - 1] for number in pair["members"]))
-    for doubt in kinship.doubts(found):
+            pair |= compatibility.likeness(*(gazes[number - 1] for number in pair["members"]))
+    for doubt in compatibility.doubts(found):
         progress.warn(doubt)
     return found
 

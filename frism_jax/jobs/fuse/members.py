@@ -11,8 +11,8 @@ from frism_jax import progress
 from frism_jax.data import scenes
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import read_examples
-from frism_jax.models import fusion
-from frism_jax.models.features import prepare
+from frism_jax.inference.image_features import prepare
+from frism_jax.methods.visionfuse import tokens
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.placement import place
 from frism_jax.recipes import MergeRecipe
@@ -57,7 +57,7 @@ class Members:
                 for number, plan in enumerate(self.plans)
             ]
 
-        total, each = max((fusion.token_count(own, settings), own) for own in map(counts, self.examples))
+        total, each = max((tokens.token_count(own, settings), own) for own in map(counts, self.examples))
         kept, most = min(total, settings.max_tokens or total), self.plans[0].config.decoder.max_length
         if kept + _TEXT_ROOM > most:
             raise InputError(

@@ -18,16 +18,16 @@ from conversion.files import hash_files
 from conversion.model_files import model_files
 from conversion.output import LOG_FOLDER, LOGS, Output
 from conversion.record import RECIPE_FILE, REPORT_FILE
-from conversion.shelf import Shelf
+from conversion.shard_cache import Shelf
 from frism_jax import progress
 from frism_jax.cache import Cache, code_version, digest
 from frism_jax.jobs.merge.choosing import Choice, choose
-from frism_jax.jobs.merge.customs import Customs
 from frism_jax.jobs.merge.faults import size_faults
 from frism_jax.jobs.merge.inputs import Inputs, open_inputs
 from frism_jax.jobs.merge.methods import prepare
 from frism_jax.jobs.merge.resuming import digest_inputs
 from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, runs_model, trains
+from frism_jax.jobs.merge.user_hooks import Customs
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.export import Export, export_merge
 from frism_jax.merging.left_out import whole_delta_report
@@ -41,7 +41,7 @@ from frism_jax.report.merge import measured_sections, merge_page
 
 if TYPE_CHECKING:
     from frism_jax.jobs.merge.calibration import Calibration
-    from frism_jax.methods.frism import Gate, Loss
+    from frism_jax.methods.frism.objective import Gate, Loss
     from frism_jax.models.model import Model
 
 _NEXT_TO_NONE = 1e-3

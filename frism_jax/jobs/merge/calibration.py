@@ -11,19 +11,19 @@ from jaxtyping import Float
 from conversion.errors import InputError
 from frism_jax import progress, stats
 from frism_jax.cache import Cache
-from frism_jax.data.batching import Answered, Prompt
 from frism_jax.data.example import Example
 from frism_jax.evaluate import free_running
 from frism_jax.evaluate.attention import image_attention
 from frism_jax.evaluate.drift import measure_drift
+from frism_jax.inference.generation import generate_all
+from frism_jax.inference.prompts import encode_prompts
 from frism_jax.jobs.merge.faults import kl_faults, size_faults
 from frism_jax.jobs.merge.inputs import Inputs
 from frism_jax.merging.export import Export
 from frism_jax.merging.refusal import refuse
-from frism_jax.models.chat import Chat
-from frism_jax.models.generation import generate_all
 from frism_jax.models.model import Model
-from frism_jax.models.prompts import encode_prompts
+from frism_jax.processing.batching import Answered, Prompt
+from frism_jax.processing.chat import Chat
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import Schedule
 from frism_jax.report.calibration import Sample

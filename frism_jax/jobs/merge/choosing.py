@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 from conversion import hosts
 from frism_jax import progress
 from frism_jax.cache import Cache, Entry, digest, missing
-from frism_jax.jobs.merge.customs import Customs
 from frism_jax.jobs.merge.inputs import Inputs
 from frism_jax.jobs.merge.settings import trains
+from frism_jax.jobs.merge.user_hooks import Customs
+from frism_jax.merging.budget import spend
 from frism_jax.merging.export import Export
 from frism_jax.merging.refusal import refuse
-from frism_jax.methods.budget import spend
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import Schedule, in_words, times
 
 if TYPE_CHECKING:
     from frism_jax.jobs.merge.calibration import Calibration
-    from frism_jax.merging.gates import Gates
+    from frism_jax.methods.frism.gates import Gates
     from frism_jax.training.state import History
 
 _HEADROOM = 4
@@ -57,7 +57,7 @@ def choose(
 ) -> Choice:
     gates = inputs.saved_gates
     if trains(settings):
-        from frism_jax.merging.gates import open_gates
+        from frism_jax.methods.frism.gates import open_gates
 
         gates = open_gates(inputs.alignment, inputs.delta, settings.rank, cache)
     choice = Choice(gates, settings.scale)
@@ -65,7 +65,7 @@ def choose(
         return choice
 
     def learned(scale: Schedule) -> Choice:
-        from frism_jax.jobs.merge.learning import learn_gates
+        from frism_jax.methods.frism.training import learn_gates
 
         assert gates
         trained, history, count = learn_gates(gates, scale, inputs, settings, calibration, customs, cache, work)

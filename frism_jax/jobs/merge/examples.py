@@ -16,12 +16,12 @@ from frism_jax.evaluate.splits import Splits, split_by_image
 from frism_jax.jobs.merge.settings import fits_decay
 from frism_jax.jobs.merge.settings import trains as is_trained
 from frism_jax.merging.alignment import Alignment
-from frism_jax.methods.frism import frozen_shapes
-from frism_jax.models.chat import Chat
+from frism_jax.methods.frism.objective import frozen_shapes
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.placement import Placement, place
+from frism_jax.parallel.device_memory import bytes_per_device, check_devices
 from frism_jax.parallel.mesh import whole_batch
-from frism_jax.parallel.room import bytes_per_device, check_devices
+from frism_jax.processing.chat import Chat
 from frism_jax.recipes import MergeRecipe
 
 BUILT_IN = "builtin"

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from conversion import hosts, room, storage
+from conversion import disk_space, hosts, storage
 from conversion.adapter import adapter_base, adapter_config
 from conversion.errors import InputError
 from conversion.folding import Adapted
@@ -18,9 +18,15 @@ from frism_jax import progress
 from frism_jax.cache import digest
 from frism_jax.jobs.merge.settings import on_weights, runs_model, trains
 from frism_jax.merging.alignment import Alignment
+from frism_jax.merging.config_checks import (
+    check_configs,
+    has_vision_tower,
+    note_rope,
+    nothing_to_inject,
+    reported_clashes,
+)
 from frism_jax.merging.costs import basis_bytes
 from frism_jax.merging.export import stored_bytes
-from frism_jax.merging.fit import check_configs, has_vision_tower, note_rope, nothing_to_inject, reported_clashes
 from frism_jax.merging.lineage import lineage_faults
 from frism_jax.merging.refusal import refuse
 from frism_jax.merging.streaming import job_bytes
@@ -31,9 +37,9 @@ from frism_jax.recipes.schedules import as_rules
 
 if TYPE_CHECKING:  # These import Flax and transformers, which a merge that runs no model does without.
     from frism_jax.jobs.merge.examples import Examples
-    from frism_jax.merging.gates import Gates
-    from frism_jax.models.chat import Chat
+    from frism_jax.methods.frism.gates import Gates
     from frism_jax.models.placement import Placement
+    from frism_jax.processing.chat import Chat
 
 _SPECTRAL = ("frism", "ip_merging", "spectral_band")
 _ROUTED = re.compile(r"expert|router|\.gate\.")
@@ -195,7 +201,7 @@ def _check_selection(alignment: Alignment, settings: MergeRecipe) -> None:
 
 def _check_memory(alignment: Alignment, settings: MergeRecipe, placement: "Placement | None", is_loaded: bool) -> None:
     is_whole = settings.method in (*_SPECTRAL, "custom") or bool(settings.adapter_rank)
-    room.check_memory(job_bytes(alignment, is_whole), "Merging the largest tensor", "Use a host with more.")
+    disk_space.check_memory(job_bytes(alignment, is_whole), "Merging the largest tensor", "Use a host with more.")
     if placement:
         from frism_jax.jobs.merge.examples import check_fit
 
@@ -240,7 +246,7 @@ def open_inputs(settings: MergeRecipe, output: Output, needs_deltas: bool = True
     delta = "" if is_quick else survey(alignment)
     saved_gates = None
     if settings.gates:
-        from frism_jax.merging.gates import load_gates
+        from frism_jax.methods.frism.gates import load_gates
 
         saved_gates = load_gates(paths["gates"], alignment, delta)
         if earlier["vlm"] != alignment.vlm.checkpoint.fingerprint:

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from conversion.errors import InputError
 from conversion.layout import Slot
 from frism_jax import progress
-from frism_jax.jobs.merge.customs import Customs, custom_method
+from frism_jax.jobs.merge.user_hooks import Customs, custom_method
 from frism_jax.merging.algebra.combine import weighted_sum
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.streaming import Method, Operands, read_operands

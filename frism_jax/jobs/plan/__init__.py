@@ -17,8 +17,8 @@ from frism_jax.jobs.plan.tuning import Schooling, TuningStages, schooling
 from frism_jax.jobs.plan.workload import Workload, workload
 from frism_jax.models.placement import mesh_shape
 from frism_jax.parallel.chips import Topology, parse_topology
+from frism_jax.parallel.device_memory import device_bytes
 from frism_jax.parallel.mesh import AXES, AnyMesh, make_mesh
-from frism_jax.parallel.room import device_bytes
 from frism_jax.recipes import read_recipe
 from frism_jax.recipes.training import is_training, read_stages
 from frism_jax.training.flops import count_flops

@@ -11,24 +11,24 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from conversion.layout import Slot
 from conversion.stacks import trade
-from frism_jax.data.batching import Batch, stack_answered
 from frism_jax.evaluate.drift import row_kl
-from frism_jax.jobs.merge.learning import built_in_loss, project_compiled
+from frism_jax.inference import continuous_batching, generation
 from frism_jax.jobs.plan import estimates
 from frism_jax.jobs.plan.workload import Workload
-from frism_jax.layers.products import stored_dtype
-from frism_jax.merging import gates, spectra
+from frism_jax.merging import spectra
 from frism_jax.merging.deltas import projections
 from frism_jax.merging.selection import select
-from frism_jax.methods import frism
-from frism_jax.models import generation, pool
+from frism_jax.methods.frism import gates
+from frism_jax.methods.frism.training import built_in_loss, project_compiled
 from frism_jax.models.decoder import PROJECTIONS, Decoder
 from frism_jax.models.loading import choose_kernel, planned
 from frism_jax.models.model import apply
 from frism_jax.models.placement import compute_dtype
+from frism_jax.nn.matmul import stored_dtype
+from frism_jax.parallel.device_memory import device_bytes, on_mesh
 from frism_jax.parallel.mesh import AnyMesh, platform, tokens_at_once, whole_batch
-from frism_jax.parallel.room import device_bytes, on_mesh
 from frism_jax.parallel.sharding import by_rows
+from frism_jax.processing.batching import Batch, stack_answered
 from frism_jax.training.batches import in_parts
 from frism_jax.training.step import make_trainer
 
@@ -107,13 +107,17 @@ class Stages:
     def generation(self) -> Stage:
         (batch, scratch), c, length = self._forward(), self._config, self.work.length
         rows = generation.pool_size(self.work.settings.examples, length, self.mesh)
-        held, entering = (pool.cache_shapes(c, n, length, self._stored, self.mesh) for n in (rows, len(batch.labels)))
+        held, entering = (
+            continuous_batching.cache_shapes(c, n, length, self._stored, self.mesh) for n in (rows, len(batch.labels))
+        )
         self.kv_cache = device_bytes(held)
         return Stage(
             self._with_copy,
             2 * self.kv_cache + device_bytes(batch.inputs),  # The cache is copied when it grows.
             scratch + 2 * device_bytes(entering),
-            lambda: pool.traced(self._decoder, self.params["decoder"], batch.inputs, rows, length, self.mesh),
+            lambda: continuous_batching.traced(
+                self._decoder, self.params["decoder"], batch.inputs, rows, length, self.mesh
+            ),
         )
 
     @functools.cached_property

@@ -8,30 +8,30 @@ import jax
 import numpy as np
 
 from conversion.source import GUIDE_FOLDER, Source, scratch_folder
-from frism_jax.data.batching import Marks, stack_answered
 from frism_jax.data.conversations import read_lessons
 from frism_jax.data.episode_readers import SHOTS
 from frism_jax.jobs.plan import estimates
 from frism_jax.jobs.plan.stages import Stage
 from frism_jax.jobs.plan.workload import ASSUMED_LENGTH, config_of, largest_view
-from frism_jax.jobs.train.start import Start
-from frism_jax.layers.products import stored_dtype
-from frism_jax.methods import lsc
+from frism_jax.jobs.train.initial_model import Start
+from frism_jax.methods.igvlm.adapter import Guide, fresh_steering, steered
+from frism_jax.methods.igvlm.files import StoredGuide
+from frism_jax.methods.igvlm.text_encoder import TextModel
+from frism_jax.methods.lsc import contrastive
 from frism_jax.models.assembly import llava_config
 from frism_jax.models.family import Family, ModelConfig
-from frism_jax.models.guide import Guide, fresh_steering, steered
-from frism_jax.models.guide_files import StoredGuide
 from frism_jax.models.loading import choose_kernel, identify, planned
 from frism_jax.models.placement import compute_dtype
 from frism_jax.models.soft_prompt import SoftPrompt
-from frism_jax.models.text_encoder import TextModel
+from frism_jax.nn.matmul import stored_dtype
+from frism_jax.parallel.device_memory import device_bytes, on_mesh
 from frism_jax.parallel.mesh import AnyMesh, batch_shards, platform, whole_batch
-from frism_jax.parallel.room import device_bytes, on_mesh
 from frism_jax.parallel.sharding import by_rows
+from frism_jax.processing.batching import Marks, stack_answered
 from frism_jax.recipes import TrainRecipe
 from frism_jax.training import tuning
 from frism_jax.training.batches import in_parts
-from frism_jax.training.course import Course, Sizes, blank_sights, view_shapes
+from frism_jax.training.stage_loader import Course, Sizes, blank_sights, view_shapes
 from frism_jax.training.step import make_trainer
 
 _LABEL_TOKENS = 8
@@ -129,7 +129,7 @@ class TuningStages:
         first = functools.partial(tuning.first_values, soft=soft, stage=stage, key=jax.random.key(0))
         trained = on_mesh(jax.eval_shape(first, self.params, guide and guide.params), mesh)
         optimizer = tuning.make_optimizer(stage, stage.steps or 100)
-        objective = tuning.make_objective(module, stage, lsc.combined_loss(stage))
+        objective = tuning.make_objective(module, stage, contrastive.combined_loss(stage))
         step = make_trainer(objective, trained, optimizer, mesh, in_parts(stage.accumulate))
         state = on_mesh((trained, jax.eval_shape(optimizer.init, trained)), mesh)
         layer, part = sum(x.size for x in jax.tree.leaves(self.params["decoder"]["layers"])), rows // stage.accumulate

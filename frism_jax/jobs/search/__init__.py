@@ -17,14 +17,14 @@ from frism_jax import progress, stats
 from frism_jax.cache import Cache
 from frism_jax.data.example import check_images
 from frism_jax.data.readers import read_examples
-from frism_jax.evaluate import saving, scores
+from frism_jax.evaluate import metrics, saving
 from frism_jax.evaluate.splits import image_groups
 from frism_jax.jobs.candidates import Candidate
 from frism_jax.jobs.eval import examples_of, input_files, warn_of_cuts
 from frism_jax.jobs.merge import publish
 from frism_jax.jobs.merge.inputs import open_inputs
 from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, trains
-from frism_jax.jobs.search.papers import SUITES, Split, all_papers, image_keys, read_splits
+from frism_jax.jobs.search.benchmarks import SUITES, Split, all_papers, image_keys, read_splits
 from frism_jax.jobs.search.space import Arm, Keys, explore, read_space
 from frism_jax.jobs.search.trials import Bench, Sat, Trial, best, on_front, summarised
 from frism_jax.merging.refusal import refuse
@@ -186,7 +186,7 @@ def _judge(winner: Trial, vlm: Trial, floor: float, force: bool) -> None:
 
 def _tested(trial: Trial, sat: Sat, plain: Sat, winner: Sat) -> dict[str, Any]:
     against = {"against_vlm": plain} | ({} if sat is winner else {"against_winner": winner})
-    differences = {name: {s: scores.difference(sat[s], other[s]) for s in SUITES} for name, other in against.items()}
+    differences = {name: {s: metrics.difference(sat[s], other[s]) for s in SUITES} for name, other in against.items()}
     return {"keys": trial.keys, "scores": summarised(sat)} | differences
 
 

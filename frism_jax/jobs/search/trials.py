@@ -9,18 +9,18 @@ from conversion.output import Output
 from frism_jax import stats
 from frism_jax.cache import code_version, digest
 from frism_jax.data.example import Example
-from frism_jax.evaluate import scores
+from frism_jax.evaluate import metrics
 from frism_jax.evaluate.drift import measure_drift
-from frism_jax.evaluate.scores import Prediction
-from frism_jax.evaluate.sitting import Examiner
+from frism_jax.evaluate.metrics import Prediction
+from frism_jax.evaluate.runner import Examiner
+from frism_jax.inference.prompts import encode_prompts
 from frism_jax.jobs.merge import Made, make
-from frism_jax.jobs.merge.customs import Customs
 from frism_jax.jobs.merge.inputs import Inputs, open_inputs
 from frism_jax.jobs.merge.settings import resolve_recipe
-from frism_jax.jobs.search.papers import Split
+from frism_jax.jobs.merge.user_hooks import Customs
+from frism_jax.jobs.search.benchmarks import Split
 from frism_jax.merging.refusal import refuse
 from frism_jax.models.model import Model
-from frism_jax.models.prompts import encode_prompts
 from frism_jax.recipes import MergeRecipe, make_recipe
 from frism_jax.training.teacher import teach
 
@@ -59,7 +59,7 @@ def on_front(trial: Trial, trials: Sequence[Trial]) -> bool:
 
 
 def summarised(sat: Sat) -> dict[str, dict[str, Any]]:
-    return {suite: scores.summary(predictions) for suite, predictions in sat.items()}
+    return {suite: metrics.summary(predictions) for suite, predictions in sat.items()}
 
 
 class Bench:

@@ -20,18 +20,18 @@ from frism_jax.data.conversations import read_lessons
 from frism_jax.data.example import Example, image_paths
 from frism_jax.jobs.look import changes_figure
 from frism_jax.jobs.train.adapter import write_lora
-from frism_jax.jobs.train.pupil import Pupil
-from frism_jax.jobs.train.start import Start
+from frism_jax.jobs.train.initial_model import Start
+from frism_jax.jobs.train.staged_trainer import Pupil
 from frism_jax.merging.export import export_keeping_change, stored_bytes
-from frism_jax.models.chat import Chat
-from frism_jax.models.guide_files import write_guide
+from frism_jax.methods.igvlm.files import write_guide
 from frism_jax.models.image_settings import store_image_options
 from frism_jax.models.soft_prompt import write_soft_prompt
+from frism_jax.processing.chat import Chat
 from frism_jax.recipes import TrainRecipe, read_recipe
 from frism_jax.recipes.training import as_recipe, read_stages
 from frism_jax.report.page import Figure
 from frism_jax.report.training import training_page
-from frism_jax.training.course import Course
+from frism_jax.training.stage_loader import Course
 
 _SHOWN_QUESTIONS = 4
 

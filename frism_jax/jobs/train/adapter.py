@@ -7,9 +7,9 @@ import numpy as np
 
 from conversion import hosts
 from conversion.adapter import write_adapter
-from frism_jax.layers.gated_delta import GatedDelta
 from frism_jax.models.loading import loaded_names
 from frism_jax.models.model import Model
+from frism_jax.nn.gated_svd import GatedDelta
 from frism_jax.parallel.sharding import fetch
 
 

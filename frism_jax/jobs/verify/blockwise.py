@@ -12,11 +12,11 @@ from jaxtyping import Array
 
 from conversion.names import Tree
 from frism_jax import progress
-from frism_jax.data.batching import Inputs
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.loading import name_table, shapes_of
 from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import shardings
+from frism_jax.processing.batching import Inputs
 
 
 def our_stages(plan: Model, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -17,8 +17,8 @@ from frism_jax.models.decoder import decoder_rules
 from frism_jax.models.families import llava, towers
 from frism_jax.models.families.text import decoder_config
 from frism_jax.models.family import ImageInputs, ModelConfig, Views
-from frism_jax.models.processor import Processor, read_template, read_tokenizer
 from frism_jax.models.vit import States, layer_norm
+from frism_jax.processing.processor import Processor, read_template, read_tokenizer
 from frism_jax.recipes import ImageOptions
 
 _ORIGINAL_LIMITS = "original_patch_limits"

@@ -12,14 +12,14 @@ from PIL import Image
 from conversion import names
 from conversion.errors import InputError
 from conversion.source import Source
-from frism_jax.layers import rope
 from frism_jax.models import family
 from frism_jax.models.decoder import decoder_rules
 from frism_jax.models.families.text import decoder_config
 from frism_jax.models.families.towers import block_rules
 from frism_jax.models.family import ImageInputs, ModelConfig, Views
-from frism_jax.models.processor import Processor, read_template, read_tokenizer
 from frism_jax.models.vit import Patches, States, ViTConfig, norm_layer
+from frism_jax.nn import rope
+from frism_jax.processing.processor import Processor, read_template, read_tokenizer
 from frism_jax.recipes import ImageOptions
 
 _LONGEST_ASPECT = 200

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from conversion.errors import InputError
-from frism_jax.layers import rope
 from frism_jax.models.decoder import DecoderConfig, decoder_rules
 from frism_jax.models.family import Family, LanguageModel, ModelConfig
+from frism_jax.nn import rope
 
 LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
 _KINDS = {kind: kind for kind in LANGUAGE_MODELS}

@@ -1,0 +1,1 @@
+"""Runs a loaded model: it encodes prompts and images, and generates text with continuous batching."""

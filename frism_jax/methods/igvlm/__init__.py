@@ -1,0 +1,1 @@
+"""iGVLM adds a second branch to the frozen vision tower, which the question conditions."""

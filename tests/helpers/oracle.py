@@ -1,0 +1,144 @@
+"""transformers as the reference, and comparisons that the tiny and the real tests share."""
+
+import numpy as np
+import torch
+import transformers
+
+import frism_jax
+from conversion.adapter import locate_runnable
+from frism_jax.cache import Cache
+from frism_jax.data.episode_readers import read_episodes
+from frism_jax.data.example import Example
+from frism_jax.data.images import Picture
+from frism_jax.inference.generation import generate_all
+from frism_jax.inference.prompts import encode_prompts
+from frism_jax.jobs.candidates import Candidate
+from frism_jax.jobs.merge.examples import gather_examples
+from frism_jax.methods.lsc.probing import probe
+from frism_jax.processing.chat import Chat
+from frism_jax.recipes import DiagnoseRecipe, ImageOptions, MergeRecipe, make_recipe
+from tests.helpers.tiny import tensors_of
+
+
+def load_vlm(folder):
+    """Fails unless every tensor is used and none is missing."""
+    model, info = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(info.values()), info
+    return model.eval()
+
+
+def process(processor, cases, side="left", **options):
+    """The processor's own batch for a list of (question, images)."""
+    texts = [
+        processor.apply_chat_template(
+            [{"role": "user", "content": [*[{"type": "image"}] * len(images), {"type": "text", "text": question}]}],
+            add_generation_prompt=True,
+        )
+        for question, images in cases
+    ]
+    pictures = [images for _, images in cases]
+    pictures = pictures if any(pictures) else None
+    return dict(processor(text=texts, images=pictures, padding=True, padding_side=side, return_tensors="np", **options))
+
+
+def as_torch(inputs):
+    return {name: torch.tensor(value) for name, value in inputs.items()}
+
+
+@torch.no_grad()
+def logit_error(ours, theirs, inputs):
+    """The largest difference at a position that is not padding."""
+    difference = np.asarray(ours.logits(**inputs)) - theirs(**as_torch(inputs)).logits.numpy()
+    return np.abs(difference[inputs["attention_mask"] == 1]).max()
+
+
+@torch.no_grad()
+def their_tokens(theirs, inputs, limit):
+    rows = theirs.generate(**as_torch(inputs), max_new_tokens=limit, do_sample=False)
+    stop = theirs.generation_config.eos_token_id
+    answers = rows[:, inputs["input_ids"].shape[1] :].tolist()
+    return [row[: row.index(stop) + 1] if stop in row else row for row in answers]
+
+
+def chat_of(ours):
+    return Chat(ours.checkpoint.source, ours.family, ours.config)
+
+
+def our_prompts(ours, cases, **options):
+    examples = [Example(question, tuple(map(Picture.of, images))) for question, images in cases]
+    return encode_prompts(ours, chat_of(ours), examples, ImageOptions(**options), Cache())
+
+
+def our_tokens(ours, cases, limit, **options):
+    return generate_all(ours, our_prompts(ours, cases, **options), limit, chat_of(ours).stop_tokens)
+
+
+def splits(keys):
+    return gather_examples(make_recipe(MergeRecipe, keys), trains=True).splits
+
+
+@torch.no_grad()
+def their_kl(vlm, merged, examples, limit, **options):
+    """KL(VLM ‖ merged) a token, on the VLM's own answers."""
+    teacher, student, processor, terms = load_vlm(vlm), load_vlm(merged), frism_jax.load(vlm).processor, []
+    for example in examples:
+        inputs = process(processor, [(example.question, [example.images[0].open()])], **options)
+        (answer,) = their_tokens(teacher, inputs, limit)
+        del inputs["attention_mask"]
+        for name, more in (("input_ids", answer), ("mm_token_type_ids", [0] * len(answer))):
+            inputs |= {name: np.append(inputs[name], [more], axis=1)} if name in inputs else {}
+        p, q = (m(**as_torch(inputs)).logits[0, -len(answer) - 1 : -1].log_softmax(-1) for m in (teacher, student))
+        terms += (p.exp() * (p - q)).sum(-1).tolist()
+    return np.mean(terms)
+
+
+def is_merged(name):
+    return "text_model" in name and name.endswith("_proj.weight")
+
+
+def same_bits(first, second):
+    return first.dtype == second.dtype and torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+
+
+def changed_tensors(folder, original):
+    ours, theirs = tensors_of(folder), tensors_of(original)
+    assert {name: value.shape for name, value in ours.items()} == {name: value.shape for name, value in theirs.items()}
+    return {name for name in theirs if not same_bits(ours[name], theirs[name])}
+
+
+def deltas(donor, base):
+    """`donor - base` in float32, under the VLM's names."""
+    new, old = tensors_of(donor), tensors_of(base)
+    renamed = {name.replace("model.", "model.text_model.", 1): new[name].float() - old[name].float() for name in old}
+    return {name: value for name, value in renamed.items() if is_merged(name)}
+
+
+def probed(model, **keys):
+    """The outcomes behind `diagnose`."""
+    settings = make_recipe(DiagnoseRecipe, keys)
+    return probe(
+        Candidate(locate_runnable(model), settings, [], []).examiner(Cache()), read_episodes(settings, 0), settings, ""
+    )
+
+
+@torch.no_grad()
+def episode_error(model, theirs=None, options=None, **keys):
+    """The largest difference in the first episode's pooled states: after the projector, and final."""
+    outcome, processor = probed(model, max_new_tokens=1, **keys)[0], frism_jax.load(model).processor
+    example, theirs = outcome.episode.example(make_recipe(DiagnoseRecipe, keys)), theirs or load_vlm(model)
+    parts = [part for lead in example.leads for part in ({"type": "text", "text": lead}, {"type": "image"})]
+    turn = {"role": "user", "content": [*parts, {"type": "text", "text": example.question}]}
+    text = processor.apply_chat_template([turn], add_generation_prompt=True)
+    images = [[picture.open() for picture in example.images]]
+    inputs = as_torch(processor(text=[text], images=images, return_tensors="np", **options or {}))
+    layers, is_image = (
+        theirs(**inputs, output_hidden_states=True).hidden_states,
+        inputs["input_ids"] == theirs.config.image_token_id,
+    )
+    expected = [layers[n][is_image].unflatten(0, (len(example.images), -1)).mean(1).numpy() for n in (0, -1)]
+    return max(
+        np.abs(own - other).max() / np.abs(other).max()
+        for own, other in zip(outcome.states()[[0, -1]], expected, strict=True)
+    )

@@ -1,0 +1,173 @@
+"""The choice of a mesh, and `frism plan`. The tests that compile need the `tpu` extra, and no TPU."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh
+
+import frism_jax
+from conversion.reader import Checkpoint
+from frism_jax.jobs.plan.compiler import count_collectives
+from frism_jax.parallel.chips import parse_topology
+from frism_jax.parallel.mesh import AXES, checked_shape, default_shape
+from frism_jax.parallel.sharding import shardings
+from frism_jax.recipes import MergeRecipe, make_recipe, shipped_recipes
+from tests.helpers import oracle, tiny
+from tests.helpers.cli import flags, frism
+
+
+@pytest.mark.parametrize(
+    "text", ["2x4x1", "2,4,1", [2, 4, 1], "data=2", "{data: 2, fsdp: 4}", {"data": -1, "fsdp": "4"}, "2x-1x1"]
+)
+def test_a_mesh_can_be_written_in_several_ways(text):
+    assert checked_shape(make_recipe(MergeRecipe, {"mesh": text}).mesh, 8) == (2, 4, 1)
+
+
+@pytest.mark.parametrize("text", ["8", "2x0x4", "-1x-1x2", "model=2", "axb"])
+def test_a_mesh_that_makes_no_sense_is_refused(text):
+    with pytest.raises(frism_jax.InputError, match="mesh"):
+        make_recipe(MergeRecipe, {"mesh": text})
+
+
+def test_the_default_mesh_splits_heads_only_as_far_as_the_batch_is_short():
+    cases = {(8, 16, 8): (1, 8, 1), (16, 4, 4): (1, 4, 4), (8, 1, 2): (1, 4, 2), (8, 4, 3): (1, 8, 1)}
+    assert {case: default_shape(*case) for case in cases} == cases
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mesh": "2x2x1"}, "has 4 places, but the number of devices is 8. Set mesh=1x4x2 or mesh=1x2x4"),
+        ({"mesh": "1x8x1"}, "Set batch_size to 8, or set mesh=1x4x2"),
+        ({"mesh": "1x4x2", "batch_size": 12, "accumulate": 2}, "Set batch_size to 8 or 16, or set mesh=1x2x4"),
+        ({"accumulate": 3}, "Set accumulate to one of 1, 2, 4, or batch_size to 6"),
+    ],
+)
+def test_a_mesh_or_batch_that_cannot_work_is_refused_before_any_model_is_looked_for(
+    keys, tmp_path, monkeypatch, changes, message
+):
+    monkeypatch.setattr(jax, "devices", lambda: 8 * jax.local_devices())
+    done = frism("merge", *flags(keys | changes | {"vlm": tmp_path / "absent"}), "--out", tmp_path / "out")
+    assert done.exit_code == 2 and message in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_axis_that_does_not_divide_the_vocabulary_splits_the_width():
+    tree = {"embed": {"embedding": np.broadcast_to(0, (151674, 3584))}, "norm": {"scale": np.zeros(3584)}}
+    placed = shardings(tree, AbstractMesh((1, 8, 2), AXES))
+    assert placed["embed"]["embedding"].shard_shape((151674, 3584)) == (75837, 448)
+    assert placed["norm"]["scale"].shard_shape((3584,)) == (3584,)
+
+
+def test_topologies():
+    names = {"V5P:2x2x2": 8, "v5p-16": 8, "v5litepod-16": 16, "v6e-8": 8, "80gb": 1, "h100:24": 24}
+    assert {name: parse_topology(name).devices for name in names} == names
+    for name, message in {"v5p:3x3": "2x2x2", "v5q:2x2": "Did you mean", "h100:0": "1, 2, 4"}.items():
+        with pytest.raises(frism_jax.InputError, match=message):
+            parse_topology(name)
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def refuse(*arguments):
+        raise AssertionError("The Hub was asked, or weights were opened.")
+
+    monkeypatch.setattr("conversion.source._download", refuse)
+    monkeypatch.setattr(Checkpoint, "__init__", refuse)
+
+
+NOT_FOR_A_POD = {"igvlm-smolvlm", "lsc-smolvlm", "lsc-smolvlm-drills", "visionfuse-llava-7b"}
+
+
+@pytest.mark.parametrize("name", sorted(set(shipped_recipes()) - {"qwen2.5-vl-7b", *NOT_FOR_A_POD}))
+def test_shipped_recipes_are_planned_offline(offline, name):
+    result = frism_jax.plan(name, topology="h100:8")
+    billions = {"smolvlm-256m": 0.256, "qwen2.5-vl-3b": 3.75, "qwen2.5-vl-32b": 33.5, "internvl3-8b": 7.94}
+    billions |= {"igvlm-vicuna-7b": 7.06, "igvlm-vicuna-13b": 13.35, "igvlm-qwen2.5-3b": 3.4}
+    assert result["parameters"] / 1e9 == pytest.approx(billions[name], rel=0.005)
+    assert result["fits"] and result["estimate"]
+
+
+def test_7b_fits_one_80_gb_gpu_and_a_smaller_one_at_the_rank_that_is_named(offline):
+    large, small = (frism_jax.plan("qwen2.5-vl-7b", topology=name) for name in ("80gb", "40gb"))
+    assert large["fits"] and large["rank"] is None and large["peak_bytes_per_device"] < large["hbm_bytes_per_device"]
+    # Weights, and a basis as large as the projections plus a square on each one's smaller side, two bytes each.
+    projections, squares = 3584 * (2 * 3584 + 2 * 512 + 3 * 18944), 5 * 3584**2 + 2 * 512**2
+    frozen = 2 * (large["parameters"] + 28 * (projections + squares))
+    assert large["stages"]["training"]["frozen_bytes"] == pytest.approx(frozen, rel=1e-3)
+    assert not small["fits"] and small["smallest_fitting"] == "a100-40gb:2"
+    assert frism_jax.plan("qwen2.5-vl-7b", topology="40gb", rank=small["rank_that_fits"])["fits"]
+
+
+def test_a_lone_postfix_is_planned_with_the_keys_and_values_that_it_keeps(offline):
+    keys = {"topology": "80gb", "llm_tuning": "frozen", "as_adapter": False, "contrastive": 0, "max_length": 512}
+    after, before = (
+        frism_jax.plan("lsc-smolvlm", **keys, **{side: 4})["stages"]["training"] for side in ("postfix", "prefix")
+    )
+    # For each token of 4 rows: bfloat16 keys and values of 30 layers, and four float32 scores in 9 heads for 11 tokens.
+    assert after["temporary_bytes"] - before["temporary_bytes"] == 4 * 512 * (2 * 2 * 30 * 192 + 4 * 4 * 9 * 11)
+
+
+def test_lengths_come_from_the_data(models, tmp_path):
+    questions = ["Why?", "What is it?", "A much longer question, " * 9]
+    rows = [{"image": f"{index}.png", "question": question} for index, question in enumerate(questions)]
+    for index, row in enumerate(rows):
+        tiny.noise_image(index).save(tmp_path / row["image"])
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "recipe.yaml").write_text("".join(f"{key}: {value}\n" for key, value in models._asdict().items()))
+    done = frism(
+        "plan", tmp_path / "recipe.yaml", "--topology", "v6e:2x2", "--estimate", "--data", tmp_path / "a.jsonl"
+    )
+    inputs = oracle.process(frism_jax.load(models.vlm).processor, [(questions[2], [tiny.noise_image(0)])])
+    length = -(-(inputs["input_ids"].shape[1] + MergeRecipe.max_new_tokens) // 8) * 8
+    assert f"4 rows of {length} tokens (the longest example in the data)" in done.stdout
+    assert "This is an estimate." in done.stdout
+
+
+def test_collectives_are_counted_once_a_turn_of_their_loop():
+    hlo = """
+%fused (x: bf16[2,8]) -> bf16[8,8] {
+  ROOT %g = bf16[8,8]{1,0} all-gather(%x), dimensions={0}
+}
+%body (x: (s32[])) -> (s32[]) {
+  %k = f32[4] custom-call(%x), frontend_attributes={kernel={
+}}, metadata={}
+  %f = bf16[8,8]{1,0} fusion(%x), kind=kCustom, calls=%fused
+  %s = (f32[4], f32[4]) collective-permute-start(%y)
+  %d = f32[4]{0} collective-permute-done(%s)
+}
+%test (x: (s32[])) -> pred[] {
+  %n = s32[] constant(5)
+}
+ENTRY %main (x: f32[]) -> f32[] {
+  %w = (s32[]) while(%t), condition=%test, body=%body
+  ROOT %r = (f32[], f32[3]{0}) all-reduce(%x, %y), replica_groups={}
+}
+"""
+    assert count_collectives(hlo) == {
+        "all-gather": {"count": 5, "bytes": 640},
+        "all-reduce": {"count": 1, "bytes": 16},
+        "collective-permute": {"count": 5, "bytes": 80},
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+@pytest.mark.parametrize("topology", ["v5p:2x2x2", "v6e:4x4"])
+def test_the_full_rank_32b_step_compiles_and_fits(topology, monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+    alone = ["unshare", "-n"] if subprocess.run("unshare -n true", shell=True, check=False).returncode == 0 else []
+    command = [*alone, sys.executable, "-m", "frism_jax", "plan", "qwen2.5-vl-32b", "--topology", topology, "--json"]
+    result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert result["compiled"] and result["fits"] and result["attention"] == "splash"
+    assert (result["rank"], result["batch_size"], result["length"]) == (None, 16, 2048)
+    assert result["peak_bytes_per_device"] < 0.8 * result["hbm_bytes_per_device"]
+    assert result["frozen_bytes_per_parameter"] <= 7
+    assert result["largest_replicated_bytes"] < 10**7
+    assert result["step_result_bytes"] < 10**8  # The gates and their moments, and no weight's gradient.
+    assert result["collectives_per_step"]["all-gather"]["count"] >= 64

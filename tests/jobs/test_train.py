@@ -1,0 +1,210 @@
+"""`frism train` and `frism look` from end to end, on tiny models."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import frism_jax
+from frism_jax.data.conversations import read_lessons
+from frism_jax.recipes import TrainRecipe
+from frism_jax.training.logs import Logs
+from frism_jax.training.stage_loader import Course
+from tests.helpers import igvlm_reference, oracle, tiny
+from tests.helpers.cli import flags, frism
+from tests.helpers.processes import launch
+from tests.helpers.records import losses
+
+
+def turns(*texts):
+    return [{"from": "gpt" if n % 2 else "human", "value": text} for n, text in enumerate(texts)]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("lessons")
+    rows = [{"conversations": turns("Hello?", "Hi")}]
+    for index in range(3):
+        tiny.noise_image(index).save(root / f"{index}.png")
+        rows.append({"image": f"{index}.png", "conversations": turns("<image>\nWho?", f"No {index}", "Why?", "So")})
+    (root / "data.json").write_text(json.dumps(rows))
+    return root / "data.json"
+
+
+@pytest.fixture(scope="module")
+def recipe(models, encoders, data):
+    own = {"steps": 6, "batch_size": 4, "learning_rate": 0.01, "split_images": False}
+    return {"vlm": models.vlm, "text_encoder": encoders("siglip"), "data": data, **own}
+
+
+@pytest.fixture(scope="module")
+def trained(recipe, tmp_path_factory):
+    out = tmp_path_factory.mktemp("trained") / "out"
+    assert frism("train", *flags(recipe), "--out", out).exit_code == 0
+    return out
+
+
+def logits(model, question="Who?", **options):
+    inputs = oracle.process(model.processor, [(question, [tiny.noise_image(0)])], do_image_splitting=False)
+    return np.asarray(model.logits(**inputs, **options))
+
+
+def test_only_the_adapter_learns_and_questions_then_change_the_features(trained, models, tmp_path):
+    assert not oracle.changed_tensors(trained, models.vlm) and losses(trained)[-1] < losses(trained)[0]
+    model = frism_jax.load(trained)
+    assert np.abs(model.guide.params["adaln_kernel"]).max(axis=(1, 2)).min() > 0
+    np.testing.assert_array_equal(logits(model), logits(model, instructions=["Who?"]))
+    assert np.abs(logits(model) - logits(model, instructions=["Why?"])).max() > 1e-3
+    answer = frism_jax.generate(trained, "Who?", tiny.noise_image(0), max_new_tokens=1, split_images=False)
+    assert answer["token_ids"] == [logits(model)[0, -1].argmax()]
+    np.testing.assert_array_equal(logits(frism_jax.load(frism_jax.save(model, tmp_path / "again"))), logits(model))
+
+
+def test_eval_scores_groups_and_look_draws(trained, models, data, tmp_path):
+    keys = {"data": "quadrants:test:2", "max_new_tokens": 2, "split_images": False}
+    result = frism_jax.eval(trained, against=models.vlm, out=tmp_path / "scores", **keys)
+    assert [(own["n"], own["groups"], "difference" in own) for own in result["group_scores"]] == [
+        (n, 2, True) for n in (1, 2, 3, 4)
+    ]
+    assert any("question 1: the instruction has over 40 tokens" in warning for warning in result["warnings"])
+    assert "Groups with at least n questions right" in (tmp_path / "scores/report.html").read_text()
+    asked = ["--prompt", "Who?", "--prompt", "$<b>$", "--prompt", "Who?", "--json"]
+    done = frism("look", trained, "--image", data.with_name("0.png"), *asked, "--out", tmp_path / "look")
+    first, second, third = json.loads(done.stdout)["questions"]
+    assert first == third and second["own_change"] == pytest.approx(2 * first["own_change"], rel=1e-3) != 0
+    assert "<b>" not in (tmp_path / "look/report.html").read_text()
+
+
+def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, data):
+    model = igvlm_reference.wrapped(frism_jax.load(models.vlm), encoders("siglip"))
+    lessons, chat = read_lessons(TrainRecipe(data=str(data)))[1:3], oracle.chat_of(model)
+    batch = Course(model, chat, lessons, TrainRecipe(batch_size=2, split_images=False)).batch_at(0)
+    rows = {
+        model.guide.text.tokenizer.decode(words, skip_special_tokens=True): (chat.decode(ids[seen]), chat.decode(y[m]))
+        for words, ids, seen, y, m in zip(
+            batch.sights.words.token_ids, *batch.inputs[:2], batch.labels, batch.imitated, strict=True
+        )
+    }
+    assert rows == {
+        "Who?": ("User: Who?\nAssistant: No 0", " No 0"),
+        "Why?": ("User: Who?\nAssistant: No 0\nUser: Why?\nAssistant: So", " So"),
+    }
+
+
+def test_a_files_other_splits_are_not_trained_on(tmp_path):
+    rows = [{"conversations": turns(split, "A"), "split": split} for split in ("train", "test")]
+    (data := tmp_path / "data.json").write_text(json.dumps(rows))
+    assert [lesson.question for lesson in read_lessons(TrainRecipe(data=str(data), data_split="train"))] == ["train"]
+
+
+def test_a_choice_is_taught_as_its_letter_or_with_hidden_choices_as_its_text():
+    shown, hidden = (read_lessons(TrainRecipe(data="quadrants:train:1", hide_choices=own))[0] for own in (False, True))
+    assert f"\n{shown.answer}. {hidden.answer}\n" in shown.question and shown.question.startswith(
+        hidden.question + "\n"
+    )
+
+
+def test_an_adapter_sits_on_a_merge_and_is_refused_by_another_model(trained, merged, models, vlms, tmp_path):
+    frism_jax.train(vlm=merged[0], adapter=trained, steps=0, out=tmp_path / "on")
+    frism_jax.merge(gates=merged[0], vlm=trained, out=tmp_path / "under")
+    on, under = (logits(frism_jax.load(tmp_path / name)) for name in ("on", "under"))
+    np.testing.assert_array_equal(on, under)
+    assert np.abs(on - logits(frism_jax.load(merged[0]))).max() > 1e-3
+
+    model = frism_jax.load(models.vlm)
+    other = frism_jax.save(
+        model.replace(params=model.params | {"projector": {"kernel": -model.params["projector"]["kernel"]}}),
+        tmp_path / "other",
+    )
+    for wrong in (other, vlms("llava")):
+        done = frism("train", "--vlm", wrong, "--adapter", trained, "--set", "steps=0", "--out", tmp_path / "no")
+        assert done.exit_code == 2 and "another vision tower or projector" in " ".join(done.stderr.split())
+    shutil.copytree(trained / "igvlm", other / "igvlm")
+    with pytest.raises(frism_jax.InputError, match="another vision tower"):
+        frism_jax.load(other)
+
+
+def test_an_interrupted_run_with_a_cached_tower_ends_as_the_plain_one(recipe, trained, tmp_path, monkeypatch, caplog):
+    def stop(logs, step, metrics):
+        if step == 4:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("frism_jax.training.loop.SAVE_SECONDS", 0)
+        patch.setattr("frism_jax.training.loop._WORK_PER_SAVE", 0)
+        patch.setattr(Logs, "write", stop)
+        frism_jax.train(out=tmp_path / "out", **recipe)
+    with caplog.at_level("INFO", "frism_jax"):
+        frism_jax.train(out=tmp_path / "out", cache_tower=True, **recipe)
+    assert "Resuming after step 3" in caplog.text and losses(tmp_path / "out") == pytest.approx(losses(trained), 1e-4)
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.slow
+def test_a_mesh_trains_as_one_device_does(recipe, trained, tmp_path, hosts):
+    command = ["train", *flags(recipe | {"mesh": "1x2x2", "accumulate": 2}), "--out", tmp_path / "out"]
+    assert launch([command], devices=4 // hosts, hosts=hosts)[0].results()
+    assert losses(tmp_path / "out") == pytest.approx(losses(trained), rel=1e-4)
+    np.testing.assert_allclose(logits(frism_jax.load(tmp_path / "out")), logits(frism_jax.load(trained)), atol=2e-3)
+
+
+@torch.no_grad()
+def their_loss(folder, data):
+    """Of every answer, by transformers' model and processor."""
+    model, processor, terms = oracle.load_vlm(folder), transformers.AutoProcessor.from_pretrained(folder), []
+    chat = oracle.chat_of(frism_jax.load(folder))
+    for lesson in read_lessons(TrainRecipe(data=str(data))):
+        said = [*(text for pair in lesson.history for text in pair), lesson.question]
+        parts = [
+            [{"type": "image"}] * len(lesson.images) * (not n) + [{"type": "text", "text": t}]
+            for n, t in enumerate(said)
+        ]
+        messages = [{"role": "assistant" if n % 2 else "user", "content": own} for n, own in enumerate(parts)]
+        text = processor.apply_chat_template(messages, add_generation_prompt=True)
+        inputs = processor(
+            text=text + lesson.answer, images=[p.open() for p in lesson.images] or None, return_tensors="pt"
+        )
+        answer = chat.tokenizer.encode(lesson.answer + "<|im_end|>")
+        terms += (-model(**inputs).logits[0, -len(answer) :].log_softmax(-1)[range(len(answer)), answer]).tolist()
+    return np.mean(terms)
+
+
+@pytest.mark.parametrize(("kind", "tuning"), [("clip", "full"), pytest.param("siglip", "lora", marks=pytest.mark.slow)])
+def test_stages_from_a_tower_and_an_llm_end_in_a_llava_that_transformers_runs(encoders, data, tmp_path, kind, tuning):
+    """The last stage takes one step on all the data at no rate, so its loss is that of the weights as written."""
+    llm = tiny.build_llm(tmp_path / "llm", vocab_size=259, tie_word_embeddings=kind == "clip")
+    tiny.edited(llm, tmp_path / "wide", lambda own: own.update({k: v.float() for k, v in own.items()}))
+    stages = [{"steps": 3}, {"steps": 3, "llm_tuning": tuning}, {"steps": 1, "learning_rate": 1e-20}]
+    keys = {"method": "finetune", "data": data, "train_projector": True, "batch_size": 7, "learning_rate": 0.01}
+    (path := tmp_path / "recipe.yaml").write_text(json.dumps(keys | {"stages": stages}, default=str))
+    frism_jax.train(path, vision_tower=encoders(kind), llm=tmp_path / "wide", out=(out := tmp_path / "out"))
+    assert losses(out, 0)[0] > losses(out, 1)[0] > losses(out, 2)[0] == pytest.approx(their_loss(out, data), rel=1e-4)
+    new, old, tower = tiny.tensors_of(out), tiny.tensors_of(tmp_path / "wide"), tiny.tensors_of(encoders(kind))
+    changed = {name for name in old if not torch.equal(new[f"language_model.{name}"][: len(old[name])], old[name])}
+    assert changed == {name for name in old if tuning == "full" or "_proj" in name}
+    assert all(oracle.same_bits(x, tower[name[13:]]) for name, x in new.items() if name.startswith("vision_tower."))
+
+
+@pytest.mark.parametrize(
+    ("changes", "row", "message"),
+    [
+        ({"blocks": 3}, None, "blocks is 3, but the tower uses 2"),
+        ({"llm": "x"}, None, "either a vlm, or both"),
+        ({"method": "finetune"}, None, "would train nothing"),
+        ({"stages": [{"blocks": 1}]}, None, "All stages share blocks"),
+        ({"max_length": 8}, None, "7 of 7 examples have over 8 tokens"),
+        ({}, {"conversations": turns("Who?")}, "line 1: the conversation does not end with an answer"),
+        ({}, {"conversations": turns("Who?", "I")[::-1]}, "line 1: turn 1 should be like"),
+        ({}, {"conversations": turns("Who?", ["I"])}, "line 1: turn 2 should be like"),
+        ({}, {"conversations": turns("<image>", "I")}, "the row names none"),
+        ({}, {"question": "Who?", "answer": "I"}, "No example has an image"),
+    ],
+)
+def test_bad_input_is_refused_with_nothing_written(recipe, tmp_path, changes, row, message):
+    (data := tmp_path / "data.jsonl").write_text(json.dumps(row))
+    with pytest.raises(frism_jax.InputError, match=message):
+        frism_jax.train(out=tmp_path / "out", **recipe | changes | ({"data": data} if row else {}))
+    assert list(tmp_path.iterdir()) == [data]

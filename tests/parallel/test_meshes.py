@@ -1,0 +1,94 @@
+"""FRISM gives one device's weights on every mesh, whether or not the mesh divides the model's sizes."""
+
+import shutil
+import types
+
+import jax
+import numpy as np
+import pytest
+import torch
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+import frism_jax
+from conversion import stacks
+from frism_jax.methods.frism.objective import frozen_shapes
+from frism_jax.parallel.mesh import AXES
+from frism_jax.parallel.sharding import own_rows, shard_batch, shardings
+from tests.helpers import tiny
+from tests.helpers.cli import flags
+from tests.helpers.processes import launch
+
+MESHES = {"1x2x1": 2, "1x4x1": 4, "1x4x2": 8, "1x8x1": 8, "2x2x2": 8}
+DEPTHS = (8, 12)
+
+
+def build_merge(root, depth):
+    """Returns the recipe of a merge in which every layer and donor has another scale. It is run on one device."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(tiny.DECODER, "num_hidden_layers", depth)
+        models = tiny.build(root)
+    second_donor = tiny.tuned(models.base, root / "second", seed=4, size=0.015)
+    keys = {"vlm": models.vlm, "donor": f"[{models.donor}, {second_donor}]", "base": f"[{models.base}, {models.base}]"}
+    keys |= {"weight": "[1, 0.5]", "scale": "[0.05, 0.6]", "layers": "1-2,4-", "modules": "v_proj,down_proj"}
+    keys |= {"data": "builtin", "examples": 12, "steps": 3, "batch_size": 8, "max_new_tokens": 3}
+    keys |= {"split_images": False, "out_dtype": "float32"}
+    command = ["merge", *flags(keys)]
+    launch([[*command, "--out", root / "one", "--cache-dir", root / "cache"]])[0].results()
+    return types.SimpleNamespace(command=command, root=root, vlm=models.vlm)
+
+
+@pytest.fixture(scope="module")
+def merges(tmp_path_factory):
+    made = {}
+
+    def at_depth(depth):
+        if depth not in made:
+            made[depth] = build_merge(tmp_path_factory.mktemp("meshes"), depth)
+        return made[depth]
+
+    return at_depth
+
+
+@pytest.mark.parametrize(
+    "case",
+    tiny.mostly_slow([(depth, mesh) for depth in DEPTHS for mesh in MESHES], (12, "1x4x2")),
+    ids=str,
+)
+def test_frism_gives_one_devices_weights(merges, tmp_path, case):
+    depth, mesh = case
+    merge = merges(depth)
+    shutil.copytree(merge.root / "cache/v1/bases", tmp_path / "cache/v1/bases")
+    command = [*merge.command, "--mesh", mesh, "--out", tmp_path / "out", "--cache-dir", tmp_path / "cache"]
+    launch([command], devices=MESHES[mesh])[0].results()
+
+    original, expected, found = map(tiny.tensors_of, (merge.vlm, merge.root / "one", tmp_path / "out"))
+    changes = {name: torch.linalg.norm(expected[name] - original[name].float()) for name in original}
+    assert sum(change > 0 for change in changes.values()) == 2 * (depth - 2)
+    for name, change in changes.items():
+        assert torch.linalg.norm(found[name] - expected[name]) <= 1e-3 * change, name
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 1), (1, 4, 2), (1, 8, 1), (2, 2, 2), (1, 16, 1), (1, 3, 1)])
+@pytest.mark.parametrize("depth", [3, 8, 12, 64])
+def test_no_rule_splits_a_stack_by_layer(models, shape, depth):
+    """The weights, the basis, the scales and the gates' logits all have the layers on their first axis."""
+    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct((depth, *x.shape[1:]), x.dtype), stacked_layers(models))
+    basis, scales = frozen_shapes(params, {"q_proj": depth, "down_proj": 2 * depth}, None)
+    logits = jax.tree.map(lambda part: part.values, basis, is_leaf=lambda node: isinstance(node, frism_jax.Basis))
+    placed = jax.tree.leaves(shardings((params, basis, scales, logits), AbstractMesh(shape, AXES)))
+    assert all(not sharding.spec or sharding.spec[0] is None for sharding in placed)
+    assert any(any(sharding.spec) for sharding in placed)
+
+
+def stacked_layers(models):
+    return {"decoder": {"layers": frism_jax.load(models.vlm).params["decoder"]["layers"]}}
+
+
+def test_functions_refuse_a_sharding_that_they_do_not_expect():
+    mesh = AbstractMesh((1, 4, 1), AXES)
+    with pytest.raises(AssertionError, match="by layer"):
+        stacks.trade(8, NamedSharding(mesh, PartitionSpec("fsdp", None)))
+    with pytest.raises(AssertionError, match="6 rows"):
+        shard_batch(np.zeros((6, 2)), mesh)
+    with pytest.raises(AssertionError, match="6 rows"):
+        own_rows(6, mesh)

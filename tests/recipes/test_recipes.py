@@ -1,0 +1,100 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from conversion.errors import InputError
+from frism_jax.jobs.fuse.settings import resolve_fusion
+from frism_jax.recipes import (
+    Benchmark,
+    DemoRecipe,
+    EpisodeOptions,
+    EvalRecipe,
+    GenerateRecipe,
+    ImageOptions,
+    InspectRecipe,
+    MergeRecipe,
+    SearchRecipe,
+    VerifyRecipe,
+    make_recipe,
+    read_recipe,
+    shipped_recipes,
+    to_yaml,
+)
+from frism_jax.recipes.fusion import FuseRecipe
+from frism_jax.recipes.training import GuideOptions, StageOptions, is_training, read_stages
+
+
+def parsed(tmp_path, text):
+    (tmp_path / "recipe.yaml").write_bytes(text.encode())
+    return make_recipe(MergeRecipe, read_recipe(tmp_path / "recipe.yaml"))
+
+
+def test_values_take_their_keys_types(tmp_path):
+    text = "\ufefflearning_rate: 1e-4\r\nsteps: 1e2\r\nvlm: 007\r\ndonor: no\r\nsplit_images: No\r\nrank: ~\r\n"
+    assert parsed(tmp_path, text) == MergeRecipe(
+        learning_rate=1e-4, steps=100, vlm="007", donor=("no",), split_images=False
+    )
+
+
+def test_a_recipe_survives_being_written(tmp_path):
+    recipe = MergeRecipe(vlm="a: b", donor=("é", "#2"), kl_budget=1e-5, split_images=False)
+    assert parsed(tmp_path, to_yaml(dataclasses.asdict(recipe))) == recipe
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps: 1\nsteps: 2", "line 2: 'steps' is given twice"),
+        ("kl_budgt: 1", "Did you mean 'kl_budget'"),
+        ("steps: 1.5", "whole number"),
+        ("scale: nan", "must be a number"),
+        ("scale: 0,5", "must be a number"),
+        ("steps: [1]", "not a list"),
+        ("kl_budget: 0", "above 0"),
+        ("held_out: 0.9", "at most 0.4"),
+        ("min_pixels: 9\nmax_pixels: 4", "above max_pixels"),
+        ("- steps", "key: value"),
+        ("steps: [", "Correct the YAML"),
+    ],
+)
+def test_faults_are_named(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        parsed(tmp_path, text)
+
+
+def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "smolvlm-256m" in shipped_recipes()
+    for keys in map(read_recipe, shipped_recipes()):
+        if "member" in keys:
+            assert resolve_fusion(keys)[1].vlm_role == "member"
+        else:
+            assert read_stages(keys, {})[-1].data if is_training(keys) else make_recipe(MergeRecipe, keys).vlm
+    with pytest.raises(InputError, match="Did you mean 'smolvlm-256m'"):
+        read_recipe("smolvlm-256")
+
+
+@pytest.mark.parametrize(
+    ("kind", "page"),
+    [
+        (MergeRecipe, "recipes.md"),
+        (DemoRecipe, "demo.md"),
+        (StageOptions, "training.md"),
+        (GuideOptions, "igvlm.md"),
+        (InspectRecipe, "inspect.md"),
+        (GenerateRecipe, "generation.md"),
+        (VerifyRecipe, "convert.md"),
+        (Benchmark, "evaluation.md"),
+        (EvalRecipe, "evaluation.md"),
+        (SearchRecipe, "search.md"),
+        (EpisodeOptions, "diagnose.md"),
+        (FuseRecipe, "visionfuse.md"),
+    ],
+)
+def test_every_key_is_documented(kind, page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
+    shared = {field.name for field in dataclasses.fields(ImageOptions) if f"`{field.name}`" in text}
+    rows = set(re.findall(r"\w+", " ".join(re.findall(r"^\| (`[^|]*)", text, re.MULTILINE))))
+    assert {field.name for field in dataclasses.fields(kind)} <= rows | shared

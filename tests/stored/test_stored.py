@@ -1,0 +1,84 @@
+"""What earlier releases wrote still opens, and means the same. The archives are never made again."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import frism_jax
+from conversion.record import read_record
+from frism_jax.methods.visionfuse import tokens
+from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
+from tests.helpers import tiny
+from tests.stored import make
+
+
+@pytest.fixture(params=sorted(Path(make.__file__).parent.glob("*.zip")), ids=lambda path: path.stem)
+def expected(request, tmp_path, monkeypatch):
+    shutil.unpack_archive(request.param, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["adapter", "orbax", "guided"])
+def test_a_model_gives_the_logits_that_it_gave(expected, name):
+    np.testing.assert_allclose(make.logits(name), expected["logits"][name], atol=1e-4)
+
+
+def test_a_fused_model_gives_the_logits_that_it_gave(expected, monkeypatch):
+    """Its members share a tower, so all copies of a token tie, and rounding chose the two that were dropped."""
+
+    def error(gone):
+        def without(tokens, count):
+            np.testing.assert_array_equal(tokens[:4], tokens[4:])
+            return np.delete(np.arange(count + 2), gone)
+
+        monkeypatch.setattr(tokens, "least_redundant", without)
+        return np.abs(make.logits("fused") - expected["logits"]["fused"]).max()
+
+    assert sum(error(gone) < 1e-4 for gone in itertools.combinations(range(4, 8), 2)) == 1
+
+
+def test_gates_give_the_weights_that_they_gave(expected):
+    frism_jax.merge(out="again", gates="frism")
+    torch.testing.assert_close(tiny.tensors_of("again"), tiny.tensors_of("frism"), rtol=2**-7, atol=0)
+    assert make_recipe(MergeRecipe, read_recipe("frism/frism/recipe.yaml")).steps == 2
+
+
+def test_a_converted_folder_gives_its_files_back(expected):
+    frism_jax.convert("orbax", "again", to="hf")
+    assert all(Path("again", path.name).read_bytes() == path.read_bytes() for path in Path("base").iterdir())
+
+
+def test_a_search_is_read(expected):
+    assert read_record(Path("search"))["recipe"]["scale"] == 0.5
+    assert json.loads(Path("search/frism/search.json").read_text())["winner"]["keys"]["scale"] == 0.5
+
+
+def test_an_interrupted_training_goes_on(expected, caplog):
+    with caplog.at_level("INFO", "frism_jax"):
+        frism_jax.train(out="stopped", **make.TUNING)
+    assert "Resuming after step 2" in caplog.text
+    losses = [[step["loss"] for step in own["history"][0]] for own in (read_record(Path("stopped")), expected)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["frism", "adapter"])
+def test_a_saved_recipe_repeats_its_merge(expected, name):
+    frism_jax.merge(f"{name}/frism/recipe.yaml", out="again")
+    if name == "adapter":
+        np.testing.assert_allclose(make.logits("again"), expected["logits"]["adapter"], atol=1e-3)
+    else:
+        torch.testing.assert_close(tiny.tensors_of("again"), tiny.tensors_of("frism"), rtol=2**-6, atol=2e-3)
+
+
+def test_a_stored_model_generates_and_is_scored(expected):
+    for name in ("frism", "guided", "fused", "adapter"):
+        assert (
+            len(frism_jax.generate(name, "Why?", ["picture.png"], max_new_tokens=2, min_new_tokens=2)["token_ids"]) == 2
+        )
+    assert frism_jax.eval("frism", data="texts.json", against="vlm", max_new_tokens=1)["n"] == 4
