@@ -9,7 +9,7 @@ import yaml
 from conversion.model_files import copy_model_files
 from conversion.reader import Checkpoint
 from conversion.source import locate
-from conversion.writer import InTurn, write_weights
+from conversion.writer import LazyTensors, write_weights
 
 VLMS = {"135M": "SmolVLM-256M-Instruct", "360M": "SmolVLM-500M-Instruct"}
 WEIGHTS, DENSITY, GAMMA = (0.6, 0.4), 0.5, 0.01
@@ -21,10 +21,14 @@ def prepare(size: str, work: Path) -> list[Path]:
         Checkpoint(locate(f"HuggingFaceTB/{name}"))
         for name in (f"SmolLM2-{size}", f"SmolLM2-{size}-Instruct", VLMS[size])
     )
-    tower = InTurn(
+    tower = LazyTensors(
         base.specs, lambda name: vlm.read(name.replace("model.", "model.text_model."))[: base.specs[name].shape[0]]
     )
-    models = {"base": InTurn(base.specs, base.read), "instruct": InTurn(instruct.specs, instruct.read), "tower": tower}
+    models = {
+        "base": LazyTensors(base.specs, base.read),
+        "instruct": LazyTensors(instruct.specs, instruct.read),
+        "tower": tower,
+    }
     for name, tensors in models.items():
         shutil.rmtree(folder := work / size / name, ignore_errors=True)
         folder.mkdir(parents=True)

@@ -12,7 +12,7 @@ import typer
 from benchmarks.processes import copy, frism
 from conversion.files import write_json
 from conversion.reader import FLOAT_DTYPES, TensorSpec
-from conversion.writer import InTurn, write_weights
+from conversion.writer import LazyTensors, write_weights
 
 WIDTH, KEYS, MLP, VOCABULARY = 3584, 512, 18944, 152064
 BLOCK = {
@@ -40,7 +40,7 @@ def build(work: Path, depth: int) -> int:
 
         shutil.rmtree(folder := work / model, ignore_errors=True)
         folder.mkdir(parents=True)
-        write_weights(folder, InTurn(specs, read))
+        write_weights(folder, LazyTensors(specs, read))
         write_json(folder / "config.json", {"model_type": "synthetic", "num_hidden_layers": depth})
     return sum(spec.nbytes for spec in specs.values())
 

@@ -14,7 +14,7 @@ from conversion.model_files import copy_model_files
 from conversion.reader import Checkpoint, TensorSpec
 from conversion.record import RECORD_FILE, read_record
 from conversion.source import locate
-from conversion.writer import InTurn, write_weights
+from conversion.writer import LazyTensors, write_weights
 from frism_jax.recipes import TrainRecipe, make_recipe, read_recipe
 from frism_jax.recipes.training import read_stages
 
@@ -36,7 +36,7 @@ def at_lower_resolution(side: int, root: Path) -> str:
     table = old.read(_POSITIONS)[(chosen[:, None] * full + chosen).ravel()]
     specs = old.specs | {_POSITIONS: TensorSpec(table.shape, table.dtype)}
     out.mkdir(parents=True, exist_ok=True)
-    write_weights(out, InTurn(specs, lambda name: table if name == _POSITIONS else old.read(name)))
+    write_weights(out, LazyTensors(specs, lambda name: table if name == _POSITIONS else old.read(name)))
     copy_model_files(source, out)
     changes = {
         "preprocessor_config.json": {"max_image_size": {"longest_edge": side}},

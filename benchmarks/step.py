@@ -68,7 +68,7 @@ def _ours(job: Job) -> tuple[Callable[[], float], dict[str, Any]]:
     from frism_jax.nn import rope
     from frism_jax.parallel.chips import peak_flops
     from frism_jax.parallel.mesh import make_mesh
-    from frism_jax.processing.batching import Answered, Prompt, stack_answered
+    from frism_jax.processing.batching import AnsweredPrompt, Prompt, stack_answered
     from frism_jax.training.flops import count_flops
     from frism_jax.training.step import make_trainer
 
@@ -92,7 +92,7 @@ def _ours(job: Job) -> tuple[Callable[[], float], dict[str, Any]]:
     frozen = weights | {"norm": {"scale": jnp.ones(width, dtype)}}, in_projections(bases), in_projections(scales)
     start = job.length - _ANSWER + 1
     items = [
-        Answered(Prompt(row[:start], np.zeros(start, bool)), [*row[start:], 0], states.copy)
+        AnsweredPrompt(Prompt(row[:start], np.zeros(start, bool)), [*row[start:], 0], states.copy)
         for row, states in zip(made["tokens"], made["teacher"], strict=True)
     ]
     batch = jax.device_put(stack_answered(items, job.rows, job.length, _ANSWER, width, width))

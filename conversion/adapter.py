@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from conversion.errors import InputError, some
+from conversion.errors import InputError, list_first
 from conversion.files import read_json, write_json
 from conversion.layout import loaded_name
 from conversion.private import local_name, restore_paths
 from conversion.reader import TensorSpec
 from conversion.source import ADAPTER_CONFIG, Source, locate
-from conversion.writer import InTurn, write_tensor_file
+from conversion.writer import LazyTensors, write_tensor_file
 
 ADAPTER_FILE = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
@@ -45,7 +45,7 @@ def adapter_config(source: Source) -> dict[str, Any]:
     if config.get("init_lora_weights") not in _PLAIN_STARTS:
         used.append(f"init_lora_weights={config['init_lora_weights']}")
     if used:
-        raise InputError(f"The adapter {source.name} uses {some(used)}, which is not supported. {FOLD_WITH_PEFT}")
+        raise InputError(f"The adapter {source.name} uses {list_first(used)}, which is not supported. {FOLD_WITH_PEFT}")
     if config.get("lora_alpha") == 0 and not config.get("alpha_pattern"):
         raise InputError(
             f"The adapter {source.name} has lora_alpha 0, which multiplies its update by zero. "
@@ -105,7 +105,7 @@ def write_adapter(
         left, right = latest(name)
         return {"B": right.T, "A": left.T}[side] if transposed else {"B": left, "A": right}[side]
 
-    write_tensor_file(folder / ADAPTER_FILE, InTurn(specs, read), {"format": "pt"})
+    write_tensor_file(folder / ADAPTER_FILE, LazyTensors(specs, read), {"format": "pt"})
     most = max(ranks.values())
     lower = {module: own for module, own in ranks.items() if own != most}
     config = {

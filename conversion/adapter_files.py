@@ -38,7 +38,7 @@ def stored_templates(source: Source) -> list[str]:
     return templates
 
 
-def as_run(source: Source) -> Source:
+def with_adapter_settings(source: Source) -> Source:
     """Returns the source with the files of its `adapter`, if it has one."""
     return with_adapter_files(source, source.adapter) if source.adapter else source
 

@@ -12,15 +12,15 @@ _SKIP = "FRISM_SKIP_ROOM_CHECKS"
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-def in_bytes(count: float) -> str:
+def format_bytes(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
 
 
-def require(needed: float, free: float | None, what: str, where: str, fix: str) -> None:
+def require_free(needed: float, free: float | None, what: str, where: str, fix: str) -> None:
     """`free` is None where it is not known."""
     if free is not None and needed > free and not os.environ.get(_SKIP):
         raise InputError(
-            f"{what} needs at least {in_bytes(needed)} {where}, and {in_bytes(free)} is free. {fix} "
+            f"{what} needs at least {format_bytes(needed)} {where}, and {format_bytes(free)} is free. {fix} "
             f"If that figure is wrong, set {_SKIP}=1."
         )
 
@@ -30,7 +30,9 @@ def check_disk(folder: Path, needed: float, what: str, fix: str, staged: float =
     if storage.is_remote(folder):
         folder, needed, fix = Path(tempfile.gettempdir()), min(needed, staged), "Make room there, or set TMPDIR."
     usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
-    require(needed, usage.free if usage.total else None, what, f"on the disk of {folder}", fix)  # Some mounts say 0.
+    require_free(
+        needed, usage.free if usage.total else None, what, f"on the disk of {folder}", fix
+    )  # Some mounts say 0.
 
 
 def free_memory() -> int:
@@ -46,4 +48,4 @@ def free_memory() -> int:
 
 
 def check_memory(needed: float, what: str, fix: str) -> None:
-    require(needed, free_memory(), what, "of memory", fix)
+    require_free(needed, free_memory(), what, "of memory", fix)

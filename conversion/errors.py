@@ -12,7 +12,7 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the fix; the command line exits with 2."""
 
 
-class Misfit(InputError):
+class IncompatibleModels(InputError):
     """Models that are sound, but do not fit together."""
 
 
@@ -31,7 +31,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
-def some(names: Sequence[str], limit: int = 3) -> str:
+def list_first(names: Sequence[str], limit: int = 3) -> str:
     """The first few names, and how many more there are."""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more

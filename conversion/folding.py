@@ -11,7 +11,7 @@ from jaxtyping import Float
 from conversion.adapter import ADAPTER_FILE, FOLD_WITH_PEFT, is_transposed
 from conversion.adapter_files import adapter_side_files, with_adapter_files
 from conversion.adapter_weights import AdapterWeights, LoRA, SavedTensor, TrainedTokens
-from conversion.errors import InputError, Misfit
+from conversion.errors import IncompatibleModels, InputError
 from conversion.files import hash_files
 from conversion.layout import (
     EMBEDDING_SLOT,
@@ -42,7 +42,7 @@ class _Fold:
     updates: list[Update] = dataclasses.field(default_factory=list)
 
 
-class Adapted(Checkpoint):
+class AdaptedCheckpoint(Checkpoint):
     """A base with an adapter folded in, in float32, a few rows at a time.
 
     Its `source` is the base's, with the adapter's tokenizer and chat template, and with a config that gives the
@@ -181,14 +181,14 @@ class Adapted(Checkpoint):
                 raise self._resized_without_rows(name)
         return resized[0]
 
-    def _misfit(self, name: str) -> Misfit:
-        return Misfit(
+    def _misfit(self, name: str) -> IncompatibleModels:
+        return IncompatibleModels(
             f"The adapter {self.name} and {self._base.name} do not fit: the base stores no {name} of its shape. "
             f"Give as --base the model that the adapter was trained on. If it was this one: {FOLD_WITH_PEFT}"
         )
 
     def _resized_without_rows(self, name: str) -> InputError:
-        return Misfit(
+        return IncompatibleModels(
             f"The adapter {self.name} was trained with another vocabulary size than {self._base.name} has, but does "
             f"not hold the resized {name}. Save the adapter again with save_embedding_layers=True, or train "
             "it with that module in modules_to_save."

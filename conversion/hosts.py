@@ -40,7 +40,7 @@ def is_leader() -> bool:
     return index() == 0
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
+def local_share(items: Sequence[T]) -> Sequence[T]:
     """This process's part of `items`."""
     return items[index() :: count()]
 
@@ -57,7 +57,7 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(padded, np.uint8))]
 
 
-def in_step(work: Callable[[], T]) -> T:
+def run_on_all(work: Callable[[], T]) -> T:
     """Runs this process's `work` and waits for the others'. Bad input that one finds is raised in all."""
     try:
         result = work()
@@ -71,12 +71,12 @@ def in_step(work: Callable[[], T]) -> T:
 
 def from_leader(work: Callable[[], T]) -> T:
     """Runs `work` in the first process alone, and gives all its result, a JSON value."""
-    return gather(in_step(work if is_leader() else lambda: None))[0]
+    return gather(run_on_all(work if is_leader() else lambda: None))[0]
 
 
-def share_out(work: Callable[[Sequence[T]], list[Any]], items: Sequence[T]) -> list[Any]:
+def map_over_hosts(work: Callable[[Sequence[T]], list[Any]], items: Sequence[T]) -> list[Any]:
     """A JSON value for each item. `work` makes those of this process's share."""
-    counts, parts = zip(*gather([len(items), in_step(lambda: work(share(items)))]), strict=True)
+    counts, parts = zip(*gather([len(items), run_on_all(lambda: work(local_share(items)))]), strict=True)
     if len(set(counts)) > 1:
         raise InputError(f"The hosts have unlike inputs: {min(counts)} and {max(counts)} items. {_SAME}")
     return [parts[place % len(parts)][place // len(parts)] for place in range(len(items))]

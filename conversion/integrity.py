@@ -16,7 +16,7 @@ from conversion.partial import INSIDE, WORK
 from conversion.reader import BUFFERS, ORBAX_MANIFEST, SINGLE_FILE, Store, TensorFile
 from conversion.record import CARD_FILE, GATES_FILE, RECORD_FILE, REPORT_FILE
 from conversion.source import ADAPTER_CONFIG, DECISIVE_FILES
-from conversion.workers import side_by_side
+from conversion.workers import run_in_threads
 from conversion.writer import is_finite, not_finite
 
 _EDITABLE = (f"*{CARD_FILE}", f"*{REPORT_FILE}", "*frism/logs/*")
@@ -46,14 +46,14 @@ def describe(folder: Path) -> dict[str, Entries]:
         yield name, {"bytes": (folder / name).stat().st_size, "xxh3_128": _checksum(folder / name)}
 
     def of_files(share: Sequence[str]) -> list[dict[str, Any]]:
-        found = dict(side_by_side(of_file, share, _PIECE))
+        found = dict(run_in_threads(of_file, share, _PIECE))
         return [found[name] for name in share]
 
     if (folder / ORBAX_MANIFEST).exists():
         _check_converted(folder)
     names = hosts.from_leader(lambda: _names(folder))
     listing: dict[str, Entries] = {"files": {}, "editable_files": {}}
-    for name, entry in zip(names, hosts.share_out(of_files, names), strict=True):
+    for name, entry in zip(names, hosts.map_over_hosts(of_files, names), strict=True):
         listing["editable_files" if _is_editable(name) else "files"][name] = entry
     return listing
 
@@ -96,7 +96,7 @@ def faults(folder: Path, recorded: Entries, on_bytes: Callable[[int], None]) -> 
         yield name, difference(folder / name, recorded[name])
 
     found = {}
-    for name, fault in side_by_side(of_file, list(recorded), _PIECE):
+    for name, fault in run_in_threads(of_file, list(recorded), _PIECE):
         found[name] = fault
         on_bytes(recorded[name]["bytes"])
     ruling = [SINGLE_FILE, ADAPTER_CONFIG, ORBAX_MANIFEST, *DECISIVE_FILES]

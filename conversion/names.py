@@ -9,7 +9,7 @@ import numpy as np
 from flax import traverse_util
 
 from conversion import stacks
-from conversion.errors import InputError, some
+from conversion.errors import InputError, list_first
 from conversion.reader import BUFFERS, Tensors
 from conversion.writer import round_to
 
@@ -47,7 +47,9 @@ def norm(name: str, path: str) -> list[Rule]:
     return [Rule(f"{name}.weight", f"{path}/scale"), Rule(f"{name}.bias", f"{path}/bias")]
 
 
-def as_stored(rules: Sequence[Rule], older: Mapping[str, Sequence[str]], stored: Collection[str]) -> list[Rule]:
+def rules_for_checkpoint(
+    rules: Sequence[Rule], older: Mapping[str, Sequence[str]], stored: Collection[str]
+) -> list[Rule]:
     """The rules under the names that a checkpoint has. `older` gives, for a prefix, others to try."""
 
     def renamed(rule: Rule) -> Rule:
@@ -90,7 +92,7 @@ class NameTable:
             if name in tensors.specs and tensors.specs[name].shape != self.torch_shape(name)
         ]
         kinds = {"missing": missing, "left over": extra, "wrong shape": wrong}
-        if faults := [f"{kind}: {some(names)}" for kind, names in kinds.items() if names]:
+        if faults := [f"{kind}: {list_first(names)}" for kind, names in kinds.items() if names]:
             raise InputError(
                 f"The weights of {label} do not match its config.json ({'; '.join(faults)}). "
                 "Check that the config and the weights come from the same model."
@@ -122,7 +124,7 @@ class NameTable:
         found = {path: np.shape(leaf) for path, leaf in leaves.items()}
         wanted = {path: leaf.shape for path, leaf in self._shapes.items()}
         if differing := sorted(path for path in found | wanted if found.get(path) != wanted.get(path)):
-            raise InputError(f"The parameters differ from the model's in name or shape: {some(differing)}.")
+            raise InputError(f"The parameters differ from the model's in name or shape: {list_first(differing)}.")
 
         def fetch(rule: Rule, layer: int | None) -> np.ndarray:
             leaf = leaves[rule.path]

@@ -11,7 +11,7 @@ from typing import Any
 import filelock
 
 from conversion import disk_space, hosts, integrity, overwriting, partial, private, shard_cache, storage
-from conversion.errors import InputError, some
+from conversion.errors import InputError, list_first
 from conversion.files import write_json
 from conversion.model_files import mark_if_incomplete_in_transformers
 from conversion.record import RECORD_FILE, REPORT_FILE, read_record, write_record
@@ -45,7 +45,7 @@ class Output:
         if self._is_remote and not self.path.name:
             raise InputError(f"{self.path} is a whole bucket. Name a folder in it.")
         self._is_fixed = not self._is_remote and storage.cannot_be_renamed(self.path)
-        self.partial = self.path / partial.INSIDE if self._is_fixed else partial.beside(self.path)
+        self.partial = self.path / partial.INSIDE if self._is_fixed else partial.partial_folder(self.path)
         self.work = self.partial / partial.WORK
         self.private = private.private_folder(self.path)
         self.private_partial = self.work / _PRIVATE
@@ -87,7 +87,7 @@ class Output:
         if foreign := overwriting.foreign_files(self.path, read_weights):
             raise InputError(
                 f"{self.path} exists already, and holds files that frism did not write or that were changed since: "
-                f"{some(foreign)}. Even --overwrite leaves those alone. Choose another output, or move them."
+                f"{list_first(foreign)}. Even --overwrite leaves those alone. Choose another output, or move them."
             )
         if not self._overwrite and not partial.interrupted_publication(self.path):
             raise InputError(f"{self.path} exists already. Choose another output, or pass --overwrite to replace it.")
@@ -116,7 +116,7 @@ class Output:
         with contextlib.ExitStack() as stack:
             hosts.from_leader(lambda: stack.enter_context(self._claimed()))
             hosts.check_shared(self.work, "Give an --out that all hosts share, such as gs://BUCKET/NAME.")
-            self.check_room(size, largest_file)
+            self.check_disk_space(size, largest_file)
             yield self.partial
             hosts.gather(None)
             hosts.from_leader(lambda: mark_if_incomplete_in_transformers(self.partial))
@@ -124,7 +124,7 @@ class Output:
                 _add_checksums(folder)
             hosts.from_leader(self._publish)
 
-    def check_room(self, size: int, largest_file: int = 0) -> None:
+    def check_disk_space(self, size: int, largest_file: int = 0) -> None:
         """While `writing`. Shards that an interrupted run has left are kept or removed, so they count as free."""
 
         def check() -> None:
@@ -135,7 +135,7 @@ class Output:
                 self.path, size - held, "The output", fix, staged=max(shard_cache.SHARD_BYTES, largest_file)
             )
 
-        hosts.in_step(check)
+        hosts.run_on_all(check)
 
     @contextlib.contextmanager
     def _claimed(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ INSIDE = ".partial"
 """The partial folder of an output that cannot be renamed, such as a mount point, lies inside it under this name."""
 
 
-def beside(path: Path) -> Path:
+def partial_folder(path: Path) -> Path:
     """Returns the usual partial folder of an output."""
     return path.parent / f"{path.name}.partial"
 
@@ -21,7 +21,7 @@ def interrupted_publication(path: Path) -> Path | None:
     """Returns the `PUBLISHING` file of a run that was stopped while it moved its files into `path`, if there is one."""
     if not path.name or (path / RECORD_FILE).exists():
         return None
-    markers = (partial / WORK / PUBLISHING for partial in (beside(path), path / INSIDE))
+    markers = (partial / WORK / PUBLISHING for partial in (partial_folder(path), path / INSIDE))
     return next((marker for marker in markers if marker.exists()), None)
 
 

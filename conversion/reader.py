@@ -15,7 +15,7 @@ import numpy as np
 import safetensors
 
 from conversion import storage
-from conversion.errors import InputError, first_line, some
+from conversion.errors import InputError, first_line, list_first
 from conversion.files import hash_files, read_json
 from conversion.source import FULL_PRECISION, NOT_FOR_TRANSFORMERS, Source
 
@@ -70,10 +70,10 @@ class TensorSpec:
         rows, columns = self.matrix
         most = max(1, min(rows, entries // max(1, columns)))
         size = next((size for size in range(most, most // 2, -1) if rows % size == 0), most)
-        return runs(rows, size)
+        return split_range(rows, size)
 
 
-def runs(count: int, size: int) -> list[range]:
+def split_range(count: int, size: int) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
@@ -270,7 +270,7 @@ def _open_shards(source: Source, index: Path) -> Mapping[str, Store]:
         raise InputError(f"{index} has no weight_map from tensor names to files. Restore the file.")
     shards = sorted(set(weight_map.values()))
     if outside := [shard for shard in shards if Path(shard).name != shard or not storage.can_be_path(shard)]:
-        raise InputError(f"{index} names {some(outside)}, outside its folder. Put the shards beside it.")
+        raise InputError(f"{index} names {list_first(outside)}, outside its folder. Put the shards beside it.")
     source.fetch(shards)
     files = {shard: _open_file(source, shard) for shard in shards}
     tied = [name for name, shard in weight_map.items() if name in getattr(files[shard], "tied", ())]

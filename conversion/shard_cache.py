@@ -13,7 +13,7 @@ SHARD_BYTES = 5 * 10**9
 
 
 @dataclasses.dataclass(frozen=True)
-class Shelf:
+class ShardCache:
     """`key` must change with any setting that could change a shard."""
 
     work: Path

@@ -12,13 +12,13 @@ from typing import Any
 import xxhash
 
 from conversion import storage
-from conversion.errors import InputError, first_line, some
+from conversion.errors import InputError, first_line, list_first
 from conversion.files import read_json
 from conversion.partial import is_unfinished
 
 ADAPTER_CONFIG = "adapter_config.json"
-GUIDE_FOLDER, SOFT_FOLDER, FUSION_FOLDER = "igvlm", "soft_prompt", "visionfuse"
-ATTACHED = (GUIDE_FOLDER, SOFT_FOLDER, FUSION_FOLDER)
+IGVLM_FOLDER, SOFT_PROMPT_FOLDER, FUSION_FOLDER = "igvlm", "soft_prompt", "visionfuse"
+ATTACHED = (IGVLM_FOLDER, SOFT_PROMPT_FOLDER, FUSION_FOLDER)
 """Parts of a model that transformers does not load. They go wherever its tokenizer goes."""
 NOT_FOR_TRANSFORMERS = (
     "this model has a trained part that transformers cannot run. Install frism-jax, and use frism_jax.load(MODEL)"
@@ -126,7 +126,7 @@ def find(model: str | os.PathLike[str]) -> Source:
     if name and path.is_dir():
         if is_unfinished(path):
             raise InputError(f"{name} is not complete. Run the command that was writing it again.")
-        return at(path, name)
+        return source_at(path, name)
     if path.is_file():
         fix = f"GGUF cannot be read. {FULL_PRECISION}" if path.suffix.lower() == ".gguf" else _NAME_THE_FOLDER
         raise InputError(f"{name} is a file. {fix}")
@@ -136,7 +136,7 @@ def find(model: str | os.PathLike[str]) -> Source:
     raise InputError(f"There is no folder '{name}'. Give a model folder or a Hub id (owner/name).")
 
 
-def at(folder: Path, name: str | None = None) -> Source:
+def source_at(folder: Path, name: str | None = None) -> Source:
     """The model in a folder that is known to hold one, such as an output that is being written."""
     return _in_bucket(folder) if storage.is_remote(folder) else Source(name or str(folder), folder.resolve())
 
@@ -193,7 +193,7 @@ def _offline(repo: str, snapshot: Path) -> Path:
     needed = [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in DECISIVE_FILES)]
     if absent := [name for name in needed if not (snapshot / name).exists()]:
         raise InputError(
-            f"The Hub cannot be reached, and the cached copy of {repo} lacks {some(absent)}. "
+            f"The Hub cannot be reached, and the cached copy of {repo} lacks {list_first(absent)}. "
             f"With a network, run: hf download {repo}"
         )
     return snapshot

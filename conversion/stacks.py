@@ -40,7 +40,7 @@ def stack(make: Callable[[int], Any], like: Any, shardings: Any) -> Any:
                 part[row] = value
         return jax.block_until_ready(jax.device_put(parts, device))
 
-    filled = hosts.in_step(lambda: on_devices(fill, list(owned), list(owned)))
+    filled = hosts.run_on_all(lambda: on_devices(fill, list(owned), list(owned)))
     stacks = []
     for leaf, target, *parts in zip(leaves, targets, *filled, strict=True):
         sharding = target if mesh.size == 1 else by_layer

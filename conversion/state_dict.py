@@ -16,7 +16,7 @@ _TIE = "tie_word_embeddings"
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
 
 
-class InMemory(Checkpoint):
+class StateDictCheckpoint(Checkpoint):
     """`source` supplies the config and the other side files; its weights are neither read nor downloaded."""
 
     def __init__(self, source: Source, tensors: Mapping[str, Any]) -> None:

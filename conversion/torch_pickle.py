@@ -9,7 +9,7 @@ from conversion import storage
 from conversion.errors import InputError
 from conversion.reader import check_present
 from conversion.source import Source
-from conversion.state_dict import InMemory
+from conversion.state_dict import StateDictCheckpoint
 
 
 class PickledFile:
@@ -31,7 +31,7 @@ class PickledFile:
             isinstance(k, str) and torch.is_tensor(v) for k, v in tensors.items()
         ):
             raise InputError(fault)
-        self._path, self._tensors = path, InMemory(source, tensors)
+        self._path, self._tensors = path, StateDictCheckpoint(source, tensors)
         self.specs = self._tensors.specs
         self.tied = set(tensors) - set(self.specs)
 

@@ -43,13 +43,13 @@ def on_devices(
             yield place, result
 
     results = {}
-    for place, result in run(0) if len(devices) == 1 else side_by_side(run, range(len(devices)), 1):
+    for place, result in run(0) if len(devices) == 1 else run_in_threads(run, range(len(devices)), 1):
         results[place] = result
         on_done(1)
     return [results[place] for place in range(len(jobs))]
 
 
-def side_by_side(
+def run_in_threads(
     work: Callable[[Job], Iterable[Result]], jobs: Sequence[Job], job_bytes: int
 ) -> Generator[Result, None, None]:
     """Starts the jobs in order and yields what they yield, as it comes. Results should be small.

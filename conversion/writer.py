@@ -15,8 +15,8 @@ from conversion import hosts, storage
 from conversion.errors import InputError
 from conversion.files import write_json
 from conversion.reader import DTYPE_NAMES, INDEX_FILE, SINGLE_FILE, TensorFile, TensorSpec
-from conversion.shard_cache import SHARD_BYTES, Shelf
-from conversion.workers import MEMORY_BYTES, side_by_side
+from conversion.shard_cache import SHARD_BYTES, ShardCache
+from conversion.workers import MEMORY_BYTES, run_in_threads
 
 _SYNC_BYTES = 1 << 26
 
@@ -36,7 +36,7 @@ class Stream(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class InTurn:
+class LazyTensors:
     """A `Stream` of tensors that are made whole, one at a time and in order."""
 
     specs: Mapping[str, TensorSpec]
@@ -109,7 +109,7 @@ def write_tensor_file(
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         file.flush()
         unsynced = 0
-        with contextlib.closing(side_by_side(write, list(specs), tensors.memory)) as written:
+        with contextlib.closing(run_in_threads(write, list(specs), tensors.memory)) as written:
             for count in written:
                 on_bytes(count)
                 if (unsynced := unsynced + count) >= _SYNC_BYTES:
@@ -125,7 +125,7 @@ def write_weights(
     tensors: Stream,
     shard_bytes: int | None = None,
     on_bytes: Callable[[int], None] = lambda count: None,
-    shelf: Shelf | None = None,
+    shelf: ShardCache | None = None,
     notes: dict[str, Any] | None = None,
 ) -> None:
     """Writes `model.safetensors`, or numbered shards and their index. Each shard is made by one host.
@@ -139,7 +139,11 @@ def write_weights(
         for number, names in enumerate(shards, 1)
     }
 
-    shelf, noted, own = shelf if len(files) > 1 else None, {} if notes is None else notes, hosts.share(list(files))
+    shelf, noted, own = (
+        shelf if len(files) > 1 else None,
+        {} if notes is None else notes,
+        hosts.local_share(list(files)),
+    )
 
     def write_own() -> None:
         for file in own:
@@ -155,7 +159,7 @@ def write_weights(
 
     if shelf:
         shelf.prepare()
-    hosts.in_step(write_own)
+    hosts.run_on_all(write_own)
     if shelf:
         for file in own:
             storage.link_file(shelf.folder / file, folder / file)

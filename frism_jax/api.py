@@ -14,10 +14,10 @@ from conversion.errors import InputError
 from conversion.output import Output
 from conversion.reader import Checkpoint
 from conversion.record import write_record
-from conversion.source import GUIDE_FOLDER, at, locate
-from conversion.state_dict import InMemory
+from conversion.source import IGVLM_FOLDER, locate, source_at
+from conversion.state_dict import StateDictCheckpoint
 from frism_jax.merging.export import export_keeping_change, export_model
-from frism_jax.methods.igvlm.files import write_guide
+from frism_jax.methods.igvlm.files import write_igvlm_adapter
 from frism_jax.methods.visionfuse.files import write_fusion
 from frism_jax.models.loading import identify, load_model, open_checkpoint
 from frism_jax.models.model import Model
@@ -42,7 +42,9 @@ def load(
         raise InputError(f"dtype must be 'float32', 'bfloat16' or 'mixed', not {dtype!r}.")
     source = locate_runnable(model) if state_dict is None else locate(model)
     identify(source)  # Refuses an unknown family before its weights are downloaded.
-    return load_model(open_checkpoint(source) if state_dict is None else InMemory(source, state_dict), mesh, dtype)
+    return load_model(
+        open_checkpoint(source) if state_dict is None else StateDictCheckpoint(source, state_dict), mesh, dtype
+    )
 
 
 def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = None, overwrite: bool = False) -> Path:
@@ -56,9 +58,9 @@ def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = N
     export = export_keeping_change(model, out_dtype)
     with output.writing(export.size) as folder:
         export.write(folder)
-        storage.remove(folder / GUIDE_FOLDER)
+        storage.remove(folder / IGVLM_FOLDER)
         if model.guide:
-            write_guide(folder, model.guide, Checkpoint(at(folder)), model.table)
+            write_igvlm_adapter(folder, model.guide, Checkpoint(source_at(folder)), model.table)
         write_soft_prompt(folder, model.soft)
         write_fusion(
             folder, model.fusion, [(own.checkpoint.source, export_model(own, out_dtype)) for own in model.members]

@@ -88,7 +88,7 @@ class Entry:
 
 def missing(entries: Sequence[Entry]) -> list[int]:
     """The places of the entries that are yet to be written. Every host gets the same answer."""
-    found = hosts.share_out(lambda own: [entry.exists() for entry in own], entries)
+    found = hosts.map_over_hosts(lambda own: [entry.exists() for entry in own], entries)
     return [place for place, exists in enumerate(found) if not exists]
 
 
@@ -108,9 +108,9 @@ class Cache:
         """Each host computes a part of the entries and reads the others'."""
         hosts.check_shared(self.root, "Give a --cache-dir that all hosts share, such as gs://BUCKET/cache.")
 
-    def check_room(self, size: int) -> None:
+    def check_disk_space(self, size: int) -> None:
         fix = "Make room, or pass --cache-dir."
-        hosts.in_step(lambda: disk_space.check_disk(self.root, size, "The cache", fix))
+        hosts.run_on_all(lambda: disk_space.check_disk(self.root, size, "The cache", fix))
 
     def folder(self, kind: str, *key: Any) -> Path:
         return self.root / _LAYOUT / kind / digest(*key)

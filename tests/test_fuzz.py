@@ -15,17 +15,17 @@ import yaml
 
 import frism_jax
 from conversion.errors import InputError
-from conversion.folding import Adapted
+from conversion.folding import AdaptedCheckpoint
 from conversion.integrity import describe
 from conversion.reader import Checkpoint, TensorFile
 from conversion.source import locate
-from frism_jax.data.conversations import read_lessons
+from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.data.questions import Question, read_questions
 from frism_jax.data.readers import read_examples
-from frism_jax.evaluate.scoring import mark
+from frism_jax.evaluate.scoring import score_reply
 from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.jobs.merge.settings import resolve_recipe
 from frism_jax.merging.config_checks import check_configs, note_rope
@@ -141,7 +141,9 @@ def test_a_config(models, tmp_path):
 def test_an_adapters_config(models, tmp_path):
     frism_jax.merge(out=tmp_path / "a", **models._asdict(), method="task_arithmetic", adapter_rank=2, modules="q_proj")
     base = Checkpoint(locate(models.vlm))
-    fuzz_json(tmp_path / "a/adapter_config.json", lambda: Adapted(locate(tmp_path / "a", adapters=True), base))
+    fuzz_json(
+        tmp_path / "a/adapter_config.json", lambda: AdaptedCheckpoint(locate(tmp_path / "a", adapters=True), base)
+    )
 
 
 def test_a_manifest(tmp_path):
@@ -206,7 +208,7 @@ READERS = {
     "examples": lambda path: read_examples(path, 9),
     "questions": lambda path: read_questions(Benchmark(path, limit=2)),
     "rotated": lambda path: read_questions(Benchmark(path, circular=True, data_split="test")),
-    "lessons": lambda path: read_lessons(TrainRecipe(data=path)),
+    "lessons": lambda path: read_training_examples(TrainRecipe(data=path)),
     "episodes": lambda path: read_episodes(EpisodeOptions(data=path), 0),
 }
 
@@ -279,6 +281,6 @@ def test_a_reply(kind, right, monkeypatch):
     question = Question(Example("?"), "1", kind, (right,) * 10, ("1", "0.5", "(") * (kind == "choice"), precision=1)
     for rng in rounds(kind, 150):
         reply = "".join(rng.choices(PIECES, k=rng.randint(0, 12)))
-        answer, score = mark(question, reply, rng.random() < 0.7)
+        answer, score = score_reply(question, reply, rng.random() < 0.7)
         assert 0 <= score <= (answer is not None), reply
-        assert mark(question, f"{reply}</think>\\boxed{{{right}}}", True).score == 1, reply
+        assert score_reply(question, f"{reply}</think>\\boxed{{{right}}}", True).score == 1, reply

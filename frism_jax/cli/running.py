@@ -40,10 +40,10 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
             os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
         reuse_freed_memory()
         if distributed:
-            from frism_jax.parallel.launch import join
+            from frism_jax.parallel.launch import initialize_distributed
 
             _shield_stdout()
-            join()
+            initialize_distributed()
         if not hosts.is_leader():
             terminal.setLevel(logging.ERROR)
         stdout = sys.stdout

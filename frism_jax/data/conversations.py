@@ -21,7 +21,7 @@ from frism_jax.data.tables import TableRecord
 from frism_jax.recipes import Benchmark, TrainRecipe
 
 
-def read_lessons(stage: TrainRecipe) -> list[Example]:
+def read_training_examples(stage: TrainRecipe) -> list[Example]:
     """One example for each answer. It holds the turns before it, and nothing of those after."""
     if stage.method == "lsc":
         return _episodes(stage)

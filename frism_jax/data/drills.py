@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 
 from frism_jax.data.episodes import Episode
 
-FOUR = 4
+COUNTERBALANCED_GROUP = 4
 """The lessons that `counterbalanced` makes of two partners."""
 
 

@@ -30,7 +30,7 @@ def read_episodes(options: EpisodeOptions, seed: int, in_pairs: bool = False) ->
 
     With `in_pairs`, each two drawn episodes share their examples, as Bongard-OpenWorld's do.
     """
-    episodes = hosts.in_step(lambda: _read(options, random.Random(seed), in_pairs))
+    episodes = hosts.run_on_all(lambda: _read(options, random.Random(seed), in_pairs))
     check_images([episode.example(options) for episode in episodes])
     return episodes
 

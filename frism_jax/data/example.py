@@ -7,7 +7,7 @@ from pathlib import Path
 from conversion.errors import InputError
 from frism_jax.cache import digest
 from frism_jax.data.images import Picture
-from frism_jax.parallel.spread import spread
+from frism_jax.parallel.spread import parallel_map
 
 LONGEST_TEXT = 2_000_000
 
@@ -60,7 +60,7 @@ def check_images(examples: Sequence[Example]) -> None:
 
     pictures = [picture for example in examples for picture in example.images]
     distinct = list({(picture.content, picture.box): picture for picture in reversed(pictures)}.values())[::-1]
-    keys = spread(checked_key, distinct, "Checking images" if len(examples) > 1 else None)
+    keys = parallel_map(checked_key, distinct, "Checking images" if len(examples) > 1 else None)
     by_content = {(picture.content, picture.box): key for picture, key in zip(distinct, keys, strict=True)}
     for picture in pictures:
         picture.set_key(by_content[picture.content, picture.box])

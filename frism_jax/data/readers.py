@@ -57,7 +57,7 @@ def read_examples(data: str, limit: int, config: str | None = None, split: str |
         records = in_split(rows, split if folder and storage.as_path(data).is_file() else None, data)
         return [_example(origin, fields, folder) for origin, _, fields in records]
 
-    return hosts.in_step(read)
+    return hosts.run_on_all(read)
 
 
 def read_rows(

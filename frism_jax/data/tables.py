@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from conversion.errors import InputError, first_line, some
+from conversion.errors import InputError, first_line, list_first
 from conversion.files import read_text
 from frism_jax import progress
 
@@ -167,7 +167,9 @@ def _workbook_rows(path: Path, wanted: Sequence[str]) -> Iterator[TableRow]:
     if not tables:
         raise _no_header(path, wanted)
     if len(tables) > 1:
-        raise InputError(f"{path} has rows on several sheets: {some(list(tables))}. Join them, or hide all but one.")
+        raise InputError(
+            f"{path} has rows on several sheets: {list_first(list(tables))}. Join them, or hide all but one."
+        )
     ((above, rows),) = tables.values()
     header = _header(path, rows[above])
     for number, cells in enumerate(rows[above + 1 :], above + 2):

@@ -21,12 +21,12 @@ _WIDE, _HIGH = 0.6, 1.3
 """A letter's room, over the font's size."""
 
 
-def can_letter(example: Example) -> bool:
+def can_render(example: Example) -> bool:
     """The built-in font has only ASCII for sure, and a longer text would be too small to read."""
     return example.question.isascii() and len(example.question) <= _LONGEST
 
 
-def lettered(example: Example, seed: int) -> Example:
+def render_as_image(example: Example, seed: int) -> Example:
     """Its question is a general request with no content, and its image is the old question."""
     rng = random.Random(f"{seed} {example.question}")
     (image, draw), room = scenes.blank(rng), 0.9 * scenes.SIZE

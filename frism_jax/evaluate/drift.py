@@ -11,20 +11,20 @@ from conversion.names import Tree
 from frism_jax import stats
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.model import Model
-from frism_jax.parallel.sharding import fetch
-from frism_jax.processing.batching import Answered, Batch
+from frism_jax.parallel.sharding import to_host
+from frism_jax.processing.batching import AnsweredPrompt, Batch
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states, token_losses
 
 
-def measure_drift(
-    teacher: Model, model: Model, items: Sequence[Answered], groups: Sequence[Hashable], label: str
+def measure_kl(
+    teacher: Model, model: Model, items: Sequence[AnsweredPrompt], groups: Sequence[Hashable], label: str
 ) -> stats.Estimate:
     """KL(teacher ‖ model) in nats, averaged over answer tokens. The items hold the teacher's states."""
     totals = np.zeros(len(items))
     for indices, batch in forward_batches(model, items, label):
         rows = row_kl(model.decoder, teacher.params["decoder"], model.params["decoder"], batch)
-        totals[indices] = fetch(rows)[: len(indices)]
+        totals[indices] = to_host(rows)[: len(indices)]
     return stats.ratio(totals.clip(min=0), [len(item.answer) for item in items], groups)
 
 

@@ -29,7 +29,7 @@ _WALK_THROUGH = re.compile(
 _BARE_LETTER = re.compile(r"\W{0,3}([A-Z])\W{0,3}")
 
 
-def chosen(candidate: Candidate, choices: Sequence[str], lettered: bool, question: str) -> str | None:
+def chosen_option(candidate: Candidate, choices: Sequence[str], lettered: bool, question: str) -> str | None:
     """Returns the letter of the chosen option, several letters for a hedge, or None.
 
     Args:

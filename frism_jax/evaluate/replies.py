@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from conversion.errors import InputError, some
+from conversion.errors import InputError, list_first
 from frism_jax.data.questions import Question, read_ids
 from frism_jax.data.readers import fields_of, first_of
 from frism_jax.data.rows import as_id, as_text, json_rows
 from frism_jax.data.tables import check_no_error, is_table, read_table
 from frism_jax.evaluate.markup import ends_in_thinking
 from frism_jax.evaluate.metrics import Prediction
-from frism_jax.evaluate.scoring import mark
+from frism_jax.evaluate.scoring import score_reply
 from frism_jax.recipes import Benchmark
 
 _ID_FIELDS = ("id", "index", "question_id", "pid", "sample_index")
@@ -99,7 +99,7 @@ def score_replies(
     predictions = []
     for question in questions:
         reply = by_id[question.id]
-        answer, score = mark(question, reply.opening + reply.text, reply.stopped)
+        answer, score = score_reply(question, reply.opening + reply.text, reply.stopped)
         predictions.append(
             Prediction(question, reply.text, reply.token_ids, reply.stopped, answer, score, reply.opening)
         )
@@ -111,7 +111,7 @@ def _of_benchmark(path: Path, replies: Sequence[SavedReply], name: str, is_only:
     if is_only and len(names) == 1:
         return replies
     if name not in names:
-        found = f"Its rows name {some(names)}" if any(names) else "Its rows name no benchmark"
+        found = f"Its rows name {list_first(names)}" if any(names) else "Its rows name no benchmark"
         raise InputError(
             f"{path} has no replies for the benchmark '{name}'. {found}. Score one benchmark at a time, or make each "
             'row\'s "benchmark" agree with the key name.'
@@ -135,7 +135,7 @@ def _check_ids(path: Path, by_id: dict[str, SavedReply], benchmark: Benchmark, q
     if unknown:
         raise InputError(
             f"{unknown[0].origin}: no question of {benchmark.data} has the id '{unknown[0].id}' ({len(unknown)} of "
-            f"{len(by_id)} replies have none). Its ids are {some(known)}; rows without one are numbered from 0. "
+            f"{len(by_id)} replies have none). Its ids are {list_first(known)}; rows without one are numbered from 0. "
             "Check that the files belong together."
         )
     if missing := [question for question in questions if question.id not in by_id]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from frism_jax.cache import Cache
 from frism_jax.data.questions import Question
 from frism_jax.evaluate.metrics import Prediction
-from frism_jax.evaluate.scoring import mark
+from frism_jax.evaluate.scoring import score_reply
 from frism_jax.inference.generation_config import Decoding
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.models.model import Model
@@ -21,13 +21,13 @@ LONGEST_REPLY = 2048
 
 
 @dataclasses.dataclass(frozen=True)
-class Paper:
+class BenchmarkData:
     benchmark: Benchmark
     questions: Sequence[Question]
 
 
 @dataclasses.dataclass(frozen=True)
-class Examiner:
+class Evaluator:
     """For `model`, and for merges of it: they share its tower, its template and so its prompts."""
 
     model: Model
@@ -38,11 +38,13 @@ class Examiner:
     images: ImageOptions
     cache: Cache
 
-    def prompts(self, paper: Paper) -> list[Prompt]:
+    def prompts(self, paper: BenchmarkData) -> list[Prompt]:
         examples = [question.example for question in paper.questions]
         return encode_prompts(self.model, self.chat, examples, self.images, self.cache)
 
-    def sit(self, paper: Paper, label: str, other: tuple[str, Callable[[], Model]] | None = None) -> list[Prediction]:
+    def sit(
+        self, paper: BenchmarkData, label: str, other: tuple[str, Callable[[], Model]] | None = None
+    ) -> list[Prediction]:
         """`other` is a merge: its key in the cache, and what makes it if a reply is not there."""
         key, load = other or (self.model.fingerprint, lambda: self.model)
         prompts, stop, how = self.prompts(paper), self.chat.stop_tokens, self.rules.how
@@ -52,7 +54,7 @@ class Examiner:
         predictions = []
         for question, prompt, tokens in zip(paper.questions, prompts, answers, strict=True):
             reply, stopped, opened = self.decode(tokens), tokens[-1] in stop, self.opening(prompt)
-            answer, score = mark(question, opened + reply, stopped)
+            answer, score = score_reply(question, opened + reply, stopped)
             predictions.append(Prediction(question, reply, tokens, stopped, answer, score, opened))
         return predictions
 

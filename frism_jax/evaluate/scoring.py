@@ -9,7 +9,7 @@ from frism_jax.data.questions import Question
 from frism_jax.evaluate.equivalence import depends_on_case, is_same_value
 from frism_jax.evaluate.extraction import Candidate, candidates, first_sentence
 from frism_jax.evaluate.markup import after_thinking
-from frism_jax.evaluate.multiple_choice import chosen
+from frism_jax.evaluate.multiple_choice import chosen_option
 from frism_jax.evaluate.quantities import quantity, without_units
 from frism_jax.evaluate.sentence_answers import question_in, yes_or_no
 from frism_jax.evaluate.units import factors_in
@@ -17,13 +17,13 @@ from frism_jax.evaluate.vqa import vqa_accuracy
 from frism_jax.evaluate.words import is_same_spelling, is_same_text, only_date, says
 
 
-class Mark(NamedTuple):
+class ReplyScore(NamedTuple):
     answer: str | None
     """What was read from the reply. None if it gave no answer, which scores 0."""
     score: float
 
 
-def mark(question: Question, reply: str, stopped: bool) -> Mark:
+def score_reply(question: Question, reply: str, stopped: bool) -> ReplyScore:
     """Returns the answer that `reply` gives, and its score from 0 to 1.
 
     A reply that is a right answer, to the letter, is right. Otherwise the likeliest part of it that holds an answer of
@@ -35,7 +35,7 @@ def mark(question: Question, reply: str, stopped: bool) -> Mark:
     exact = [text.strip() for text in (reply, after_thinking(reply)) if stopped and _is_exact(question, text)]
     found = [Candidate(exact[0], is_stated=True)] if exact else candidates(reply, stopped)
     marks = (_mark(question, candidate) for candidate in found)
-    first = next((result for result in marks if result.answer is not None), Mark(None, 0.0))
+    first = next((result for result in marks if result.answer is not None), ReplyScore(None, 0.0))
     box = next((candidate for candidate in found if candidate.is_boxed), None)
     if box and question.kind == "math" and not first.score and _is_rounded_from(first.answer, box.text):
         return _mark(question, box)
@@ -55,12 +55,12 @@ def _is_exact(question: Question, text: str) -> bool:
     return is_free_form and any(is_same_spelling(text, right) for right in question.answers)
 
 
-def _mark(question: Question, candidate: Candidate) -> Mark:
+def _mark(question: Question, candidate: Candidate) -> ReplyScore:
     if question.kind == "vqa":
         votes = [canonical(vote) for vote in question.answers]
-        return Mark(candidate.text, vqa_accuracy(canonical(candidate.text), votes))
+        return ReplyScore(candidate.text, vqa_accuracy(canonical(candidate.text), votes))
     if _is_exact(question, candidate.text) and (question.kind == "text" or not candidate.is_cut):
-        return Mark(candidate.text, 1.0)
+        return ReplyScore(candidate.text, 1.0)
     asked = question_in(question.example.question)
     if question.kind == "text":
         return _mark_text(question, candidate, asked)
@@ -69,33 +69,33 @@ def _mark(question: Question, candidate: Candidate) -> Mark:
     if question.kind == "math":
         return _mark_math(question, candidate, asked)
     word = yes_or_no(candidate.text, asked)
-    return Mark(word, float(word == YES_OR_NO[question.answers[0].lower()]))
+    return ReplyScore(word, float(word == YES_OR_NO[question.answers[0].lower()]))
 
 
-def _mark_math(question: Question, candidate: Candidate, asked: str) -> Mark:
+def _mark_math(question: Question, candidate: Candidate, asked: str) -> ReplyScore:
     value = quantity(candidate, asked)
     implied = factors_in(question.example.question)
     is_right = value and any(is_same_value(value, right, question.precision, implied) for right in question.answers)
-    return Mark(value, float(bool(is_right)))
+    return ReplyScore(value, float(bool(is_right)))
 
 
-def _mark_text(question: Question, candidate: Candidate, asked: str) -> Mark:
+def _mark_text(question: Question, candidate: Candidate, asked: str) -> ReplyScore:
     if any(is_same_text(candidate.text, right) for right in question.answers):
-        return Mark(candidate.text, 1.0)
+        return ReplyScore(candidate.text, 1.0)
     sentence = first_sentence(candidate.text)
     if any(says(sentence, right) for right in question.answers):
-        return Mark(sentence, 1.0)
+        return ReplyScore(sentence, 1.0)
     codes = [right for right in question.answers if is_code(canonical(right)) or only_date(right) == right]
     value = (quantity(candidate, asked) if codes else None) or ""
     for spelling in filter(None, [value, without_units(value), only_date(sentence)]):
         if any(is_same_text(spelling, right) for right in codes):
-            return Mark(spelling, 1.0)
-    return Mark(sentence, 0.0)
+            return ReplyScore(spelling, 1.0)
+    return ReplyScore(sentence, 0.0)
 
 
-def _mark_choice(question: Question, candidate: Candidate, asked: str) -> Mark:
-    letter = chosen(candidate, question.choices, question.lettered, asked)
+def _mark_choice(question: Question, candidate: Candidate, asked: str) -> ReplyScore:
+    letter = chosen_option(candidate, question.choices, question.lettered, asked)
     options = dict(zip(LETTERS, question.choices, strict=False))
     right = question.answers[0]
     repeats_right_option = bool(options[right]) and options.get(letter or "") == options[right]
-    return Mark(letter, float(letter == right or repeats_right_option))
+    return ReplyScore(letter, float(letter == right or repeats_right_option))

@@ -8,11 +8,11 @@ import numpy as np
 from frism_jax import progress
 from frism_jax.inference import continuous_batching as pools
 from frism_jax.inference.sampling import Sampling
-from frism_jax.models.decoder import members_of
+from frism_jax.models.decoder import group_masks
 from frism_jax.models.model import Model
-from frism_jax.parallel.mesh import AnyMesh, batch_shards, tokens_at_once, whole_batch
-from frism_jax.parallel.sharding import fetch, own_rows, shard_batch
-from frism_jax.processing.batching import Prompt, by_length, stack_owners, stack_prompts
+from frism_jax.parallel.mesh import AnyMesh, batch_shards, padded_batch_size, tokens_per_batch
+from frism_jax.parallel.sharding import local_rows, shard_batch, to_host
+from frism_jax.processing.batching import Prompt, batches_by_length, stack_image_indices, stack_prompts
 
 _POOL_TOKENS = 16384
 """Prompt and answer tokens in a device's part of the pool, which bounds the cache's memory."""
@@ -21,10 +21,10 @@ _FIRST_ROOM = 128
 """The cache starts with room for this many new tokens, and doubles when a row fills it."""
 
 
-def pool_size(prompts: int, longest: int, mesh: AnyMesh) -> int:
+def concurrent_sequences(prompts: int, longest: int, mesh: AnyMesh) -> int:
     """How many rows generate side by side, if the longest prompt and answer have `longest` tokens."""
     each = int(np.clip(_POOL_TOKENS // longest, _FEWEST_ROWS, _MOST_ROWS))
-    return whole_batch(min(prompts, each * batch_shards(mesh)), mesh)
+    return padded_batch_size(min(prompts, each * batch_shards(mesh)), mesh)
 
 
 def generate_tokens(
@@ -46,13 +46,13 @@ def generate_tokens(
     if not prompts:
         return
     config, params = model.config.decoder, model.params["decoder"]
-    program = pools.Program(model.decoder, how or Sampling(), tuple(stop_tokens), model.dtype, model.mesh)
+    program = pools.DecodeConfig(model.decoder, how or Sampling(), tuple(stop_tokens), model.dtype, model.mesh)
     lengths = np.array([len(prompt) for prompt in prompts])
     limits = np.minimum(max_new_tokens, config.max_length - lengths)
-    size = pool_size(len(prompts), (lengths + limits).max(), model.mesh)
+    size = concurrent_sequences(len(prompts), (lengths + limits).max(), model.mesh)
     # If some prompts must wait, they enter in small groups, so that few rows stand idle.
     waiting = collections.deque(
-        by_length(lengths.tolist(), tokens_at_once(model.mesh), size if size >= len(prompts) else size // 4)
+        batches_by_length(lengths.tolist(), tokens_per_batch(model.mesh), size if size >= len(prompts) else size // 4)
     )
     longest = max(length for _, _, length in waiting)
     most = longest + int(limits.max())
@@ -67,16 +67,16 @@ def generate_tokens(
         while waiting or owners:
             while waiting and len(waiting[0][0]) <= size - len(owners):
                 indices, rows, length = waiting.popleft()
-                rows, free = whole_batch(rows, model.mesh), [row for row in range(size) if row not in owners]
+                rows, free = padded_batch_size(rows, model.mesh), [row for row in range(size) if row not in owners]
                 owners |= dict(zip(free, indices, strict=False))
                 entering = [prompts[index] for index in indices]
-                inputs = stack_prompts(entering, rows, length, config.feature_width, own_rows(rows, model.mesh))
+                inputs = stack_prompts(entering, rows, length, config.feature_width, local_rows(rows, model.mesh))
                 padding = rows - len(indices)  # Such rows are sent past the pool's end, which drops them.
-                members = members_of(stack_owners(entering, rows, length), groups) if on_states else None
+                members = group_masks(stack_image_indices(entering, rows, length), groups) if on_states else None
                 inputs, members = shard_batch((inputs, members), model.mesh)
                 new, states = pools.prefill(program, params, inputs, seed, np.pad(indices, (0, padding)), members)
                 if on_states:
-                    for index, own in zip(indices, fetch(states), strict=False):
+                    for index, own in zip(indices, to_host(states), strict=False):
                         on_states(index, own)
                 pool = pools.admit(program, pool, new, np.pad(free[: len(indices)], (0, padding), constant_values=size))
 
@@ -94,8 +94,8 @@ def generate_tokens(
 
             if max(lengths[index] + len(answers[index]) for index in owners.values()) > pool.capacity:
                 pool = pool.grown(min(most, 2 * pool.capacity))
-            if not waiting and len(owners) <= size // shrink and whole_batch(size // shrink, model.mesh) < size:
-                size = whole_batch(size // shrink, model.mesh)  # The last long answers go on in a smaller pool.
+            if not waiting and len(owners) <= size // shrink and padded_batch_size(size // shrink, model.mesh) < size:
+                size = padded_batch_size(size // shrink, model.mesh)  # The last long answers go on in a smaller pool.
                 pool = pools.keep(program, pool, np.resize(list(owners), size))
                 owners = dict(enumerate(owners.values()))
             pool = pools.step(program, weights, pool)

@@ -12,9 +12,9 @@ from conversion.errors import InputError
 from frism_jax.cache import Cache, digest
 from frism_jax.data.example import Example
 from frism_jax.data.images import ImageLike, Picture, as_pictures
-from frism_jax.inference.image_features import Layout, Sight, embed_fused, stored_features
+from frism_jax.inference.image_features import FeatureKey, ImageLayout, cached_image_features, embed_fused
 from frism_jax.models.model import Model
-from frism_jax.processing.batching import SOFT, TEXT, Inputs, Prompt, Stored, stack_prompts
+from frism_jax.processing.batching import SOFT, TEXT, DecoderInputs, LazyArray, Prompt, stack_prompts
 from frism_jax.processing.chat import Chat
 from frism_jax.processing.positions import grid_positions
 from frism_jax.recipes import ImageOptions
@@ -32,17 +32,19 @@ def encode_prompts(
     if guide := model.guide:
         guide.warn_of_long(examples)
 
-    def key(picture: Picture, example: Example) -> Sight:
+    def key(picture: Picture, example: Example) -> FeatureKey:
         return (picture.key, guide.instruction(example.question)) if guide else (picture.key,)
 
     pictures = {key(picture, example): picture for example in examples for picture in example.images}
-    entries = stored_features(model, chat, pictures, options, cache)
-    read = hosts.share_out(lambda own: [[e.read(n).tolist() for n in Layout._fields] for e in own], [*entries.values()])
-    layouts = {own: Layout(*layout) for own, layout in zip(entries, read, strict=True)}
+    entries = cached_image_features(model, chat, pictures, options, cache)
+    read = hosts.map_over_hosts(
+        lambda own: [[e.read(n).tolist() for n in ImageLayout._fields] for e in own], [*entries.values()]
+    )
+    layouts = {own: ImageLayout(*layout) for own, layout in zip(entries, read, strict=True)}
 
     def prompt(example: Example) -> Prompt:
         own = [key(picture, example) for picture in example.images]
-        plain = splice(model, chat, example, [layouts[name] for name in own])
+        plain = build_prompt(model, chat, example, [layouts[name] for name in own])
         stored = [functools.partial(entries[name].read, "features") for name in own]
         named = digest(plain.token_ids, [entries[name].path.name for name in own])
         return dataclasses.replace(plain, images=_with_soft_prompt(model, stored), key=named)
@@ -63,14 +65,14 @@ def _check_lengths(model: Model, prompts: Sequence[Prompt], origins: Sequence[st
         )
 
 
-def _with_soft_prompt(model: Model, images: Sequence[Stored]) -> tuple[Stored, ...]:
+def _with_soft_prompt(model: Model, images: Sequence[LazyArray]) -> tuple[LazyArray, ...]:
     if not model.soft:
         return tuple(images)
     prefix, postfix = (functools.partial(np.asarray, x) for x in model.soft.widened(model.config.decoder.feature_width))
     return prefix, *images, postfix
 
 
-def splice(model: Model, chat: Chat, example: Example, images: Sequence[Layout]) -> Prompt:
+def build_prompt(model: Model, chat: Chat, example: Example, images: Sequence[ImageLayout]) -> Prompt:
     """The prompt with room for its images and its soft prompt, and without their features."""
     plain = chat.prompt_ids(example.question, len(images), example.history, example.leads, example.system)
     if plain.count(model.config.image_token_id) != len(images):  # type: ignore[arg-type]
@@ -78,7 +80,7 @@ def splice(model: Model, chat: Chat, example: Example, images: Sequence[Layout])
     return _spliced(model, plain, images)
 
 
-def _spliced(model: Model, plain: Sequence[int], images: Sequence[Layout]) -> Prompt:
+def _spliced(model: Model, plain: Sequence[int], images: Sequence[ImageLayout]) -> Prompt:
     image_token, spans = model.config.image_token_id, (image.token_ids for image in images)
     parts = [next(spans) if token == image_token else [token] for token in plain]
     token_ids = np.concatenate(parts).astype(np.int32)
@@ -97,7 +99,7 @@ def _spliced(model: Model, plain: Sequence[int], images: Sequence[Layout]) -> Pr
 
 def fused_inputs(
     model: Model, input_ids: np.ndarray, mask: Any, images: Sequence[ImageLike] = (), **more: Any
-) -> Inputs:
+) -> DecoderInputs:
     """`Model.inputs` for a fused model. `more` may hold the image keys."""
     rows = (
         input_ids.tolist()

@@ -16,7 +16,7 @@ from conversion.tokens import thinking_tokens
 from frism_jax import progress
 from frism_jax.cache import Cache, digest
 from frism_jax.data.example import Example
-from frism_jax.evaluate.runner import Examiner
+from frism_jax.evaluate.runner import Evaluator
 from frism_jax.inference.generation_config import decoding
 from frism_jax.merging.thinking import tags_merged_into, tags_of_donors
 from frism_jax.models.loading import identify, open_checkpoint
@@ -48,9 +48,9 @@ class Candidate:
         self._thinking |= thinking_tokens(source) | (thinking_tokens(source.adapter) if source.adapter else {})
         self._thinking |= {} if settings.think_end is None else {settings.think_end: "</think>"}
 
-    def examiner(self, cache: Cache) -> Examiner:
+    def examiner(self, cache: Cache) -> Evaluator:
         model = self._placement.load(open_checkpoint(self.source))
-        return Examiner(model, self._chat, self._rules, self._thinking, self._settings, cache)
+        return Evaluator(model, self._chat, self._rules, self._thinking, self._settings, cache)
 
 
 def _with_stored_image_options(settings: EvalRecipe, sources: Sequence[Source]) -> EvalRecipe:
@@ -75,7 +75,9 @@ class Measurement:
     ) -> None:
         self._began, self.cache = time.monotonic(), Cache(cache_dir)
         self._output = None if out is None else Output(out, overwrite=overwrite, together=True)
-        self.sources = hosts.in_step(lambda: [locate_runnable(name) for name in (model, against) if name is not None])
+        self.sources = hosts.run_on_all(
+            lambda: [locate_runnable(name) for name in (model, against) if name is not None]
+        )
         self.cache.check_shared()
 
     def candidates(self, settings: EvalRecipe, examples: Sequence[Example], files: Iterable[Path]) -> list[Candidate]:

@@ -16,7 +16,7 @@ from frism_jax.data.questions import Question, read_questions
 from frism_jax.evaluate import groups, metrics, saving
 from frism_jax.evaluate.metrics import Prediction
 from frism_jax.evaluate.replies import read_replies, score_replies
-from frism_jax.evaluate.runner import Paper
+from frism_jax.evaluate.runner import BenchmarkData
 from frism_jax.jobs.candidates import Candidate, Measurement, Name
 from frism_jax.recipes import EvalRecipe, make_recipe
 from frism_jax.recipes.benchmarks import BENCHMARK_KEYS, read_benchmarks
@@ -54,7 +54,7 @@ def eval(
         _check_one_source(model, predictions, settings)
         benchmarks = read_benchmarks(benchmark or {}, shared)
         run = Measurement(model, None if model is None else against, out, overwrite, cache_dir)
-        papers = [Paper(entry, read_questions(entry, need_images=model is not None)) for entry in benchmarks]
+        papers = [BenchmarkData(entry, read_questions(entry, need_images=model is not None)) for entry in benchmarks]
         if model is None:
             files = [storage.as_path(name) for name in (predictions, against) if name is not None]
             run.protect([*files, *input_files(papers)])
@@ -84,7 +84,7 @@ def _check_one_source(model: Name | None, predictions: Name | None, settings: Ev
         raise InputError(f"{model_keys[0]} sets how a model is run, and --predictions runs none. Leave it out.")
 
 
-def _score_file(path: Path, papers: Sequence[Paper]) -> Predictions:
+def _score_file(path: Path, papers: Sequence[BenchmarkData]) -> Predictions:
     replies = read_replies(path)
     return {
         paper.benchmark.name or "": score_replies(path, replies, paper.benchmark, paper.questions, len(papers) == 1)
@@ -128,17 +128,17 @@ def warn_of_cuts(summary: Mapping[str, Any], what: str, key: str) -> None:
         progress.warn(f"{summary['truncated']} of {summary['replies']} {what} were cut. Raise {key}.")
 
 
-def examples_of(papers: Sequence[Paper]) -> list[Example]:
+def examples_of(papers: Sequence[BenchmarkData]) -> list[Example]:
     return [question.example for paper in papers for question in paper.questions]
 
 
-def input_files(papers: Sequence[Paper]) -> list[Path]:
+def input_files(papers: Sequence[BenchmarkData]) -> list[Path]:
     """Returns the data files and images that an output must not replace."""
     names = [name for paper in papers for name in (paper.benchmark.data, paper.benchmark.validation) if name]
     return [*(path for path in map(storage.as_path, names) if path.exists()), *image_paths(examples_of(papers))]
 
 
-def _sit(candidate: Candidate, papers: Sequence[Paper], cache: Cache) -> Predictions:
+def _sit(candidate: Candidate, papers: Sequence[BenchmarkData], cache: Cache) -> Predictions:
     examiner = candidate.examiner(cache)
     return {paper.benchmark.name or "": examiner.sit(paper, Path(candidate.source.label).name) for paper in papers}
 

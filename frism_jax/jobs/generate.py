@@ -43,7 +43,7 @@ def generate(
     """
     settings = make_recipe(GenerateRecipe, keys)
     examples = _examples(prompt, images, data, settings)
-    cache, source = hosts.in_step(lambda: (Cache(cache_dir), locate_runnable(model)))
+    cache, source = hosts.run_on_all(lambda: (Cache(cache_dir), locate_runnable(model)))
     asked = digest([(example.question, example.group) for example in examples])
     hosts.check_same(**dataclasses.asdict(settings), model=source.pinned, questions=asked)
     family, config = identify(source)

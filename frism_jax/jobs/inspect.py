@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from conversion.adapter import adapter_base
-from conversion.errors import InputError, Misfit
-from conversion.folding import Adapted
+from conversion.errors import IncompatibleModels, InputError
+from conversion.folding import AdaptedCheckpoint
 from conversion.layout import Slot
 from conversion.output import REPORT_FILE, Output
 from conversion.reader import Checkpoint
@@ -51,7 +51,7 @@ def inspect(*, out: str | os.PathLike[str] | None = None, overwrite: bool = Fals
         spectra: dict[Slot, comparison.Spectrum] = {}
         try:
             spectra = _measure(result, settings, vlm, donor, bases, vlm_base)
-        except Misfit as error:
+        except IncompatibleModels as error:
             result |= {"fits": False, "problem": str(error)}
     if output:
         result["report"] = str(output.path / REPORT_FILE)
@@ -133,15 +133,15 @@ def _fitting_pairs(
         try:
             check_configs(vlm.source, [source])
             base = Checkpoint(source)
-            pair = whole or Adapted(donor, base), base
+            pair = whole or AdaptedCheckpoint(donor, base), base
             Alignment(vlm, [pair])
-        except Misfit as error:
+        except IncompatibleModels as error:
             result["bases"].append({"name": source.name, "fits": False, "problem": str(error)})
         else:
             result["bases"].append({"name": source.name, "fits": True, "problem": None})
             pairs.append(pair)
     if not pairs:
-        raise Misfit(result["bases"][0]["problem"])
+        raise IncompatibleModels(result["bases"][0]["problem"])
     return pairs
 
 

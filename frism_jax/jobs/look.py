@@ -16,8 +16,8 @@ from frism_jax import progress
 from frism_jax.api import load
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import ImageLike, Picture, as_pictures
-from frism_jax.inference.image_features import prepare
-from frism_jax.methods.igvlm.files import StoredGuide
+from frism_jax.inference.image_features import prepare_image
+from frism_jax.methods.igvlm.files import StoredAdapter
 from frism_jax.methods.igvlm.initialization import change_maps
 from frism_jax.models.model import Model
 from frism_jax.processing.chat import Chat
@@ -42,7 +42,7 @@ def look(
     if isinstance(prompts, str) or not 2 <= len(prompts) <= _MOST_QUESTIONS:
         raise InputError(f"Give 2 to {_MOST_QUESTIONS} questions to compare, each with its own --prompt.")
     source, pictures = locate(model), as_pictures([image])
-    StoredGuide(source)
+    StoredAdapter(source)
     examples = [Example(prompt, pictures, origin=f"Prompt {n}") for n, prompt in enumerate(prompts, 1)]
     check_images(examples[:1])
     output = Output(out, [source.home, *(p.content for p in pictures if not isinstance(p.content, bytes))], overwrite)
@@ -72,7 +72,7 @@ def changes_figure(
     from frism_jax.report import plots
 
     assert model.guide
-    view = jax.tree.map(lambda x: x[-1:], prepare(model, chat, picture, _ONE_VIEW)[1].pixels)
+    view = jax.tree.map(lambda x: x[-1:], prepare_image(model, chat, picture, _ONE_VIEW)[1].pixels)
     maps = change_maps(model.module, model.params, model.guide, view, questions)
     # A tile may be cropped or padded, so it is shown as the tower sees it.
     shown = np.moveaxis(view[0], 0, -1) if isinstance(view, np.ndarray) else np.asarray(picture.open(), np.float32)

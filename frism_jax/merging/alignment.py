@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Bool, Float
 
-from conversion.errors import InputError, Misfit
+from conversion.errors import IncompatibleModels, InputError
 from conversion.layout import EMBEDDING_SLOT, HEAD_SLOT, NameIndex, Slot, declared_tying, find_slots
 from conversion.reader import Checkpoint, TensorSpec
 from conversion.writer import is_finite
@@ -21,7 +21,7 @@ Roles = tuple[tuple[tuple[int, int], ...], int]
 """Places in `Alignment.models`: of each donor with its base, and of the VLM's base. The VLM is first."""
 
 
-class Weights:
+class AlignedCheckpoint:
     """A checkpoint's tensors by slot. A tied head that is not stored is read from the embedding."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -80,7 +80,7 @@ class Alignment:
         """`skip_convolutions` is for merges that work on matrices. It does not apply to one that `modules` names."""
         vlm_base = vlm_base or pairs[0][1]
         distinct = list(dict.fromkeys([vlm, *(side for pair in pairs for side in pair), vlm_base]))
-        self.models = [Weights(checkpoint) for checkpoint in distinct]
+        self.models = [AlignedCheckpoint(checkpoint) for checkpoint in distinct]
         """Each model once, however many roles it has."""
         places = tuple((distinct.index(donor), distinct.index(base)) for donor, base in pairs)
         self.roles: Roles = places, distinct.index(vlm_base)
@@ -108,30 +108,30 @@ class Alignment:
     def _is_convolution(self, slot: Slot) -> bool:
         return slot.kind == "projections" and "conv" in slot.key and len(self.vlm.spec(slot).shape) > 2
 
-    def _check(self, other: Weights) -> None:
+    def _check(self, other: AlignedCheckpoint) -> None:
         label = other.checkpoint.name
         both = f"{self.vlm.checkpoint.name} and {label} do not fit"
         if other.depth != self.vlm.depth:
-            raise Misfit(f"{both}: they have {self.vlm.depth} and {other.depth} layers. {ADVICE}")
+            raise IncompatibleModels(f"{both}: they have {self.vlm.depth} and {other.depth} layers. {ADVICE}")
         for slot in self.slots:
             name = self.vlm.names[slot]
             if slot == HEAD_SLOT and not other.name(slot):
-                raise Misfit(
+                raise IncompatibleModels(
                     f"{both}: the second stores no head, though its config says that the head is not tied to the "
                     "embedding. Use a checkpoint with its lm_head, or add -head to modules."
                 )
             if not other.name(slot):
                 advice = "To merge the decoder alone, pass --set modules=all." if slot.kind == "rest" else _LINE_UP
-                raise Misfit(f"{both}: the second has no tensor for {name}. {advice}")
+                raise IncompatibleModels(f"{both}: the second has no tensor for {name}. {advice}")
             if not other.spec(slot).is_float:
                 raise InputError(f"{other.name(slot)} of {label} is quantised. Use the full-precision model.")
             ours, theirs = self.vlm.spec(slot).shape, other.spec(slot).shape
             if ours[slot.has_token_rows :] != theirs[slot.has_token_rows :]:
-                raise Misfit(f"{both}: {name} is {ours} against {theirs}. {_LINE_UP}")
+                raise IncompatibleModels(f"{both}: {name} is {ours} against {theirs}. {_LINE_UP}")
         kinds = {slot.kind for slot in self.slots} - {"head", "rest"}
         for slot, name in other.names.items():
             if slot not in self.vlm.names and slot.kind in kinds and slot in self._selection:
-                raise Misfit(f"{both}: the first has no tensor for {name}. {_LINE_UP}")
+                raise IncompatibleModels(f"{both}: the first has no tensor for {name}. {_LINE_UP}")
 
     def _foreign_tokens(self) -> list[int]:
         """The ids that do not mean the same in all the models."""

@@ -6,7 +6,9 @@ from collections.abc import Callable
 _PROBES = 12
 
 
-def spend(kl_at: Callable[[float], float], budget: float, start: float, limit: float, least: float = 0.92) -> float:
+def fit_to_budget(
+    kl_at: Callable[[float], float], budget: float, start: float, limit: float, least: float = 0.92
+) -> float:
     """An amount in (0, limit) whose KL lies between `least · budget` and `budget`.
 
     The KL is taken to rise with the amount and to be over the budget at `limit`. Each probe costs a pass

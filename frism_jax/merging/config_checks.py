@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from conversion.errors import InputError, Misfit, some
+from conversion.errors import IncompatibleModels, InputError, list_first
 from conversion.layout import text_config
 from conversion.reader import Checkpoint
 from conversion.source import Source
@@ -30,7 +30,7 @@ def check_configs(vlm: Source, others: Sequence[Source]) -> None:
             if ours.get(key) and theirs.get(key) and ours[key] != theirs[key]
         ]
         if clashes:
-            raise Misfit(f"{vlm.name} and {other.name} do not fit: {', '.join(clashes)}. {ADVICE}")
+            raise IncompatibleModels(f"{vlm.name} and {other.name} do not fit: {', '.join(clashes)}. {ADVICE}")
 
 
 def note_rope(vlm: Source, donor: Source) -> None:
@@ -56,7 +56,7 @@ def reported_clashes(vlm: Checkpoint, other: Checkpoint) -> list[Clash] | None:
         )
     if added := [f"{clash.second!r} ({clash.id})" for clash in tokens_of_other if clash.first is None]:
         progress.warn(
-            f"{other.name} has tokens at ids that {vlm.name} does not use: {some(added, _LISTED_TOKENS)}. "
+            f"{other.name} has tokens at ids that {vlm.name} does not use: {list_first(added, _LISTED_TOKENS)}. "
             "The output keeps the VLM's tokenizer, so it lacks these tokens, and their rows are not merged."
         )
     return clashes

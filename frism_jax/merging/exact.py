@@ -10,7 +10,7 @@ TPU_OPTIONS = {"xla_tpu_scoped_vmem_limit_kib": 4096}
 """With the default, larger tiles, a product at the highest precision takes minutes to compile for a v6e."""
 
 
-class Exact:
+class exact_jit:
     """`jax.jit` for a function that is called from the host, never from another compiled one."""
 
     def __init__(self, function: Callable[..., Any], static: tuple[int, ...] = ()) -> None:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conversion import hosts, writer
-from conversion.errors import InputError, some, suggestion
+from conversion.errors import InputError, list_first, suggestion
 from conversion.model_files import copy_model_files, files_left_out, forget_weights_file
 from conversion.reader import BUFFERS, FLOAT_DTYPES, Checkpoint, TensorSpec
-from conversion.shard_cache import Shelf
+from conversion.shard_cache import ShardCache
 from conversion.source import Source
 from frism_jax import progress
-from frism_jax.merging.streaming import CHUNK_ENTRIES, Merger, Totals
+from frism_jax.merging.streaming import CHUNK_ENTRIES, SquaredNorms, StreamingMerger
 from frism_jax.recipes.schedules import Schedule
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ LEAST_SURVIVING = 0.5
 """The share of a change's squared norm that must outlive rounding to the output's dtype."""
 _DTYPES = {dtype.name: dtype for dtype in FLOAT_DTYPES.values()}
 
-Change = Callable[[str, np.dtype], Iterable[tuple[np.ndarray, Totals]]]
+Change = Callable[[str, np.dtype], Iterable[tuple[np.ndarray, SquaredNorms]]]
 """From a tensor's name and its output dtype to its new rows, in pieces."""
 
 
@@ -57,13 +57,13 @@ class Export:
         self.size = sum(spec.nbytes for spec in self.specs.values())
         self.changed = {name for name, spec in self.specs.items() if name in names or spec != original.specs[name]}
         """The names of the tensors that may differ from the original's."""
-        self.totals: dict[str, Totals] = {}
+        self.totals: dict[str, SquaredNorms] = {}
         """Of each replaced tensor that has been read or written."""
 
     def pieces(self, name: str) -> Iterator[np.ndarray]:
         spec = self.specs[name]
         if name in self._names:
-            totals = Totals()
+            totals = SquaredNorms()
             for piece, part in self._change(name, spec.dtype):
                 totals = totals.plus(part)
                 yield piece
@@ -78,14 +78,14 @@ class Export:
         return np.concatenate(list(self.pieces(name))).reshape(self.specs[name].shape)
 
     @property
-    def total(self) -> Totals:
-        return functools.reduce(Totals.plus, (self.totals[name] for name in self._names), Totals())
+    def total(self) -> SquaredNorms:
+        return functools.reduce(SquaredNorms.plus, (self.totals[name] for name in self._names), SquaredNorms())
 
     def share_totals(self) -> None:
         """Each host knows only of the tensors that it made."""
-        self.totals = {name: Totals(*own) for part in hosts.gather(self.totals) for name, own in part.items()}
+        self.totals = {name: SquaredNorms(*own) for part in hosts.gather(self.totals) for name, own in part.items()}
 
-    def write(self, folder: Path, shelf: Shelf | None = None) -> dict[str, Any]:
+    def write(self, folder: Path, shelf: ShardCache | None = None) -> dict[str, Any]:
         """Writes a Hugging Face folder, all but its card. Returns what there is to report of it."""
         self.totals.clear()
         with progress.task("Writing weights", self.size // hosts.count()) as advance:
@@ -100,14 +100,16 @@ def copy_side_files(source: Source, folder: Path, out_dtype: str | None = None) 
     """Copies the files that the model needs beside its weights, and names those that are left out."""
     copy_model_files(source, folder, out_dtype)
     if left_out := files_left_out(source):
-        progress.warn(f"These files of {source.name} are no part of a model, and are not copied: {some(left_out, 20)}.")
+        progress.warn(
+            f"These files of {source.name} are no part of a model, and are not copied: {list_first(left_out, 20)}."
+        )
 
 
-def export_merge(merger: Merger, scale: Schedule, out_dtype: str | None = None) -> Export:
+def export_merge(merger: StreamingMerger, scale: Schedule, out_dtype: str | None = None) -> Export:
     """The VLM plus the method's update."""
     alignment, slots = merger.alignment, merger.alignment.targets
 
-    def change(name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, Totals]]:
+    def change(name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, SquaredNorms]]:
         return merger.pieces(slots[name], alignment.value("scale", scale, slots[name]), dtype)
 
     return Export(alignment.vlm.checkpoint, slots, change, out_dtype, merger.memory)
@@ -121,10 +123,12 @@ def export_model(model: "Model", out_dtype: str | None = None, only: Collection[
     readers = model.table.from_tree(model.params)
     readers = {name: read for name, read in readers.items() if only is None or model.table.slots[name][0].path in only}
 
-    def change(name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, Totals]]:
+    def change(name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, SquaredNorms]]:
         old, exact = model.checkpoint.read(name).astype(np.float32), readers[name]()
         rounded, update = writer.round_to(name, exact, dtype), exact - old
-        return [(rounded, Totals(squared_norm(update), squared_norm(update * (rounded.astype(np.float32) != old))))]
+        return [
+            (rounded, SquaredNorms(squared_norm(update), squared_norm(update * (rounded.astype(np.float32) != old))))
+        ]
 
     return Export(model.checkpoint, readers, change, out_dtype, writer.MEMORY_BYTES)
 

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from conversion import hosts
-from conversion.folding import Adapted
+from conversion.folding import AdaptedCheckpoint
 from conversion.layout import HEAD_SLOT, Slot, plain_name
-from conversion.reader import runs
-from conversion.workers import side_by_side
+from conversion.reader import split_range
+from conversion.workers import run_in_threads
 from frism_jax import progress
-from frism_jax.merging.alignment import Alignment, Weights
-from frism_jax.merging.streaming import Totals
+from frism_jax.merging.alignment import AlignedCheckpoint, Alignment
+from frism_jax.merging.streaming import SquaredNorms
 
 _CHUNK_ENTRIES = 1 << 17
 """Small enough for a chunk's float32 copies to stay in the processor's cache."""
 
-Pair = tuple[Weights, Weights]
+Pair = tuple[AlignedCheckpoint, AlignedCheckpoint]
 
 
 class _Unselected(NamedTuple):
@@ -29,7 +29,7 @@ class _Unselected(NamedTuple):
     pairs: list[Pair]
 
 
-def whole_delta_report(alignment: Alignment, totals: Mapping[str, Totals]) -> dict[str, Any]:
+def whole_delta_report(alignment: Alignment, totals: Mapping[str, SquaredNorms]) -> dict[str, Any]:
     """Returns the `energy` and `left_out` fields of a merge's result. Every host must call it.
 
     `totals` holds the squared norms of each merged tensor, by its name in the VLM. The whole delta is the sum of the
@@ -38,7 +38,7 @@ def whole_delta_report(alignment: Alignment, totals: Mapping[str, Totals]) -> di
     # A stored copy of a tied head is written too, but it is counted once.
     merged = [totals[alignment.vlm.names[slot]] for slot in alignment.slots]
     unselected = _unselected(alignment, alignment.pairs)
-    energies = hosts.share_out(_measure_side_by_side, unselected)
+    energies = hosts.map_over_hosts(_measure_side_by_side, unselected)
 
     by_name = {tensor.name: energy for tensor, energy in zip(unselected, energies, strict=True)}
     changed = {name: energy for name, energy in by_name.items() if energy}
@@ -55,7 +55,7 @@ def whole_delta_report(alignment: Alignment, totals: Mapping[str, Totals]) -> di
     }
 
 
-def changed_but_unselected(alignment: Alignment, donor: Weights, base: Weights) -> list[str]:
+def changed_but_unselected(alignment: Alignment, donor: AlignedCheckpoint, base: AlignedCheckpoint) -> list[str]:
     """Returns the names of the tensors that are not merged, and in which the donor differs from its base."""
     return [tensor.name for tensor in _unselected(alignment, [(donor, base)]) if _delta_energy(tensor)]
 
@@ -74,7 +74,9 @@ def _unselected(alignment: Alignment, pairs: Sequence[Pair]) -> list[_Unselected
         for slot, name in donor.names.items():
             if _identity(slot) in selected or not donor.spec(slot).is_float:
                 continue
-            if isinstance(donor.checkpoint, Adapted) and donor.checkpoint.leaves_unchanged(name, base.checkpoint):
+            if isinstance(donor.checkpoint, AdaptedCheckpoint) and donor.checkpoint.leaves_unchanged(
+                name, base.checkpoint
+            ):
                 continue
             if slot == HEAD_SLOT and donor.is_tied:
                 continue
@@ -88,7 +90,7 @@ def _measure_side_by_side(tensors: Sequence[_Unselected]) -> list[float | None]:
 
     energies: list[float | None] = [None] * len(tensors)
     with progress.task("Measuring what was left out", len(tensors)) as advance:
-        for position, energy in side_by_side(measure, range(len(tensors)), 16 * _CHUNK_ENTRIES):
+        for position, energy in run_in_threads(measure, range(len(tensors)), 16 * _CHUNK_ENTRIES):
             energies[position] = energy
             advance(1)
     return energies
@@ -109,7 +111,7 @@ def _delta_energy(tensor: _Unselected) -> float | None:
 
     height, width = min(model.spec(slot).matrix for model in models)
     energy = 0.0
-    for rows in runs(height, max(1, _CHUNK_ENTRIES // max(1, width))):
+    for rows in split_range(height, max(1, _CHUNK_ENTRIES // max(1, width))):
         delta = np.zeros((len(rows), width), np.float32)
         with np.errstate(invalid="ignore", over="ignore"):
             for donor, base in tensor.pairs:

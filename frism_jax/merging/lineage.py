@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from conversion.card import read_metadata
-from conversion.errors import InputError, some
-from conversion.folding import Adapted
+from conversion.errors import InputError, list_first
+from conversion.folding import AdaptedCheckpoint
 from conversion.layout import Slot, text_config
 from conversion.source import Source
 from conversion.tokens import share_of_tokens_in_common
 from frism_jax import progress
-from frism_jax.merging.alignment import Alignment, Weights
+from frism_jax.merging.alignment import AlignedCheckpoint, Alignment
 
 FAR = 0.7
 """A delta above this share of the base's norm is more than a fine-tune makes. Unrelated weights give about 1.4."""
@@ -73,14 +73,14 @@ def lineage_faults(alignment: Alignment, has_bases: bool = True) -> list[str]:
         if sample is None:
             continue
         # An adapter's delta is its own update, whichever base it is read on.
-        is_adapter = isinstance(donor.checkpoint, Adapted)
+        is_adapter = isinstance(donor.checkpoint, AdaptedCheckpoint)
         faults += _foreign_family(alignment.vlm, donor, sample)
         if has_bases and not is_adapter and donor is not base:
             faults += _unrelated_base(donor, base, sample) or _swapped_pair(alignment.vlm, donor, base, sample)
     return faults
 
 
-def _take_sample(vlm: Weights, donor: Weights, base: Weights) -> _Sample | None:
+def _take_sample(vlm: AlignedCheckpoint, donor: AlignedCheckpoint, base: AlignedCheckpoint) -> _Sample | None:
     """Returns None if there is nothing to compare. NaN and infinity are refused elsewhere, by the tensor's name."""
 
     def lines_up(slot: Slot) -> bool:
@@ -112,9 +112,9 @@ def _take_sample(vlm: Weights, donor: Weights, base: Weights) -> _Sample | None:
     return sample if is_usable else None
 
 
-def _foreign_family(vlm: Weights, donor: Weights, sample: _Sample) -> list[str]:
+def _foreign_family(vlm: AlignedCheckpoint, donor: AlignedCheckpoint, sample: _Sample) -> list[str]:
     """Finds a donor whose matrices only happen to have the sizes of the VLM's."""
-    is_adapter = isinstance(donor.checkpoint, Adapted)
+    is_adapter = isinstance(donor.checkpoint, AdaptedCheckpoint)
     cosine = sample.cosine_of_vlm_and_base if is_adapter else sample.cosine_of_vlm_and_donor
     if cosine >= _RELATED:
         return []
@@ -128,10 +128,10 @@ def _foreign_family(vlm: Weights, donor: Weights, sample: _Sample) -> list[str]:
     ]
 
 
-def _difference_of_design(vlm: Weights, donor: Weights) -> str | None:
+def _difference_of_design(vlm: AlignedCheckpoint, donor: AlignedCheckpoint) -> str | None:
     """Returns, in words, a way in which the two decoders were designed differently."""
     if unpaired := sorted(_norms_and_biases(vlm) ^ _norms_and_biases(donor)):
-        return f"only one has {some(unpaired)} in its blocks"
+        return f"only one has {list_first(unpaired)} in its blocks"
     sources = vlm.checkpoint.source, donor.checkpoint.source
     configs = [text_config(source.config) for source in sources]
     activations = [config.get("hidden_activation") or config.get("hidden_act") for config in configs]
@@ -146,13 +146,13 @@ def _difference_of_design(vlm: Weights, donor: Weights) -> str | None:
     return None
 
 
-def _norms_and_biases(model: Weights) -> set[str]:
+def _norms_and_biases(model: AlignedCheckpoint) -> set[str]:
     """Returns their names within a block. Experts are left out, since one family stores them in several ways."""
     slots = [slot for slot in model.names if slot.layer is not None and slot.kind in ("norms", "biases")]
     return {slot.key.split(".", 2)[2] for slot in slots if "expert" not in slot.key}
 
 
-def _unrelated_base(donor: Weights, base: Weights, sample: _Sample) -> list[str]:
+def _unrelated_base(donor: AlignedCheckpoint, base: AlignedCheckpoint, sample: _Sample) -> list[str]:
     distance = math.sqrt(sample.delta_delta / sample.base_base)
     if distance <= FAR:
         return []
@@ -167,7 +167,9 @@ def _unrelated_base(donor: Weights, base: Weights, sample: _Sample) -> list[str]
     ]
 
 
-def _swapped_pair(vlm: Weights, donor: Weights, base: Weights, sample: _Sample) -> list[str]:
+def _swapped_pair(
+    vlm: AlignedCheckpoint, donor: AlignedCheckpoint, base: AlignedCheckpoint, sample: _Sample
+) -> list[str]:
     """Finds a base that was fine-tuned from the donor.
 
     That the VLM descends from the donor does not settle it: that is so for a swapped pair, and also for a right pair

@@ -10,18 +10,18 @@ from jaxtyping import Float
 
 from conversion import hosts, writer
 from conversion.adapter import write_adapter
-from conversion.shard_cache import Shelf
+from conversion.shard_cache import ShardCache
 from frism_jax import progress
 from frism_jax.merging.export import Export, squared_norm
 from frism_jax.merging.spectra import decompose_compiled
-from frism_jax.merging.streaming import Merger, Totals
+from frism_jax.merging.streaming import SquaredNorms, StreamingMerger
 from frism_jax.recipes.schedules import Schedule
 
 
 class AdapterExport(Export):
     """Reads as the VLM with the adapter folded in, in float32, and writes the adapter alone."""
 
-    def __init__(self, merger: Merger, scale: Schedule, rank: int) -> None:
+    def __init__(self, merger: StreamingMerger, scale: Schedule, rank: int) -> None:
         self._merger, self._scale, self._rank = merger, scale, rank
         self._vlm = merger.alignment.vlm
         self._slots = merger.alignment.targets
@@ -32,7 +32,7 @@ class AdapterExport(Export):
         slot = self._slots[name]
         scale = self._merger.alignment.value("scale", self._scale, slot)
         pieces, parts = zip(*self._merger.pieces(slot, scale, None), strict=True)
-        totals = functools.reduce(Totals.plus, parts)
+        totals = functools.reduce(SquaredNorms.plus, parts)
         basis = decompose_compiled(np.concatenate(pieces), self._rank)
         left, right, values = (np.asarray(part) for part in (basis.left, basis.right, basis.values))
         self._uncut[name] = totals.update
@@ -45,11 +45,11 @@ class AdapterExport(Export):
             else (left / root, right * root[:, None])
         )
 
-    def _folded(self, name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, Totals]]:
+    def _folded(self, name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, SquaredNorms]]:
         left, right = self._factors(name)
         return [(self._vlm.checkpoint.read(name).astype(dtype) + left @ right, self.totals[name])]
 
-    def write(self, folder: Path, shelf: Shelf | None = None) -> dict[str, Any]:
+    def write(self, folder: Path, shelf: ShardCache | None = None) -> dict[str, Any]:
         """An adapter is one file, so the first host makes it."""
         self.totals.clear()
         written = hosts.from_leader(lambda: self._write(folder))

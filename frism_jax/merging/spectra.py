@@ -16,7 +16,7 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from conversion.errors import InputError
-from frism_jax.merging.exact import Exact
+from frism_jax.merging.exact import exact_jit
 from frism_jax.nn.gated_svd import GatedDelta
 
 _EXACT = jax.lax.Precision.HIGHEST
@@ -134,7 +134,7 @@ def inject(params: Any, basis: Any, gates: Any, scale: float | Float[Array, ""] 
     return type(params)(changed.get(index, leaf) for index, leaf in enumerate(params))
 
 
-_on_device, gram, ordered = Exact(decompose, static=(1,)), Exact(_gram), Exact(_ordered, static=(2,))
+_on_device, gram, ordered = exact_jit(decompose, static=(1,)), exact_jit(_gram), exact_jit(_ordered, static=(2,))
 
 
 def _symmetric_gram(delta: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "smaller smaller"]:
@@ -161,4 +161,4 @@ def fold(basis: Basis, gates: Float[Array, "*#stack #rank"]) -> Float[Array, "*s
     return basis.gated(gates).fold(_EXACT)
 
 
-fold_compiled = Exact(fold)
+fold_compiled = exact_jit(fold)

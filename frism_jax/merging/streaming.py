@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from conversion.errors import InputError
 from conversion.layout import Slot
-from conversion.reader import aligned_bytes, runs
+from conversion.reader import aligned_bytes, split_range
 from conversion.writer import is_finite, not_finite, round_to
 from frism_jax.merging.algebra.combine import add_up
 from frism_jax.merging.algebra.window import Matrix, Window, row_sums
@@ -45,7 +45,7 @@ class Operands(NamedTuple):
     """The VLM's, less that of its own base."""
 
 
-class Method(NamedTuple):
+class TensorUpdate(NamedTuple):
     update: Callable[[Operands, Float[Array, ""], Any, Window], Matrix]
     """What to add to the VLM's weight, from the operands, the scale, the tensor's numbers and the window.
 
@@ -59,7 +59,7 @@ class Method(NamedTuple):
     """Whether `update` needs the matrix's own rows. Otherwise entries come in any shape, padded with zeros."""
 
 
-class Totals(NamedTuple):
+class SquaredNorms(NamedTuple):
     """Squared norms over a tensor or a part of it."""
 
     update: Any = 0.0
@@ -69,8 +69,8 @@ class Totals(NamedTuple):
     """Of the sum of the donors' deltas."""
     weight: Any = 0.0
 
-    def plus(self, other: "Totals") -> "Totals":
-        return Totals(*(float(a) + float(b) for a, b in zip(self, other, strict=True)))
+    def plus(self, other: "SquaredNorms") -> "SquaredNorms":
+        return SquaredNorms(*(float(a) + float(b) for a, b in zip(self, other, strict=True)))
 
 
 def _operands(stored: Sequence[Array], roles: Roles) -> Operands:
@@ -78,12 +78,16 @@ def _operands(stored: Sequence[Array], roles: Roles) -> Operands:
     return Operands(values[0], [values[donor] - values[base] for donor, base in roles[0]], values[0] - values[roles[1]])
 
 
-def _settle(stored: Sequence[Array], update: Matrix, roles: Roles, dtype: np.dtype | None) -> tuple[Array, Totals]:
-    """The new weight, rounded once to `dtype`, or with no dtype the update itself; and its `Totals`."""
+def _settle(
+    stored: Sequence[Array], update: Matrix, roles: Roles, dtype: np.dtype | None
+) -> tuple[Array, SquaredNorms]:
+    """The new weight, rounded once to `dtype`, or with no dtype the update itself; and its `SquaredNorms`."""
     weight, deltas, _ = _operands(stored, roles)
     exact, limits = weight + update, jnp.finfo(_FLOAT32 if dtype is None else dtype)
     moved = jax.lax.reduce_precision(exact, limits.nexp, limits.nmant) != weight
-    totals = Totals(*(row_sums(x * x).sum() for x in (update, jnp.where(moved, update, 0), add_up(deltas), weight)))
+    totals = SquaredNorms(
+        *(row_sums(x * x).sum() for x in (update, jnp.where(moved, update, 0), add_up(deltas), weight))
+    )
     if dtype is None:
         return update, totals
     # Where nothing is added the stored bits are kept, since a sum would turn -0.0 into 0.0.
@@ -106,7 +110,7 @@ to a library, for which every operand would be written out in float32."""
 @functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_disable_hlo_passes": _UNUSED_PASSES})
 def _pass(
     program: _Program, stored: Sequence[Array], start: Array, scale: Array, numbers: Any, known: Any, earlier: Array
-) -> tuple[Any, tuple[Array, Totals] | None, list[Array]]:
+) -> tuple[Any, tuple[Array, SquaredNorms] | None, list[Array]]:
     """Either this chunk's part of the next sums, or its result; and what it counted for the next chunk."""
     window = Window() if program.alone else Window(start, known, earlier)
     change = program.update(_operands(stored, program.roles), scale, numbers, window)
@@ -175,15 +179,15 @@ def read_operands(alignment: Alignment, slot: Slot, whole: bool) -> Iterator[Ope
 
 
 @dataclasses.dataclass(frozen=True)
-class Merger:
+class StreamingMerger:
     alignment: Alignment
-    method: Method
+    method: TensorUpdate
 
     @property
     def memory(self) -> int:
         return job_bytes(self.alignment, self.method.whole)
 
-    def pieces(self, slot: Slot, scale: float, dtype: np.dtype | None) -> Iterator[tuple[np.ndarray, Totals]]:
+    def pieces(self, slot: Slot, scale: float, dtype: np.dtype | None) -> Iterator[tuple[np.ndarray, SquaredNorms]]:
         """The merged tensor's rows in `dtype`, a chunk at a time. With no dtype, the update's in float32."""
         alignment = self.alignment
         narrow = _FLOAT32 if dtype is not None and dtype.itemsize == 8 else dtype  # JAX has no float64 by default.
@@ -191,7 +195,7 @@ class Merger:
         unseen = {alignment.roles[1]} - {0, *(place for pair in alignment.roles[0] for place in pair)}
         results = self._whole if self.method.whole else self._chunked
         for rows, stored, (result, totals) in _on(self._device(slot), results(slot, np.float32(scale), narrow)):
-            piece, totals = np.asarray(result), Totals(*map(float, totals))
+            piece, totals = np.asarray(result), SquaredNorms(*map(float, totals))
             if not (math.isfinite(sum(totals)) and is_finite(piece) and all(is_finite(stored[n]) for n in unseen)):
                 alignment.check_finite(slot, stored)
                 if math.isnan(totals.update):
@@ -228,7 +232,7 @@ class Merger:
     def _chunked(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[Any]:
         spec, numbers, by_row = self.alignment.vlm.spec(slot), self.method.numbers(slot), self.method.by_row
         (height, columns), size = spec.matrix, _ROW_CHUNKS * CHUNK_ENTRIES if by_row else self._chunk_entries
-        chunks = spec.chunks(size) if by_row else runs(height, max(1, size // columns))
+        chunks = spec.chunks(size) if by_row else split_range(height, max(1, size // columns))
         program = _Program(self.method.update, self.alignment.roles, dtype, by_row and len(chunks) == 1)
 
         def read(rows: range) -> list[np.ndarray]:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from frism_jax.merging.algebra.sparsify import safe_ratio
 from frism_jax.merging.algebra.window import Matrix
-from frism_jax.merging.exact import Exact
+from frism_jax.merging.exact import exact_jit
 from frism_jax.merging.spectra import Basis
 
 K = TypeVar("K", bound=Hashable)
@@ -43,7 +43,7 @@ def direction_gains(vlm: Basis, donor: Basis, sharpness: Sharpness) -> Float[Arr
     return size_ratio(vlm, donor) * importance
 
 
-@Exact
+@exact_jit
 def projected(vlm: Basis, donor: Basis, sharpness: Sharpness) -> Matrix:
     """One donor's update of one matrix, which is laid out [outputs, inputs]."""
     gains, directions = direction_gains(vlm, donor, sharpness), vlm.input_directions

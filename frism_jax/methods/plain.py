@@ -14,7 +14,7 @@ from conversion.source import same_model
 from frism_jax.merging.algebra import combine, sparsify
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.streaming import Method, Operands
+from frism_jax.merging.streaming import Operands, TensorUpdate
 from frism_jax.recipes import MergeRecipe
 
 
@@ -122,10 +122,10 @@ def steps_of(settings: MergeRecipe) -> Steps:
     return steps
 
 
-def plain_method(settings: MergeRecipe, alignment: Alignment) -> Method:
+def plain_method(settings: MergeRecipe, alignment: Alignment) -> TensorUpdate:
     steps = steps_of(settings)
     numbers = {slot: _numbers(steps, settings, alignment, slot) for slot in alignment.slots}
-    return Method(steps, numbers.__getitem__, by_row=steps.mask == "ranked")
+    return TensorUpdate(steps, numbers.__getitem__, by_row=steps.mask == "ranked")
 
 
 def _numbers(steps: Steps, settings: MergeRecipe, alignment: Alignment, slot: Slot) -> list[dict[str, Any]]:

@@ -14,13 +14,13 @@ from jaxtyping import Array, Bool, Float, Int
 from conversion import names
 from frism_jax.nn import rope
 from frism_jax.nn.activations import activation
-from frism_jax.nn.attention import attend, causal_mask, join_heads, split_heads
-from frism_jax.nn.fused_attention import Kernel, attend_fused
+from frism_jax.nn.attention import attention, causal_mask, merge_heads, split_heads
+from frism_jax.nn.fused_attention import Kernel, fused_attention
 from frism_jax.nn.gated_svd import DELTAS, PRODUCT, GatedLinear
 from frism_jax.nn.matmul import FLIPPED, flipped_product
 from frism_jax.nn.rope import Rope
-from frism_jax.parallel.sharding import keep_heads_apart, keep_rows_apart
-from frism_jax.processing.batching import Inputs
+from frism_jax.parallel.sharding import constrain_batch_sharding, constrain_head_sharding
+from frism_jax.processing.batching import DecoderInputs
 
 PROJECTIONS = {
     "q_proj": "self_attn.q_proj",
@@ -104,13 +104,13 @@ States = Float[Array, "batch length width"]
 Carry = tuple[States, KVCache | None]
 
 
-def pooled(x: States, members: Bool[Array, "batch groups length"]) -> Float[Array, "batch groups width"]:
+def mean_pool(x: States, members: Bool[Array, "batch groups length"]) -> Float[Array, "batch groups width"]:
     """The mean state of each group of positions, in float32. An empty group gives zeros."""
     sums = jnp.matmul(members.astype(jnp.float32), x.astype(jnp.float32), precision=jax.lax.Precision.HIGHEST)
     return sums / jnp.maximum(members.sum(axis=-1, keepdims=True), 1)
 
 
-def members_of(owners: Int[Array | np.ndarray, "batch length"], count: int) -> Bool[Any, "batch count length"]:
+def group_masks(owners: Int[Array | np.ndarray, "batch length"], count: int) -> Bool[Any, "batch count length"]:
     return owners[:, None] == np.arange(count)[:, None]
 
 
@@ -140,10 +140,10 @@ class Block(nn.Module):
         linear = functools.partial(GatedLinear, mixed=c.mixed)
         is_whole = 1 < x.shape[1] == mask.shape[2]
         # For one token a row it is cheaper to move the activations to the weights.
-        settled = keep_rows_apart if x.shape[1] > 1 else lambda x: x
+        settled = constrain_batch_sharding if x.shape[1] > 1 else lambda x: x
         x = settled(x)
         if self.has_variable(_POOLING, "owners"):
-            self.sow(PROBES, "pooled", pooled(x, self.get_variable(_POOLING, "owners")))
+            self.sow(PROBES, "pooled", mean_pool(x, self.get_variable(_POOLING, "owners")))
 
         h = nn.RMSNorm(c.norm_epsilon, name="attention_norm")(x)
         query, key, value = (
@@ -165,10 +165,10 @@ class Block(nn.Module):
             known: KVCache = self.get_variable(_KNOWN, "cache")
             key, value = _after(known.keys, known.length, key), _after(known.values, known.length, value)
         if c.kernel and is_whole:
-            seen = attend_fused(query, key, value, visible, c.kernel, causal=True, window=c.window)
+            seen = fused_attention(query, key, value, visible, c.kernel, causal=True, window=c.window)
         else:
-            seen = attend(query, key, value, mask)
-        x = settled(x + linear(c.width, c.output_bias, name="o_proj")(join_heads(seen)))
+            seen = attention(query, key, value, mask)
+        x = settled(x + linear(c.width, c.output_bias, name="o_proj")(merge_heads(seen)))
 
         h = nn.RMSNorm(c.norm_epsilon, name="mlp_norm")(x)
         gate = activation(c.activation)(linear(c.mlp_width, c.mlp_bias, name="gate_proj")(h))
@@ -220,7 +220,7 @@ class Decoder(nn.Module):
     def embed_text(self, token_ids: Int[Array, "*batch"]) -> Float[Array, "*batch width"]:
         return self.embed(token_ids)
 
-    def embed_inputs(self, inputs: Inputs) -> tuple[States, Float[Array, "deep_layers batch length width"]]:
+    def embed_inputs(self, inputs: DecoderInputs) -> tuple[States, Float[Array, "deep_layers batch length width"]]:
         """The embeddings with the images' in their places, and what the images add after the first layers."""
         shape = (*inputs.token_ids.shape, 1 + self.config.deep_layers, self.config.width)
         text, is_image = self.embed(inputs.token_ids), inputs.is_image[..., None]
@@ -235,7 +235,7 @@ class Decoder(nn.Module):
             return self.head(hidden)
         return _to_float32(hidden, self.embed.embedding, (((hidden.ndim - 1,), (1,)), ((), ())))
 
-    def read(self, inputs: Inputs, cache: KVCache | None = None) -> Carry:
+    def read(self, inputs: DecoderInputs, cache: KVCache | None = None) -> Carry:
         """The final hidden states of whole prompts."""
         x, additions = self.embed_inputs(inputs)
         return self(x, inputs.positions, inputs.visible, cache, additions)
@@ -268,17 +268,21 @@ class Decoder(nn.Module):
 
 
 def read_pooled(
-    decoder: Decoder, params: names.Tree, inputs: Inputs, cache: KVCache, members: Bool[Array, "batch groups length"]
+    decoder: Decoder,
+    params: names.Tree,
+    inputs: DecoderInputs,
+    cache: KVCache,
+    members: Bool[Array, "batch groups length"],
 ) -> tuple[Carry, Float[Array, "batch layers groups width"]]:
     """As `Decoder.read`, with the pooled states too: of each block's input, and then the final ones."""
     variables = {"params": params, _POOLING: {"layers": {"owners": members}}}
     carry, probes = decoder.apply(variables, inputs, cache, method="read", mutable=PROBES)
-    layers = jnp.concatenate([probes[PROBES]["layers"]["pooled"][0], pooled(carry[0], members)[None]])
+    layers = jnp.concatenate([probes[PROBES]["layers"]["pooled"][0], mean_pool(carry[0], members)[None]])
     return carry, layers.swapaxes(0, 1)
 
 
 def read_ends(
-    decoder: Decoder, params: names.Tree, inputs: Inputs, start: Int[Array, " batch"], count: int
+    decoder: Decoder, params: names.Tree, inputs: DecoderInputs, start: Int[Array, " batch"], count: int
 ) -> Float[Array, "batch count width"]:
     """The final states of `count` tokens from each row's `start` on. No gradient passes through the earlier tokens."""
     c, (rows, length) = decoder.config, inputs.token_ids.shape
@@ -286,10 +290,12 @@ def read_ends(
     _, cache = decoder.bind({"params": params}).read(jax.lax.stop_gradient(inputs), empty)
     assert cache
     # As a variable it is scanned, where a carried cache would be kept whole for each layer's backward pass.
-    known = KVCache(keep_heads_apart(cache.keys), keep_heads_apart(cache.values), jnp.tile(start, (c.depth, 1)))
+    known = KVCache(
+        constrain_head_sharding(cache.keys), constrain_head_sharding(cache.values), jnp.tile(start, (c.depth, 1))
+    )
     bound = decoder.bind({"params": params, _KNOWN: {"layers": {"cache": known}}})
     places = jnp.minimum(start[:, None] + jnp.arange(count), length - 1)
-    ends = Inputs(*(jax.vmap(lambda row, own: row[own])(x, places) for x in inputs))
+    ends = DecoderInputs(*(jax.vmap(lambda row, own: row[own])(x, places) for x in inputs))
     x, additions = bound.embed_inputs(ends)
     mask = causal_mask(places, length, c.window) & inputs.visible[:, None]
     (x, _), _ = bound.layers((x, None), jnp.arange(c.depth), c.rope.rotation(ends.positions), mask, None, additions)

@@ -16,7 +16,7 @@ from conversion.source import Source
 from frism_jax.models.decoder import Decoder, DecoderConfig
 from frism_jax.models.vit import States, ViT, ViTConfig
 from frism_jax.nn.activations import activation
-from frism_jax.processing.batching import Inputs
+from frism_jax.processing.batching import DecoderInputs
 from frism_jax.recipes import ImageOptions
 
 
@@ -69,13 +69,13 @@ class LanguageModel(nn.Module):
         return tapped if tapped and self.taps_replace_last else [*tapped, last]
 
     @property
-    def tower_reach(self) -> int:
+    def tower_blocks_used(self) -> int:
         """How many of the tower's blocks its outputs depend on."""
         tower = self.config.vision
         assert tower
         return max(tower.taps) if tower.taps and self.taps_replace_last else tower.depth
 
-    def __call__(self, inputs: Inputs) -> Float[Array, "batch length vocab"]:
+    def __call__(self, inputs: DecoderInputs) -> Float[Array, "batch length vocab"]:
         return self.decoder.unembed(self.decoder.read(inputs)[0])
 
     def touch_all(self) -> None:
@@ -98,7 +98,7 @@ class Projector(nn.Module):
         return nn.Dense(self.config.decoder.width, own.bias, name="fc2")(x)
 
 
-class Views(NamedTuple):
+class TowerInputs(NamedTuple):
     """What the tower is shown of one image, or of a run of tiles, and how its outputs become tokens."""
 
     pixels: Any
@@ -120,12 +120,12 @@ class StoredOptions(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Vision:
+class ImageProcessing:
     """A family's image handling on the host."""
 
     prepare: Callable[[ModelConfig, Any, Image.Image, ImageOptions], tuple[Sequence[int], ImageInputs]]
     """From the processor and one image: the tokens that stand for it in a prompt, and its image inputs."""
-    views: Callable[..., list[Views]]
+    views: Callable[..., list[TowerInputs]]
     """From the config and the processor's image inputs for a batch, as keywords: the views, without padding."""
     processor: Callable[[Source, ModelConfig], Any] | None = None
     """Our own processor, where transformers' needs torchvision."""
@@ -140,7 +140,7 @@ class Family:
     """From transformers' config object, which supplies the defaults that config.json omits."""
     rules: Sequence[Rule]
     """Under the names that transformers gives the loaded model's parameters."""
-    vision: Vision | None = None
+    vision: ImageProcessing | None = None
     older: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     """For a prefix of those names, the others that files may have."""
     unused: tuple[str, ...] = ()

@@ -9,12 +9,12 @@ from jax.sharding import Mesh
 
 from conversion import hosts
 from conversion.errors import InputError, first_line
-from conversion.folding import Adapted
-from conversion.names import NameTable, Tree, as_stored
+from conversion.folding import AdaptedCheckpoint
+from conversion.names import NameTable, Tree, rules_for_checkpoint
 from conversion.reader import Checkpoint
-from conversion.source import FUSION_FOLDER, GUIDE_FOLDER, Source
+from conversion.source import FUSION_FOLDER, IGVLM_FOLDER, Source
 from frism_jax import progress
-from frism_jax.methods.igvlm.files import StoredGuide
+from frism_jax.methods.igvlm.files import StoredAdapter
 from frism_jax.methods.visionfuse.files import read_fusion
 from frism_jax.models.families import FAMILIES
 from frism_jax.models.family import Family, LanguageModel, ModelConfig
@@ -53,13 +53,15 @@ def identify(source: Source) -> tuple[Family, ModelConfig]:
 
 
 @functools.cache
-def shapes_of(module: LanguageModel) -> Tree:
+def parameter_shapes(module: LanguageModel) -> Tree:
     """The tree of the parameters' shapes. Nothing is allocated."""
     return jax.eval_shape(lambda: module.init(jax.random.key(0), method="touch_all"))["params"]
 
 
 def name_table(family: Family, module: LanguageModel, checkpoint: Checkpoint) -> NameTable:
-    return NameTable(as_stored(family.rules, family.older, checkpoint.specs), shapes_of(module), family.unused)
+    return NameTable(
+        rules_for_checkpoint(family.rules, family.older, checkpoint.specs), parameter_shapes(module), family.unused
+    )
 
 
 def loaded_names(model: Model) -> dict[str, str]:
@@ -71,14 +73,16 @@ def loaded_names(model: Model) -> dict[str, str]:
 def open_checkpoint(source: Source) -> Checkpoint:
     """With the source's PEFT adapter, if it has one, folded in."""
     base = Checkpoint(source)
-    return Adapted(source.adapter, base) if source.adapter else base
+    return AdaptedCheckpoint(source.adapter, base) if source.adapter else base
 
 
-def planned(family: Family, config: ModelConfig, dtype: str, kernel: Kernel | None) -> tuple[LanguageModel, Tree]:
+def configure_module(
+    family: Family, config: ModelConfig, dtype: str, kernel: Kernel | None
+) -> tuple[LanguageModel, Tree]:
     """The module that runs with this attention kernel, and its parameters' shapes in `dtype`."""
     vision = config.vision and dataclasses.replace(config.vision, kernel=kernel, mixed=dtype == MIXED)
     decoder = dataclasses.replace(config.decoder, kernel=kernel, mixed=dtype == MIXED)
-    shapes = shapes_of(family.module(config))
+    shapes = parameter_shapes(family.module(config))
     module = family.module(dataclasses.replace(config, decoder=decoder, vision=vision))
     return module, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, stored_dtype(dtype)), shapes)
 
@@ -115,12 +119,12 @@ def plan_model(
 ) -> Model:
     """A model whose parameters are only shapes. Every name and shape is checked against the headers."""
     family, config = identify(checkpoint.source)
-    rules = as_stored(family.rules, family.older, checkpoint.specs)
+    rules = rules_for_checkpoint(family.rules, family.older, checkpoint.specs)
     if any(rule.path == "decoder/head/kernel" and rule.name in checkpoint.specs for rule in rules):
         # A stored head is used whatever the config says; if it is a copy of the embedding, that is the same.
         config = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied=False))
     mesh = mesh or make_mesh()
-    module, shapes = planned(family, config, dtype, choose_kernel(config, mesh, dtype, fused))
+    module, shapes = configure_module(family, config, dtype, choose_kernel(config, mesh, dtype, fused))
     shapes = {name: part for name, part in shapes.items() if with_decoder or name != "decoder"}
     table = NameTable(rules, shapes, family.unused)
     table.check(checkpoint, checkpoint.source.name)
@@ -133,14 +137,14 @@ def load_model(
     """Checks the checkpoint, then reads its weights into their shards, as `dtype`."""
     plan = plan_model(checkpoint, mesh, dtype, fused)
     fix = "Use more devices, or compute in bfloat16."
-    hosts.in_step(lambda: check_devices(plan.mesh, bytes_per_device(plan.params, plan.mesh), checkpoint.name, fix))
+    hosts.run_on_all(lambda: check_devices(plan.mesh, bytes_per_device(plan.params, plan.mesh), checkpoint.name, fix))
     placed, sizes = shardings(plan.params, plan.mesh), plan.mesh.shape
     kernel = placed["decoder"]["layers"]["down_proj"]["kernel"]
     if sizes["fsdp"] * sizes["tensor"] > 1 and kernel.is_fully_replicated:
         progress.warn(f"The weights do not divide over {plan.mesh.size} devices, so each holds them all. Use fewer.")
     source, guide = checkpoint.source, None
-    if GUIDE_FOLDER in source.attached:
-        (stored := StoredGuide(source)).check_fit(checkpoint, plan.table)
+    if IGVLM_FOLDER in source.attached:
+        (stored := StoredAdapter(source)).check_fit(checkpoint, plan.table)
         guide = stored.load(plan.module, plan.mesh, plan.dtype.name)
     fusion, others = read_fusion(source) if FUSION_FOLDER in source.attached else (None, [])
     members = [plan_model(Checkpoint(other), plan.mesh, dtype, fused, with_decoder=False) for other in others]

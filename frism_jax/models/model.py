@@ -17,22 +17,22 @@ from conversion.errors import InputError
 from conversion.files import hash_files
 from conversion.names import NameTable, Tree
 from conversion.reader import Checkpoint, Tensors
-from conversion.source import FUSION_FOLDER, SOFT_FOLDER
+from conversion.source import FUSION_FOLDER, SOFT_PROMPT_FOLDER
 from frism_jax.cache import digest
-from frism_jax.methods.igvlm.adapter import Guide, embed_seen, see, understand
-from frism_jax.methods.igvlm.text_encoder import Words
+from frism_jax.methods.igvlm.adapter import IGVLMAdapter, encode_instructions, project_branches, run_static_branch
+from frism_jax.methods.igvlm.text_encoder import TokenizedText
 from frism_jax.models.decoder import Decoder
-from frism_jax.models.family import Family, LanguageModel, ModelConfig, Views
+from frism_jax.models.family import Family, LanguageModel, ModelConfig, TowerInputs
 from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.nn.matmul import MIXED
-from frism_jax.parallel.mesh import make_mesh, whole_batch
+from frism_jax.parallel.mesh import make_mesh, padded_batch_size
 from frism_jax.parallel.sharding import replicated, shard_batch, shardings
-from frism_jax.processing.batching import Inputs
+from frism_jax.processing.batching import DecoderInputs
 from frism_jax.processing.chat import Chat, load_processor
 from frism_jax.processing.positions import grid_positions
 from frism_jax.recipes.fusion import FusionOptions
 
-_NOT_OF_THE_TOWER = {"README.md", "report.html", "generation_config.json", SOFT_FOLDER, FUSION_FOLDER}
+_NOT_OF_THE_TOWER = {"README.md", "report.html", "generation_config.json", SOFT_PROMPT_FOLDER, FUSION_FOLDER}
 
 
 class Model(struct.PyTreeNode):
@@ -44,7 +44,7 @@ class Model(struct.PyTreeNode):
     checkpoint: Checkpoint = struct.field(pytree_node=False)
     table: NameTable = struct.field(pytree_node=False)
     mesh: Mesh = struct.field(pytree_node=False)
-    guide: Guide | None = None
+    guide: IGVLMAdapter | None = None
     """iGVLM's adapter, whose arrays are leaves too. `replace(guide=None)` gives the plain model."""
     soft: SoftPrompt | None = None
     """Trained vectors that stand around every prompt."""
@@ -117,11 +117,13 @@ class Model(struct.PyTreeNode):
         With a `soft` prompt the rows are longer by its vectors. A fused model takes `images`, a list of Pillow images
         or paths, and one image token for each in `input_ids`; its rows come back padded on the right.
         """
-        return apply(self.module, "__call__", self.params, self.inputs(input_ids, attention_mask, **image_inputs))
+        return apply_module(
+            self.module, "__call__", self.params, self.inputs(input_ids, attention_mask, **image_inputs)
+        )
 
     def inputs(
         self, input_ids: Any, attention_mask: Any = None, instructions: Sequence[str] | None = None, **image_inputs: Any
-    ) -> Inputs:
+    ) -> DecoderInputs:
         """What the decoder reads, for what the processor returns. This runs the vision tower."""
         config = self.config.decoder
         input_ids, attention_mask = (
@@ -159,7 +161,7 @@ class Model(struct.PyTreeNode):
                 left = iter(grids)
                 for row, (marks, shown) in enumerate(zip(np.asarray(is_image), np.asarray(visible), strict=True)):
                     positions[row, shown] = grid_positions(marks[shown], left)
-        inputs = Inputs._make([input_ids, visible, is_image, features, positions])
+        inputs = DecoderInputs._make([input_ids, visible, is_image, features, positions])
         return self.soft.around(inputs) if self.soft else inputs
 
     def _instructions(self, input_ids: Any, given: Sequence[str] | None) -> Sequence[str]:
@@ -173,7 +175,9 @@ class Model(struct.PyTreeNode):
         )
         return ["" if ids is None else self.chat.question_in(ids.tolist()) for ids in after]
 
-    def _embed_rows(self, views: list[Views], asked: Sequence[str], counts: Any) -> Float[Array, "tokens features"]:
+    def _embed_rows(
+        self, views: list[TowerInputs], asked: Sequence[str], counts: Any
+    ) -> Float[Array, "tokens features"]:
         """The tokens of all images, each steered by its own row's instruction. Rows have `counts` image tokens."""
         if not self.guide:
             return jnp.concatenate([*map(self.embed_images, views)])
@@ -181,12 +185,12 @@ class Model(struct.PyTreeNode):
         for own in views:
             # A run of tiles may span rows, so each of its tiles is taken alone.
             count = len(jax.tree.leaves(own.pixels)[0])
-            for part in [Views(own.pixels[n : n + 1]) for n in range(count)] if own.order is None else [own]:
+            for part in [TowerInputs(own.pixels[n : n + 1]) for n in range(count)] if own.order is None else [own]:
                 row = min(int(np.searchsorted(ends, sum(map(len, parts)), "right")), len(ends) - 1)
                 parts += self.embed_asked(part, [jax.tree.map(operator.itemgetter([row]), words)])
         return jnp.concatenate(parts)
 
-    def views(self, **image_inputs: Any) -> list[Views]:
+    def views(self, **image_inputs: Any) -> list[TowerInputs]:
         """The processor's image outputs, sorted into what the tower is run on."""
         given = {name: value for name, value in image_inputs.items() if value is not None}
         given.pop("mm_token_type_ids", None)
@@ -202,26 +206,28 @@ class Model(struct.PyTreeNode):
             raise InputError(f"The image inputs do not fit ({error}). Pass what the processor returns.") from error
         return self.family.vision.views(self.config, **given)
 
-    def embed_images(self, views: Views) -> Float[Array, "tokens features"]:
+    def embed_images(self, views: TowerInputs) -> Float[Array, "tokens features"]:
         """The images' tokens, from the plain tower."""
         return self.embed_asked(views, [None])[0]
 
-    def embed_asked(self, views: Views, asked: Sequence[Words | None]) -> list[Float[Array, "tokens features"]]:
+    def embed_asked(
+        self, views: TowerInputs, asked: Sequence[TokenizedText | None]
+    ) -> list[Float[Array, "tokens features"]]:
         """The images' tokens for each instruction, or for None the plain ones. The plain branch runs once for all.
 
         The tower takes one view a device at a time, so one compilation serves any number.
         """
-        group, count = whole_batch(1, self.mesh), len(jax.tree.leaves(views.pixels)[0])
-        guide, meanings = self.guide, [words and understand(self.guide, words) for words in asked]
+        group, count = padded_batch_size(1, self.mesh), len(jax.tree.leaves(views.pixels)[0])
+        guide, meanings = self.guide, [words and encode_instructions(self.guide, words) for words in asked]
         parts = []
         for start in range(0, count, group):
             chosen = np.arange(start, start + group).clip(max=count - 1)
             pixels = shard_batch(jax.tree.map(operator.itemgetter(chosen), views.pixels), self.mesh)
             if guide and any(meanings):
-                seen = see(self.module, guide.options, self.params, pixels)
-                parts.append([embed_seen(self.module, self.params, seen, own and guide, own) for own in meanings])
+                seen = run_static_branch(self.module, guide.options, self.params, pixels)
+                parts.append([project_branches(self.module, self.params, seen, own and guide, own) for own in meanings])
             else:
-                parts.append([apply(self.module, "embed_images", self.params, pixels)[:, :, None]] * len(asked))
+                parts.append([apply_module(self.module, "embed_images", self.params, pixels)[:, :, None]] * len(asked))
         found = [jax.lax.collapse(jnp.concatenate(own)[:count], 0, 2) for own in zip(*parts, strict=True)]
         return [(rows if views.order is None else rows[views.order]).reshape(-1, rows.shape[-1]) for rows in found]
 
@@ -261,5 +267,5 @@ def overlay(tree: Tree, part: Tree) -> Tree:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def apply(module: LanguageModel, method: str, params: Tree, *arguments: Any) -> Any:
+def apply_module(module: LanguageModel, method: str, params: Tree, *arguments: Any) -> Any:
     return module.apply({"params": params}, *arguments, method=method)

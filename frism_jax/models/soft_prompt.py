@@ -12,11 +12,11 @@ from conversion.errors import InputError
 from conversion.names import NameTable
 from conversion.reader import Checkpoint, TensorFile, TensorSpec
 from conversion.record import check_version
-from conversion.source import SOFT_FOLDER, Source
-from frism_jax.processing.batching import SOFT, Inputs
+from conversion.source import SOFT_PROMPT_FOLDER, Source
+from frism_jax.processing.batching import SOFT, DecoderInputs
 
 SOFT_VERSION = 1
-_FILE = f"{SOFT_FOLDER}/vectors.safetensors"
+_FILE = f"{SOFT_PROMPT_FOLDER}/vectors.safetensors"
 _COMMON_TOKENS = 5000
 """A tokenizer's first ids are mostly its most frequent tokens."""
 
@@ -52,7 +52,7 @@ class SoftPrompt(NamedTuple):
         vectors, is_soft = jnp.concatenate(self.widened(features.shape[-1])), jnp.asarray(owners == SOFT)
         return jnp.where(is_soft[..., None], vectors[jnp.cumsum(is_soft, axis=1) - 1], features)
 
-    def around(self, inputs: Inputs) -> Inputs:
+    def around(self, inputs: DecoderInputs) -> DecoderInputs:
         """The positions count as if the rows had no padding."""
         (before, after), shown = self.counts, inputs.visible[..., None]
         first = jnp.min(inputs.positions, (1, 2), keepdims=True, where=shown, initial=inputs.visible.shape[1])
@@ -65,7 +65,7 @@ class SoftPrompt(NamedTuple):
             return jnp.concatenate([ends[0], x, ends[1]], axis=1)
 
         prefix, postfix = map(jnp.asarray, self.widened(inputs.image_features.shape[-1]))
-        return Inputs(
+        return DecoderInputs(
             joined(0, inputs.token_ids, 0),
             joined(True, inputs.visible, True),
             joined(True, inputs.is_image, True),
@@ -75,7 +75,7 @@ class SoftPrompt(NamedTuple):
 
 
 def read_soft_prompt(source: Source, width: int) -> SoftPrompt | None:
-    if SOFT_FOLDER not in source.attached:
+    if SOFT_PROMPT_FOLDER not in source.attached:
         return None
     file = TensorFile(source.folder / _FILE)
     check_version(file.path, file.metadata.get("format_version"), SOFT_VERSION)
@@ -88,10 +88,10 @@ def read_soft_prompt(source: Source, width: int) -> SoftPrompt | None:
 
 
 def write_soft_prompt(folder: Path, soft: SoftPrompt | None) -> None:
-    storage.remove(folder / SOFT_FOLDER)
+    storage.remove(folder / SOFT_PROMPT_FOLDER)
     if soft:
-        (folder / SOFT_FOLDER).mkdir()
+        (folder / SOFT_PROMPT_FOLDER).mkdir()
         vectors = np.concatenate(soft, dtype=np.float32)
-        tensors = writer.InTurn({"vectors": TensorSpec(vectors.shape, vectors.dtype)}, lambda name: vectors)
+        tensors = writer.LazyTensors({"vectors": TensorSpec(vectors.shape, vectors.dtype)}, lambda name: vectors)
         metadata = {"format_version": str(SOFT_VERSION), "prefix": str(len(soft.prefix))}
         writer.write_tensor_file(folder / _FILE, tensors, metadata)

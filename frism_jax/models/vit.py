@@ -11,12 +11,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from frism_jax.nn import rope
 from frism_jax.nn.activations import activation
-from frism_jax.nn.attention import attend, causal_mask, join_heads, split_heads
-from frism_jax.nn.conditioning import AdaLN, CrossAttention, Guidance, States
-from frism_jax.nn.fused_attention import Kernel, attend_fused
+from frism_jax.nn.attention import attention, causal_mask, merge_heads, split_heads
+from frism_jax.nn.conditioning import AdaLN, Conditioning, CrossAttention, States
+from frism_jax.nn.fused_attention import Kernel, fused_attention
 from frism_jax.nn.matmul import mixed_dot
 from frism_jax.nn.rope import Rope
-from frism_jax.parallel.sharding import keep_rows_apart
+from frism_jax.parallel.sharding import constrain_batch_sharding
 
 _FUSED_FROM = 256
 """Shorter runs of patches would be mostly padding in a fused kernel."""
@@ -77,7 +77,7 @@ class Patches(NamedTuple):
     """Each image's rows and columns."""
 
 
-class Underway(NamedTuple):
+class ViTState(NamedTuple):
     """A pass through the tower, between two blocks."""
 
     states: States
@@ -103,12 +103,12 @@ class ViTBlock(nn.Module):
         self,
         carry: tuple[States, list[States]],
         layer: Int[Array, ""],
-        guidance: Guidance | None,
+        guidance: Conditioning | None,
         rotation: rope.Rotation | None,
         real: Bool[Array, "count patches"] | None,
     ) -> tuple[tuple[States, list[States]], None]:
         c = self.config
-        x, tapped = keep_rows_apart(carry[0]), carry[1]
+        x, tapped = constrain_batch_sharding(carry[0]), carry[1]
         dense = functools.partial(nn.Dense, dot_general=mixed_dot if c.mixed else None)
 
         def scaled(name: str, y: States) -> States:
@@ -153,16 +153,16 @@ def stacked_blocks(config: ViTConfig) -> Any:
 def _attention(c: ViTConfig, layer: Array, q: Array, k: Array, v: Array, real: Array | None) -> States:
     count, heads, patches, size = q.shape
     if c.causal:
-        return join_heads(attend(q, k, v, causal_mask(jnp.arange(patches)[None], patches)))
+        return merge_heads(attention(q, k, v, causal_mask(jnp.arange(patches)[None], patches)))
 
     def in_runs(run: int) -> States:
         parts = [x.reshape(count, heads, -1, run, size).swapaxes(1, 2).reshape(-1, heads, run, size) for x in (q, k, v)]
         visible = None if real is None else real.reshape(-1, run)
         if c.kernel and run >= _FUSED_FROM:
-            seen = attend_fused(parts[0], parts[1], parts[2], visible, c.kernel, causal=False)
+            seen = fused_attention(parts[0], parts[1], parts[2], visible, c.kernel, causal=False)
         else:
-            seen = attend(parts[0], parts[1], parts[2], None if visible is None else visible[:, None])
-        return join_heads(seen).reshape(count, patches, -1)
+            seen = attention(parts[0], parts[1], parts[2], None if visible is None else visible[:, None])
+        return merge_heads(seen).reshape(count, patches, -1)
 
     if not any(c.windowed):
         return in_runs(patches)
@@ -201,18 +201,18 @@ class ViT(nn.Module):
     @nn.compact
     def __call__(
         self,
-        images: Float[Array, "tiles 3 size size"] | Patches | Underway,
+        images: Float[Array, "tiles 3 size size"] | Patches | ViTState,
         blocks: range | None = None,
-        guidance: Guidance | None = None,
+        guidance: Conditioning | None = None,
     ) -> tuple[States, list[States]]:
         """The last states, and those of `taps`. To run only some `blocks`, pass only their parameters."""
         c = self.config
-        x, tapped, places, real = images if isinstance(images, Underway) else self._start(images)
+        x, tapped, places, real = images if isinstance(images, ViTState) else self._start(images)
         rotation = c.rope.rotation(places) if c.rope and places is not None else None
         (x, tapped), _ = stacked_blocks(c)((x, tapped), jnp.array(blocks or range(c.depth)), guidance, rotation, real)
         return layer_norm(c.norm_epsilon, "norm")(x) if c.last_norm else x, tapped
 
-    def _start(self, images: Float[Array, "tiles 3 size size"] | Patches) -> Underway:
+    def _start(self, images: Float[Array, "tiles 3 size size"] | Patches) -> ViTState:
         c, patch = self.config, self.config.patch_size
         side = (c.image_size or 0) // patch
         table = self.param("positions", nn.initializers.normal(), (side**2 + c.class_token, c.width)) if side else None
@@ -229,4 +229,4 @@ class ViT(nn.Module):
             x += 0 if table is None else table
         if c.first_norm:
             x = layer_norm(c.norm_epsilon, "first_norm")(x)
-        return Underway(x, [x] * len(c.taps), places, real)
+        return ViTState(x, [x] * len(c.taps), places, real)

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 _LARGE_SCORES = 512 * 512
 
 
-def attend(
+def attention(
     query: Float[Array, "batch heads queries size"],
     key: Float[Array, "batch kv_heads keys size"],
     value: Float[Array, "batch kv_heads keys size"],
@@ -51,7 +51,7 @@ def split_heads(x: Float[Array, "batch length width"], heads: int) -> Float[Arra
     return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
 
 
-def join_heads(x: Float[Array, "batch heads length size"]) -> Float[Array, "batch length width"]:
+def merge_heads(x: Float[Array, "batch heads length size"]) -> Float[Array, "batch length width"]:
     return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float
 
-from frism_jax.nn.attention import attend, join_heads, split_heads
+from frism_jax.nn.attention import attention, merge_heads, split_heads
 
 States = Float[Array, "count patches width"]
 
@@ -31,7 +31,7 @@ class CrossAttention(NamedTuple):
 
     def read(self, normed: States, heads: int) -> States:
         query, keys, values = (split_heads(x, heads) for x in (normed @ self.query, self.keys, self.values))
-        return join_heads(attend(query, keys, values, self.visible[:, None])) @ self.output
+        return merge_heads(attention(query, keys, values, self.visible[:, None])) @ self.output
 
 
-Guidance = AdaLN | CrossAttention
+Conditioning = AdaLN | CrossAttention

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float
 
-from frism_jax.parallel.sharding import by_rows_and_heads, mesh_of
+from frism_jax.parallel.sharding import batch_and_heads_spec, mesh_of
 
 Kernel = Literal["splash", "interpreted splash", "cudnn", "xla"]
 """The second and the last run the same calls on a CPU, slowly."""
@@ -18,7 +18,7 @@ _TILE = 128
 _LARGEST_BLOCK = 512
 
 
-def attend_fused(
+def fused_attention(
     query: Float[Array, "batch heads length size"],
     key: Float[Array, "batch kv_heads length size"],
     value: Float[Array, "batch kv_heads length size"],
@@ -35,7 +35,7 @@ def attend_fused(
     call = _splash if "splash" in kernel else _cudnn
     run: Callable[..., Array] = functools.partial(call, kernel=kernel, causal=causal, window=window)
     if mesh := mesh_of(query):  # The compiler cannot split a kernel, so each device is given its rows and heads.
-        spec = by_rows_and_heads(mesh, batch, kv_heads)
+        spec = batch_and_heads_spec(mesh, batch, kv_heads)
         specs = spec, spec, spec, PartitionSpec(spec[0])
         run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=False)
     return run(*padded, visible)[:, :, :length]

@@ -30,4 +30,4 @@ def check_devices(mesh: Mesh, each: int, what: str, fix: str) -> None:
     if device.platform == "cpu":
         disk_space.check_memory(each * len(mesh.local_devices), what, fix)
     elif "bytes_limit" in (stats := device.memory_stats() or {}):
-        disk_space.require(each, stats["bytes_limit"] - stats.get("bytes_in_use", 0), what, "on each device", fix)
+        disk_space.require_free(each, stats["bytes_limit"] - stats.get("bytes_in_use", 0), what, "on each device", fix)

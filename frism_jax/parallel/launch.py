@@ -10,7 +10,7 @@ from frism_jax.parallel.mesh import order_cpu_collectives
 _BY_HAND = ("JAX_COORDINATOR_ADDRESS", "FRISM_PROCESSES", "FRISM_PROCESS_ID")
 
 
-def join() -> None:
+def initialize_distributed() -> None:
     """From `_BY_HAND`'s variables if the last two are set; otherwise JAX asks the TPU runtime, Slurm or Open MPI."""
     if jax.distributed.is_initialized():
         return

@@ -77,23 +77,23 @@ def checked_shape(asked: Shape, devices: int, batch_size: int | None = None, par
     data, fsdp, tensor = shape = tuple(size if size > 0 else max(1, devices // known) for size in asked)
     rows = batch_size // parts if batch_size else devices
     working = [(1, devices // n, n) for n in range(1, devices + 1) if devices % n == 0 == rows % (devices // n)]
-    meshes = " or ".join(f"mesh={in_words(shape)}" for shape in working[:3])
+    meshes = " or ".join(f"mesh={format_mesh(shape)}" for shape in working[:3])
     if math.prod(shape) != devices:
         raise InputError(
-            f"The mesh {in_words(shape)} (data, fsdp, tensor) has {math.prod(shape)} places, but the number of "
+            f"The mesh {format_mesh(shape)} (data, fsdp, tensor) has {math.prod(shape)} places, but the number of "
             f"devices is {devices}. Set {meshes}, or leave it out."
         )
     if batch_size and batch_size % (unit := data * fsdp * parts):
         near = sorted({max(unit, batch_size // unit * unit), -(-batch_size // unit) * unit})
         raise InputError(
             f"batch_size {batch_size}{f', in {parts} parts,' * (parts > 1)} does not divide over the "
-            f"{data * fsdp} devices that share it in the mesh {in_words(shape)}. "
+            f"{data * fsdp} devices that share it in the mesh {format_mesh(shape)}. "
             f"Set batch_size to {' or '.join(map(str, near))}, or set {meshes}."
         )
     return data, fsdp, tensor
 
 
-def in_words(shape: Sequence[int]) -> str:
+def format_mesh(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
@@ -106,12 +106,12 @@ def batch_shards(mesh: AnyMesh) -> int:
     return mesh.shape["data"] * mesh.shape["fsdp"]
 
 
-def whole_batch(rows: int, mesh: AnyMesh, parts: int = 1) -> int:
+def padded_batch_size(rows: int, mesh: AnyMesh, parts: int = 1) -> int:
     """The smallest batch of at least `rows` whose `parts` each divide over the mesh."""
     unit = batch_shards(mesh) * parts
     return -(-rows // unit) * unit
 
 
-def tokens_at_once(mesh: AnyMesh) -> int:
+def tokens_per_batch(mesh: AnyMesh) -> int:
     """How many tokens a pass without gradients takes."""
     return batch_shards(mesh) * (_CPU_TOKENS if platform(mesh) == "cpu" else _ACCELERATOR_TOKENS)

@@ -68,11 +68,11 @@ def _same(tree: T) -> T:
     return tree
 
 
-def by_rows(mesh: AnyMesh) -> NamedSharding:
+def batch_spec(mesh: AnyMesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
 
 
-def by_rows_and_heads(mesh: AnyMesh, rows: int, heads: int) -> PartitionSpec:
+def batch_and_heads_spec(mesh: AnyMesh, rows: int, heads: int) -> PartitionSpec:
     """For the axes [batch, heads], each where it divides."""
     return PartitionSpec(
         None if rows % batch_shards(mesh) else BATCH_AXES, None if heads % mesh.shape["tensor"] else "tensor"
@@ -80,20 +80,20 @@ def by_rows_and_heads(mesh: AnyMesh, rows: int, heads: int) -> PartitionSpec:
 
 
 def shard_batch(batch: T, mesh: Mesh) -> T:
-    """Splits the first axis of every leaf over the mesh. A host need only have filled in its `own_rows`."""
+    """Splits the first axis of every leaf over the mesh. A host need only have filled in its `local_rows`."""
     for leaf in jax.tree.leaves(batch):
         _assert_rows_divide(len(leaf), mesh)
-    return jax.tree.map(lambda leaf: place(leaf, by_rows(mesh)), batch)
+    return jax.tree.map(lambda leaf: place(leaf, batch_spec(mesh)), batch)
 
 
 def _assert_rows_divide(rows: int, mesh: AnyMesh) -> None:
     assert rows % batch_shards(mesh) == 0, f"{rows} rows do not divide over {batch_shards(mesh)} devices."
 
 
-def own_rows(rows: int, mesh: Mesh) -> set[int]:
+def local_rows(rows: int, mesh: Mesh) -> set[int]:
     """The rows of a batch that this host's devices hold."""
     _assert_rows_divide(rows, mesh)
-    spans = by_rows(mesh).addressable_devices_indices_map((rows,)).values()
+    spans = batch_spec(mesh).addressable_devices_indices_map((rows,)).values()
     return {row for span in spans if span for row in range(rows)[span[0]]}
 
 
@@ -103,21 +103,21 @@ def mesh_of(x: jax.Array) -> AbstractMesh | None:
     return mesh if mesh.axis_names == AXES and mesh.size > 1 and mesh.are_all_axes_auto else None
 
 
-def keep_rows_apart(x: jax.Array) -> jax.Array:
+def constrain_batch_sharding(x: jax.Array) -> jax.Array:
     """Holds activations split by example, so that the compiler gathers weights and not the batch."""
     mesh = mesh_of(x)
-    return jax.lax.with_sharding_constraint(x, by_rows(mesh)) if mesh and len(x) % batch_shards(mesh) == 0 else x
+    return jax.lax.with_sharding_constraint(x, batch_spec(mesh)) if mesh and len(x) % batch_shards(mesh) == 0 else x
 
 
-def keep_heads_apart(x: jax.Array) -> jax.Array:
+def constrain_head_sharding(x: jax.Array) -> jax.Array:
     """Holds the keys or values of all layers split by example and by head."""
     if not (mesh := mesh_of(x)):
         return x
-    split = PartitionSpec(None, *by_rows_and_heads(mesh, *x.shape[1:3]))
+    split = PartitionSpec(None, *batch_and_heads_spec(mesh, *x.shape[1:3]))
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, split))
 
 
-def fetch(tree: T) -> T:
+def to_host(tree: T) -> T:
     """The whole arrays, in NumPy, on every host."""
 
     def one(x: Any) -> np.ndarray:

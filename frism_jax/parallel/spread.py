@@ -12,7 +12,7 @@ from frism_jax import progress
 Job = TypeVar("Job")
 
 
-def spread(
+def parallel_map(
     work: Callable[[Job], Any], jobs: Sequence[Job], label: str | None = None, devices: Sequence[Any] = ()
 ) -> list[Any]:
     """Every job's result, a JSON value, on every host. Each runs once, on one of the host's `devices`."""
@@ -21,4 +21,4 @@ def spread(
         with progress.task(label or "", len(own) if label else 0) as advance:
             return on_devices(work, own, devices or jax.local_devices(), advance)
 
-    return hosts.share_out(run, jobs)
+    return hosts.map_over_hosts(run, jobs)

@@ -15,7 +15,7 @@ _FORWARD_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 TEXT, SOFT = -1, -2
 """The owners of tokens that belong to no image: text, and a soft prompt's vectors."""
 
-Stored = Callable[[], Float[np.ndarray, "tokens width"]]
+LazyArray = Callable[[], Float[np.ndarray, "tokens width"]]
 """Reads an array from the cache when a batch needs it, so that memory does not grow with the data."""
 
 
@@ -24,7 +24,7 @@ class Prompt:
     token_ids: Int[np.ndarray, " length"]
     is_image: Bool[np.ndarray, " length"]
     """Where a row of `images` stands in place of the token's embedding. A soft prompt enters that way too."""
-    images: tuple[Stored, ...] = ()
+    images: tuple[LazyArray, ...] = ()
     key: str = ""
     """A digest of the tokens and the images."""
     positions: Int[np.ndarray, "length 3"] | None = None
@@ -37,19 +37,19 @@ class Prompt:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Answered:
+class AnsweredPrompt:
     """A prompt and an answer. With `teacher` states it is distilled; without, the answer is imitated."""
 
     prompt: Prompt
     answer: Sequence[int]
-    teacher: Stored | None = None
+    teacher: LazyArray | None = None
 
     def __len__(self) -> int:
         """The tokens that the model reads: the answer's last is only predicted."""
         return len(self.prompt) + len(self.answer) - 1
 
 
-class Inputs(NamedTuple):
+class DecoderInputs(NamedTuple):
     token_ids: Int[Array, "batch length"]
     visible: Bool[Array, "batch length"]
     is_image: Bool[Array, "batch length"]
@@ -57,7 +57,7 @@ class Inputs(NamedTuple):
     positions: Int[Array, "batch length 3"]
 
 
-class Marks(NamedTuple):
+class EpisodeLabels(NamedTuple):
     """What a soft prompt and a contrastive loss need to know of each row."""
 
     owners: Int[Array | np.ndarray, "batch length"]
@@ -70,7 +70,7 @@ class Marks(NamedTuple):
 class Batch(NamedTuple):
     """Right-padded rows. The state at `positions[b, i]` predicts `labels[b, i]`."""
 
-    inputs: Inputs
+    inputs: DecoderInputs
     positions: Int[Array, "batch answer"]
     labels: Int[Array, "batch answer"]
     distilled: Bool[Array, "batch answer"]
@@ -80,7 +80,7 @@ class Batch(NamedTuple):
     """In a part of a batch: how many positions are distilled, and how many imitated, in its average part."""
     sights: Any = None
     """Where image features are made within the step: a tree of what they are made from, by row."""
-    marks: Marks | None = None
+    marks: EpisodeLabels | None = None
 
 
 def bucket(length: int, longest: int, shares: Sequence[float] = (1 / 8, 1 / 4, 1 / 2, 1)) -> int:
@@ -89,7 +89,9 @@ def bucket(length: int, longest: int, shares: Sequence[float] = (1 / 8, 1 / 4, 1
     return next(size for size in sizes if size >= length)
 
 
-def by_length(lengths: Sequence[int], tokens: int, most_rows: int | None = None) -> list[tuple[list[int], int, int]]:
+def batches_by_length(
+    lengths: Sequence[int], tokens: int, most_rows: int | None = None
+) -> list[tuple[list[int], int, int]]:
     """Batches of at most `tokens`, as (indices, rows, padded length), with one shape a bucket."""
     longest = max(lengths, default=0)
     buckets: dict[int, list[int]] = {}
@@ -105,7 +107,7 @@ def by_length(lengths: Sequence[int], tokens: int, most_rows: int | None = None)
 
 def stack_prompts(
     prompts: Sequence[Prompt], rows: int, length: int, feature_width: int, own: Container[int] | None = None
-) -> Inputs:
+) -> DecoderInputs:
     """Pads on the right, where the positions count on. Rows past the prompts are empty.
 
     Stored arrays are read only for the rows in `own`, by default all.
@@ -122,10 +124,10 @@ def stack_prompts(
         if prompt.positions is not None:
             positions[row, :end] = prompt.positions
             positions[row, end:] += prompt.positions.max() + 1 - end
-    return Inputs(token_ids, visible, is_image, features, positions)  # type: ignore[arg-type]
+    return DecoderInputs(token_ids, visible, is_image, features, positions)  # type: ignore[arg-type]
 
 
-def stack_owners(prompts: Sequence[Prompt], rows: int, length: int) -> Int[np.ndarray, "rows length"]:
+def stack_image_indices(prompts: Sequence[Prompt], rows: int, length: int) -> Int[np.ndarray, "rows length"]:
     owners = np.full((rows, length), TEXT, np.int32)
     for row, prompt in enumerate(prompts):
         assert prompt.owners is not None
@@ -134,7 +136,7 @@ def stack_owners(prompts: Sequence[Prompt], rows: int, length: int) -> Int[np.nd
 
 
 def stack_answered(
-    items: Sequence[Answered],
+    items: Sequence[AnsweredPrompt],
     rows: int,
     length: int,
     answer_length: int,
@@ -157,14 +159,14 @@ def stack_answered(
     return Batch(inputs, positions, labels, distilled, imitated, teacher)  # type: ignore[arg-type]
 
 
-def draw(items: Sequence[T], count: int, step: int, seed: int) -> list[T]:
+def sample_batch(items: Sequence[T], count: int, step: int, seed: int) -> list[T]:
     """The `count` items of a training step, from shuffled epochs. A resumed run draws the same ones."""
     places = [divmod(step * count + offset, len(items)) for offset in range(count)]
     orders = {epoch: np.random.default_rng([seed, epoch]).permutation(len(items)) for epoch in dict(places)}
     return [items[orders[epoch][index]] for epoch, index in places]
 
 
-def draw_run(items: Sequence[T], count: int, step: int, seed: int) -> list[T]:
-    """As `draw`, but neighbours stay together: the items are cut into runs of `count`, and those are shuffled."""
-    (start,) = draw(range(0, len(items), count), 1, step, seed)
+def sample_contiguous_batch(items: Sequence[T], count: int, step: int, seed: int) -> list[T]:
+    """As `sample_batch`, but neighbours stay together: the items are cut into runs of `count`, and those are shuffled."""
+    (start,) = sample_batch(range(0, len(items), count), 1, step, seed)
     return [items[(start + offset) % len(items)] for offset in range(count)]

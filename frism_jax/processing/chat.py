@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from conversion.adapter_files import as_run
+from conversion.adapter_files import with_adapter_settings
 from conversion.errors import InputError, first_line
 from conversion.files import read_json
 from conversion.source import Source
@@ -26,7 +26,7 @@ History = Sequence[tuple[str, str]]
 def load_processor(source: Source, family: Family, config: ModelConfig) -> Any:
     import transformers
 
-    source = as_run(source)
+    source = with_adapter_settings(source)
     try:
         if not family.vision:
             return read_tokenizer(source)
@@ -42,7 +42,7 @@ def load_processor(source: Source, family: Family, config: ModelConfig) -> Any:
 
 def generation_settings(source: Source) -> dict[str, Any]:
     """generation_config.json or, as in transformers, config.json where there is none."""
-    path = as_run(source).folder / "generation_config.json"
+    path = with_adapter_settings(source).folder / "generation_config.json"
     if path.exists():
         return read_json(path)
     top = {key: value for key, value in source.config.items() if value is not None}

@@ -15,7 +15,7 @@ from frism_jax.recipes.keys import (
     SearchRecipe,
     VerifyRecipe,
 )
-from frism_jax.recipes.training import GuideOptions, TrainRecipe
+from frism_jax.recipes.training import IGVLMOptions, TrainRecipe
 from frism_jax.recipes.values import make_recipe
 
 __all__ = [
@@ -26,7 +26,7 @@ __all__ = [
     "EpisodeOptions",
     "EvalRecipe",
     "GenerateRecipe",
-    "GuideOptions",
+    "IGVLMOptions",
     "ImageOptions",
     "InspectRecipe",
     "MergeRecipe",

@@ -11,7 +11,7 @@ from frism_jax.recipes.files import read_recipe, shipped_recipes
 from frism_jax.recipes.keys import Benchmark
 from frism_jax.recipes.values import make_recipe
 
-SHELF = "eval"
+BENCHMARK_FOLDER = "eval"
 BENCHMARK_KEYS = frozenset(field.name for field in dataclasses.fields(Benchmark))
 _DEEPEST = 8
 
@@ -48,6 +48,6 @@ def _expand(named: Any, depth: int) -> list[dict[str, Any]]:
         return [_overridden(keys, own) for keys in _expand(named["benchmark"], depth - 1)]
     name = os.fspath(named) if isinstance(named, os.PathLike) else str(named)
     is_data = "/" in name or Path(name).suffix or Path(name).exists()
-    if is_data and Path(name).suffix not in (".yaml", ".yml") and name not in shipped_recipes(SHELF):
+    if is_data and Path(name).suffix not in (".yaml", ".yml") and name not in shipped_recipes(BENCHMARK_FOLDER):
         return [{"data": name}]
-    return _expand(read_recipe(name, SHELF), depth - 1)
+    return _expand(read_recipe(name, BENCHMARK_FOLDER), depth - 1)

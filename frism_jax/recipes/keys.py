@@ -6,20 +6,20 @@ from typing import Any, Literal
 from conversion.errors import InputError
 from frism_jax.recipes.values import (
     Band,
-    Count,
-    DonorShares,
+    DonorFractions,
     DonorWeights,
+    Fraction,
     Instruction,
     MeshShape,
     Names,
-    Positive,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
     Ranges,
     Scale,
     Seed,
-    Share,
-    SmallShare,
-    Weight,
-    Whole,
+    SmallFraction,
     Words,
 )
 
@@ -48,8 +48,8 @@ MethodName = Literal[
 class ImageOptions:
     """How images are read. None leaves the choice to the model's processor."""
 
-    max_pixels: Count | None = None
-    min_pixels: Count | None = None
+    max_pixels: PositiveInt | None = None
+    min_pixels: PositiveInt | None = None
     split_images: bool | None = None
 
     def __post_init__(self) -> None:
@@ -76,14 +76,14 @@ class GenerateRecipe(ImageOptions, DeviceOptions):
     """The keys of `frism generate`; docs/generation.md explains each. None leaves a value to the checkpoint."""
 
     system: str | None = None
-    max_new_tokens: Count | None = None
-    min_new_tokens: Whole | None = None
-    repetition_penalty: Positive | None = None
+    max_new_tokens: PositiveInt | None = None
+    min_new_tokens: NonNegativeInt | None = None
+    repetition_penalty: PositiveFloat | None = None
     sample: bool | None = None
-    temperature: Weight | None = None
-    top_k: Whole | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
+    temperature: NonNegativeFloat | None = None
+    top_k: NonNegativeInt | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
     seed: Seed = 0
     keep_special: bool = False
     data_config: str | None = None
@@ -107,9 +107,9 @@ class Benchmark:
     instruction: Instruction = None
     hide_choices: bool = False
     circular: bool = False
-    group_size: Count | None = None
-    limit: Count | None = None
-    max_new_tokens: Count | None = None
+    group_size: PositiveInt | None = None
+    limit: PositiveInt | None = None
+    max_new_tokens: PositiveInt | None = None
     validation: str | None = None
 
 
@@ -118,8 +118,8 @@ class EvalRecipe(ImageOptions, DeviceOptions):
     """The keys of `frism eval` that hold for all its benchmarks."""
 
     system: str | None = None
-    repetition_penalty: Positive | None = None
-    think_end: Whole | None = None
+    repetition_penalty: PositiveFloat | None = None
+    think_end: NonNegativeInt | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -130,8 +130,8 @@ class EpisodeOptions:
     data_config: str | None = None
     data_split: str | None = None
     images: str | None = None
-    episodes: Count | None = None
-    shots: Count | None = None
+    episodes: PositiveInt | None = None
+    shots: PositiveInt | None = None
     layout: Literal["labelled", "interleaved"] = "labelled"
     query_first: bool = False
 
@@ -139,7 +139,7 @@ class EpisodeOptions:
 @dataclasses.dataclass(frozen=True)
 class DiagnoseRecipe(EvalRecipe, EpisodeOptions):
     step_by_step: bool = False
-    max_new_tokens: Count | None = None
+    max_new_tokens: PositiveInt | None = None
     seed: Seed = 0
 
 
@@ -147,13 +147,13 @@ class DiagnoseRecipe(EvalRecipe, EpisodeOptions):
 class SearchRecipe:
     """The plain keys of `frism search`; docs/search.md explains them, and the others."""
 
-    trials: Count | None = None
-    validation_share: Share = 0.5
-    max_perception_loss: Share = 0.01
+    trials: PositiveInt | None = None
+    validation_share: Fraction = 0.5
+    max_perception_loss: Fraction = 0.01
     test_each: bool = False
     drift: str | None = None
     system: str | None = None
-    think_end: Whole | None = None
+    think_end: NonNegativeInt | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,7 +162,7 @@ class VerifyRecipe(ImageOptions):
 
     prompt: str = "Describe what you see, then add 17 and 25."
     blockwise: bool | None = None
-    tolerance: Positive = 1e-3
+    tolerance: PositiveFloat = 1e-3
     files_only: bool = False
 
 
@@ -179,48 +179,48 @@ class MergeRecipe(ImageOptions, DeviceOptions):
     weight: DonorWeights = (1.0,)
     layers: Ranges | None = None
     modules: Words = ("projections",)
-    depth: Count | None = None
-    kl_budget: Positive | None = None
+    depth: PositiveInt | None = None
+    kl_budget: PositiveFloat | None = None
     out_dtype: Literal["bfloat16", "float16", "float32"] | None = None
-    adapter_rank: Count | None = None
-    seed: Whole = 0
+    adapter_rank: PositiveInt | None = None
+    seed: NonNegativeInt = 0
     force: bool = False
 
-    density: DonorShares = (0.5,)
-    gamma: DonorShares = (0.01,)
-    epsilon: DonorShares = (0.15,)
+    density: DonorFractions = (0.5,)
+    gamma: DonorFractions = (0.01,)
+    epsilon: DonorFractions = (0.15,)
     normalize: bool | None = None
     rescale: Literal["l1", "density", "off"] | None = None
     vlm_role: Literal["anchor", "voter", "member"] | None = None
     band: Band | None = None
     frank_k: float | None = None
-    ip_threshold: Share = 0.4
-    ip_top: Share | None = None
-    ip_rank: Count = 1024
-    ip_temperature: Weight = 32.0
-    ip_power: Weight = 2.0
+    ip_threshold: Fraction = 0.4
+    ip_top: Fraction | None = None
+    ip_rank: PositiveInt = 1024
+    ip_temperature: NonNegativeFloat = 32.0
+    ip_power: NonNegativeFloat = 2.0
 
     data: str | None = None
     data_config: str | None = None
     data_split: str | None = None
-    examples: Count = 256
-    held_out: SmallShare = 0.2
-    describe: Share = 0.25
-    max_new_tokens: Count = 64
+    examples: PositiveInt = 256
+    held_out: SmallFraction = 0.2
+    describe: Fraction = 0.25
+    max_new_tokens: PositiveInt = 64
 
     gates: str | None = None
     gating: Literal["spectral", "matrix"] = "spectral"
-    rank: Count | None = None
-    alpha: Weight | None = None
+    rank: PositiveInt | None = None
+    alpha: NonNegativeFloat | None = None
     donor_prompts: str | None = None
-    beta: Weight = 2.0
-    donor_max_new_tokens: Count = 256
-    donor_pictured: Share = 0.0
-    steps: Whole = 60
-    batch_size: Count = 4
-    learning_rate: Positive = 0.2
-    accumulate: Count = 1
-    max_length: Count | None = None
+    beta: NonNegativeFloat = 2.0
+    donor_max_new_tokens: PositiveInt = 256
+    donor_pictured: Fraction = 0.0
+    steps: NonNegativeInt = 60
+    batch_size: PositiveInt = 4
+    learning_rate: PositiveFloat = 0.2
+    accumulate: PositiveInt = 1
+    max_length: PositiveInt | None = None
     profile: bool = False
     custom_functions: tuple[Literal["gate", "loss", "method"], ...] = ()
 
@@ -239,7 +239,7 @@ class InspectRecipe:
     base: tuple[str, ...] = ()
     vlm_base: str | None = None
     layers: Ranges | None = None
-    directions: Count = 16
+    directions: PositiveInt = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -249,13 +249,13 @@ class DemoRecipe:
     vlm: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     base: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     split: Literal["test", "validation"] = "test"
-    items: Count = 100
+    items: PositiveInt = 100
     scales: tuple[float, ...] = (0.25, 0.5, 0.75, 1.0)
-    donor_steps: Count = 140
-    examples: Count = 192
-    steps: Count = 40
-    learning_rate: Positive = 0.3
-    alpha: Weight = 2.0
-    donor_alpha: Weight = 0.15
-    beta: Weight = 1.5
-    seed: Whole = 0
+    donor_steps: PositiveInt = 140
+    examples: PositiveInt = 192
+    steps: PositiveInt = 40
+    learning_rate: PositiveFloat = 0.3
+    alpha: NonNegativeFloat = 2.0
+    donor_alpha: NonNegativeFloat = 0.15
+    beta: NonNegativeFloat = 1.5
+    seed: NonNegativeInt = 0

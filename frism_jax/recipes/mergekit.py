@@ -8,7 +8,7 @@ from conversion.errors import InputError, suggestion
 from conversion.source import same_model
 from frism_jax import progress
 from frism_jax.recipes.schedules import Schedule, as_rules
-from frism_jax.recipes.values import Scale, Whole, convert
+from frism_jax.recipes.values import NonNegativeInt, Scale, convert
 
 _TOP = ("merge_method", "base_model", "models", "slices", "parameters", "dtype", "out_dtype")
 _BY_MODEL = {"weight": None, "density": 1.0, "gamma": 0.01, "epsilon": 0.15}
@@ -111,7 +111,7 @@ def _models(top: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], dict[str
         first, *others = _items(top, "slices")
         sources = _items(_section(first, ("sources",), "slices"), "sources")
         entries = [_section(source, ("model", "layer_range", "parameters"), "sources") for source in sources]
-        spans = {convert("layer_range", entry.get("layer_range", ()), tuple[Whole, ...]) for entry in entries}
+        spans = {convert("layer_range", entry.get("layer_range", ()), tuple[NonNegativeInt, ...]) for entry in entries}
         if others or len(spans) > 1 or len(span := spans.pop()) != 2 or span[0] or not span[1]:
             raise InputError("The mergekit key 'slices' is supported only as one slice of all the models' layers.")
         keys["depth"] = span[1]

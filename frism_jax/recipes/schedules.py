@@ -52,17 +52,19 @@ def value_at(key: str, schedule: Schedule, name: str, position: float) -> float:
     raise InputError(f"No rule of {key} matches {name}. End its list with a 'value' that has no filter.")
 
 
-def times(schedule: Any, factor: float) -> Any:
+def scale_schedule(schedule: Any, factor: float) -> Any:
     """The schedule with each number multiplied by `factor`."""
     if isinstance(schedule, dict):
-        return schedule | {"value": times(schedule["value"], factor)}
-    return tuple(times(item, factor) for item in schedule) if isinstance(schedule, tuple) else schedule * factor
+        return schedule | {"value": scale_schedule(schedule["value"], factor)}
+    return (
+        tuple(scale_schedule(item, factor) for item in schedule) if isinstance(schedule, tuple) else schedule * factor
+    )
 
 
-def in_words(schedule: Any) -> str:
+def format_schedule(schedule: Any) -> str:
     if isinstance(schedule, dict):
-        return f"{schedule['filter']}: {in_words(schedule['value'])}"
-    return f"[{', '.join(map(in_words, schedule))}]" if isinstance(schedule, tuple | list) else f"{schedule:.3g}"
+        return f"{schedule['filter']}: {format_schedule(schedule['value'])}"
+    return f"[{', '.join(map(format_schedule, schedule))}]" if isinstance(schedule, tuple | list) else f"{schedule:.3g}"
 
 
 def parse_ranges(key: str, value: Any) -> str:

@@ -6,20 +6,28 @@ from typing import Any, Literal, get_args
 
 from conversion.errors import InputError
 from frism_jax.recipes.keys import DeviceOptions, EpisodeOptions, ImageOptions, MergeRecipe
-from frism_jax.recipes.values import Count, Positive, Seed, Share, Weight, Whole, make_recipe
+from frism_jax.recipes.values import (
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Seed,
+    make_recipe,
+)
 
 TrainMethod = Literal["igvlm", "finetune", "lsc"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GuideOptions:
+class IGVLMOptions:
     """The shape of iGVLM's second branch. They are stored with it."""
 
     conditioning: Literal["adaln", "cross_attention", "none"] = "adaln"
     fusion: Literal["add", "dynamic_only", "interleave"] = "add"
     zero_start: bool = True
     guided_by: Literal["question", "first_line", "nothing"] = "question"
-    blocks: Count | None = None
+    blocks: PositiveInt | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,23 +38,23 @@ class StageOptions(EpisodeOptions):
     llm_tuning: Literal["frozen", "lora", "full"] = "frozen"
     tower_tuning: Literal["frozen", "lora"] = "frozen"
     train_projector: bool = False
-    lora_rank: Count = 16
-    lora_alpha: Positive = 32.0
-    steps: Whole | None = None
-    epochs: Positive = 1.0
-    batch_size: Count = 8
-    accumulate: Count = 1
-    learning_rate: Positive = 2e-4
-    warmup: Share = 0.03
-    hold: Share = 0.0
-    weight_decay: Weight = 0.0
-    contrastive: Weight = 0.0
+    lora_rank: PositiveInt = 16
+    lora_alpha: PositiveFloat = 32.0
+    steps: NonNegativeInt | None = None
+    epochs: PositiveFloat = 1.0
+    batch_size: PositiveInt = 8
+    accumulate: PositiveInt = 1
+    learning_rate: PositiveFloat = 2e-4
+    warmup: Fraction = 0.03
+    hold: Fraction = 0.0
+    weight_decay: NonNegativeFloat = 0.0
+    contrastive: NonNegativeFloat = 0.0
     copy_query: bool = False
     counterbalance: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainRecipe(ImageOptions, DeviceOptions, GuideOptions, StageOptions):
+class TrainRecipe(ImageOptions, DeviceOptions, IGVLMOptions, StageOptions):
     """One stage, with all that the stages share."""
 
     method: TrainMethod = "igvlm"
@@ -55,21 +63,21 @@ class TrainRecipe(ImageOptions, DeviceOptions, GuideOptions, StageOptions):
     llm: str | None = None
     text_encoder: str = "google/siglip-base-patch16-224"
     adapter: str | None = None
-    prefix: Whole = 0
-    postfix: Whole = 0
+    prefix: NonNegativeInt = 0
+    postfix: NonNegativeInt = 0
     as_adapter: bool = False
-    max_length: Count | None = None
+    max_length: PositiveInt | None = None
     out_dtype: Literal["bfloat16", "float16", "float32"] | None = None
     cache_tower: bool = False
     seed: Seed = 0
     profile: bool = False
 
     @property
-    def guide_options(self) -> GuideOptions:
-        return GuideOptions(**{name: getattr(self, name) for name in GUIDE_KEYS})
+    def guide_options(self) -> IGVLMOptions:
+        return IGVLMOptions(**{name: getattr(self, name) for name in IGVLM_KEYS})
 
 
-GUIDE_KEYS = tuple(field.name for field in dataclasses.fields(GuideOptions))
+IGVLM_KEYS = tuple(field.name for field in dataclasses.fields(IGVLMOptions))
 STAGE_KEYS = tuple(field.name for field in dataclasses.fields(StageOptions))
 DRILL_KEYS = ("copy_query", "counterbalance")
 

@@ -20,13 +20,13 @@ class _Range:
     high: float = math.inf
 
 
-Count = Annotated[int, _Range("1 or more", 1)]
-Whole = Annotated[int, _Range("0 or more", 0)]
+PositiveInt = Annotated[int, _Range("1 or more", 1)]
+NonNegativeInt = Annotated[int, _Range("0 or more", 0)]
 Seed = Annotated[int, _Range("from 0 to 2147483647", 0, 2**31 - 1)]
-Weight = Annotated[float, _Range("0 or more", 0)]
-Positive = Annotated[float, _Range("above 0", math.ulp(0))]
-Share = Annotated[float, _Range("from 0 to 1", 0, 1)]
-SmallShare = Annotated[float, _Range("above 0 and at most 0.4", math.ulp(0), 0.4)]
+NonNegativeFloat = Annotated[float, _Range("0 or more", 0)]
+PositiveFloat = Annotated[float, _Range("above 0", math.ulp(0))]
+Fraction = Annotated[float, _Range("from 0 to 1", 0, 1)]
+SmallFraction = Annotated[float, _Range("above 0 and at most 0.4", math.ulp(0), 0.4)]
 
 _Parser = Callable[[str, Any], Any]
 
@@ -85,7 +85,7 @@ Names = Annotated[tuple[tuple[str, str], ...], _names]
 MeshShape = Annotated[tuple[int, int, int], _mesh]
 Scale = Annotated[Schedule, _schedule(float)]
 DonorWeights = Annotated[tuple[Schedule, ...], _by_donor(float)]
-DonorShares = Annotated[tuple[Schedule, ...], _by_donor(Share)]
+DonorFractions = Annotated[tuple[Schedule, ...], _by_donor(Fraction)]
 Ranges = Annotated[str, parse_ranges]
 Band = Annotated[str, parse_band]
 Words = Annotated[tuple[str, ...], _words]

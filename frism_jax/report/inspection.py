@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from conversion.disk_space import in_bytes
+from conversion.disk_space import format_bytes
 from conversion.layout import Slot
 from frism_jax.merging.comparison import Spectrum
 from frism_jax.report import plots
@@ -45,7 +45,7 @@ def inspection_summary(result: Mapping[str, Any]) -> list[str]:
             f"{tokens['only_in_vlm']} are the VLM's alone and {tokens['only_in_donor']} the donor's."
         )
     disk, memory = (
-        {key: in_bytes(count) for key, count in result["costs"][kind].items()} for kind in ("disk", "memory")
+        {key: format_bytes(count) for key, count in result["costs"][kind].items()} for kind in ("disk", "memory")
     )
     return [
         *lines,

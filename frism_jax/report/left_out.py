@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from conversion.errors import some
+from conversion.errors import list_first
 from conversion.layout import plain_name
 
 _LISTED_GROUPS = 12
@@ -36,4 +36,4 @@ def _grouped(names: Sequence[str]) -> str:
             groups.append(re.sub(r"\.\d+(?=\.)", ".*", short_name))
         else:
             groups.append(f"{outermost}.*")
-    return some(list(dict.fromkeys(groups)), _LISTED_GROUPS)
+    return list_first(list(dict.fromkeys(groups)), _LISTED_GROUPS)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from conversion.layout import Slot
-from frism_jax.merging.streaming import Totals
-from frism_jax.recipes.schedules import in_words
+from frism_jax.merging.streaming import SquaredNorms
+from frism_jax.recipes.schedules import format_schedule
 from frism_jax.report.left_out import left_out_summary
 from frism_jax.report.page import Section, Table, render, with_interval
 
@@ -19,7 +19,7 @@ def merge_summary(result: Mapping[str, Any]) -> list[str]:
     """The result in a few sentences, for the report and the terminal."""
     energy = "" if result["energy"] is None else f" and let in {_percent(result['energy'])} of the delta's energy"
     lines = [
-        f"Method {result['method']} at scale {in_words(result['scale'])} merged {result['tensors']} tensors{energy}."
+        f"Method {result['method']} at scale {format_schedule(result['scale'])} merged {result['tensors']} tensors{energy}."
     ]
     lines += left_out_summary(result["left_out"])
     if adapter := result.get("adapter"):
@@ -67,7 +67,7 @@ def merge_page(
     recipe: Mapping[str, Any],
     result: Mapping[str, Any],
     measured: Sequence[Section],
-    changes: Mapping[Slot, Totals],
+    changes: Mapping[Slot, SquaredNorms],
     samples: "Sequence[Sample]" = (),
 ) -> str:
     """Returns the report as HTML. `samples` are held-out examples, which only the private report may show."""
@@ -91,14 +91,14 @@ def merge_page(
 def _plain(value: Any) -> str:
     if not isinstance(value, tuple):
         return str(value)
-    return ", ".join(item if isinstance(item, str) else in_words(item) for item in value)
+    return ", ".join(item if isinstance(item, str) else format_schedule(item) for item in value)
 
 
-def _changes(changes: Mapping[Slot, Totals]) -> Section:
-    sums: dict[tuple[int | None, str], Totals] = {}
+def _changes(changes: Mapping[Slot, SquaredNorms]) -> Section:
+    sums: dict[tuple[int | None, str], SquaredNorms] = {}
     for slot, totals in changes.items():
         place = slot.layer, slot.module if slot.kind == "projections" else slot.kind
-        sums[place] = sums.get(place, Totals()).plus(totals)
+        sums[place] = sums.get(place, SquaredNorms()).plus(totals)
     cells = {place: f"{100 * (t.update / t.weight) ** 0.5:.2f}" if t.weight else "" for place, t in sums.items()}
     columns = sorted({column for layer, column in cells if layer is not None})
     layers = sorted({layer for layer, _ in cells if layer is not None})

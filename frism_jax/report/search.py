@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from frism_jax.recipes.schedules import in_words
+from frism_jax.recipes.schedules import format_schedule
 from frism_jax.report.evaluation import percent, points
 from frism_jax.report.page import Figure, Section, Table, render
 
@@ -19,7 +19,7 @@ def search_summary(result: Mapping[str, Any]) -> list[str]:
     test = result["test"][winner["arm"]]
     lines = [f"Of {len(result['trials'])} candidates, validation chose {winner['arm']} ({_keys(winner['keys'])})."]
     if result["merge"]["kl_budget"]:
-        lines.append(f"Its KL budget set the scale to {in_words(result['merge']['scale'])}.")
+        lines.append(f"Its KL budget set the scale to {format_schedule(result['merge']['scale'])}.")
     lines += ["It does not keep perception above the floor."] * (not winner["meets_floor"])
     return lines + [
         f"Test, {suite}: {percent(test['scores'][suite])}% of {test['scores'][suite]['n']} against the VLM's "

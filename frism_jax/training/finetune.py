@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from conversion.names import Tree
 from frism_jax.merging.deltas import in_projections, projections
 from frism_jax.models.model import Model, overlay
-from frism_jax.processing.batching import Answered, Batch
+from frism_jax.processing.batching import AnsweredPrompt, Batch
 from frism_jax.training.batches import training_batches
 from frism_jax.training.loop import train
 from frism_jax.training.losses import answer_states, masked_mean, token_losses
@@ -19,7 +19,7 @@ from frism_jax.training.step import Metrics
 
 def finetune(
     model: Model,
-    items: Sequence[Answered],
+    items: Sequence[AnsweredPrompt],
     *,
     steps: int,
     batch_size: int,

@@ -18,7 +18,7 @@ from conversion import hosts
 from conversion.errors import InputError, Terminated
 from frism_jax import progress
 from frism_jax.parallel.chips import peak_flops
-from frism_jax.parallel.sharding import fetch
+from frism_jax.parallel.sharding import to_host
 from frism_jax.processing.batching import Batch
 from frism_jax.training.flops import count_flops
 from frism_jax.training.logs import Logs
@@ -66,7 +66,7 @@ def train(
             began, batch = time.monotonic(), next(batches)
             flops = speed.flops(trainer.step, state, frozen, batch)
             state, metrics = trainer.step(state, frozen, batch)
-            history.append({name: float(value) for name, value in fetch(metrics).items()})
+            history.append({name: float(value) for name, value in to_host(metrics).items()})
             if not all(map(math.isfinite, history[-1].values())):
                 raise InputError(
                     f"The loss or its gradient is not finite at step {index + 1}. Lower learning_rate or any scale."
@@ -80,7 +80,7 @@ def train(
                 logs.upload()
                 saved = time.monotonic()
             if any(stops):
-                hosts.in_step(store.wait)
+                hosts.run_on_all(store.wait)
                 raise Terminated(f"Stopped by SIGTERM, with step {index + 1} of {steps} saved.")
     if any(hosts.gather(terminated.is_set())):
         raise Terminated("Stopped by SIGTERM, with the finished training saved.")
@@ -126,5 +126,5 @@ class _Speed:
         """Padding does not count as tokens. The utilisation is left out where the device's peak is not known."""
         rates = {"seconds": seconds, "flops_per_second": flops / seconds}
         if isinstance(batch, Batch):
-            rates["tokens_per_second"] = int(fetch(batch.inputs.visible).sum()) / seconds
+            rates["tokens_per_second"] = int(to_host(batch.inputs.visible).sum()) / seconds
         return rates | ({"utilisation": flops / seconds / self._peak} if self._peak else {})

@@ -13,7 +13,7 @@ from frism_jax.recipes import TrainRecipe
 _KEYS_A_PART = 16
 
 
-def first_factors(params: Tree, stage: TrainRecipe, key: Array) -> Tree:
+def init_factors(params: Tree, stage: TrainRecipe, key: Array) -> Tree:
     """At each tuned kernel's place in `params`: `left`, drawn as peft draws it, and `right`, which is zero."""
     start, rank = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", batch_axis=0), stage.lora_rank
 

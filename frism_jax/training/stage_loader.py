@@ -15,19 +15,28 @@ from conversion.errors import InputError
 from conversion.names import Tree
 from frism_jax import progress
 from frism_jax.cache import Cache, Entry, digest, missing
-from frism_jax.data.drills import FOUR
+from frism_jax.data.drills import COUNTERBALANCED_GROUP
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
-from frism_jax.inference.image_features import Layout, check_tokens, prepare
-from frism_jax.inference.prompts import splice
-from frism_jax.methods.igvlm.adapter import Guide, see, understand
-from frism_jax.methods.igvlm.text_encoder import Meaning, Words
+from frism_jax.inference.image_features import ImageLayout, check_tokens, prepare_image
+from frism_jax.inference.prompts import build_prompt
+from frism_jax.methods.igvlm.adapter import IGVLMAdapter, encode_instructions, run_static_branch
+from frism_jax.methods.igvlm.text_encoder import TextFeatures, TokenizedText
 from frism_jax.models.family import LanguageModel
-from frism_jax.models.model import Model, apply
-from frism_jax.parallel.mesh import whole_batch
-from frism_jax.parallel.sharding import fetch, own_rows, shard_batch
-from frism_jax.parallel.spread import spread
-from frism_jax.processing.batching import Answered, Batch, Marks, bucket, draw, draw_run, stack_answered, stack_owners
+from frism_jax.models.model import Model, apply_module
+from frism_jax.parallel.mesh import padded_batch_size
+from frism_jax.parallel.sharding import local_rows, shard_batch, to_host
+from frism_jax.parallel.spread import parallel_map
+from frism_jax.processing.batching import (
+    AnsweredPrompt,
+    Batch,
+    EpisodeLabels,
+    bucket,
+    sample_batch,
+    sample_contiguous_batch,
+    stack_answered,
+    stack_image_indices,
+)
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import TrainRecipe
 
@@ -35,12 +44,12 @@ _MOST_MEANINGS = 2048
 """So many encoded instructions are kept in memory: about 400 MB."""
 
 
-class Sights(NamedTuple):
+class ImageBatch(NamedTuple):
     views: Any
     """Pixels, or `Seen`. The leaves' first axes are rows and views, padded with zeros."""
     sources: Int[Array | np.ndarray, "rows length"]
     """For each image token, its place among the tokens of its row's views."""
-    words: Words | Meaning | None
+    words: TokenizedText | TextFeatures | None
     """Each row's instruction, or what the text encoder makes of it."""
 
 
@@ -55,7 +64,7 @@ class Sizes(NamedTuple):
 
 
 class _Measured(NamedTuple):
-    layout: Layout
+    layout: ImageLayout
     views: int
     patches: int
 
@@ -67,22 +76,24 @@ def view_shapes(module: LanguageModel, patches: int) -> Any:
     return jax.eval_shape(dataclasses.replace(tower, group=patches or tower.group).blank)
 
 
-class Course:
+class StageLoader:
     """A stage's examples. Measuring them needs no weights, and gives every host the shape of every batch."""
 
     def __init__(self, plan: Model, chat: Chat, examples: Sequence[Example], settings: TrainRecipe) -> None:
         self._plan, self._chat, self._settings = plan, chat, settings
         self._tokens_a_view = functools.cache(self._count_tokens)
         self._stored: dict[str, Entry] = {}
-        self._meanings: dict[str, Meaning] = {}
+        self._meanings: dict[str, TextFeatures] = {}
         for example in examples:
             chat.check(example)
         self._pictures = {picture.key: picture for example in examples for picture in example.images}
         self._measured = self._measure_images()
-        sizes = hosts.share_out(lambda own: [*map(self._sizes, progress.track(own, "Measuring examples"))], examples)
+        sizes = hosts.map_over_hosts(
+            lambda own: [*map(self._sizes, progress.track(own, "Measuring examples"))], examples
+        )
         room = min(settings.max_length or math.inf, plan.config.decoder.max_length)
         rows = [(e, Sizes(*own)) for e, own in zip(examples, sizes, strict=True)]
-        together = FOUR if settings.counterbalance else 1
+        together = COUNTERBALANCED_GROUP if settings.counterbalance else 1
         spoilt = {place // together for place, (_, own) in enumerate(rows) if own.length > room}
         self.rows = [row for place, row in enumerate(rows) if place // together not in spoilt]
         if long := [(e.origin, own.length) for e, own in rows if own.length > room]:
@@ -117,26 +128,30 @@ class Course:
         """How an image is laid out follows from its size, so one image of each size is prepared."""
 
         def measure(picture: Picture) -> list[Any]:
-            layout, views = prepare(self._plan, self._chat, picture, self._settings)
+            layout, views = prepare_image(self._plan, self._chat, picture, self._settings)
             count, patches = len(jax.tree.leaves(views.pixels)[0]), getattr(views.pixels, "real", np.zeros(0)).size
             made = count * self._tokens_a_view(patches) if views.order is None else len(views.order)
             check_tokens(self._plan, layout, made * self._plan.copies)
             return [layout, count, patches]
 
-        sizes = dict(zip(self._pictures, map(tuple, spread(Picture.geometry, [*self._pictures.values()])), strict=True))
+        sizes = dict(
+            zip(self._pictures, map(tuple, parallel_map(Picture.geometry, [*self._pictures.values()])), strict=True)
+        )
         samples = {size: self._pictures[key] for key, size in sizes.items()}
-        found = spread(measure, list(samples.values()), "Measuring images")
-        by_size = {size: _Measured(Layout(*own[0]), *own[1:]) for size, own in zip(samples, found, strict=True)}
+        found = parallel_map(measure, list(samples.values()), "Measuring images")
+        by_size = {size: _Measured(ImageLayout(*own[0]), *own[1:]) for size, own in zip(samples, found, strict=True)}
         return {key: by_size[size] for key, size in sizes.items()}
 
     def _count_tokens(self, patches: int) -> int:
         plan = self._plan
-        return apply.eval_shape(plan.module, "embed_images", plan.params, view_shapes(plan.module, patches)).shape[1]
+        return apply_module.eval_shape(
+            plan.module, "embed_images", plan.params, view_shapes(plan.module, patches)
+        ).shape[1]
 
-    def _answered(self, example: Example) -> Answered:
+    def _answered(self, example: Example) -> AnsweredPrompt:
         layouts = [self._measured[picture.key].layout for picture in example.images]
         answer = self._chat.answer_ids(example.question, example.answer or "")
-        return Answered(splice(self._plan, self._chat, example, layouts), answer)
+        return AnsweredPrompt(build_prompt(self._plan, self._chat, example, layouts), answer)
 
     def _sizes(self, example: Example) -> Sizes:
         item, shown = self._answered(example), [self._measured[picture.key] for picture in example.images]
@@ -156,21 +171,21 @@ class Course:
             tower = towers[jax.default_device.value]
             pixels, order = self._views(self._pictures[key])
             each = [jax.tree.map(lambda x, n=n: x[n : n + 1], pixels) for n in range(self._measured[key].views)]
-            seen = [jax.tree.leaves(see(tower.module, options, tower.params, view)) for view in each]
+            seen = [jax.tree.leaves(run_static_branch(tower.module, options, tower.params, view)) for view in each]
             leaves = (np.concatenate(parts) for parts in zip(*seen, strict=True))
             plain = (x.astype(np.float32) if x.dtype.name == "bfloat16" else x for x in leaves)
             entries[key].write(order=order, **{str(n): x for n, x in enumerate(plain)})
 
         keys = list(entries)
-        spread(store, [keys[place] for place in missing(list(entries.values()))], "Encoding images", list(towers))
+        parallel_map(store, [keys[place] for place in missing(list(entries.values()))], "Encoding images", list(towers))
         self._stored = entries
         if guide := model.guide:
             texts = dict.fromkeys(["", *(guide.instruction(example.question) for example, _ in self.rows)])
             if len(texts) <= _MOST_MEANINGS:
-                self._meanings = {text: fetch(understand(guide, guide.text.words([text]))) for text in texts}
+                self._meanings = {text: to_host(encode_instructions(guide, guide.text.words([text]))) for text in texts}
 
     def _views(self, picture: Picture) -> tuple[Any, Int[np.ndarray, " tokens"]]:
-        own, (_, views) = self._measured[picture.key], prepare(self._plan, self._chat, picture, self._settings)
+        own, (_, views) = self._measured[picture.key], prepare_image(self._plan, self._chat, picture, self._settings)
         whole = np.arange(own.views * self._tokens_a_view(own.patches))
         return views.pixels, whole if views.order is None else views.order
 
@@ -182,22 +197,26 @@ class Course:
 
     def batch_at(self, step: int) -> Batch:
         plan, own = self._plan, self._settings
-        drawn = (draw_run if own.counterbalance else draw)(self.rows, own.batch_size, step, own.seed)
+        drawn = (sample_contiguous_batch if own.counterbalance else sample_batch)(
+            self.rows, own.batch_size, step, own.seed
+        )
         examples, needs = zip(*drawn, strict=True)
-        sizes, rows = self._padded(needs), whole_batch(own.batch_size, plan.mesh, own.accumulate)
+        sizes, rows = self._padded(needs), padded_batch_size(own.batch_size, plan.mesh, own.accumulate)
         items = [*map(self._answered, examples)]
         batch = stack_answered(items, rows, sizes.length, sizes.answer, 1, 1)
-        owners = stack_owners([item.prompt for item in items], rows, sizes.length)
+        owners = stack_image_indices([item.prompt for item in items], rows, sizes.length)
         if plan.soft or own.contrastive:
             sides = np.zeros((rows, sizes.views), np.int32)
             for row, example in enumerate(examples if own.contrastive else ()):
                 sides[row, : len(example.sides)] = example.sides
-            batch = batch._replace(marks=Marks(owners, sides, np.full(rows, (step + 0.5) / self.steps, np.float32)))
+            batch = batch._replace(
+                marks=EpisodeLabels(owners, sides, np.full(rows, (step + 0.5) / self.steps, np.float32))
+            )
         if not sizes.views:
             return shard_batch(batch, plan.mesh)
-        sights = blank_sights(plan.module, plan.params, plan.guide, rows, sizes, bool(self._stored))
+        sights = empty_image_batch(plan.module, plan.params, plan.guide, rows, sizes, bool(self._stored))
         targets, room = jax.tree.leaves(sights.views), self._tokens_a_view(sizes.patches)
-        for row in (row for row in own_rows(rows, plan.mesh) if row < len(examples) and examples[row].images):
+        for row in (row for row in local_rows(rows, plan.mesh) if row < len(examples) and examples[row].images):
             first, sources = 0, []
             for picture in examples[row].images:
                 leaves, order = self._leaves(picture, len(targets))
@@ -227,11 +246,11 @@ class Course:
         return Sizes(length, answer, enough(most.views, self.largest.views), patches)
 
 
-def blank_sights(
-    module: LanguageModel, params: Tree, guide: Guide | None, rows: int, sizes: Sizes, stored: bool
-) -> Sights:
+def empty_image_batch(
+    module: LanguageModel, params: Tree, guide: IGVLMAdapter | None, rows: int, sizes: Sizes, stored: bool
+) -> ImageBatch:
     like = view_shapes(module, sizes.patches)
     if stored:
-        like = see.eval_shape(module, guide and guide.options, params, like)
+        like = run_static_branch.eval_shape(module, guide and guide.options, params, like)
     views = jax.tree.map(lambda x: np.zeros((rows, sizes.views, *x.shape[1:]), x.dtype), like)
-    return Sights(views, np.zeros((rows, sizes.length), np.int32), guide.text.module.blank(rows) if guide else None)
+    return ImageBatch(views, np.zeros((rows, sizes.length), np.int32), guide.text.module.blank(rows) if guide else None)

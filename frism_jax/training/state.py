@@ -19,7 +19,7 @@ from jax.experimental.multihost_utils import broadcast_one_to_all
 from conversion import hosts, storage
 from conversion.record import check_version
 from conversion.stacks import place
-from frism_jax.parallel.sharding import fetch
+from frism_jax.parallel.sharding import to_host
 
 STATE_VERSION = 1
 _ARCHIVE = "state.zip"
@@ -64,7 +64,7 @@ class RunState:
     def save(self, arrays: Any, history: History) -> None:
         """Returns once the arrays are copied to the host. They are written while training goes on."""
         self.wait()
-        leaves = {str(index): np.array(fetch(leaf)) for index, leaf in enumerate(jax.tree.leaves(arrays))}
+        leaves = {str(index): np.array(to_host(leaf)) for index, leaf in enumerate(jax.tree.leaves(arrays))}
         if hosts.is_leader():
             self._saving = self._thread.submit(self._write, leaves, list(history))
 

@@ -17,13 +17,13 @@ from frism_jax.inference.generation import generate_tokens
 from frism_jax.inference.sampling import Sampling
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.model import Model
-from frism_jax.parallel.sharding import fetch
-from frism_jax.processing.batching import Answered, Batch, Prompt
+from frism_jax.parallel.sharding import to_host
+from frism_jax.processing.batching import AnsweredPrompt, Batch, Prompt
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states
 
 
-def own_answers(
+def greedy_answers(
     model: Model,
     prompts: Sequence[Prompt],
     limit: int,
@@ -57,31 +57,35 @@ def cached_answers(
     `with_states` also stores the pooled `states` of each prompt's owners.
     """
     if new := missing(entries):
-        own, asked, states = set(hosts.share(range(len(entries)))), [prompts[n] for n in new], dict[int, np.ndarray]()
+        own, asked, states = (
+            set(hosts.local_share(range(len(entries)))),
+            [prompts[n] for n in new],
+            dict[int, np.ndarray](),
+        )
         on_states = states.__setitem__ if with_states else None
         for place, tokens in generate_tokens(load(), asked, limit, stop_tokens, label, how, on_states=on_states):
             more = {"states": states.pop(place)} if with_states else {}
             if new[place] in own:
                 entries[new[place]].write(tokens=tokens, **more)
-    return hosts.share_out(lambda share: [entry.read("tokens").tolist() for entry in share], entries)
+    return hosts.map_over_hosts(lambda share: [entry.read("tokens").tolist() for entry in share], entries)
 
 
-def teach(
+def run_teacher(
     model: Model, prompts: Sequence[Prompt], limit: int, stop_tokens: Collection[int], cache: Cache
-) -> list[Answered]:
+) -> list[AnsweredPrompt]:
     """Each prompt with the model's own answer, and its hidden states along that answer."""
-    answers = own_answers(model, prompts, limit, stop_tokens, cache, "The VLM's answers")
-    items = [Answered(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+    answers = greedy_answers(model, prompts, limit, stop_tokens, cache, "The VLM's answers")
+    items = [AnsweredPrompt(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
     entries = [cache.entry("states", model.fingerprint, item.prompt.key, item.answer) for item in items]
     new = set(missing(entries))
-    cache.check_room(4 * model.config.decoder.width * sum(len(answers[index]) for index in new))
+    cache.check_disk_space(4 * model.config.decoder.width * sum(len(answers[index]) for index in new))
     for places, batch in forward_batches(model, items, "Teacher states", new):
-        states = fetch(final_states(model.decoder, model.params["decoder"], batch))
-        for row, index in hosts.share([(row, index) for row, index in enumerate(places) if index in new]):
+        states = to_host(final_states(model.decoder, model.params["decoder"], batch))
+        for row, index in hosts.local_share([(row, index) for row, index in enumerate(places) if index in new]):
             entries[index].write(states=states[row, : len(answers[index])].astype(np.float32))
     hosts.gather(None)
     return [
-        Answered(item.prompt, item.answer, functools.partial(entry.read, "states"))
+        AnsweredPrompt(item.prompt, item.answer, functools.partial(entry.read, "states"))
         for item, entry in zip(items, entries, strict=True)
     ]
 

@@ -8,8 +8,14 @@ import optax
 from jaxtyping import Array, Float
 
 from conversion.names import Tree
-from frism_jax.methods.igvlm.adapter import Guide, Seen, embed_seen, see, understand
-from frism_jax.methods.igvlm.text_encoder import Words
+from frism_jax.methods.igvlm.adapter import (
+    IGVLMAdapter,
+    StaticBranch,
+    encode_instructions,
+    project_branches,
+    run_static_branch,
+)
+from frism_jax.methods.igvlm.text_encoder import TokenizedText
 from frism_jax.models.decoder import Decoder, read_ends
 from frism_jax.models.family import LanguageModel
 from frism_jax.models.model import overlay
@@ -19,12 +25,12 @@ from frism_jax.processing.batching import Batch
 from frism_jax.recipes import TrainRecipe
 from frism_jax.training import lora
 from frism_jax.training.losses import at_answers, masked_mean, token_losses
-from frism_jax.training.stage_loader import Sights
+from frism_jax.training.stage_loader import ImageBatch
 from frism_jax.training.step import Metrics, Objective
 
 _MOST_ENDS = 256
 """Their attention is not fused, so its scores take memory."""
-Frozen = tuple[Tree, Guide | None]
+Frozen = tuple[Tree, IGVLMAdapter | None]
 Loss = Callable[[Float[Array, ""], Float[Array, "batch length width"], Batch], tuple[Float[Array, ""], Metrics]]
 """From the answers' cross-entropy and the final states to the loss, and what to log."""
 
@@ -39,25 +45,29 @@ def trained_parts(params: Tree, stage: TrainRecipe) -> list[str]:
     return [name for name in params if wanted.get(name, stage.train_projector)]
 
 
-def first_values(params: Tree, steering: Tree | None, soft: SoftPrompt | None, stage: TrainRecipe, key: Array) -> Tree:
+def init_trainable(
+    params: Tree, steering: Tree | None, soft: SoftPrompt | None, stage: TrainRecipe, key: Array
+) -> Tree:
     """What the stage trains, in float32: `weights` of the model, and maybe `steering`, `soft` and `lora`."""
     trained: Tree = {"weights": {name: params[name] for name in trained_parts(params, stage)}}
     if stage.method == "igvlm" and steering is not None:
         trained["steering"] = steering
     if soft:
         trained["soft"] = jnp.concatenate(soft)
-    if factors := lora.first_factors(params, stage, key):
+    if factors := lora.init_factors(params, stage, key):
         trained["lora"] = factors
     return cast(trained, jnp.float32)
 
 
 def image_features(
-    module: LanguageModel, params: Tree, guide: Guide | None, sights: Sights
+    module: LanguageModel, params: Tree, guide: IGVLMAdapter | None, sights: ImageBatch
 ) -> Float[Array, "rows length features"]:
     views = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), sights.views)
-    seen = views if isinstance(views, Seen) else see(module, guide and guide.options, params, views)
-    meaning = understand(guide, sights.words) if isinstance(sights.words, Words) else sights.words
-    tokens = embed_seen(module, params, seen, guide, meaning)
+    seen = (
+        views if isinstance(views, StaticBranch) else run_static_branch(module, guide and guide.options, params, views)
+    )
+    meaning = encode_instructions(guide, sights.words) if isinstance(sights.words, TokenizedText) else sights.words
+    tokens = project_branches(module, params, seen, guide, meaning)
     by_row = tokens.reshape(len(sights.sources), -1, tokens.shape[-1])
     return jnp.take_along_axis(by_row, sights.sources[..., None], axis=1)
 

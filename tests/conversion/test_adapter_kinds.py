@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import frism_jax
-from conversion.folding import Adapted
-from conversion.reader import Checkpoint, runs
+from conversion.folding import AdaptedCheckpoint
+from conversion.reader import Checkpoint, split_range
 from conversion.source import locate
 from frism_jax.report.merge import merge_summary
 from tests.helpers import oracle, tiny
@@ -106,9 +106,9 @@ def test_each_kind_is_folded_as_peft_folds_it(bases, tmp_path, kind, tying):
 def test_rows_do_not_depend_on_how_many_are_read_at_once(bases, tmp_path, kind, monkeypatch):
     monkeypatch.setattr("conversion.folding._CHUNK_ENTRIES", 100)
     expected = train_adapter(load_llm(bases["tied"]), tmp_path / "lora", **KINDS[kind]).state_dict()
-    adapted = Adapted(locate(tmp_path / "lora", adapters=True), Checkpoint(locate(bases["tied"])))
+    adapted = AdaptedCheckpoint(locate(tmp_path / "lora", adapters=True), Checkpoint(locate(bases["tied"])))
     for name in (EMBEDDING, "model.layers.0.mlp.up_proj.weight"):
-        pieces = [adapted.read_rows(name, rows).astype(np.float32) for rows in runs(len(expected[name]), 7)]
+        pieces = [adapted.read_rows(name, rows).astype(np.float32) for rows in split_range(len(expected[name]), 7)]
         np.testing.assert_allclose(np.concatenate(pieces), expected[name], atol=1e-5)
 
 

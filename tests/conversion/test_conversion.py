@@ -19,7 +19,7 @@ from conversion.output import Output
 from conversion.reader import Checkpoint, TensorSpec
 from conversion.record import write_record
 from conversion.source import locate
-from conversion.writer import InTurn, round_to, write_weights
+from conversion.writer import LazyTensors, round_to, write_weights
 from tests.helpers import oracle, tiny
 from tests.helpers.tiny import tensors_of
 
@@ -90,7 +90,7 @@ def test_shards_with_transposed_odd_and_scalar_tensors(tmp_path):
         "large": np.arange(200, dtype=np.float16),
     }
     specs = {name: TensorSpec(value.shape, value.dtype) for name, value in arrays.items()}
-    write_weights(tmp_path, InTurn(specs, arrays.get), shard_bytes=100)
+    write_weights(tmp_path, LazyTensors(specs, arrays.get), shard_bytes=100)
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     assert index["metadata"]["total_size"] == 3 + 48 + 8 + 400
     assert len(set(index["weight_map"].values())) == 2
@@ -102,7 +102,7 @@ def test_shards_with_transposed_odd_and_scalar_tensors(tmp_path):
 
 def test_transformers_loads_our_shards(models, tmp_path):
     checkpoint = Checkpoint(locate(models.vlm))
-    write_weights(tmp_path, InTurn(checkpoint.specs, checkpoint.read), shard_bytes=50_000)
+    write_weights(tmp_path, LazyTensors(checkpoint.specs, checkpoint.read), shard_bytes=50_000)
     shutil.copy(models.vlm / "config.json", tmp_path)
     expected = oracle.load_vlm(models.vlm).state_dict()
     torch.testing.assert_close(oracle.load_vlm(tmp_path).state_dict(), expected, rtol=0, atol=0)

@@ -85,7 +85,7 @@ def test_a_record_may_not_name_a_file_outside_its_folder(written, tmp_path):
 
 
 def test_weights_that_went_wrong_on_their_way_to_the_disk_are_not_published(tmp_path):
-    stream = writer.InTurn({"w": TensorSpec((2,), np.dtype("f4"))}, lambda name: np.float32([1, np.inf]))
+    stream = writer.LazyTensors({"w": TensorSpec((2,), np.dtype("f4"))}, lambda name: np.float32([1, np.inf]))
     with pytest.raises(frism_jax.InputError, match="w holds NaN"), Output(tmp_path / "out").writing() as folder:
         writer.write_weights(folder, stream)
         write_record(folder, "save")

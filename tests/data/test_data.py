@@ -16,7 +16,7 @@ from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.data.questions import read_questions
 from frism_jax.data.readers import read_examples
-from frism_jax.data.text_images import can_letter, lettered
+from frism_jax.data.text_images import can_render, render_as_image
 from frism_jax.evaluate.metrics import Prediction
 from frism_jax.evaluate.saving import write_for_vlmevalkit
 from frism_jax.evaluate.splits import split_by_image
@@ -208,11 +208,11 @@ def test_a_scenes_answers_are_in_its_pixels():
 
 @pytest.mark.parametrize("text", ["What is 18 x 7?", "Wide MMMM words, 12 + 30. " * 22])
 def test_a_lettered_prompt_is_whole_in_its_image_and_not_in_its_text(text):
-    example = lettered(Example(text), seed=0)
+    example = render_as_image(Example(text), seed=0)
     inked = np.asarray(example.images[0].open()).max(axis=-1) < 128
     assert inked.any() and not (inked[:, :2].any() or inked[:, -2:].any() or inked[:2].any() or inked[-2:].any())
-    assert can_letter(Example(text)) and not any(map(str.isdigit, example.question))
-    assert not can_letter(Example(text * 50)) and not can_letter(Example("√2?"))
+    assert can_render(Example(text)) and not any(map(str.isdigit, example.question))
+    assert not can_render(Example(text * 50)) and not can_render(Example("√2?"))
 
 
 def test_fractions_are_shades_of_grey():

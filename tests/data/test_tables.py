@@ -8,10 +8,10 @@ import openpyxl
 import pytest
 
 from frism_jax import InputError, progress
-from frism_jax.data.conversations import read_lessons
+from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.questions import CHOOSE, read_questions
 from frism_jax.data.readers import read_examples
-from frism_jax.evaluate.scoring import mark
+from frism_jax.evaluate.scoring import score_reply
 from frism_jax.recipes import Benchmark, MergeRecipe, TrainRecipe, make_recipe, read_recipe
 from frism_jax.recipes.benchmarks import read_benchmarks
 from frism_jax.recipes.training import read_stages
@@ -111,7 +111,7 @@ def test_a_stray_quote_does_not_join_rows(write):
 def test_decimal_commas_in_a_table_with_semicolons(write):
     path = write("a.csv", "question;answer\na;1234,5\nb;1,234\nc;1.234\n")
     pairs = zip(read_questions(Benchmark(path)), ["1234.5", "1.234", "1234"], strict=True)
-    assert [mark(question, reply, True).score for question, reply in pairs] == [1, 1, 1]
+    assert [score_reply(question, reply, True).score for question, reply in pairs] == [1, 1, 1]
     assert read(write("b.csv", "question;answer\na;0.5\nb;1,234\n"))[1] == ("b", "1,234")
     with pytest.raises(InputError, match=r"line 2: .* may be 1\.234 or 1234"):
         read(write("c.csv", "question;answer\nb;1,234\n"))
@@ -152,7 +152,11 @@ def test_a_missing_value_is_refused_by_row(write, name, text):
 @pytest.mark.parametrize("column", ["img", "Picture", "scan"])
 def test_an_image_column_under_another_name_is_refused(write, column):
     path = write("a.csv", f"{column},question,answer\na.png,Which file?,b.png\n")
-    for reader in (read, lambda data: read_lessons(TrainRecipe(data=data)), lambda data: read_examples(data, 9)):
+    for reader in (
+        read,
+        lambda data: read_training_examples(TrainRecipe(data=data)),
+        lambda data: read_examples(data, 9),
+    ):
         with pytest.raises(InputError, match=f'line 2: "{column.lower()}" seems to hold the image'):
             reader(path)
     (question,) = read_questions(Benchmark(path, fields=(("image", column.lower()),)))
@@ -193,7 +197,7 @@ def test_every_question_of_a_conversation_is_asked(write):
 
 def test_a_lost_right_option_is_not_taught(write):
     with pytest.raises(InputError, match="line 2: the right option, B, is empty"):
-        read_lessons(TrainRecipe(data=write("a.csv", "question,A,B,C,answer\n?,x,,z,B\n")))
+        read_training_examples(TrainRecipe(data=write("a.csv", "question,A,B,C,answer\n?,x,,z,B\n")))
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
@@ -232,6 +236,6 @@ def test_options_in_columns_with_longer_names(write, header):
 def test_other_rows_show_the_order_of_a_date_or_it_is_warned_of(write, other, scores):
     with progress.kept_warnings() as warnings:
         question, _ = read_questions(Benchmark(write("a.csv", f"question,answer\na,05/01/2020\nb,{other}\n")))
-    assert [mark(question, reply, True).score for reply in ("05/01/2020", "2020-01-05", "2020-05-01")] == scores
+    assert [score_reply(question, reply, True).score for reply in ("05/01/2020", "2020-01-05", "2020-05-01")] == scores
     is_warned = any("line 2: the answer 05/01/2020 may be 2020-01-05 or 2020-05-01" in text for text in warnings)
     assert is_warned == (scores == [1, 0, 0])

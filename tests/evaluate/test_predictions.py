@@ -106,7 +106,7 @@ def test_a_models_predictions_score_the_same_again(models, tmp_path, monkeypatch
         return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
 
     monkeypatch.setattr(runner, "cached_answers", answers)
-    monkeypatch.setattr(runner.Examiner, "opening", lambda self, prompt: "<think>")
+    monkeypatch.setattr(runner.Evaluator, "opening", lambda self, prompt: "<think>")
     files = [write(tmp_path / f"{name}.jsonl", [{"question": name, "answer": 42}] * 2) for name in "ab"]
     asked = frism_jax.eval(models.vlm, benchmark=files, out=tmp_path / "out")
     again = frism_jax.eval(predictions=tmp_path / "out/predictions.jsonl", benchmark=files)

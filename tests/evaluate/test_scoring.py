@@ -14,7 +14,7 @@ from statsmodels.stats.proportion import proportion_confint
 from frism_jax import InputError, stats
 from frism_jax.data.questions import CHOOSE, read_questions
 from frism_jax.evaluate import metrics
-from frism_jax.evaluate.scoring import mark
+from frism_jax.evaluate.scoring import score_reply
 from frism_jax.evaluate.vqa import normalise, vqa_accuracy
 from frism_jax.recipes import shipped_recipes
 from frism_jax.recipes.benchmarks import read_benchmarks
@@ -141,7 +141,7 @@ FRUIT = {"choices": ["apple", "pear", "None", "red apple"], "answer": "pear"}
 )
 def test_replies(read, row, right, wrong, unanswered):
     (question,) = read([{"question": "What?", **row}])
-    marks = {reply: mark(question, reply, True) for reply in (*right, *wrong, *unanswered)}
+    marks = {reply: score_reply(question, reply, True) for reply in (*right, *wrong, *unanswered)}
     found = {reply: None if own.answer is None else own.score for reply, own in marks.items()}
     assert found == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0) | dict.fromkeys(unanswered)
 
@@ -156,12 +156,12 @@ def test_replies(read, row, right, wrong, unanswered):
     ],
 )
 def test_a_reply_that_was_cut_counts_only_what_it_finished_saying(read, reply, score):
-    assert mark(*read([{"question": "?", "answer": "42"}]), reply, False) == (("42", 1) if score else (None, 0))
+    assert score_reply(*read([{"question": "?", "answer": "42"}]), reply, False) == (("42", 1) if score else (None, 0))
 
 
 def test_thinking_without_a_tag_that_was_cut_is_no_answer(read):
     thought = "Okay, so I need to work out whether or not there is a cat. Let me"
-    assert mark(*read([{"question": "?", "answer": "no"}]), thought, False) == (None, 0)
+    assert score_reply(*read([{"question": "?", "answer": "no"}]), thought, False) == (None, 0)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_vizwiz_and_llava(read, tmp_path):
     text = json.dumps([{"image": "b.png", "question": "What is this?", "answers": votes}])
     (question,) = read(text, "val.json", "vizwiz", images=tmp_path / "val")
     assert "'Unanswerable'" in question.example.question
-    assert [mark(question, reply, True).score for reply in ("Tea.", "Unanswerable")] == pytest.approx([0.6, 1])
+    assert [score_reply(question, reply, True).score for reply in ("Tea.", "Unanswerable")] == pytest.approx([0.6, 1])
     turns = [{"from": "human", "value": "<image>\nHow many?"}, {"from": "gpt", "value": "4"}]
     (question,) = read(json.dumps([{"id": "x", "image": "a.png", "conversations": turns}]), "llava.json")
     assert (question.example.question, question.answers, question.id) == ("How many?", ("4",), "x")

@@ -8,7 +8,7 @@ import unicodedata
 import pytest
 
 from frism_jax.data.questions import read_questions
-from frism_jax.evaluate.scoring import mark
+from frism_jax.evaluate.scoring import score_reply
 from frism_jax.recipes import Benchmark
 
 FRUIT = ["apple", "pear", "plum", "fig"]
@@ -32,7 +32,7 @@ def check(ask):
 
     def check(row, right=(), wrong=(), **keys):
         (question,) = ask(row if isinstance(row, dict) else {"answer": row}, **keys)
-        found = {reply: mark(question, reply, True).score for reply in (*right, *wrong)}
+        found = {reply: score_reply(question, reply, True).score for reply in (*right, *wrong)}
         assert found == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
 
     return check
@@ -216,12 +216,15 @@ def test_a_long_repetitive_reply_is_scored(ask, piece):
     """A model that loops must get a score, and no credit."""
     rows = [{"answer": answer} for answer in ("42", "red", "yes")] + [{"choices": FRUIT, "answer": "B"}]
     for question in ask(*rows):
-        assert mark(question, f"So {piece * (10_000 // len(piece))} it ends", True).score == 0
+        assert score_reply(question, f"So {piece * (10_000 // len(piece))} it ends", True).score == 0
 
 
 def test_unclosed_answer_tags_take_linear_time(ask):
     """A search that began anew at each tag would not end within the hour."""
-    assert mark(*ask({"answer": "red"}), "<answer>" * 150_000 + "red</answer>" + "<answer>" * 150_000, True).score == 1
+    assert (
+        score_reply(*ask({"answer": "red"}), "<answer>" * 150_000 + "red</answer>" + "<answer>" * 150_000, True).score
+        == 1
+    )
 
 
 def _number(rng):
@@ -270,7 +273,7 @@ def test_any_answer_scores_one_against_itself(ask):
     for votes in (1, 10):
         questions = ask(*({"answers": [answer] * votes} for answer in answers))
         pairs = zip(questions, answers, strict=True)
-        assert [answer for question, answer in pairs if mark(question, answer, True).score != 1] == []
+        assert [answer for question, answer in pairs if score_reply(question, answer, True).score != 1] == []
 
 
 @pytest.mark.parametrize("form", ["{}", "The answer is {}.", "\\boxed{{{}}}"])
@@ -280,12 +283,12 @@ def test_changing_one_digit_scores_zero(ask, form):
     for question, answer in zip(ask(*({"answer": answer} for answer in answers)), answers, strict=True):
         place = rng.choice([place for place, character in enumerate(answer) if character.isdigit()])
         changed = answer[:place] + rng.choice(string.digits.replace(answer[place], "")) + answer[place + 1 :]
-        found = [mark(question, form.format(reply), True).score for reply in (answer, changed)]
+        found = [score_reply(question, form.format(reply), True).score for reply in (answer, changed)]
         assert found == [1, 0], (answer, changed)
 
 
 def readings(question, replies):
-    return {reply: mark(question, reply, True).answer for reply in replies}
+    return {reply: score_reply(question, reply, True).answer for reply in replies}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from frism_jax.nn.fused_attention import attend_fused
+from frism_jax.nn.fused_attention import fused_attention
 
 
 def attention_errors(kernel, causal, window, dtype=np.float32):
@@ -18,7 +18,9 @@ def attention_errors(kernel, causal, window, dtype=np.float32):
         result, back = jax.vjp(attend, *(x.astype(dtype) for x in qkv))
         return result * real, *back(weights.astype(dtype) * real)  # NaN in the padding would show.
 
-    ours = jax.jit(lambda: result_and_gradients(lambda *x: attend_fused(*x, visible, kernel, causal, window), dtype))()
+    ours = jax.jit(
+        lambda: result_and_gradients(lambda *x: fused_attention(*x, visible, kernel, causal, window), dtype)
+    )()
     expected = jax.jit(lambda: result_and_gradients(lambda *x: plain_attention(*x, visible, causal, window), "f"))()
     assert all(jnp.isfinite(value).all() for value in ours)
     return [float(jnp.abs(a - b).max() / jnp.abs(b).max()) for a, b in zip(ours, expected, strict=True)]

@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from conversion.source import locate
-from frism_jax.methods.igvlm.adapter import Guide, fresh_steering, understand
+from frism_jax.methods.igvlm.adapter import IGVLMAdapter, encode_instructions, init_adapter_params
 from frism_jax.methods.igvlm.text_encoder import TextModel
 from frism_jax.parallel.mesh import make_mesh
-from frism_jax.recipes import GuideOptions
+from frism_jax.recipes import IGVLMOptions
 from tests.helpers import families, tiny
 
 
@@ -47,17 +47,19 @@ def their_meaning(name, texts):
 def text_encoder_error(name, texts):
     """The largest difference of the states or the pooled vector, over the largest entry."""
     text, theirs = TextModel.at(locate(name)), their_meaning(name, texts)
-    ours = understand(Guide({}, text.load(make_mesh(), "float32"), text, GuideOptions()), text.words(texts))
+    ours = encode_instructions(
+        IGVLMAdapter({}, text.load(make_mesh(), "float32"), text, IGVLMOptions()), text.words(texts)
+    )
     pairs = (ours.states, theirs.last_hidden_state.numpy()), (ours.pooled, theirs.pooler_output.numpy())
     return max(np.abs(own - other).max() / np.abs(other).max() for own, other in pairs)
 
 
 def wrapped(model, encoder, noise=0.0, **options):
     """The model with a fresh guide, or with `noise` on all its parameters as if it had been trained."""
-    text, own, rng = TextModel.at(locate(encoder)), GuideOptions(**options), np.random.default_rng(0)
-    params = fresh_steering(model.module, own, text.module.blocks.width, jax.random.key(0))
+    text, own, rng = TextModel.at(locate(encoder)), IGVLMOptions(**options), np.random.default_rng(0)
+    params = init_adapter_params(model.module, own, text.module.blocks.width, jax.random.key(0))
     params = jax.tree.map(lambda x: np.asarray(x) + noise * rng.standard_normal(x.shape, np.float32), params)
-    return model.replace(guide=Guide(params, text.load(model.mesh, "float32"), text, own))
+    return model.replace(guide=IGVLMAdapter(params, text.load(model.mesh, "float32"), text, own))
 
 
 @torch.no_grad()

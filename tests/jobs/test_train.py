@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import frism_jax
-from frism_jax.data.conversations import read_lessons
+from frism_jax.data.conversations import read_training_examples
 from frism_jax.recipes import TrainRecipe
 from frism_jax.training.logs import Logs
-from frism_jax.training.stage_loader import Course
+from frism_jax.training.stage_loader import StageLoader
 from tests.helpers import igvlm_reference, oracle, tiny
 from tests.helpers.cli import flags, frism
 from tests.helpers.processes import launch
@@ -80,8 +80,8 @@ def test_eval_scores_groups_and_look_draws(trained, models, data, tmp_path):
 
 def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, data):
     model = igvlm_reference.wrapped(frism_jax.load(models.vlm), encoders("siglip"))
-    lessons, chat = read_lessons(TrainRecipe(data=str(data)))[1:3], oracle.chat_of(model)
-    batch = Course(model, chat, lessons, TrainRecipe(batch_size=2, split_images=False)).batch_at(0)
+    lessons, chat = read_training_examples(TrainRecipe(data=str(data)))[1:3], oracle.chat_of(model)
+    batch = StageLoader(model, chat, lessons, TrainRecipe(batch_size=2, split_images=False)).batch_at(0)
     rows = {
         model.guide.text.tokenizer.decode(words, skip_special_tokens=True): (chat.decode(ids[seen]), chat.decode(y[m]))
         for words, ids, seen, y, m in zip(
@@ -97,11 +97,15 @@ def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, 
 def test_a_files_other_splits_are_not_trained_on(tmp_path):
     rows = [{"conversations": turns(split, "A"), "split": split} for split in ("train", "test")]
     (data := tmp_path / "data.json").write_text(json.dumps(rows))
-    assert [lesson.question for lesson in read_lessons(TrainRecipe(data=str(data), data_split="train"))] == ["train"]
+    assert [lesson.question for lesson in read_training_examples(TrainRecipe(data=str(data), data_split="train"))] == [
+        "train"
+    ]
 
 
 def test_a_choice_is_taught_as_its_letter_or_with_hidden_choices_as_its_text():
-    shown, hidden = (read_lessons(TrainRecipe(data="quadrants:train:1", hide_choices=own))[0] for own in (False, True))
+    shown, hidden = (
+        read_training_examples(TrainRecipe(data="quadrants:train:1", hide_choices=own))[0] for own in (False, True)
+    )
     assert f"\n{shown.answer}. {hidden.answer}\n" in shown.question and shown.question.startswith(
         hidden.question + "\n"
     )
@@ -156,7 +160,7 @@ def their_loss(folder, data):
     """Of every answer, by transformers' model and processor."""
     model, processor, terms = oracle.load_vlm(folder), transformers.AutoProcessor.from_pretrained(folder), []
     chat = oracle.chat_of(frism_jax.load(folder))
-    for lesson in read_lessons(TrainRecipe(data=str(data))):
+    for lesson in read_training_examples(TrainRecipe(data=str(data))):
         said = [*(text for pair in lesson.history for text in pair), lesson.question]
         parts = [
             [{"type": "image"}] * len(lesson.images) * (not n) + [{"type": "text", "text": t}]

@@ -12,7 +12,7 @@ import frism_jax
 from conversion import workers
 from conversion.reader import TensorFile, TensorSpec
 from frism_jax.merging import streaming
-from frism_jax.merging.alignment import Weights
+from frism_jax.merging.alignment import AlignedCheckpoint
 from tests.helpers import oracle, reference, tiny
 from tests.helpers.checkpoints import ARCHITECTURES, EMBEDDING, HEAD, build_other, renumbered
 from tests.helpers.cli import flags, in_a_process
@@ -39,7 +39,9 @@ def test_chunks_change_nothing_and_bound_every_read(plain, models, more, tmp_pat
     monkeypatch.setattr(streaming, "_ROW_CHUNKS", 1)
     monkeypatch.setattr(streaming, "_HELD_CHUNKS", 8)
     monkeypatch.setattr("frism_jax.jobs.merge.inputs.check_deltas", lambda alignment: None)
-    monkeypatch.setattr(Weights, "is_tied", False)  # These two read a sample, which at this size is everything.
+    monkeypatch.setattr(
+        AlignedCheckpoint, "is_tied", False
+    )  # These two read a sample, which at this size is everything.
     reads, read_rows = [], TensorFile.read_rows
     monkeypatch.setattr(TensorFile, "read_rows", lambda *a: reads.append(a[1:]) or read_rows(*a))
     frism_jax.merge(**keys | {"out": tmp_path / "chunked"})
@@ -170,8 +172,8 @@ def test_faults_are_named_and_leave_nothing(plain, tmp_path, keys, message):
 
 def test_jobs_overlap_within_the_memory_budget_and_stop_after_an_error():
     meeting = threading.Barrier(2, timeout=60)
-    assert sorted(workers.side_by_side(lambda job: [meeting.wait()], range(2), 1)) == [0, 1]
-    assert len(set(workers.side_by_side(lambda job: [threading.get_ident()], range(9), workers.MEMORY_BYTES))) == 1
+    assert sorted(workers.run_in_threads(lambda job: [meeting.wait()], range(2), 1)) == [0, 1]
+    assert len(set(workers.run_in_threads(lambda job: [threading.get_ident()], range(9), workers.MEMORY_BYTES))) == 1
 
     def endless_unless_first(job):
         while job:
@@ -179,4 +181,4 @@ def test_jobs_overlap_within_the_memory_budget_and_stop_after_an_error():
         raise OSError("full")
 
     with pytest.raises(OSError, match="full"):
-        list(workers.side_by_side(endless_unless_first, range(9), 1))
+        list(workers.run_in_threads(endless_unless_first, range(9), 1))

@@ -13,7 +13,7 @@ from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.data.questions import read_questions
 from frism_jax.evaluate import groups
-from frism_jax.jobs.plan.tuning import TuningStages, schooling
+from frism_jax.jobs.plan.tuning import TuningStages, training_workload
 from frism_jax.methods.igvlm import adapter
 from frism_jax.models import model
 from frism_jax.parallel.mesh import make_mesh
@@ -22,7 +22,7 @@ from frism_jax.recipes import Benchmark, TrainRecipe, read_recipe
 from frism_jax.recipes.training import read_stages
 from frism_jax.training import tuning
 from frism_jax.training.flops import count_flops
-from frism_jax.training.stage_loader import Course, view_shapes
+from frism_jax.training.stage_loader import StageLoader, view_shapes
 from tests.helpers import families, igvlm_reference, oracle, tiny
 from tests.helpers.predictions import marked
 
@@ -60,7 +60,7 @@ def test_training_generation_and_logits_see_the_same_features(vlms, encoders, fa
     """Rows with several images of unlike shapes are padded in training, and taken one by one otherwise."""
     ours = igvlm_reference.wrapped(frism_jax.load(vlms(family)), encoders("siglip"), 0.1, **options)
     examples = [Example(question, tuple(map(Picture.of, images)), "Yes") for question, images in CASES]
-    batch = Course(ours, oracle.chat_of(ours), examples, TrainRecipe(batch_size=3)).batch_at(0)
+    batch = StageLoader(ours, oracle.chat_of(ours), examples, TrainRecipe(batch_size=3)).batch_at(0)
     trained = jax.jit(tuning.image_features, static_argnums=0)(ours.module, ours.params, ours.guide, batch.sights)
     direct = ours.inputs(**oracle.process(ours.processor, CASES, "right"))
     for row, prompt in enumerate(oracle.our_prompts(ours, CASES)):
@@ -97,29 +97,29 @@ def test_the_instruction_is_the_question_alone(vlms, encoders):
 
 def test_several_questions_share_the_plain_branch(vlms, encoders, monkeypatch):
     ours, calls = igvlm_reference.wrapped(frism_jax.load(vlms("llava")), encoders("clip"), 0.1), collections.Counter()
-    for name in ("see", "embed_seen"):
+    for name in ("run_static_branch", "project_branches"):
         monkeypatch.setattr(
             model, name, lambda *given, name=name: calls.update([name]) or getattr(adapter, name)(*given)
         )
     prompts = oracle.our_prompts(ours, [(question, [tiny.noise_image(77)]) for question in ("A?", "B?", "C?")])
-    assert calls == {"see": 1, "embed_seen": 3}
+    assert calls == {"run_static_branch": 1, "project_branches": 3}
     assert len({prompt.images[0]().tobytes() for prompt in prompts}) == 3
 
 
 def test_at_llava_7bs_size_the_branch_adds_under_7_percent():
-    work = schooling(read_stages(read_recipe("igvlm-vicuna-7b"), {}), measure=False)
+    work = training_workload(read_stages(read_recipe("igvlm-vicuna-7b"), {}), measure=False)
     stages = TuningStages(work, make_mesh(), make_mesh())
     module, params, own, pixels = stages.module, stages.params, stages.guide, view_shapes(stages.module, 0)
     prompt = stack_prompts([], 1, 576 + 40, 4096)
 
     def steered(params, own, pixels, questions):
-        seen = adapter.see(module, own.options, params, pixels)
-        meanings = [adapter.understand(own, own.text.module.blank()) for _ in range(questions)]
-        return [adapter.embed_seen(module, params, seen, own, meaning) for meaning in meanings]
+        seen = adapter.run_static_branch(module, own.options, params, pixels)
+        meanings = [adapter.encode_instructions(own, own.text.module.blank()) for _ in range(questions)]
+        return [adapter.project_branches(module, params, seen, own, meaning) for meaning in meanings]
 
     one, four = (count_flops(jax.jit(steered, static_argnums=3).trace(params, own, pixels, k).jaxpr) for k in (1, 4))
     tower, decoder = (
-        count_flops(model.apply.trace(module, method, params, x).jaxpr)
+        count_flops(model.apply_module.trace(module, method, params, x).jaxpr)
         for method, x in (("embed_images", pixels), ("__call__", prompt))
     )
     assert 1.03 < (one + decoder) / (tower + decoder) <= 1.07

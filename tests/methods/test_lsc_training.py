@@ -15,18 +15,18 @@ import frism_jax
 from conversion import card
 from conversion.source import locate
 from frism_jax.data import drills
-from frism_jax.data.conversations import read_lessons
+from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.episodes import LABELS, Side
 from frism_jax.methods.lsc import contrastive
 from frism_jax.models.soft_prompt import SoftPrompt
-from frism_jax.processing.batching import Batch, Marks
+from frism_jax.processing.batching import Batch, EpisodeLabels
 from frism_jax.progress import kept_warnings
 from frism_jax.recipes import TrainRecipe
 from frism_jax.recipes.training import as_recipe, read_stages
 from frism_jax.training import tuning
 from frism_jax.training.flops import count_flops
-from frism_jax.training.stage_loader import Course
+from frism_jax.training.stage_loader import StageLoader
 from tests.helpers import oracle, tiny
 from tests.helpers.cli import flags
 from tests.helpers.processes import launch
@@ -97,7 +97,7 @@ def test_the_combined_loss_is_the_papers():
     contrast = float(torch.nn.functional.cross_entropy(cosines / 0.07, torch.tensor(1)))
     loss = contrastive.combined_loss(TrainRecipe(contrastive=0.4, batch_size=1))
     for progress, weights in [(0, (0, 0)), (1 / 3, (0.134, 0.2309)), (2 / 3, (0.5, 0.2)), (1, (1, 0))]:
-        batch = Batch(*[None] * 6, marks=Marks(owners, sides, np.array([progress])))
+        batch = Batch(*[None] * 6, marks=EpisodeLabels(owners, sides, np.array([progress])))
         value, _ = loss(jnp.array(3.0), jnp.array(hidden), batch)
         assert value == pytest.approx(np.dot(weights, [3, contrast]), rel=1e-3, abs=1e-6)
 
@@ -124,11 +124,11 @@ def test_a_postfix_has_the_same_gradient_for_less_work_without_the_prompts_backw
     model, stage = frism_jax.load(vlms(family)), TrainRecipe(postfix=5, **QUICK | {"batch_size": 3})
     vectors = np.random.default_rng(0).normal(size=(5, model.config.decoder.width)).astype(np.float32)
     model = model.replace(soft=SoftPrompt.of(vectors, 0))
-    lessons = read_lessons(stage)[:3]
+    lessons = read_training_examples(stage)[:3]
     lessons[0] = dataclasses.replace(lessons[0], question="Why? " * 30)
     lessons[1] = dataclasses.replace(lessons[1], answer="It is the first of the two.")
-    trained = tuning.first_values(model.params, None, model.soft, stage, jax.random.key(0))
-    given = trained, (model.params, None), Course(model, model.chat, lessons, stage).batch_at(0)
+    trained = tuning.init_trainable(model.params, None, model.soft, stage, jax.random.key(0))
+    given = trained, (model.params, None), StageLoader(model, model.chat, lessons, stage).batch_at(0)
     short, whole = (
         jax.jit(jax.value_and_grad(tuning.make_objective(model.module, stage, loss), has_aux=True))
         for loss in (None, lambda plain, hidden, batch: (plain, {}))
@@ -140,7 +140,7 @@ def test_a_postfix_has_the_same_gradient_for_less_work_without_the_prompts_backw
 
 def test_a_copied_query_is_an_example_of_the_side_that_is_taught():
     keys = QUICK | {"data": "bongard:train:40", "shots": 2, "episodes": 20}
-    for lesson in read_lessons(TrainRecipe(copy_query=True, counterbalance=True, **keys)):
+    for lesson in read_training_examples(TrainRecipe(copy_query=True, counterbalance=True, **keys)):
         *shown, query = lesson.images
         place = shown.index(query)
         assert lesson.answer == LABELS[place < 2] and lesson.sides[place] == Side.OWN
@@ -148,7 +148,7 @@ def test_a_copied_query_is_an_example_of_the_side_that_is_taught():
 
 def test_in_a_counterbalanced_batch_neither_the_query_nor_the_examples_tell_the_label(models):
     stage, model = TrainRecipe(counterbalance=True, **QUICK | {"batch_size": 4}), frism_jax.load(models.vlm)
-    course, seen = Course(model, model.chat, read_lessons(stage), stage), set()
+    course, seen = StageLoader(model, model.chat, read_training_examples(stage), stage), set()
     for step in range(4):
         batch = course.batch_at(step)
         views, labels = np.asarray(batch.sights.views), [row.tobytes() for row in np.asarray(batch.labels)]
@@ -176,16 +176,16 @@ def test_an_episode_without_a_partner_is_named(tmp_path):
     row = {"positives": ["a.png"], "negatives": ["b.png"], "query": "c.png", "label": "positive"}
     (data := tmp_path / "episodes.jsonl").write_text(json.dumps(row))
     with kept_warnings() as warnings:
-        lessons = read_lessons(TrainRecipe(method="lsc", data=str(data), counterbalance=True, batch_size=4))
+        lessons = read_training_examples(TrainRecipe(method="lsc", data=str(data), counterbalance=True, batch_size=4))
     assert [lesson.answer for lesson in lessons] == ["cat_2", "cat_1"]
     assert any("episodes.jsonl" in warning and "not fully balanced" in warning for warning in warnings)
 
 
 def test_a_lesson_that_is_too_long_takes_its_four_with_it(models):
     stage = TrainRecipe(counterbalance=True, **QUICK | {"batch_size": 4, "max_length": 400})
-    model, lessons = frism_jax.load(models.vlm), read_lessons(stage)
+    model, lessons = frism_jax.load(models.vlm), read_training_examples(stage)
     lessons[5] = dataclasses.replace(lessons[5], question="Why? " * 400)
-    assert [lesson for lesson, _ in Course(model, model.chat, lessons, stage).rows] == lessons[:4] + lessons[8:]
+    assert [lesson for lesson, _ in StageLoader(model, model.chat, lessons, stage).rows] == lessons[:4] + lessons[8:]
 
 
 @pytest.mark.parametrize(("hold", "turn"), [(0, 2), (0.5, 7), (1, 9)])

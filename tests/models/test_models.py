@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import frism_jax
-from frism_jax.models.family import Views
-from frism_jax.nn.attention import attend
+from frism_jax.models.family import TowerInputs
+from frism_jax.nn.attention import attention
 from frism_jax.processing.chat import Chat
 from tests.helpers import oracle, tiny
 from tests.helpers.tiny import noise_image
@@ -35,7 +35,7 @@ def theirs(models):
 def test_image_features(ours, theirs):
     tiles = np.random.default_rng(0).normal(size=(3, 3, 34, 34)).astype(np.float32)
     expected = theirs.model.connector(theirs.model.vision_model(torch.tensor(tiles)).last_hidden_state)
-    np.testing.assert_allclose(ours.embed_images(Views(tiles)), expected.reshape(-1, 32), atol=1e-4)
+    np.testing.assert_allclose(ours.embed_images(TowerInputs(tiles)), expected.reshape(-1, 32), atol=1e-4)
 
 
 @torch.no_grad()
@@ -102,7 +102,7 @@ def test_long_attention_matches_torch():
     expected = torch.nn.functional.scaled_dot_product_attention(
         *map(torch.tensor, (q, k, v)), is_causal=True, enable_gqa=True
     )
-    np.testing.assert_allclose(attend(q, k, v, np.tri(520, dtype=bool)[None]), expected, atol=1e-5)
+    np.testing.assert_allclose(attention(q, k, v, np.tri(520, dtype=bool)[None]), expected, atol=1e-5)
 
 
 def test_a_model_passes_through_jit_and_grad(ours, theirs):

@@ -12,10 +12,10 @@ from PIL import Image
 
 import frism_jax
 from conversion.source import locate
-from frism_jax.methods.igvlm.adapter import Guide, fresh_steering
+from frism_jax.methods.igvlm.adapter import IGVLMAdapter, init_adapter_params
 from frism_jax.methods.igvlm.text_encoder import TextModel
 from frism_jax.methods.plain import PLAIN
-from frism_jax.recipes import GuideOptions
+from frism_jax.recipes import IGVLMOptions
 from tests.helpers import igvlm_reference, oracle
 from tests.helpers.tiny import mostly_slow
 
@@ -90,9 +90,9 @@ def test_siglips_text_encoder():
 @pytest.mark.slow
 def test_before_training_the_guided_model_is_exactly_the_plain_one(ours):
     require(SIGLIP)
-    text, options = TextModel.at(locate(SIGLIP)), GuideOptions(blocks=3)
-    steering = fresh_steering(ours.module, options, text.module.blocks.width, jax.random.key(0))
-    wrapped = ours.replace(guide=Guide(steering, text.load(ours.mesh, "float32"), text, options))
+    text, options = TextModel.at(locate(SIGLIP)), IGVLMOptions(blocks=3)
+    steering = init_adapter_params(ours.module, options, text.module.blocks.width, jax.random.key(0))
+    wrapped = ours.replace(guide=IGVLMAdapter(steering, text.load(ours.mesh, "float32"), text, options))
     inputs = oracle.process(ours.processor, [("What animal is this?", [CAT])], do_image_splitting=False)
     np.testing.assert_array_equal(wrapped.logits(**inputs), ours.logits(**inputs))
 

@@ -15,7 +15,7 @@ from conversion.names import NameTable
 from conversion.source import locate
 from frism_jax.merging.deltas import projections
 from frism_jax.methods.frism import objective
-from frism_jax.models.loading import identify, shapes_of
+from frism_jax.models.loading import identify, parameter_shapes
 from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
 from tests.helpers import oracle
 
@@ -79,7 +79,7 @@ def configured(folder, config):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_shape_and_the_parameter_count(tmp_path, name):
     family, config, theirs = configured(tmp_path, CONFIGS[name])
-    table = NameTable(family.rules, shapes := shapes_of(family.module(config)))
+    table = NameTable(family.rules, shapes := parameter_shapes(family.module(config)))
     assert {n: table.torch_shape(n) for n in table.slots} == {n: tuple(p.shape) for n, p in theirs.named_parameters()}
     assert sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes)) == theirs.num_parameters()
 
@@ -89,7 +89,7 @@ def test_the_7b_recipe_has_the_papers_number_of_gates(tmp_path):
     family, config, _ = configured(tmp_path, CONFIGS[recipe.vlm.removeprefix("Qwen/").removesuffix("-Instruct")])
     gates = jax.eval_shape(
         lambda delta: objective.init_gates(objective.GATINGS[recipe.gating], frism_jax.decompose(delta, recipe.rank)),
-        projections(shapes_of(family.module(config))),
+        projections(parameter_shapes(family.module(config))),
     )
     assert sum(leaf.size for leaf in gates.values()) == 530_432
 

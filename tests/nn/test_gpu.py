@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import frism_jax
-from frism_jax.nn.fused_attention import attend_fused
+from frism_jax.nn.fused_attention import fused_attention
 from tests.helpers import oracle, tiny
 from tests.helpers.attention import attention_errors
 
@@ -23,7 +23,7 @@ def test_cudnn_and_its_gradients_match_plain_attention_with_padding(causal, wind
 
 def test_cudnn_holds_no_matrix_of_scores():
     x = jnp.zeros((1, 8, 8192, 64), jnp.bfloat16)
-    compiled = jax.jit(lambda x: attend_fused(x, x, x, None, "cudnn", True)).lower(x).compile()
+    compiled = jax.jit(lambda x: fused_attention(x, x, x, None, "cudnn", True)).lower(x).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8192**2 * 2
 
 
@@ -48,7 +48,7 @@ def test_the_default_run_is_bfloat16_and_reaches_the_float32_runs_result(keys, t
 def test_plain_merges_are_within_one_rounding_step_of_the_cpus(models, tmp_path, method):
     frism_jax.merge(out=tmp_path / "gpu", **models._asdict(), method=method)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("frism_jax.merging.streaming.Merger._device", lambda *_: jax.devices("cpu")[0])
+        patch.setattr("frism_jax.merging.streaming.StreamingMerger._device", lambda *_: jax.devices("cpu")[0])
         frism_jax.merge(out=tmp_path / "cpu", **models._asdict(), method=method)
     expected = tiny.tensors_of(tmp_path / "cpu")
     for name, value in tiny.tensors_of(tmp_path / "gpu").items():

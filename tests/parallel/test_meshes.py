@@ -13,7 +13,7 @@ import frism_jax
 from conversion import stacks
 from frism_jax.methods.frism.objective import frozen_shapes
 from frism_jax.parallel.mesh import AXES
-from frism_jax.parallel.sharding import own_rows, shard_batch, shardings
+from frism_jax.parallel.sharding import local_rows, shard_batch, shardings
 from tests.helpers import tiny
 from tests.helpers.cli import flags
 from tests.helpers.processes import launch
@@ -91,4 +91,4 @@ def test_functions_refuse_a_sharding_that_they_do_not_expect():
     with pytest.raises(AssertionError, match="6 rows"):
         shard_batch(np.zeros((6, 2)), mesh)
     with pytest.raises(AssertionError, match="6 rows"):
-        own_rows(6, mesh)
+        local_rows(6, mesh)

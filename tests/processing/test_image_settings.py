@@ -8,7 +8,7 @@ import transformers
 import frism_jax
 from conversion.source import locate
 from frism_jax.data.images import Picture
-from frism_jax.inference.image_features import prepare
+from frism_jax.inference.image_features import prepare_image
 from frism_jax.models.image_settings import store_image_options
 from frism_jax.recipes import ImageOptions
 from tests.helpers import families, oracle, tiny
@@ -28,7 +28,7 @@ CASES = [
 
 def token_count(folder, image, **options):
     model = frism_jax.load(folder)
-    return len(prepare(model, model.chat, Picture.of(image), ImageOptions(**options))[0].token_ids)
+    return len(prepare_image(model, model.chat, Picture.of(image), ImageOptions(**options))[0].token_ids)
 
 
 @pytest.mark.parametrize(("family", "options"), CASES, ids=str)

@@ -10,18 +10,18 @@ from PIL import Image
 import frism_jax
 from frism_jax import InputError
 from frism_jax.cache import digest
-from frism_jax.data.conversations import read_lessons
-from frism_jax.inference.prompts import splice
+from frism_jax.data.conversations import read_training_examples
+from frism_jax.inference.prompts import build_prompt
 from frism_jax.methods.lsc import probing
 from frism_jax.models.families import qwen_vl
 from frism_jax.recipes import TrainRecipe
-from frism_jax.training.stage_loader import Course
+from frism_jax.training.stage_loader import StageLoader
 from tests.helpers import oracle, tiny
 
 
 def lessons(path, *said, **fields):
     path.write_text(json.dumps({"conversations": [{"from": role, "value": text} for role, text in said]} | fields))
-    return read_lessons(TrainRecipe(data=str(path)))
+    return read_training_examples(TrainRecipe(data=str(path)))
 
 
 TURNS = ("human", "Why?"), ("gpt", "So.")
@@ -38,14 +38,14 @@ def test_a_system_turn_is_trained_with(vlms, tmp_path, family, start):
     model = frism_jax.load(vlms(family))
     as_turn = lessons(tmp_path / "a.json", ("system", "Be brief."), *TURNS)
     assert lessons(tmp_path / "a.json", *TURNS, system="Be brief.") == as_turn
-    assert start in model.chat.tokenizer.decode(splice(model, model.chat, as_turn[0], []).token_ids)
+    assert start in model.chat.tokenizer.decode(build_prompt(model, model.chat, as_turn[0], []).token_ids)
 
 
 def test_only_a_system_turn_changes_the_name_of_stored_run_state(models, tmp_path):
     model = frism_jax.load(models.vlm)
 
     def fingerprint(*said):
-        return Course(model, model.chat, lessons(tmp_path / "a.json", *said), TrainRecipe()).fingerprint()
+        return StageLoader(model, model.chat, lessons(tmp_path / "a.json", *said), TrainRecipe()).fingerprint()
 
     assert fingerprint(*TURNS) == digest([("Why?", "So.", 0, digest("Why?"))])
     assert len({fingerprint(*TURNS), fingerprint(("system", "A"), *TURNS), fingerprint(("system", "B"), *TURNS)}) == 3
@@ -56,8 +56,8 @@ def test_examples_that_are_too_long_are_left_out_only_if_asked(models, tmp_path)
     most = model.config.decoder.max_length
     examples = lessons(tmp_path / "a.json", *TURNS, ("human", "a" * most), ("gpt", "So."))
     with pytest.raises(InputError, match=f"answer 2 has .* set max_length={most}"):
-        Course(model, model.chat, examples, TrainRecipe())
-    assert len(Course(model, model.chat, examples, TrainRecipe(max_length=most)).rows) == 1
+        StageLoader(model, model.chat, examples, TrainRecipe())
+    assert len(StageLoader(model, model.chat, examples, TrainRecipe(max_length=most)).rows) == 1
 
 
 @pytest.mark.parametrize(("keys", "limit"), [({}, 16), ({"think_end": 5}, 2048)])

@@ -23,7 +23,7 @@ from frism_jax.recipes import (
     to_yaml,
 )
 from frism_jax.recipes.fusion import FuseRecipe
-from frism_jax.recipes.training import GuideOptions, StageOptions, is_training, read_stages
+from frism_jax.recipes.training import IGVLMOptions, StageOptions, is_training, read_stages
 
 
 def parsed(tmp_path, text):
@@ -82,7 +82,7 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
         (MergeRecipe, "recipes.md"),
         (DemoRecipe, "demo.md"),
         (StageOptions, "training.md"),
-        (GuideOptions, "igvlm.md"),
+        (IGVLMOptions, "igvlm.md"),
         (InspectRecipe, "inspect.md"),
         (GenerateRecipe, "generation.md"),
         (VerifyRecipe, "convert.md"),

@@ -11,11 +11,11 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 import frism_jax
-from frism_jax.jobs.merge.user_hooks import Customs
-from frism_jax.merging.budget import spend
+from frism_jax.jobs.merge.user_hooks import UserHooks
+from frism_jax.merging.budget import fit_to_budget
 from frism_jax.methods.frism import objective, training
 from frism_jax.parallel.mesh import make_mesh
-from frism_jax.processing.batching import bucket, by_length, draw
+from frism_jax.processing.batching import batches_by_length, bucket, sample_batch
 from frism_jax.training import loop
 from frism_jax.training.losses import token_losses
 from tests.helpers import oracle
@@ -95,7 +95,7 @@ def test_a_changed_recipe_does_not_resume(interrupted, keys, merged, caplog):
 
 
 def test_a_custom_loss_is_known_by_what_it_closes_over():
-    first, same, other = (Customs(None, objective.weighted_loss(alpha, 0)).fingerprint() for alpha in (1, 1, 2))
+    first, same, other = (UserHooks(None, objective.weighted_loss(alpha, 0)).fingerprint() for alpha in (1, 1, 2))
     assert first == same != other
 
 
@@ -103,7 +103,7 @@ def test_a_loss_from_a_notebook_may_be_annotated_and_compiled(caplog):
     def fingerprint(weight):
         code = "import jax\ninner = jax.jit(lambda x: WEIGHT * x)\ndef loss(terms) -> jax.Array: return inner(terms.kl)"
         exec(code, names := {"WEIGHT": weight})
-        return Customs(None, names["loss"]).fingerprint()
+        return UserHooks(None, names["loss"]).fingerprint()
 
     assert fingerprint(1) == fingerprint(1) != fingerprint(2) and not caplog.text
     assert (
@@ -130,18 +130,18 @@ def test_spend_lands_just_under_the_budget(seed):
     def kl(amount):
         return 1e-4 + amount**power + bend * max(amount - 0.5, 0) ** 2
 
-    assert 0.92 * budget <= kl(spend(kl, budget, rng.uniform(0.01, 1), limit=1)) <= budget
+    assert 0.92 * budget <= kl(fit_to_budget(kl, budget, rng.uniform(0.01, 1), limit=1)) <= budget
 
 
 def test_spend_never_returns_an_amount_over_the_budget():
-    assert 0.29 < spend(lambda amount: 0.01 if amount < 0.3 else 1.0, 0.1, 0.5, limit=1) < 0.3
-    assert spend(lambda amount: 1.0, 0.1, 0.5, limit=1) == 0
+    assert 0.29 < fit_to_budget(lambda amount: 0.01 if amount < 0.3 else 1.0, 0.1, 0.5, limit=1) < 0.3
+    assert fit_to_budget(lambda amount: 1.0, 0.1, 0.5, limit=1) == 0
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_batches_cover_every_item_in_few_shapes(seed):
     lengths = np.random.default_rng(seed).integers(1, 900, 300).tolist()
-    batches = by_length(lengths, 2048)
+    batches = batches_by_length(lengths, 2048)
     assert sorted(index for indices, _, _ in batches for index in indices) == list(range(300))
     assert len({(rows, length) for _, rows, length in batches}) <= 5
     for indices, rows, length in batches:
@@ -150,6 +150,6 @@ def test_batches_cover_every_item_in_few_shapes(seed):
 
 
 def test_each_epoch_draws_each_item_once():
-    drawn = [item for step in range(7) for item in draw(list(range(7)), 2, step, seed=0)]
+    drawn = [item for step in range(7) for item in sample_batch(list(range(7)), 2, step, seed=0)]
     assert sorted(drawn[:7]) == sorted(drawn[7:]) == list(range(7))
     assert drawn[:7] != drawn[7:]

@@ -26,7 +26,7 @@ from frism_jax.jobs.merge.examples import BUILT_IN
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.config_checks import check_configs
 from frism_jax.merging.export import export_merge, stored_bytes
-from frism_jax.merging.streaming import Merger
+from frism_jax.merging.streaming import StreamingMerger
 from frism_jax.methods.plain import plain_method
 from frism_jax.models.loading import identify, load_model
 from frism_jax.models.model import Model
@@ -138,7 +138,9 @@ def _merge(name: str, settings: DemoRecipe, vlm: Checkpoint, donor: Checkpoint, 
 
 
 def _task_arithmetic(vlm: Model, alignment: Alignment, scale: float) -> Model:
-    merged = export_merge(Merger(alignment, plain_method(MergeRecipe(method="task_arithmetic"), alignment)), scale)
+    merged = export_merge(
+        StreamingMerger(alignment, plain_method(MergeRecipe(method="task_arithmetic"), alignment)), scale
+    )
     return vlm.with_tensors(merged, merged.changed)
 
 

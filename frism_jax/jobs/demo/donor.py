@@ -13,7 +13,7 @@ from frism_jax.cache import Cache
 from frism_jax.data.arithmetic import problems
 from frism_jax.merging.export import export_model
 from frism_jax.models.loading import identify, load_model
-from frism_jax.processing.batching import Answered, Prompt
+from frism_jax.processing.batching import AnsweredPrompt, Prompt
 from frism_jax.processing.chat import Chat
 from frism_jax.training.finetune import finetune
 
@@ -44,7 +44,9 @@ def taught_donor(
     items = []
     for question, working in lessons:
         token_ids = np.array(chat.prompt_ids(question), np.int32)
-        items.append(Answered(Prompt(token_ids, np.zeros(len(token_ids), bool)), chat.answer_ids(question, working)))
+        items.append(
+            AnsweredPrompt(Prompt(token_ids, np.zeros(len(token_ids), bool)), chat.answer_ids(question, working))
+        )
     output = Output(path)
     with output.writing() as folder:
         donor, history = finetune(

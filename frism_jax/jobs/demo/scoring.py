@@ -10,14 +10,14 @@ from frism_jax.cache import Cache
 from frism_jax.data import scenes
 from frism_jax.data.arithmetic import problems
 from frism_jax.data.example import Example
-from frism_jax.evaluate.drift import measure_drift
+from frism_jax.evaluate.drift import measure_kl
 from frism_jax.inference.generation import generate_all
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.jobs.demo.scorers import number_is_right, word_is_right
 from frism_jax.models.model import Model
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import DemoRecipe, ImageOptions
-from frism_jax.training.teacher import teach
+from frism_jax.training.teacher import run_teacher
 
 IMAGES = ImageOptions(max_pixels=scenes.SIZE**2, split_images=False)
 MAX_NEW_TOKENS = 48
@@ -60,7 +60,7 @@ class Exam:
             name: encode_prompts(vlm, chat, m.examples, IMAGES, cache) for name, m in self.measures.items()
         }
         prompts = encode_prompts(vlm, chat, self._drift, IMAGES, cache)
-        self._taught = teach(vlm, prompts, MAX_NEW_TOKENS, chat.stop_tokens, cache)
+        self._taught = run_teacher(vlm, prompts, MAX_NEW_TOKENS, chat.stop_tokens, cache)
 
     def score(self, label: str, key: object, load: Callable[[], Model]) -> Scores:
         """`key` identifies the model in the cache; `load` is called only if it was not scored before."""
@@ -68,9 +68,7 @@ class Exam:
         entry = self._cache.entry("demo-scores", key, asked, [item.prompt.key for item in self._taught])
         if not entry.exists():
             model = load()
-            kl = measure_drift(
-                self._vlm, model, self._taught, [example.group for example in self._drift], f"{label}: KL"
-            )
+            kl = measure_kl(self._vlm, model, self._taught, [example.group for example in self._drift], f"{label}: KL")
             answers = {name: self._replies(model, name, label) for name in self.measures}
             entry.write(kl=np.array(dataclasses.astuple(kl), float), **answers)
         replies = {name: entry.read(name).tolist() for name in self.measures}

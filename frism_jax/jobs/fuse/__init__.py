@@ -16,10 +16,10 @@ from frism_jax.cache import Cache
 from frism_jax.data.example import image_paths
 from frism_jax.jobs.fuse.members import Members, probes
 from frism_jax.jobs.fuse.settings import resolve_fusion
-from frism_jax.jobs.merge import make
+from frism_jax.jobs.merge import decide_merge
 from frism_jax.jobs.merge.faults import size_faults
 from frism_jax.jobs.merge.inputs import open_inputs
-from frism_jax.jobs.merge.user_hooks import Customs
+from frism_jax.jobs.merge.user_hooks import UserHooks
 from frism_jax.merging.export import Export, stored_bytes
 from frism_jax.merging.refusal import refuse
 from frism_jax.methods.visionfuse import compatibility
@@ -45,12 +45,12 @@ def fuse(
     """
     began = time.monotonic()
     with progress.kept_warnings() as warnings:
-        settings, merging = hosts.in_step(lambda: resolve_fusion(read_recipe(recipe) | keys))
+        settings, merging = hosts.run_on_all(lambda: resolve_fusion(read_recipe(recipe) | keys))
         hosts.check_same(**dataclasses.asdict(settings))
         own = [path for name in (recipe, settings.check_data) if name and (path := storage.as_path(name)).exists()]
-        cache, output = hosts.in_step(lambda: (Cache(cache_dir), Output(out, own, overwrite, together=True)))
+        cache, output = hosts.run_on_all(lambda: (Cache(cache_dir), Output(out, own, overwrite, together=True)))
         examples = probes(settings)
-        members = hosts.in_step(lambda: Members(settings, merging, examples))
+        members = hosts.run_on_all(lambda: Members(settings, merging, examples))
         output.protect([cache.root, *image_paths(examples), *(source.home for source in members.all_sources)])
         inputs = open_inputs(merging, output, needs_deltas=False) if settings.merge_llm else None
 
@@ -61,7 +61,7 @@ def fuse(
         with output.writing(stored_bytes(members.checkpoints[0], merging.out_dtype)) as folder:
             first = members.checkpoints[0]
             if inputs:
-                merged = make(inputs, merging, Customs(None, None, None), cache, output.work).merged
+                merged = decide_merge(inputs, merging, UserHooks(None, None, None), cache, output.work).merged
             else:
                 merged = Export(first, (), lambda name, dtype: (), merging.out_dtype, writer.MEMORY_BYTES)
             _write_model(folder, merged, members.checkpoints, settings, merging)
@@ -91,12 +91,14 @@ def _family_check(members: Members, settings: FuseRecipe, merging: MergeRecipe, 
         cache.check_shared()
         models = (place(merging, plan.config).load(plan.checkpoint) for plan in members.plans)
         gazes = [
-            compatibility.gaze(next(models), members.examples, settings.crop(number), merging.max_pixels, cache)
+            compatibility.measure_image_attention(
+                next(models), members.examples, settings.crop(number), merging.max_pixels, cache
+            )
             for number in range(len(members.plans))
         ]
         for pair in found["pairs"]:
-            pair |= compatibility.likeness(*(gazes[number - 1] for number in pair["members"]))
-    for doubt in compatibility.doubts(found):
+            pair |= compatibility.token_similarity(*(gazes[number - 1] for number in pair["members"]))
+    for doubt in compatibility.compatibility_warnings(found):
         progress.warn(doubt)
     return found
 

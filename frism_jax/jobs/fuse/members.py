@@ -11,7 +11,7 @@ from frism_jax import progress
 from frism_jax.data import scenes
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import read_examples
-from frism_jax.inference.image_features import prepare
+from frism_jax.inference.image_features import prepare_image
 from frism_jax.methods.visionfuse import tokens
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.placement import place
@@ -51,7 +51,7 @@ class Members:
 
         def counts(example: Example) -> list[int]:
             return [
-                prepare(plan, plan.chat, example.images[0], merging, settings.crop(number))[0].token_ids.count(
+                prepare_image(plan, plan.chat, example.images[0], merging, settings.crop(number))[0].token_ids.count(
                     plan.config.image_token_id
                 )
                 for number, plan in enumerate(self.plans)

@@ -18,25 +18,25 @@ from conversion.files import hash_files
 from conversion.model_files import model_files
 from conversion.output import LOG_FOLDER, LOGS, Output
 from conversion.record import RECIPE_FILE, REPORT_FILE
-from conversion.shard_cache import Shelf
+from conversion.shard_cache import ShardCache
 from frism_jax import progress
 from frism_jax.cache import Cache, code_version, digest
 from frism_jax.jobs.merge.choosing import Choice, choose
 from frism_jax.jobs.merge.faults import size_faults
-from frism_jax.jobs.merge.inputs import Inputs, open_inputs
+from frism_jax.jobs.merge.inputs import MergeInputs, open_inputs
 from frism_jax.jobs.merge.methods import prepare
 from frism_jax.jobs.merge.resuming import digest_inputs
 from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, runs_model, trains
-from frism_jax.jobs.merge.user_hooks import Customs
+from frism_jax.jobs.merge.user_hooks import UserHooks
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.export import Export, export_merge
 from frism_jax.merging.left_out import whole_delta_report
 from frism_jax.merging.refusal import refuse
-from frism_jax.merging.streaming import Merger, Method
+from frism_jax.merging.streaming import StreamingMerger, TensorUpdate
 from frism_jax.merging.thinking import tags_to_record
 from frism_jax.parallel.mesh import all_devices, checked_shape
 from frism_jax.recipes import ImageOptions, MergeRecipe, to_yaml
-from frism_jax.recipes.schedules import in_words
+from frism_jax.recipes.schedules import format_schedule
 from frism_jax.report.merge import measured_sections, merge_page
 
 if TYPE_CHECKING:
@@ -71,10 +71,10 @@ def merge(
             `force=True` writes such a merge anyway, and reuses the work that was finished.
     """
     began = time.monotonic()
-    customs = Customs(gate, loss, keys["method"] if callable(keys.get("method")) else None)
+    customs = UserHooks(gate, loss, keys["method"] if callable(keys.get("method")) else None)
     with progress.kept_warnings() as warnings:
         keys |= {"method": "custom"} if customs.method else {}
-        settings = hosts.in_step(lambda: resolve_recipe(recipe, keys, customs.names()))
+        settings = hosts.run_on_all(lambda: resolve_recipe(recipe, keys, customs.names()))
         hosts.check_same(**dataclasses.asdict(settings))
         devices = len(all_devices())
         if settings.mesh:
@@ -82,22 +82,22 @@ def merge(
                 settings.mesh, devices, settings.batch_size if trains(settings) else None, settings.accumulate
             )
         own = [path for path in [storage.as_path(recipe or "")] if path.is_file()]
-        cache, output = hosts.in_step(lambda: (Cache(cache_dir), Output(out, own, overwrite, together=True)))
+        cache, output = hosts.run_on_all(lambda: (Cache(cache_dir), Output(out, own, overwrite, together=True)))
         output.protect([cache.root], "the cache")
         if runs_model(settings):
             cache.check_shared()
         inputs = open_inputs(settings, output)
         with output.writing(inputs.output_bytes(), inputs.gates_bytes()):
-            made = make(inputs, settings, customs, cache, output.work)
-            return publish(made, output, warnings, began)
+            made = decide_merge(inputs, settings, customs, cache, output.work)
+            return export_and_report(made, output, warnings, began)
 
 
 @dataclasses.dataclass(frozen=True)
-class Made:
+class DecidedMerge:
     """A merge that is decided. Its tensors are computed when they are asked for."""
 
-    inputs: Inputs
-    customs: Customs
+    inputs: MergeInputs
+    customs: UserHooks
     calibration: "Calibration | None"
     choice: Choice
     merged: Export
@@ -105,9 +105,9 @@ class Made:
     work: Path
 
 
-def make(
-    inputs: Inputs, settings: MergeRecipe, customs: Customs, cache: Cache, work: Path, vlm: "Model | None" = None
-) -> Made:
+def decide_merge(
+    inputs: MergeInputs, settings: MergeRecipe, customs: UserHooks, cache: Cache, work: Path, vlm: "Model | None" = None
+) -> DecidedMerge:
     """Calibrates, trains and finds the scale, as far as the method does. `vlm` saves loading it again."""
     calibration = prepared = None
     if inputs.examples:
@@ -118,10 +118,14 @@ def make(
         prepared = prepare(settings, inputs.alignment, customs, calibration)
     export = functools.partial(_export, inputs.alignment, settings, prepared.method if prepared else None)
     choice = choose(inputs, settings, calibration, customs, export, cache, work)
-    return Made(inputs, customs, calibration, choice, export(choice), prepared.findings if prepared else dict, work)
+    return DecidedMerge(
+        inputs, customs, calibration, choice, export(choice), prepared.findings if prepared else dict, work
+    )
 
 
-def publish(made: Made, output: Output, warnings: list[str], began: float, was_scored: bool = False) -> dict[str, Any]:
+def export_and_report(
+    made: DecidedMerge, output: Output, warnings: list[str], began: float, was_scored: bool = False
+) -> dict[str, Any]:
     """Checks the merge on held-out examples, and writes it to `output`, which must be open for writing.
 
     `was_scored` says that the merge was run with the recipe's image options even if it needed no calibration.
@@ -149,7 +153,7 @@ def publish(made: Made, output: Output, warnings: list[str], began: float, was_s
     return result
 
 
-def _describe(output: Output, made: Made, result: dict[str, Any], image_options: ImageOptions) -> None:
+def _describe(output: Output, made: DecidedMerge, result: dict[str, Any], image_options: ImageOptions) -> None:
     """Writes the card, and the record, the recipe and the report: whole in private, and redacted in the model."""
     inputs, choice, settings = made.inputs, made.choice, made.inputs.pinned
     recipe = dataclasses.asdict(settings)
@@ -172,24 +176,24 @@ def _describe(output: Output, made: Made, result: dict[str, Any], image_options:
 
     kind = "LoRA adapter" if settings.adapter_rank else "model"
     note = (
-        f"This {kind} is a merge made with frism-jax (method `{settings.method}`, scale {in_words(choice.scale)}). "
+        f"This {kind} is a merge made with frism-jax (method `{settings.method}`, scale {format_schedule(choice.scale)}). "
         f"`{RECIPE_FILE}` has its settings, and `{REPORT_FILE}` shows what changed."
     )
     write_card(output.partial, note, inputs.parents, "adapter" if settings.adapter_rank else "merge", shown)
 
 
-def _export(alignment: Alignment, settings: MergeRecipe, method: Method | None, choice: Choice) -> Export:
+def _export(alignment: Alignment, settings: MergeRecipe, method: TensorUpdate | None, choice: Choice) -> Export:
     if choice.gates:
         method = choice.gates.method(functools.partial(alignment.by_donor, "weight", settings.weight))
     assert method
     if not settings.adapter_rank:
-        return export_merge(Merger(alignment, method), choice.scale, settings.out_dtype)
+        return export_merge(StreamingMerger(alignment, method), choice.scale, settings.out_dtype)
     from frism_jax.merging.low_rank import AdapterExport
 
-    return AdapterExport(Merger(alignment, method), choice.scale, settings.adapter_rank)
+    return AdapterExport(StreamingMerger(alignment, method), choice.scale, settings.adapter_rank)
 
 
-def _shelf(made: Made) -> Shelf | None:
+def _shelf(made: DecidedMerge) -> ShardCache | None:
     """None where a kept shard would not do: IP-Merging scores as it writes, and a user's method may have state."""
     inputs, choice = made.inputs, made.choice
     if inputs.pinned.method in ("ip_merging", "custom"):
@@ -202,7 +206,7 @@ def _shelf(made: Made) -> Shelf | None:
     gates = choice.gates and choice.gates.checksum()
     decided = choice.scale, gates, made.findings(), hosts.from_leader(digest_files), writer.SHARD_BYTES, code_version()
     key = digest(inputs.pinned.run_key(), decided)
-    return Shelf(made.work, key, functools.partial(digest_inputs, inputs.alignment))
+    return ShardCache(made.work, key, functools.partial(digest_inputs, inputs.alignment))
 
 
 def _summary(merged: Export, settings: MergeRecipe, choice: Choice) -> dict[str, Any]:

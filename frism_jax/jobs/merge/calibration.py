@@ -14,20 +14,20 @@ from frism_jax.cache import Cache
 from frism_jax.data.example import Example
 from frism_jax.evaluate import free_running
 from frism_jax.evaluate.attention import image_attention
-from frism_jax.evaluate.drift import measure_drift
+from frism_jax.evaluate.drift import measure_kl
 from frism_jax.inference.generation import generate_all
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.jobs.merge.faults import kl_faults, size_faults
-from frism_jax.jobs.merge.inputs import Inputs
+from frism_jax.jobs.merge.inputs import MergeInputs
 from frism_jax.merging.export import Export
 from frism_jax.merging.refusal import refuse
 from frism_jax.models.model import Model
-from frism_jax.processing.batching import Answered, Prompt
+from frism_jax.processing.batching import AnsweredPrompt, Prompt
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import Schedule
 from frism_jax.report.calibration import Sample
-from frism_jax.training.teacher import teach
+from frism_jax.training.teacher import run_teacher
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Part:
     """One split, with the VLM's answers and states."""
 
     examples: Sequence[Example]
-    items: Sequence[Answered]
+    items: Sequence[AnsweredPrompt]
 
     def drift(self, teacher: Model, model: Model, label: str) -> stats.Estimate:
-        return measure_drift(teacher, model, self.items, [example.group for example in self.examples], label)
+        return measure_kl(teacher, model, self.items, [example.group for example in self.examples], label)
 
 
 @dataclasses.dataclass
@@ -108,7 +108,7 @@ def _short_enough(splits: list[Asked], settings: MergeRecipe) -> list[Asked]:
     return kept
 
 
-def calibrate(inputs: Inputs, settings: MergeRecipe, cache: Cache, vlm: Model | None = None) -> Calibration:
+def calibrate(inputs: MergeInputs, settings: MergeRecipe, cache: Cache, vlm: Model | None = None) -> Calibration:
     assert inputs.examples and inputs.chat and inputs.placement
     vlm, splits = vlm or inputs.placement.load(inputs.alignment.vlm.checkpoint), inputs.examples.splits
     examples, drops_long = (
@@ -118,6 +118,6 @@ def calibrate(inputs: Inputs, settings: MergeRecipe, cache: Cache, vlm: Model | 
     encoded = iter(encode_prompts(vlm, inputs.chat, examples, settings, cache, any_length=drops_long))
     kept = _short_enough([[(example, next(encoded)) for example in split] for split in splits], settings)
     prompts = [prompt for split in kept for _, prompt in split]
-    items = iter(teach(vlm, prompts, settings.max_new_tokens, inputs.chat.stop_tokens, cache))
+    items = iter(run_teacher(vlm, prompts, settings.max_new_tokens, inputs.chat.stop_tokens, cache))
     train, validation, test = (Part([e for e, _ in split], [next(items) for _ in split]) for split in kept)
     return Calibration(vlm, inputs.chat, settings.max_new_tokens, train, validation, test)

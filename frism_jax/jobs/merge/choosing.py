@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from conversion import hosts
 from frism_jax import progress
 from frism_jax.cache import Cache, Entry, digest, missing
-from frism_jax.jobs.merge.inputs import Inputs
+from frism_jax.jobs.merge.inputs import MergeInputs
 from frism_jax.jobs.merge.settings import trains
-from frism_jax.jobs.merge.user_hooks import Customs
-from frism_jax.merging.budget import spend
+from frism_jax.jobs.merge.user_hooks import UserHooks
+from frism_jax.merging.budget import fit_to_budget
 from frism_jax.merging.export import Export
 from frism_jax.merging.refusal import refuse
 from frism_jax.recipes import MergeRecipe
-from frism_jax.recipes.schedules import Schedule, in_words, times
+from frism_jax.recipes.schedules import Schedule, format_schedule, scale_schedule
 
 if TYPE_CHECKING:
     from frism_jax.jobs.merge.calibration import Calibration
@@ -43,23 +43,23 @@ class Choice:
         """
         if amount > 1 and self.gates:
             return dataclasses.replace(self, gates=self.gates.opened(amount - 1))
-        return dataclasses.replace(self, scale=times(self.scale, min(amount, 1)))
+        return dataclasses.replace(self, scale=scale_schedule(self.scale, min(amount, 1)))
 
 
 def choose(
-    inputs: Inputs,
+    inputs: MergeInputs,
     settings: MergeRecipe,
     calibration: "Calibration | None",
-    customs: Customs,
+    customs: UserHooks,
     export: Callable[[Choice], Export],
     cache: Cache,
     work: Path,
 ) -> Choice:
     gates = inputs.saved_gates
     if trains(settings):
-        from frism_jax.methods.frism.gates import open_gates
+        from frism_jax.methods.frism.gates import decompose_deltas
 
-        gates = open_gates(inputs.alignment, inputs.delta, settings.rank, cache)
+        gates = decompose_deltas(inputs.alignment, inputs.delta, settings.rank, cache)
     choice = Choice(gates, settings.scale)
     if calibration is None:
         return choice
@@ -74,7 +74,7 @@ def choose(
     def kl(candidate: Choice) -> float:
         value = calibration.validation_kl(export(candidate))
         how = "" if not gates else ", ungated" if candidate.gates is whole.gates else ", gated"
-        progress.log.info("Validation KL %.4g at scale %s%s.", value, in_words(candidate.scale), how)
+        progress.log.info("Validation KL %.4g at scale %s%s.", value, format_schedule(candidate.scale), how)
         return value
 
     if (budget := settings.kl_budget) is None:
@@ -90,7 +90,9 @@ def choose(
     if whole_kl <= budget:
         # The user's objective decides the gates. They are not opened afterwards, since that would undo it.
         choice = learned(settings.scale)
-        amount = 1.0 if kl(choice) <= budget else spend(lambda amount: kl(choice.at(amount)), budget, 0.5, limit=1)
+        amount = (
+            1.0 if kl(choice) <= budget else fit_to_budget(lambda amount: kl(choice.at(amount)), budget, 0.5, limit=1)
+        )
         return dataclasses.replace(choice.at(amount), whole_delta_fits=False)
 
     start = (budget / whole_kl) ** 0.5
@@ -99,11 +101,11 @@ def choose(
         kept = Entry(work / f"scale-{digest(inputs.pinned.run_key(), inputs.fingerprints())}.npz")
         if missing([kept]):
             if _HEADROOM * start < 1:
-                start = spend(lambda amount: kl(whole.at(amount)), budget, start, limit=1, least=0.5) or start
+                start = fit_to_budget(lambda amount: kl(whole.at(amount)), budget, start, limit=1, least=0.5) or start
             hosts.from_leader(lambda: kept.write(start=min(1, float(f"{_HEADROOM * start:.2g}"))))
         start = hosts.from_leader(lambda: kept.read("start").item())
-        choice = learned(times(settings.scale, start))
-    amount = spend(lambda amount: kl(choice.at(amount)), budget, start, limit=2 if gates else 1)
+        choice = learned(scale_schedule(settings.scale, start))
+    amount = fit_to_budget(lambda amount: kl(choice.at(amount)), budget, start, limit=2 if gates else 1)
     if amount == 0:
         refuse(["No scale stays within the KL budget, so nothing would be merged. Raise kl_budget."], settings.force)
     return dataclasses.replace(choice.at(amount), whole_delta_fits=False)

@@ -20,7 +20,7 @@ from frism_jax.methods.frism.objective import frozen_shapes
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.placement import Placement, place
 from frism_jax.parallel.device_memory import bytes_per_device, check_devices
-from frism_jax.parallel.mesh import whole_batch
+from frism_jax.parallel.mesh import padded_batch_size
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import MergeRecipe
 
@@ -72,7 +72,7 @@ def gather_examples(settings: MergeRecipe, trains: bool, trained: Set[str] = fro
 def placed(vlm: Source, settings: MergeRecipe, trains: bool) -> Placement:
     batch_size = settings.batch_size if trains else None
     placement = place(settings, identify(vlm)[1], batch_size, settings.accumulate)
-    if batch_size and (rows := whole_batch(batch_size, placement.mesh, settings.accumulate)) > batch_size:
+    if batch_size and (rows := padded_batch_size(batch_size, placement.mesh, settings.accumulate)) > batch_size:
         progress.warn(f"batch_size {batch_size} leaves some devices with empty rows. {rows} would take no longer.")
     return placement
 

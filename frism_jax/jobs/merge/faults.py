@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from frism_jax.merging.export import LEAST_SURVIVING
-from frism_jax.merging.streaming import Totals
+from frism_jax.merging.streaming import SquaredNorms
 from frism_jax.recipes.schedules import Schedule
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ _MOST_AMPLIFIED = 2
 """A change may exceed the weights themselves only if its norm is at most this multiple of the deltas'."""
 
 
-def size_faults(total: Totals, scale: Schedule) -> list[str]:
+def size_faults(total: SquaredNorms, scale: Schedule) -> list[str]:
     """Returns a fault if the change is absent, is mostly lost in rounding, or swamps the weights."""
     if not total.update:
         is_asked_for = scale == 0

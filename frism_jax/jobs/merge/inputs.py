@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from conversion import disk_space, hosts, storage
 from conversion.adapter import adapter_base, adapter_config
 from conversion.errors import InputError
-from conversion.folding import Adapted
+from conversion.folding import AdaptedCheckpoint
 from conversion.output import Output
 from conversion.private import full_record
 from conversion.reader import Checkpoint
@@ -30,7 +30,7 @@ from frism_jax.merging.export import stored_bytes
 from frism_jax.merging.lineage import lineage_faults
 from frism_jax.merging.refusal import refuse
 from frism_jax.merging.streaming import job_bytes
-from frism_jax.merging.survey import check_deltas, survey
+from frism_jax.merging.survey import check_deltas, fingerprint_deltas
 from frism_jax.methods.plain import PLAIN
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import as_rules
@@ -46,7 +46,7 @@ _ROUTED = re.compile(r"expert|router|\.gate\.")
 
 
 @dataclasses.dataclass(frozen=True)
-class Inputs:
+class MergeInputs:
     alignment: Alignment
     pinned: MergeRecipe
     """The recipe with Hub commits and absolute paths, so that it finds the same inputs again."""
@@ -153,7 +153,7 @@ def _align(sources: _Sources, settings: MergeRecipe, needs_deltas: bool) -> Alig
     vlm = weights(sources.vlm)
     pairs = [
         (
-            Adapted(donor, weights(base)) if donor.is_adapter else weights(donor),
+            AdaptedCheckpoint(donor, weights(base)) if donor.is_adapter else weights(donor),
             vlm if on_weights(settings) else weights(base),
         )
         for donor, base in sources.pairs
@@ -208,14 +208,16 @@ def _check_memory(alignment: Alignment, settings: MergeRecipe, placement: "Place
         check_fit(alignment, settings, placement, is_loaded)
 
 
-def open_inputs(settings: MergeRecipe, output: Output, needs_deltas: bool = True, is_loaded: bool = False) -> Inputs:
+def open_inputs(
+    settings: MergeRecipe, output: Output, needs_deltas: bool = True, is_loaded: bool = False
+) -> MergeInputs:
     """Without `needs_deltas`, a donor may equal its base. `is_loaded` says that the VLM is on the devices already."""
     named = {"data": settings.data, "donor_prompts": settings.donor_prompts, "gates": settings.gates}
     paths = {key: path for key, name in named.items() if name and (path := storage.as_path(name)).exists()}
     output.protect(paths.values())
-    sources = hosts.in_step(lambda: _locate(settings))
+    sources = hosts.run_on_all(lambda: _locate(settings))
     output.protect(source.home for source in sources.all())
-    hosts.in_step(lambda: _check_sources(sources, settings, needs_deltas))
+    hosts.run_on_all(lambda: _check_sources(sources, settings, needs_deltas))
 
     earlier = full_record(paths["gates"])["inputs"] if settings.gates else {}
     trained = frozenset(earlier.get("trained_on", ()))
@@ -240,15 +242,15 @@ def open_inputs(settings: MergeRecipe, output: Output, needs_deltas: bool = True
             ]
             donor_chats = [checked_chat(source, examples.donor, needs_vision=False) for source in speakers]
 
-    alignment = hosts.in_step(lambda: _align(sources, settings, needs_deltas))
-    hosts.in_step(lambda: _check_memory(alignment, settings, placement, is_loaded))
+    alignment = hosts.run_on_all(lambda: _align(sources, settings, needs_deltas))
+    hosts.run_on_all(lambda: _check_memory(alignment, settings, placement, is_loaded))
     is_quick = settings.method in (*PLAIN, "custom") and not examples and not settings.adapter_rank
-    delta = "" if is_quick else survey(alignment)
+    delta = "" if is_quick else fingerprint_deltas(alignment)
     saved_gates = None
     if settings.gates:
-        from frism_jax.methods.frism.gates import load_gates
+        from frism_jax.methods.frism.gates import read_gates
 
-        saved_gates = load_gates(paths["gates"], alignment, delta)
+        saved_gates = read_gates(paths["gates"], alignment, delta)
         if earlier["vlm"] != alignment.vlm.checkpoint.fingerprint:
             progress.warn(
                 f"The gates were trained for another VLM, or another copy, than {sources.vlm.name}. "
@@ -258,7 +260,7 @@ def open_inputs(settings: MergeRecipe, output: Output, needs_deltas: bool = True
     places: dict[str, Any] = {key: str(path.resolve()) for key, path in paths.items()}
     places |= {"vlm": sources.vlm.pinned, "vlm_base": sources.vlm_base and sources.vlm_base.pinned}
     pinned = dataclasses.replace(settings, donor=donor, base=base, **places)
-    inputs = Inputs(
+    inputs = MergeInputs(
         alignment, pinned, delta, saved_gates, trained, examples, chat, donor_chats, placement, sources.by_role()
     )
     if hosts.count() > 1:

@@ -11,13 +11,13 @@ from jaxtyping import Array
 from conversion.errors import InputError
 from conversion.layout import Slot
 from frism_jax import progress
-from frism_jax.jobs.merge.user_hooks import Customs, custom_method
+from frism_jax.jobs.merge.user_hooks import UserHooks, custom_method
 from frism_jax.merging.algebra.combine import weighted_sum
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.streaming import Method, Operands, read_operands
+from frism_jax.merging.streaming import Operands, TensorUpdate, read_operands
 from frism_jax.methods import frank
 from frism_jax.methods.plain import PLAIN, plain_method
-from frism_jax.parallel.spread import spread
+from frism_jax.parallel.spread import parallel_map
 from frism_jax.recipes import MergeRecipe
 
 if TYPE_CHECKING:
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 
 
 class Prepared(NamedTuple):
-    method: Method
+    method: TensorUpdate
     findings: Callable[[], dict[str, Any]] = dict
     """What the method adds to the result, once the merge is written."""
 
 
 def prepare(
-    settings: MergeRecipe, alignment: Alignment, customs: Customs, calibration: "Calibration | None"
+    settings: MergeRecipe, alignment: Alignment, customs: UserHooks, calibration: "Calibration | None"
 ) -> Prepared:
     if settings.method in PLAIN:
         return Prepared(plain_method(settings, alignment))
@@ -60,7 +60,7 @@ def _frank(settings: MergeRecipe, alignment: Alignment, calibration: "Calibratio
         return np.sum(chunks, axis=0, dtype=float).tolist()
 
     energies = np.zeros((alignment.vlm.depth, 2))
-    for slot, own in zip(alignment.slots, spread(measure, alignment.slots, "Measuring the deltas"), strict=True):
+    for slot, own in zip(alignment.slots, parallel_map(measure, alignment.slots, "Measuring the deltas"), strict=True):
         energies[slot.layer] += own
     if not energies[:, 0].any():
         raise InputError(
@@ -75,6 +75,6 @@ def _frank(settings: MergeRecipe, alignment: Alignment, calibration: "Calibratio
         if k <= 0:
             progress.warn(f"Attention to images does not fall with depth (k is {k:.3g}), as FRANK takes it to.")
     shares = frank.vlm_shares(energies[:, 0], energies[:, 1], k)
-    method = Method(frank.update, lambda slot: {"weights": weights[slot], "donor_share": 1 - shares[slot.layer]})
+    method = TensorUpdate(frank.update, lambda slot: {"weights": weights[slot], "donor_share": 1 - shares[slot.layer]})
     found = {"k": k, "vlm_share": shares.tolist(), "image_attention": None if attention is None else attention.tolist()}
     return Prepared(method, lambda: {"frank": found})

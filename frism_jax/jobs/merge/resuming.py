@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from conversion import storage
-from conversion.folding import Adapted
+from conversion.folding import AdaptedCheckpoint
 from conversion.reader import Checkpoint
-from conversion.workers import side_by_side
+from conversion.workers import run_in_threads
 from frism_jax.cache import digest
 from frism_jax.merging.alignment import Alignment
 
@@ -29,12 +29,12 @@ def digest_inputs(alignment: Alignment, names: Sequence[str]) -> str:
             stored = [(model.checkpoint, model.name(slot) or "") for model in alignment.models]
         yield name, [_digest_tensor(*pair) for pair in stored if _can_change_unseen(pair[0])]
 
-    return digest(dict(side_by_side(of_tensor, names, 4 * _CHUNK_ENTRIES)))
+    return digest(dict(run_in_threads(of_tensor, names, 4 * _CHUNK_ENTRIES)))
 
 
 def _can_change_unseen(checkpoint: Checkpoint) -> bool:
     source = checkpoint.source
-    return isinstance(checkpoint, Adapted) or not (source.revision or storage.is_remote(source.home))
+    return isinstance(checkpoint, AdaptedCheckpoint) or not (source.revision or storage.is_remote(source.home))
 
 
 def _digest_tensor(checkpoint: Checkpoint, name: str) -> str:

@@ -15,9 +15,9 @@ from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.refusal import refuse
 from frism_jax.merging.spectra import Basis, decompose_compiled, fold_compiled
-from frism_jax.merging.streaming import Method, Operands, read_operands
+from frism_jax.merging.streaming import Operands, TensorUpdate, read_operands
 from frism_jax.methods import ip_merging
-from frism_jax.parallel.spread import spread
+from frism_jax.parallel.spread import parallel_map
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import indices
 
@@ -25,7 +25,7 @@ _MOST_GAIN = 4
 """IP-Merging may let a direction in at up to this multiple of the donor's change, unless a KL budget sets the scale."""
 
 
-def band_method(settings: MergeRecipe, alignment: Alignment) -> Method:
+def band_method(settings: MergeRecipe, alignment: Alignment) -> TensorUpdate:
     """Each donor's delta, with only the singular directions in `band`."""
     band = settings.band or ""
     most = max(min(alignment.vlm.spec(slot).shape) for slot in alignment.slots)
@@ -42,10 +42,10 @@ def band_method(settings: MergeRecipe, alignment: Alignment) -> Method:
             for weight, delta in zip(weights, operands.deltas, strict=True)
         )
 
-    return Method(update, lambda slot: slot, whole=True)
+    return TensorUpdate(update, lambda slot: slot, whole=True)
 
 
-def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Callable[[], dict[str, Any]]]:
+def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[TensorUpdate, Callable[[], dict[str, Any]]]:
     """The method, and its findings. A threshold is applied as the merge goes; a top share needs a pass first."""
     donors = range(len(alignment.pairs))
     scores: list[dict[Slot, float]] = [{} for _ in donors]
@@ -88,7 +88,7 @@ def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Call
 
     top: list[set[Slot]] = []
     if settings.ip_top is not None:
-        spread(compare, alignment.slots, "Comparing subspaces")
+        parallel_map(compare, alignment.slots, "Comparing subspaces")
         share_scores()
         top = [ip_merging.top_share(by_slot, settings.ip_top) for by_slot in scores]
 
@@ -120,4 +120,4 @@ def ip_method(settings: MergeRecipe, alignment: Alignment) -> tuple[Method, Call
         ]
         return {"ip_merging": by_donor}
 
-    return Method(update, lambda slot: slot, whole=True), findings
+    return TensorUpdate(update, lambda slot: slot, whole=True), findings

@@ -18,7 +18,7 @@ from frism_jax import progress
 from frism_jax.cache import digest
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.streaming import Method, Operands
+from frism_jax.merging.streaming import Operands, TensorUpdate
 from frism_jax.recipes import MergeRecipe
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Tensor(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Customs:
+class UserHooks:
     gate: "Gate | None"
     loss: "Loss | None"
     method: Callable[[Tensor], Any] | None = None
@@ -87,7 +87,7 @@ def _hash_with_jax(value: Any) -> str:
     return digest(buffer.getvalue())
 
 
-def custom_method(function: Callable[[Tensor], Any], settings: MergeRecipe, alignment: Alignment) -> Method:
+def custom_method(function: Callable[[Tensor], Any], settings: MergeRecipe, alignment: Alignment) -> TensorUpdate:
     def update(operands: Operands, scale: Array, slot: Slot, window: Window) -> Matrix:
         name, shape = alignment.vlm.names[slot], alignment.vlm.spec(slot).shape
         weights = alignment.by_donor("weight", settings.weight, slot)
@@ -99,4 +99,4 @@ def custom_method(function: Callable[[Tensor], Any], settings: MergeRecipe, alig
             raise InputError(f"Your method returned {found} for {name}. Return what to add to it, of shape {shape}.")
         return scale * jnp.asarray(change, jnp.float32).reshape(operands.weight.shape)
 
-    return Method(update, lambda slot: slot, whole=True)
+    return TensorUpdate(update, lambda slot: slot, whole=True)

@@ -8,12 +8,12 @@ import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from conversion.errors import InputError
-from conversion.workers import side_by_side
+from conversion.workers import run_in_threads
 from frism_jax import progress
 from frism_jax.jobs.merge.settings import resolve_recipe, trains
 from frism_jax.jobs.plan.compiler import Compiled, absent_devices, can_compile, compile_program
 from frism_jax.jobs.plan.stages import Stage, Stages
-from frism_jax.jobs.plan.tuning import Schooling, TuningStages, schooling
+from frism_jax.jobs.plan.tuning import TrainingWorkload, TuningStages, training_workload
 from frism_jax.jobs.plan.workload import Workload, workload
 from frism_jax.models.placement import mesh_shape
 from frism_jax.parallel.chips import Topology, parse_topology
@@ -79,9 +79,9 @@ def plan(
     }
 
 
-def _work(recipe: dict[str, Any], keys: dict[str, Any]) -> Workload | Schooling:
+def _work(recipe: dict[str, Any], keys: dict[str, Any]) -> Workload | TrainingWorkload:
     if is_training(recipe | keys):
-        return schooling(read_stages(recipe, keys), "data" in keys)
+        return training_workload(read_stages(recipe, keys), "data" in keys)
     if not trains(settings := resolve_recipe(None, recipe | keys, ())):
         raise InputError("This merge trains nothing, so there is no step to plan. frism inspect gives its costs.")
     return workload(settings)
@@ -111,7 +111,7 @@ class _Plan:
         jobs.sort(key=lambda job: job[0] != "training")  # It takes longest.
         found: dict[str, list[Any]] = {name: [] for name in stages}
         with progress.task("Compiling", len(jobs)) as advance:
-            for name, result in side_by_side(lambda job: [(job[0], compile_program(job[1]))], jobs, 1):
+            for name, result in run_in_threads(lambda job: [(job[0], compile_program(job[1]))], jobs, 1):
                 found[name].append(result)
                 advance(1)
         return {name: results for name, results in found.items() if None not in results}

@@ -21,15 +21,15 @@ from frism_jax.merging.selection import select
 from frism_jax.methods.frism import gates
 from frism_jax.methods.frism.training import built_in_loss, project_compiled
 from frism_jax.models.decoder import PROJECTIONS, Decoder
-from frism_jax.models.loading import choose_kernel, planned
-from frism_jax.models.model import apply
+from frism_jax.models.loading import choose_kernel, configure_module
+from frism_jax.models.model import apply_module
 from frism_jax.models.placement import compute_dtype
 from frism_jax.nn.matmul import stored_dtype
 from frism_jax.parallel.device_memory import device_bytes, on_mesh
-from frism_jax.parallel.mesh import AnyMesh, platform, tokens_at_once, whole_batch
-from frism_jax.parallel.sharding import by_rows
+from frism_jax.parallel.mesh import AnyMesh, padded_batch_size, platform, tokens_per_batch
+from frism_jax.parallel.sharding import batch_spec
 from frism_jax.processing.batching import Batch, stack_answered
-from frism_jax.training.batches import in_parts
+from frism_jax.training.batches import split_into_microbatches
 from frism_jax.training.step import make_trainer
 
 
@@ -54,7 +54,7 @@ class Stages:
         self.dtype = compute_dtype(settings, platform(mesh))
         self.kernel = choose_kernel(work.config, mesh, self.dtype, settings.fused_attention)
         traceable = "xla" if self.kernel == "cudnn" else self.kernel  # cuDNN must be installed even to be traced.
-        self._module, shapes = planned(work.family, work.config, self.dtype, traceable)
+        self._module, shapes = configure_module(work.family, work.config, self.dtype, traceable)
         self._config, self._stored = self._module.config.decoder, stored_dtype(self.dtype)
         self._size = self._stored.itemsize
         self._decoder = Decoder(self._config)
@@ -81,10 +81,10 @@ class Stages:
         c, work = self._config, self.work
         row = stack_answered([], 1, work.length, work.answer_length, c.width, c.feature_width)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), row)
-        return on_mesh(shapes, self.mesh, by_rows(self.mesh))
+        return on_mesh(shapes, self.mesh, batch_spec(self.mesh))
 
     def _forward(self) -> tuple[Batch, int]:
-        rows = whole_batch(max(1, tokens_at_once(self.mesh) // self.work.length), self.mesh)
+        rows = padded_batch_size(max(1, tokens_per_batch(self.mesh) // self.work.length), self.mesh)
         return self._batch(rows), estimates.forward(self._config, self.mesh, rows, self.work.length, self._size)
 
     def _matrix(self, *shape: int) -> Any:
@@ -95,18 +95,18 @@ class Stages:
         tower = self._module.config.vision
         assert tower
         params = on_mesh({name: part for name, part in self.params.items() if name != "decoder"}, self._one)
-        pixels = on_mesh(self.work.view, self._one, by_rows(self._one))
+        pixels = on_mesh(self.work.view, self._one, batch_spec(self._one))
         return Stage(
             self._weights + device_bytes(params) * (self.mesh.size > 1),
             device_bytes(pixels),
             estimates.vision(tower, self.work.view, self._size),
-            lambda: [apply.trace(self._module, "embed_images", params, pixels)],
+            lambda: [apply_module.trace(self._module, "embed_images", params, pixels)],
         )
 
     @functools.cached_property
     def generation(self) -> Stage:
         (batch, scratch), c, length = self._forward(), self._config, self.work.length
-        rows = generation.pool_size(self.work.settings.examples, length, self.mesh)
+        rows = generation.concurrent_sequences(self.work.settings.examples, length, self.mesh)
         held, entering = (
             continuous_batching.cache_shapes(c, n, length, self._stored, self.mesh) for n in (rows, len(batch.labels))
         )
@@ -160,12 +160,12 @@ class Stages:
     @functools.cached_property
     def training(self) -> Stage:
         settings, c, mesh = self.work.settings, self._config, self.mesh
-        rows, gate = whole_batch(self.work.rows, mesh, settings.accumulate), frism.GATINGS[settings.gating]
+        rows, gate = padded_batch_size(self.work.rows, mesh, settings.accumulate), frism.GATINGS[settings.gating]
         batch, frozen = self._batch(rows), (self.params["decoder"], self.bases, self._scales)
         objective = frism.make_objective(self._decoder, gate, built_in_loss(settings, self.work.answer_length))
         params = jax.eval_shape(functools.partial(frism.init_gates, gate), self.bases)
         optimizer = frism.make_optimizer(settings.learning_rate)
-        step = make_trainer(objective, params, optimizer, mesh, in_parts(settings.accumulate)).step
+        step = make_trainer(objective, params, optimizer, mesh, split_into_microbatches(settings.accumulate)).step
         state = on_mesh((params, jax.eval_shape(optimizer.init, params)), mesh)
         layer = sum(x.size for x in jax.tree.leaves((self.params["decoder"]["layers"], self.bases))) // c.depth
         return Stage(

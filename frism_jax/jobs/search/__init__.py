@@ -21,12 +21,12 @@ from frism_jax.evaluate import metrics, saving
 from frism_jax.evaluate.splits import image_groups
 from frism_jax.jobs.candidates import Candidate
 from frism_jax.jobs.eval import examples_of, input_files, warn_of_cuts
-from frism_jax.jobs.merge import publish
+from frism_jax.jobs.merge import export_and_report
 from frism_jax.jobs.merge.inputs import open_inputs
 from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, trains
-from frism_jax.jobs.search.benchmarks import SUITES, Split, all_papers, image_keys, read_splits
+from frism_jax.jobs.search.benchmarks import SUITES, Split, all_benchmarks, image_keys, read_splits
 from frism_jax.jobs.search.space import Arm, Keys, explore, read_space
-from frism_jax.jobs.search.trials import Bench, Sat, Trial, best, on_front, summarised
+from frism_jax.jobs.search.trials import SplitPredictions, Trial, TrialRunner, best, on_front, summarised
 from frism_jax.merging.refusal import refuse
 from frism_jax.recipes import EvalRecipe, MergeRecipe, SearchRecipe, make_recipe, read_recipe
 from frism_jax.report.search import search_page
@@ -70,7 +70,7 @@ def search(
         output = Output(out, [path for path in named if path.exists()], overwrite, together=True)
         cache.check_shared()
         validation, test = read_splits(suites, settings.validation_share, shared.seed, shared.force)
-        papers = all_papers(validation, test)
+        papers = all_benchmarks(validation, test)
         output.protect([cache.root, *input_files(papers)])
         unlabelled = read_examples(settings.drift, shared.examples)[: shared.examples] if settings.drift else []
         check_images(unlabelled)
@@ -84,7 +84,7 @@ def search(
             examiner = candidate.examiner(cache)
             for paper in papers:  # A prompt that is too long is refused before the first trial.
                 examiner.prompts(paper)
-            bench = Bench(examiner, common, output, image_keys(test))
+            bench = TrialRunner(examiner, common, output, image_keys(test))
             vlm, trials = _explore(bench, arms, validation, settings, shared.seed)
             floor = vlm.accuracy("perception") - settings.max_perception_loss
             winner = best(trials, floor)
@@ -96,7 +96,7 @@ def search(
             finalists = [best([t for t in trials if t.arm == arm.name], floor) for arm in arms if settings.test_each]
             sat = {t.arm: bench.sit(t.keys, test, f"Test, {t.arm}") for t in finalists or [winner]}
             plain = bench.sit(None, test, "Test, the VLM")
-            merge = publish(bench.made(winner.keys), output, warnings, began, was_scored=True)
+            merge = export_and_report(bench.made(winner.keys), output, warnings, began, was_scored=True)
             result: dict[str, Any] = {key: merge[key] for key in (*output.locations, "seconds")} | {
                 "splits": splits,
                 "floor": floor,
@@ -153,7 +153,7 @@ def _announce(splits: Mapping[str, Any], settings: SearchRecipe) -> None:
 
 
 def _explore(
-    bench: Bench, arms: Sequence[Arm], validation: Split, settings: SearchRecipe, seed: int
+    bench: TrialRunner, arms: Sequence[Arm], validation: Split, settings: SearchRecipe, seed: int
 ) -> tuple[Trial, list[Trial]]:
     vlm, trials = Trial("", {}, summarised(bench.sit(None, validation, "The VLM"))), list[Trial]()
     _tell(vlm)
@@ -184,13 +184,13 @@ def _judge(winner: Trial, vlm: Trial, floor: float, force: bool) -> None:
         progress.warn("No candidate within the floor reasons better than the VLM on validation.")
 
 
-def _tested(trial: Trial, sat: Sat, plain: Sat, winner: Sat) -> dict[str, Any]:
+def _tested(trial: Trial, sat: SplitPredictions, plain: SplitPredictions, winner: SplitPredictions) -> dict[str, Any]:
     against = {"against_vlm": plain} | ({} if sat is winner else {"against_winner": winner})
     differences = {name: {s: metrics.difference(sat[s], other[s]) for s in SUITES} for name, other in against.items()}
     return {"keys": trial.keys, "scores": summarised(sat)} | differences
 
 
-def _write(output: Output, result: Mapping[str, Any], sat: Mapping[str, Sat]) -> None:
+def _write(output: Output, result: Mapping[str, Any], sat: Mapping[str, SplitPredictions]) -> None:
     """The test questions and their answers go in the private folder alone."""
     for folder, shown in ((output.private_partial, result), (output.partial, output.redact(result))):
         storage.copy_file(folder / REPORT_FILE, folder / "frism/merge-report.html")

@@ -6,13 +6,13 @@ from typing import Any
 
 from conversion.errors import InputError
 from frism_jax.data.questions import read_questions
-from frism_jax.evaluate.runner import Paper
+from frism_jax.evaluate.runner import BenchmarkData
 from frism_jax.evaluate.splits import split_benchmarks
 from frism_jax.merging.refusal import refuse
 from frism_jax.recipes.benchmarks import read_benchmarks
 
 SUITES = ("reasoning", "perception")
-Split = dict[str, list[Paper]]
+Split = dict[str, list[BenchmarkData]]
 """By suite."""
 
 
@@ -33,16 +33,16 @@ def read_splits(named: Mapping[str, Any], share: float, seed: int, force: bool =
         for split, part in zip((validation, test), (separate, questions) if separate else next(halves), strict=True):
             if not part:
                 raise InputError(f"{own.name} has too few images to split. Add more, or change validation_share.")
-            split[suite].append(Paper(own, part))
+            split[suite].append(BenchmarkData(own, part))
     if shared := len(image_keys(validation) & image_keys(test)):
         refuse([f"{shared} images are in both validation and test, which flatters the winner. Remove them."], force)
     return validation, test
 
 
-def all_papers(*splits: Split) -> Sequence[Paper]:
+def all_benchmarks(*splits: Split) -> Sequence[BenchmarkData]:
     return [paper for split in splits for papers in split.values() for paper in papers]
 
 
 def image_keys(split: Split) -> set[str]:
     """A question without an image stands for itself."""
-    return {key for paper in all_papers(split) for question in paper.questions for key in question.example.keys}
+    return {key for paper in all_benchmarks(split) for question in paper.questions for key in question.example.keys}

@@ -10,21 +10,21 @@ from frism_jax import stats
 from frism_jax.cache import code_version, digest
 from frism_jax.data.example import Example
 from frism_jax.evaluate import metrics
-from frism_jax.evaluate.drift import measure_drift
+from frism_jax.evaluate.drift import measure_kl
 from frism_jax.evaluate.metrics import Prediction
-from frism_jax.evaluate.runner import Examiner
+from frism_jax.evaluate.runner import Evaluator
 from frism_jax.inference.prompts import encode_prompts
-from frism_jax.jobs.merge import Made, make
-from frism_jax.jobs.merge.inputs import Inputs, open_inputs
+from frism_jax.jobs.merge import DecidedMerge, decide_merge
+from frism_jax.jobs.merge.inputs import MergeInputs, open_inputs
 from frism_jax.jobs.merge.settings import resolve_recipe
-from frism_jax.jobs.merge.user_hooks import Customs
+from frism_jax.jobs.merge.user_hooks import UserHooks
 from frism_jax.jobs.search.benchmarks import Split
 from frism_jax.merging.refusal import refuse
 from frism_jax.models.model import Model
 from frism_jax.recipes import MergeRecipe, make_recipe
-from frism_jax.training.teacher import teach
+from frism_jax.training.teacher import run_teacher
 
-Sat = dict[str, list[Prediction]]
+SplitPredictions = dict[str, list[Prediction]]
 """By suite, pooled over its benchmarks."""
 _EVEN_IF_BAD = {"force": True}
 """A candidate is only scored. The winner, which is written, can still be refused."""
@@ -58,17 +58,17 @@ def on_front(trial: Trial, trials: Sequence[Trial]) -> bool:
     return not any(other != own and other[0] >= own[0] and other[1] >= own[1] for other in others)
 
 
-def summarised(sat: Sat) -> dict[str, dict[str, Any]]:
+def summarised(sat: SplitPredictions) -> dict[str, dict[str, Any]]:
     return {suite: metrics.summary(predictions) for suite, predictions in sat.items()}
 
 
-class Bench:
+class TrialRunner:
     """Holds the VLM, whose image features and compiled programs all candidates share."""
 
-    def __init__(self, examiner: Examiner, common: Mapping[str, Any], output: Output, guarded: set[str]) -> None:
+    def __init__(self, examiner: Evaluator, common: Mapping[str, Any], output: Output, guarded: set[str]) -> None:
         self._examiner, self._common, self._output, self._guarded = examiner, common, output, guarded
 
-    def _open(self, keys: Mapping[str, Any]) -> tuple[Inputs, str]:
+    def _open(self, keys: Mapping[str, Any]) -> tuple[MergeInputs, str]:
         """The inputs, and a key for all the settings and inputs that decide the merged weights."""
         settings = resolve_recipe(None, {**self._common, **keys}, (), quiet=True)
         inputs = open_inputs(settings, self._output, is_loaded=True)
@@ -82,11 +82,11 @@ class Bench:
         recipe = inputs.pinned.run_key()
         return inputs, digest(recipe, models, inputs.fingerprints(), gates, self._examiner.model.fingerprint)
 
-    def _make(self, inputs: Inputs, key: str) -> Made:
+    def _make(self, inputs: MergeInputs, key: str) -> DecidedMerge:
         work, examiner = self._output.work / key, self._examiner
-        return make(inputs, inputs.pinned, Customs(None, None), examiner.cache, work, examiner.model)
+        return decide_merge(inputs, inputs.pinned, UserHooks(None, None), examiner.cache, work, examiner.model)
 
-    def made(self, keys: Mapping[str, Any]) -> Made:
+    def made(self, keys: Mapping[str, Any]) -> DecidedMerge:
         """Gates that were trained in this search are restored, not trained again."""
         return self._make(*self._open(keys))
 
@@ -94,16 +94,18 @@ class Bench:
         """KL a token on the VLM's own answers."""
         examiner, merged = self._examiner, self.made({**keys, **_EVEN_IF_BAD}).merged
         prompts = encode_prompts(examiner.model, examiner.chat, examples, examiner.images, examiner.cache)
-        items = teach(examiner.model, prompts, MergeRecipe.max_new_tokens, examiner.chat.stop_tokens, examiner.cache)
+        items = run_teacher(
+            examiner.model, prompts, MergeRecipe.max_new_tokens, examiner.chat.stop_tokens, examiner.cache
+        )
         model = examiner.model.with_tensors(merged, merged.changed)
-        return measure_drift(examiner.model, model, items, [example.group for example in examples], "Drift")
+        return measure_kl(examiner.model, model, items, [example.group for example in examples], "Drift")
 
-    def sit(self, keys: Mapping[str, Any] | None, split: Split, label: str) -> Sat:
+    def sit(self, keys: Mapping[str, Any] | None, split: Split, label: str) -> SplitPredictions:
         """The merge with these keys, or with None the VLM. It is made only if a reply is not in the cache."""
         other = None
         if keys is not None:
             inputs, key = self._open({**keys, **_EVEN_IF_BAD})
-            self._output.check_room(inputs.output_bytes(), inputs.gates_bytes())
+            self._output.check_disk_space(inputs.output_bytes(), inputs.gates_bytes())
 
             def load() -> Model:
                 merged = self._make(inputs, key).merged

@@ -13,17 +13,17 @@ from conversion.errors import InputError
 from conversion.output import LOG_FOLDER, LOGS, Output
 from conversion.reader import Checkpoint
 from conversion.record import RECORD_FILE, REPORT_FILE
-from conversion.source import at
+from conversion.source import source_at
 from frism_jax import progress
 from frism_jax.cache import Cache
-from frism_jax.data.conversations import read_lessons
+from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.example import Example, image_paths
 from frism_jax.jobs.look import changes_figure
 from frism_jax.jobs.train.adapter import write_lora
-from frism_jax.jobs.train.initial_model import Start
-from frism_jax.jobs.train.staged_trainer import Pupil
+from frism_jax.jobs.train.initial_model import InitialModel
+from frism_jax.jobs.train.staged_trainer import StagedTrainer
 from frism_jax.merging.export import export_keeping_change, stored_bytes
-from frism_jax.methods.igvlm.files import write_guide
+from frism_jax.methods.igvlm.files import write_igvlm_adapter
 from frism_jax.models.image_settings import store_image_options
 from frism_jax.models.soft_prompt import write_soft_prompt
 from frism_jax.processing.chat import Chat
@@ -31,7 +31,7 @@ from frism_jax.recipes import TrainRecipe, read_recipe
 from frism_jax.recipes.training import as_recipe, read_stages
 from frism_jax.report.page import Figure
 from frism_jax.report.training import training_page
-from frism_jax.training.stage_loader import Course
+from frism_jax.training.stage_loader import StageLoader
 
 _SHOWN_QUESTIONS = 4
 
@@ -50,19 +50,19 @@ def train(
     """
     began = time.monotonic()
     with progress.kept_warnings() as warnings:
-        values = hosts.in_step(lambda: read_recipe(recipe))
+        values = hosts.run_on_all(lambda: read_recipe(recipe))
         stages = read_stages(values, keys)
         hosts.check_same(stages=[dataclasses.asdict(stage) for stage in stages])
         own = [path for path in [storage.as_path(recipe or "")] if path.is_file()]
-        cache, output = hosts.in_step(lambda: (Cache(cache_dir), Output(out, own, overwrite, together=True)))
+        cache, output = hosts.run_on_all(lambda: (Cache(cache_dir), Output(out, own, overwrite, together=True)))
         if stages[0].cache_tower:
             cache.check_shared()
-        start = Start(stages, {*values, *keys})
+        start = InitialModel(stages, {*values, *keys})
         output.protect([cache.root, *(source.home for source in start.sources.values())])
         lessons = [_lessons(stage, output) for stage in stages]
         plan, chat = start.plan(), start.chat
         courses = [
-            Course(plan, chat, examples, stage) if examples else None
+            StageLoader(plan, chat, examples, stage) if examples else None
             for stage, examples in zip(stages, lessons, strict=True)
         ]
         examples = [example for own in lessons for example in own]
@@ -75,7 +75,7 @@ def train(
             0 if stages[0].as_adapter else stored_bytes(plan.checkpoint, stages[0].out_dtype)
         ) as folder:
             fingerprint = start.fingerprint()
-            pupil = Pupil(*start.load(examples), fingerprint)
+            pupil = StagedTrainer(*start.load(examples), fingerprint)
             done = [
                 pupil.learn(number, stage, course, cache, output.work)
                 for number, (stage, course) in enumerate(zip(stages, courses, strict=True), 1)
@@ -114,12 +114,12 @@ def _lessons(stage: TrainRecipe, output: Output) -> list[Example]:
         return []
     if not stage.data:
         raise InputError("There is no data to train on. Pass --data, or set data in each stage.")
-    lessons = read_lessons(stage)
+    lessons = read_training_examples(stage)
     output.protect([*filter(Path.exists, [Path(stage.data).expanduser()]), *image_paths(lessons)])
     return lessons
 
 
-def _write_model(folder: Path, pupil: Pupil, settings: TrainRecipe) -> None:
+def _write_model(folder: Path, pupil: StagedTrainer, settings: TrainRecipe) -> None:
     model = pupil.finished()
     if settings.as_adapter:
         write_lora(folder, model, pupil.loras)
@@ -130,10 +130,10 @@ def _write_model(folder: Path, pupil: Pupil, settings: TrainRecipe) -> None:
         return
     hosts.from_leader(lambda: write_soft_prompt(folder, model.soft))
     if guide := model.guide:
-        hosts.from_leader(lambda: write_guide(folder, guide, Checkpoint(at(folder)), model.table))
+        hosts.from_leader(lambda: write_igvlm_adapter(folder, guide, Checkpoint(source_at(folder)), model.table))
 
 
-def _picture(pupil: Pupil, chat: Chat, examples: Sequence[Example]) -> Figure | None:
+def _picture(pupil: StagedTrainer, chat: Chat, examples: Sequence[Example]) -> Figure | None:
     """Of the first training image that has several questions."""
     if not pupil.model.guide:
         return None

@@ -10,12 +10,12 @@ from conversion.adapter import write_adapter
 from frism_jax.models.loading import loaded_names
 from frism_jax.models.model import Model
 from frism_jax.nn.gated_svd import GatedDelta
-from frism_jax.parallel.sharding import fetch
+from frism_jax.parallel.sharding import to_host
 
 
 def write_lora(folder: Path, model: Model, stages: Sequence[Mapping[str, GatedDelta]]) -> None:
     """The factors of several stages stand side by side."""
-    stages, source, names = fetch(list(stages)), model.checkpoint.source, loaded_names(model)
+    stages, source, names = to_host(list(stages)), model.checkpoint.source, loaded_names(model)
     tuned = {path for own in stages for path in own}
     slots = {names[name]: (rule.path, layer) for name, (rule, layer) in model.table.slots.items() if rule.path in tuned}
     shapes = {names[name]: model.checkpoint.specs[name].matrix for name in names if names[name] in slots}

@@ -8,13 +8,13 @@ from conversion import hosts
 from conversion.errors import InputError
 from conversion.names import Tree
 from conversion.reader import Checkpoint
-from conversion.source import FUSION_FOLDER, GUIDE_FOLDER, Source, locate
+from conversion.source import FUSION_FOLDER, IGVLM_FOLDER, Source, locate
 from frism_jax import progress
 from frism_jax.cache import digest
 from frism_jax.data.example import Example
-from frism_jax.methods.igvlm.adapter import Guide, steered
-from frism_jax.methods.igvlm.files import StoredGuide
-from frism_jax.methods.igvlm.initialization import first_steering
+from frism_jax.methods.igvlm.adapter import IGVLMAdapter, modulated_blocks
+from frism_jax.methods.igvlm.files import StoredAdapter
+from frism_jax.methods.igvlm.initialization import initial_adapter_params
 from frism_jax.methods.igvlm.text_encoder import TextModel
 from frism_jax.models.assembly import Assembled, assembled_source
 from frism_jax.models.loading import identify, plan_model
@@ -26,11 +26,11 @@ from frism_jax.parallel.mesh import all_devices, checked_shape
 from frism_jax.parallel.sharding import shard
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import TrainRecipe
-from frism_jax.recipes.training import GUIDE_KEYS
+from frism_jax.recipes.training import IGVLM_KEYS
 from frism_jax.training.tuning import cast
 
 
-class Start:
+class InitialModel:
     """Building it reads only configs. `given` are the keys that the user set."""
 
     def __init__(self, stages: Sequence[TrainRecipe], given: Set[str]) -> None:
@@ -39,7 +39,7 @@ class Start:
         for stage in stages if own.mesh else ():
             checked_shape(own.mesh, len(all_devices()), stage.batch_size, stage.accumulate)  # type: ignore[arg-type]
         named = {key: name for key in ("vlm", "vision_tower", "llm", "adapter") if (name := getattr(own, key))}
-        self.sources: dict[str, Source] = hosts.in_step(lambda: {key: locate(name) for key, name in named.items()})
+        self.sources: dict[str, Source] = hosts.run_on_all(lambda: {key: locate(name) for key, name in named.items()})
         self._source = self.sources.get("vlm") or assembled_source(self.sources["vision_tower"], self.sources["llm"])
         if own.llm and not any(stage.train_projector for stage in stages):
             raise InputError("A fresh projector must be trained. Set train_projector: true.")
@@ -60,22 +60,22 @@ class Start:
             raise InputError(f"{self._source.name} has a soft prompt. Set prefix: {before} and postfix: {after}.")
 
         holder = self.sources.get("adapter", self._source)
-        self._stored = StoredGuide(holder) if own.adapter or GUIDE_FOLDER in holder.attached else None
+        self._stored = StoredAdapter(holder) if own.adapter or IGVLM_FOLDER in holder.attached else None
         self._guide = None
         if stored := self._stored:
-            for key in GUIDE_KEYS:
+            for key in IGVLM_KEYS:
                 if key in given and getattr(own, key) != (kept := getattr(stored.options, key)):
                     raise InputError(f"The adapter in {holder.name} has {key}: {kept}. Keep that.")
             if "text_encoder" in given:
                 progress.warn(f"text_encoder has no effect: the adapter in {holder.name} has its own.")
-            self._guide = Guide({}, {}, stored.text, stored.options)
+            self._guide = IGVLMAdapter({}, {}, stored.text, stored.options)
         elif own.method == "igvlm":
-            self.sources["text_encoder"] = hosts.in_step(lambda: locate(own.text_encoder))
-            self._guide = Guide({}, {}, TextModel.at(self.sources["text_encoder"]), own.guide_options)
-        elif idle := [key for key in (*GUIDE_KEYS, "text_encoder") if key in given]:
+            self.sources["text_encoder"] = hosts.run_on_all(lambda: locate(own.text_encoder))
+            self._guide = IGVLMAdapter({}, {}, TextModel.at(self.sources["text_encoder"]), own.guide_options)
+        elif idle := [key for key in (*IGVLM_KEYS, "text_encoder") if key in given]:
             progress.warn(f"These keys have no effect on a fine-tuning: {', '.join(idle)}.")
         if self._guide and config.vision:
-            steered(family.module(config), self._guide.options)
+            modulated_blocks(family.module(config), self._guide.options)
 
     def plan(self) -> Model:
         """The model as shapes. This downloads the weights, and checks their headers."""
@@ -85,7 +85,7 @@ class Start:
             tower, llm = (Checkpoint(self.sources[key]) for key in ("vision_tower", "llm"))
             checkpoint = Assembled(self._source, tower, llm, self._settings.seed)
         plan, own = plan_model(checkpoint, *self._placement), self._settings
-        hosts.in_step(lambda: self._check_fit(plan))
+        hosts.run_on_all(lambda: self._check_fit(plan))
         soft = self._soft or SoftPrompt.drawn(checkpoint, plan.table, own.prefix, own.postfix, own.seed)
         self._plan = plan.replace(guide=self._guide, soft=soft)
         if self._stored:
@@ -112,7 +112,7 @@ class Start:
         if self._stored:
             steering = self._stored.read(model.module)
         else:
-            steering = first_steering(model.module, guide, [e.question for e in examples], self._settings.seed)
+            steering = initial_adapter_params(model.module, guide, [e.question for e in examples], self._settings.seed)
         steering = shard(steering, model.mesh)
         return model.replace(guide=guide.replace(params=cast(steering, model.dtype))), steering
 

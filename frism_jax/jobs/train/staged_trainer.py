@@ -15,13 +15,13 @@ from frism_jax.methods.lsc import contrastive
 from frism_jax.models.model import Model, overlay
 from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.nn.gated_svd import GatedDelta
-from frism_jax.parallel.sharding import fetch, shard
+from frism_jax.parallel.sharding import shard, to_host
 from frism_jax.recipes import TrainRecipe
 from frism_jax.recipes.training import DRILL_KEYS
 from frism_jax.training import lora, tuning
-from frism_jax.training.batches import in_parts
+from frism_jax.training.batches import split_into_microbatches
 from frism_jax.training.loop import train
-from frism_jax.training.stage_loader import Course
+from frism_jax.training.stage_loader import StageLoader
 
 
 def _deciding(stage: TrainRecipe) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def _deciding(stage: TrainRecipe) -> dict[str, Any]:
     return {name: value for name, value in keys.items() if value or name not in (*DRILL_KEYS, "hold")}
 
 
-class Pupil:
+class StagedTrainer:
     def __init__(self, model: Model, steering: Tree | None, fingerprint: str) -> None:
         self.model, self._steering, self._run = model, steering, fingerprint
         self.changed: dict[str, jax.Array] = {}
@@ -41,7 +41,9 @@ class Pupil:
     def _exact(self) -> Tree:
         return overlay(self.model.params, traverse_util.unflatten_dict(self.changed, sep="/"))
 
-    def learn(self, number: int, stage: TrainRecipe, course: Course | None, cache: Cache, work: Path) -> dict[str, Any]:
+    def learn(
+        self, number: int, stage: TrainRecipe, course: StageLoader | None, cache: Cache, work: Path
+    ) -> dict[str, Any]:
         """Runs one stage, or restores it. Returns its facts and its `history`."""
         if not course:
             return {"examples": 0, "steps": 0, "trained_parameters": 0, "loss": None, "history": []}
@@ -52,7 +54,7 @@ class Pupil:
         key = jax.random.fold_in(jax.random.key(stage.seed), number)
         trained, history = train(
             tuning.make_objective(model.module, stage, contrastive.combined_loss(stage)),
-            tuning.first_values(self._exact(), self._steering, model.soft, stage, key),
+            tuning.init_trainable(self._exact(), self._steering, model.soft, stage, key),
             (model.params, model.guide),
             course.batch_at,
             optimizer=tuning.make_optimizer(stage, course.steps),
@@ -60,7 +62,7 @@ class Pupil:
             mesh=model.mesh,
             state_folder=work / f"state-{self._run}",
             label=f"Stage {number}",
-            split=in_parts(stage.accumulate),
+            split=split_into_microbatches(stage.accumulate),
             log_folder=work / LOGS / f"stage-{number}",
             profile=stage.profile,
         )
@@ -83,11 +85,11 @@ class Pupil:
         self.changed |= traverse_util.flatten_dict(new, sep="/")
         self._steering = trained.get("steering", self._steering)
         guide = model.guide and model.guide.replace(params=tuning.cast(self._steering or {}, model.dtype))
-        soft = model.soft and SoftPrompt.of(fetch(trained["soft"]), stage.prefix)
+        soft = model.soft and SoftPrompt.of(to_host(trained["soft"]), stage.prefix)
         self.model = model.replace(params=overlay(model.params, tuning.cast(new, model.dtype)), guide=guide, soft=soft)
 
     def finished(self) -> Model:
         """For writing: with all that was trained on the host, unrounded."""
-        model, changed = self.model, traverse_util.unflatten_dict(fetch(self.changed), sep="/")
-        guide = model.guide and model.guide.replace(params=fetch(self._steering))
+        model, changed = self.model, traverse_util.unflatten_dict(to_host(self.changed), sep="/")
+        guide = model.guide and model.guide.replace(params=to_host(self._steering))
         return model.replace(params=overlay(model.params, changed), guide=guide)

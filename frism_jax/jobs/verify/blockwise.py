@@ -13,17 +13,17 @@ from jaxtyping import Array
 from conversion.names import Tree
 from frism_jax import progress
 from frism_jax.models.decoder import Decoder
-from frism_jax.models.loading import name_table, shapes_of
+from frism_jax.models.loading import name_table, parameter_shapes
 from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import shardings
-from frism_jax.processing.batching import Inputs
+from frism_jax.processing.batching import DecoderInputs
 
 
 def our_stages(plan: Model, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """What enters the first block and what leaves each, and the logits. `plan` holds shapes only."""
     decoder, checkpoint = dataclasses.replace(plan.config.decoder, depth=1), plan.checkpoint
     module = plan.family.module(dataclasses.replace(plan.config, decoder=decoder))
-    table, shapes = name_table(plan.family, module, checkpoint), shapes_of(module)
+    table, shapes = name_table(plan.family, module, checkpoint), parameter_shapes(module)
     params = table.to_tree(checkpoint, shardings(shapes, plan.mesh))
     model = plan.replace(params=params, module=module, table=table)
     rules = {name: rule for name, (rule, _) in table.slots.items() if rule.path.startswith("decoder/layers/")}
@@ -44,5 +44,5 @@ def our_stages(plan: Model, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _block(decoder: Decoder, params: Tree, x: Array, prompt: Inputs) -> Array:
+def _block(decoder: Decoder, params: Tree, x: Array, prompt: DecoderInputs) -> Array:
     return decoder.bind({"params": params}).blocks(x, prompt.positions, prompt.visible, None, None)[0]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from conversion.errors import InputError, some
+from conversion.errors import InputError, list_first
 from frism_jax import progress
 from frism_jax.models.model import Model
 
@@ -41,7 +41,7 @@ def _whole(loader: Any, plan: Model) -> Any:
         source.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
     )
     if missing := sorted(info["missing_keys"]):
-        raise InputError(f"transformers finds no weights in {source.name} for {some(missing)}. Check the files.")
+        raise InputError(f"transformers finds no weights in {source.name} for {list_first(missing)}. Check the files.")
     return model
 
 

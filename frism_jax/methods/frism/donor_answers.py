@@ -8,19 +8,21 @@ from collections.abc import Sequence
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.example import Example
-from frism_jax.data.text_images import can_letter, lettered
+from frism_jax.data.text_images import can_render, render_as_image
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.jobs.merge.calibration import Calibration
-from frism_jax.jobs.merge.inputs import Inputs
+from frism_jax.jobs.merge.inputs import MergeInputs
 from frism_jax.merging.refusal import refuse
 from frism_jax.models.model import Model
-from frism_jax.processing.batching import Answered
+from frism_jax.processing.batching import AnsweredPrompt
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import MergeRecipe
-from frism_jax.training.teacher import own_answers
+from frism_jax.training.teacher import greedy_answers
 
 
-def donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration, cache: Cache) -> list[Answered]:
+def donor_rows(
+    inputs: MergeInputs, settings: MergeRecipe, calibration: Calibration, cache: Cache
+) -> list[AnsweredPrompt]:
     """The donors' own answers, in the VLM's template. Several donors take the prompts in turn.
 
     Each prompt follows an unrelated calibration image. Without one, the gates can learn to reason only
@@ -34,18 +36,18 @@ def donor_rows(inputs: Inputs, settings: MergeRecipe, calibration: Calibration, 
         examples, checkpoint = prompts[index::count], inputs.alignment.pairs[index][0].checkpoint
         answers = _answers(inputs.placement.load(checkpoint), donor_chat, examples, settings, cache)
         wanted = round(settings.donor_pictured * len(examples))
-        shown = set(itertools.islice(filter(can_letter, examples), wanted))
+        shown = set(itertools.islice(filter(can_render, examples), wanted))
         if len(shown) < wanted:
             progress.warn(f"Only {len(shown)} donor prompts can be pictured. The others are too long, or not ASCII.")
         pictured = [
-            lettered(example, settings.seed)
+            render_as_image(example, settings.seed)
             if example in shown
             else dataclasses.replace(example, images=next(pictures))
             for example in examples
         ]
         asked = encode_prompts(calibration.vlm, calibration.chat, pictured, settings, cache)
         rows += [
-            Answered(prompt, calibration.chat.answer_ids(example.question, *answer))
+            AnsweredPrompt(prompt, calibration.chat.answer_ids(example.question, *answer))
             for example, prompt, answer in zip(examples, asked, answers, strict=True)
         ]
     short = [row for row in rows if len(row) < (settings.max_length or math.inf)]
@@ -69,7 +71,9 @@ def _answers(
 ) -> list[tuple[str, bool]]:
     """Each answer's text, and whether it ended."""
     asked = encode_prompts(donor, chat, examples, settings, cache)
-    answers = own_answers(donor, asked, settings.donor_max_new_tokens, chat.stop_tokens, cache, "The donor's answers")
+    answers = greedy_answers(
+        donor, asked, settings.donor_max_new_tokens, chat.stop_tokens, cache, "The donor's answers"
+    )
     finished = [answer[-1] in chat.stop_tokens for answer in answers]
     if sum(finished) < len(finished) / 2:
         progress.warn(f"Only {sum(finished)} of the donor's {len(finished)} answers ended. Raise donor_max_new_tokens.")

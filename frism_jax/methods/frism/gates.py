@@ -13,15 +13,15 @@ from conversion.errors import InputError
 from conversion.layout import Slot
 from conversion.reader import TensorFile, TensorSpec
 from conversion.record import GATES_FILE, check_version
-from conversion.writer import InTurn, write_tensor_file
+from conversion.writer import LazyTensors, write_tensor_file
 from frism_jax.cache import Cache, digest, missing
 from frism_jax.merging.algebra.combine import add_up
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.exact import Exact
+from frism_jax.merging.exact import exact_jit
 from frism_jax.merging.spectra import decompose_compiled, fold, project
-from frism_jax.merging.streaming import Method, Operands
-from frism_jax.parallel.spread import spread
+from frism_jax.merging.streaming import Operands, TensorUpdate
+from frism_jax.parallel.spread import parallel_map
 
 GATES_VERSION = 1
 
@@ -42,7 +42,7 @@ class Gates:
     sides: dict[Delta, int]
     """How long each one's vectors are."""
 
-    def method(self, weights: Callable[[Slot], Sequence[float]]) -> Method:
+    def method(self, weights: Callable[[Slot], Sequence[float]]) -> TensorUpdate:
         """The sum of the gated deltas, each times its donor's weight."""
 
         def update(operands: Operands, scale: Array, slot: Slot, window: Window) -> Matrix:
@@ -51,7 +51,7 @@ class Gates:
                 for donor, (delta, weight) in enumerate(zip(operands.deltas, weights(slot), strict=True))
             )
 
-        return Method(update, lambda slot: slot, whole=True)
+        return TensorUpdate(update, lambda slot: slot, whole=True)
 
     def opened(self, amount: float) -> "Gates":
         """Every gate moved that share of the way to fully open."""
@@ -78,7 +78,7 @@ class Gates:
         metadata = {"format_version": str(GATES_VERSION), "delta": self.delta, "checksum": self.checksum()}
         if hosts.is_leader():
             (folder / GATES_FILE).parent.mkdir(exist_ok=True)
-            write_tensor_file(folder / GATES_FILE, InTurn(specs, lambda name: readers[name]()), metadata)
+            write_tensor_file(folder / GATES_FILE, LazyTensors(specs, lambda name: readers[name]()), metadata)
 
     def checksum(self) -> str:
         """Ties the gates to their basis."""
@@ -86,7 +86,7 @@ class Gates:
 
     @functools.cached_property
     def _checksum(self) -> str:
-        return digest(spread(lambda key: digest(self.openness[key], self.vectors(key)), list(self.values)))
+        return digest(parallel_map(lambda key: digest(self.openness[key], self.vectors(key)), list(self.values)))
 
 
 def _name(delta: Delta, part: str) -> str:
@@ -102,12 +102,12 @@ def _sides(alignment: Alignment) -> dict[Delta, int]:
     return {key: min(alignment.vlm.spec(key[0]).shape) for key in _deltas(alignment)}
 
 
-@Exact
+@exact_jit
 def gated(delta: Matrix, vectors: Float[Array, "smaller rank"], gates: Float[Array, " rank"], scale: Array) -> Matrix:
     return fold(project(delta.T, vectors), scale * gates).T
 
 
-def load_gates(folder: Path, alignment: Alignment, delta: str) -> Gates:
+def read_gates(folder: Path, alignment: Alignment, delta: str) -> Gates:
     """The gates of an earlier merge. Refuses them for any other delta than their own."""
     path = folder / GATES_FILE
     if not path.is_file():
@@ -128,7 +128,7 @@ def load_gates(folder: Path, alignment: Alignment, delta: str) -> Gates:
     raise InputError(f"The gates and basis in {path} were changed after training. Restore the file.")
 
 
-def open_gates(alignment: Alignment, delta: str, rank: int | None, cache: Cache) -> Gates:
+def decompose_deltas(alignment: Alignment, delta: str, rank: int | None, cache: Cache) -> Gates:
     """Decomposes each matrix's delta, or finds that in the cache, and returns the basis with all gates open."""
     entries = {key: cache.entry("bases", delta, rank, _name(key, "")) for key in _deltas(alignment)}
 
@@ -138,9 +138,9 @@ def open_gates(alignment: Alignment, delta: str, rank: int | None, cache: Cache)
 
     keys = list(entries)
     new, sides = [keys[place] for place in missing(list(entries.values()))], _sides(alignment)
-    cache.check_room(4 * sum(sides[key] * min(sides[key], rank or sides[key]) for key in new))
-    spread(decompose, new, "Decomposing")
-    read = spread(lambda key: entries[key].read("values").tolist(), keys)
+    cache.check_disk_space(4 * sum(sides[key] * min(sides[key], rank or sides[key]) for key in new))
+    parallel_map(decompose, new, "Decomposing")
+    read = parallel_map(lambda key: entries[key].read("values").tolist(), keys)
     values = {key: np.array(own, np.float32) for key, own in zip(keys, read, strict=True)}
     openness = {key: np.ones_like(value) for key, value in values.items()}
     return Gates(openness, values, lambda key: entries[key].read("vectors"), delta, sides)

@@ -13,19 +13,19 @@ from conversion.output import LOGS
 from frism_jax import progress
 from frism_jax.cache import Cache, digest
 from frism_jax.jobs.merge.calibration import Calibration
-from frism_jax.jobs.merge.inputs import Inputs
-from frism_jax.jobs.merge.user_hooks import Customs
+from frism_jax.jobs.merge.inputs import MergeInputs
+from frism_jax.jobs.merge.user_hooks import UserHooks
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.deltas import in_projections, projections
-from frism_jax.merging.exact import Exact
+from frism_jax.merging.exact import exact_jit
 from frism_jax.merging.spectra import Basis, project
 from frism_jax.methods.frism import objective
 from frism_jax.methods.frism.donor_answers import donor_rows
 from frism_jax.methods.frism.gates import Delta, Gates
-from frism_jax.parallel.sharding import fetch, shardings
+from frism_jax.parallel.sharding import shardings, to_host
 from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import Schedule
-from frism_jax.training.batches import in_parts, training_batches
+from frism_jax.training.batches import split_into_microbatches, training_batches
 from frism_jax.training.loop import train
 from frism_jax.training.state import History
 
@@ -36,10 +36,10 @@ _RUN_KEYS = ("weight", "gating", "alpha", "beta", "kl_budget", "steps", "batch_s
 def learn_gates(
     gates: Gates,
     scale: Schedule,
-    inputs: Inputs,
+    inputs: MergeInputs,
     settings: MergeRecipe,
     calibration: Calibration,
-    customs: Customs,
+    customs: UserHooks,
     cache: Cache,
     work: Path,
 ) -> tuple[Gates, History, int]:
@@ -85,15 +85,15 @@ def learn_gates(
             mesh=vlm.mesh,
             state_folder=work / f"state-{run}",
             label="Training gates",
-            split=in_parts(settings.accumulate),
+            split=split_into_microbatches(settings.accumulate),
             log_folder=work / LOGS,
             profile=settings.profile,
         )
-    stacked = fetch(projections(objective.gate_values(gate, params, basis)))
+    stacked = to_host(projections(objective.gate_values(gate, params, basis)))
     openness = {delta: z for name in order for delta, z in zip(order[name], stacked[name], strict=True) if delta}
     count = sum(
         leaf[0].size * sum(map(bool, order[name])) if leaf.shape[:1] == (len(order[name]),) else leaf.size
-        for name, own in projections(fetch(params)).items()
+        for name, own in projections(to_host(params)).items()
         for leaf in jax.tree.leaves(own)
     )
     return dataclasses.replace(gates, openness=openness), history, count
@@ -125,4 +125,4 @@ def _stacked(deltas: list[Delta | None], make: Callable[[Delta], Any], like: Any
     return stacks.stack(lambda row: make(delta) if (delta := deltas[row]) else None, like, placed)
 
 
-project_compiled = Exact(project)
+project_compiled = exact_jit(project)

@@ -23,27 +23,27 @@ from conversion.errors import InputError
 from conversion.names import Tree
 from frism_jax import progress
 from frism_jax.data.example import Example
-from frism_jax.methods.igvlm.text_encoder import Meaning, TextModel, Words
+from frism_jax.methods.igvlm.text_encoder import TextFeatures, TextModel, TokenizedText
 from frism_jax.models.family import LanguageModel
-from frism_jax.models.vit import Underway, ViT, layer_norm
-from frism_jax.nn.conditioning import AdaLN, CrossAttention, Guidance, States
-from frism_jax.recipes import GuideOptions
+from frism_jax.models.vit import ViT, ViTState, layer_norm
+from frism_jax.nn.conditioning import AdaLN, Conditioning, CrossAttention, States
+from frism_jax.recipes import IGVLMOptions
 
 _EPSILON = 1e-6
 
 
-class Seen(NamedTuple):
+class StaticBranch(NamedTuple):
     """The plain branch's pass over some views, which serves every question."""
 
-    fork: Underway | None
+    fork: ViTState | None
     """Where the steered branch starts."""
     outputs: list[States]
 
 
-class Steering(nn.Module):
+class AdapterLayers(nn.Module):
     """All that iGVLM trains."""
 
-    options: GuideOptions
+    options: IGVLMOptions
     width: int
     blocks: int
 
@@ -52,8 +52,8 @@ class Steering(nn.Module):
         return self.param(f"{name}_kernel", start, (self.blocks, inputs, outputs))
 
     @nn.compact
-    def __call__(self, meaning: Meaning, static: list[States], branch: Any) -> list[list[States]]:
-        """The one or two sets of tower outputs to project. `branch` runs the tower under a `Guidance`."""
+    def __call__(self, meaning: TextFeatures, static: list[States], branch: Any) -> list[list[States]]:
+        """The one or two sets of tower outputs to project. `branch` runs the tower under a `Conditioning`."""
         own = self.options
         dynamic = static if own.conditioning == "none" else branch(self._guidance(meaning, len(static[0])))
         if own.fusion != "add":
@@ -65,7 +65,7 @@ class Steering(nn.Module):
         )
         return [[plain + more for plain, more in zip(static, added, strict=True)]]
 
-    def _guidance(self, meaning: Meaning, views: int) -> Guidance:
+    def _guidance(self, meaning: TextFeatures, views: int) -> Conditioning:
         is_pooled, width = self.options.conditioning == "adaln", self.width
         x = layer_norm(_EPSILON, "text_norm")(meaning.pooled if is_pooled else meaning.states)
         x = nn.Dense(width, name="text_proj")(x).repeat(views // len(x), axis=0)
@@ -79,12 +79,12 @@ class Steering(nn.Module):
         return CrossAttention(query, keys, values, visible, output)
 
 
-class Guide(struct.PyTreeNode):
+class IGVLMAdapter(struct.PyTreeNode):
     params: Tree
-    """Of `Steering`."""
+    """Of `AdapterLayers`."""
     text_params: Tree
     text: TextModel = struct.field(pytree_node=False)
-    options: GuideOptions = struct.field(pytree_node=False)
+    options: IGVLMOptions = struct.field(pytree_node=False)
 
     @property
     def copies(self) -> int:
@@ -96,7 +96,7 @@ class Guide(struct.PyTreeNode):
         lines = re.sub(r"^Hint: .*?\nQuestion: ", "", question, flags=re.DOTALL).strip().splitlines() or [""]
         return {"question": question, "first_line": lines[0], "nothing": ""}[self.options.guided_by]
 
-    def words(self, questions: Sequence[str]) -> Words:
+    def words(self, questions: Sequence[str]) -> TokenizedText:
         return self.text.words([self.instruction(question) for question in questions])
 
     def warn_of_long(self, examples: Sequence[Example]) -> None:
@@ -109,65 +109,67 @@ class Guide(struct.PyTreeNode):
             )
 
 
-def steered(module: LanguageModel, options: GuideOptions) -> range:
+def modulated_blocks(module: LanguageModel, options: IGVLMOptions) -> range:
     """The last `blocks` of those whose output is used."""
-    if (options.blocks or 0) > module.tower_reach:
-        raise InputError(f"blocks is {options.blocks}, but the tower uses {module.tower_reach}. Lower it.")
-    return range(module.tower_reach - (options.blocks or module.tower_reach), module.tower_reach)
+    if (options.blocks or 0) > module.tower_blocks_used:
+        raise InputError(f"blocks is {options.blocks}, but the tower uses {module.tower_blocks_used}. Lower it.")
+    return range(module.tower_blocks_used - (options.blocks or module.tower_blocks_used), module.tower_blocks_used)
 
 
-def steering(module: LanguageModel, options: GuideOptions) -> Steering:
+def adapter_layers(module: LanguageModel, options: IGVLMOptions) -> AdapterLayers:
     assert module.config.vision
-    return Steering(options, module.config.vision.width, len(steered(module, options)))
+    return AdapterLayers(options, module.config.vision.width, len(modulated_blocks(module, options)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def see(module: LanguageModel, options: GuideOptions | None, params: Tree, pixels: Any) -> Seen:
+def run_static_branch(module: LanguageModel, options: IGVLMOptions | None, params: Tree, pixels: Any) -> StaticBranch:
     tower = module.config.vision
     assert tower
-    forks = [steered(module, options).start] if options and options.conditioning != "none" else []
+    forks = [modulated_blocks(module, options).start] if options and options.conditioning != "none" else []
     run: Any = ViT(dataclasses.replace(tower, taps=(*tower.taps, *forks)))
     last, tapped = run.apply({"params": params["vision"]}, pixels)
     own = tapped[: len(tower.taps)]
     geometry = (pixels.places, pixels.real) if tower.frames else (None, None)
-    return Seen(Underway(tapped[-1], own, *geometry) if forks else None, module.tower_outputs(last, own))
+    return StaticBranch(ViTState(tapped[-1], own, *geometry) if forks else None, module.tower_outputs(last, own))
 
 
 @jax.jit
-def understand(guide: Guide, words: Words) -> Meaning:
+def encode_instructions(guide: IGVLMAdapter, words: TokenizedText) -> TextFeatures:
     return guide.text.module.apply({"params": guide.text_params}, words)  # type: ignore[return-value]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def fuse(module: LanguageModel, params: Tree, seen: Seen, guide: Guide, meaning: Meaning) -> list[list[States]]:
+def run_dynamic_branch(
+    module: LanguageModel, params: Tree, seen: StaticBranch, guide: IGVLMAdapter, meaning: TextFeatures
+) -> list[list[States]]:
     """Each row of `meaning` steers an equal run of the views."""
-    tower, blocks = module.config.vision, steered(module, guide.options)
+    tower, blocks = module.config.vision, modulated_blocks(module, guide.options)
     assert tower
 
-    def branch(guidance: Guidance) -> list[States]:
+    def branch(guidance: Conditioning) -> list[States]:
         layers = jax.tree.map(operator.itemgetter(slice(blocks.start, blocks.stop)), params["vision"]["layers"])
         run: Any = ViT(tower, parent=None)
         ends = run.apply({"params": params["vision"] | {"layers": layers}}, seen.fork, blocks, guidance)
         return module.tower_outputs(*ends)
 
-    own = steering(module, guide.options)
+    own = adapter_layers(module, guide.options)
     return own.apply({"params": guide.params}, meaning, seen.outputs, branch)  # type: ignore[return-value]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def embed_seen(
-    module: LanguageModel, params: Tree, seen: Seen, guide: Guide | None, meaning: Meaning | None
+def project_branches(
+    module: LanguageModel, params: Tree, seen: StaticBranch, guide: IGVLMAdapter | None, meaning: TextFeatures | None
 ) -> Float[Array, "views tokens copies features"]:
-    sets = fuse(module, params, seen, guide, meaning) if guide else [seen.outputs]
+    sets = run_dynamic_branch(module, params, seen, guide, meaning) if guide else [seen.outputs]
     return jnp.stack([module.apply({"params": params}, outputs, method="project") for outputs in sets], axis=2)  # type: ignore[misc]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def fresh_steering(module: LanguageModel, options: GuideOptions, text_width: int, key: Array) -> Tree:
+def init_adapter_params(module: LanguageModel, options: IGVLMOptions, text_width: int, key: Array) -> Tree:
     """Parameters, in float32, with which the model is the plain one, unless an ablation says otherwise."""
-    own, tower = steering(module, options), module.config.vision
+    own, tower = adapter_layers(module, options), module.config.vision
     assert tower
     states, words = jnp.zeros((1, 1, own.width)), jnp.zeros((1, 1, text_width))
     outputs = module.tower_outputs(states, [states] * len(tower.taps))
-    meaning = Meaning(words, jnp.ones((1, 1), bool), words[0])
+    meaning = TextFeatures(words, jnp.ones((1, 1), bool), words[0])
     return own.init(key, meaning, outputs, lambda guidance: outputs)["params"]

@@ -8,40 +8,49 @@ import numpy as np
 from jaxtyping import Float
 
 from conversion.names import Tree
-from frism_jax.methods.igvlm.adapter import Guide, fresh_steering, fuse, see, understand
+from frism_jax.methods.igvlm.adapter import (
+    IGVLMAdapter,
+    encode_instructions,
+    init_adapter_params,
+    run_dynamic_branch,
+    run_static_branch,
+)
 from frism_jax.models.family import LanguageModel
-from frism_jax.parallel.sharding import fetch
+from frism_jax.parallel.sharding import to_host
 
 _SAMPLED_INSTRUCTIONS = 64
 
 
-def first_steering(module: LanguageModel, guide: Guide, questions: Sequence[str], seed: int) -> Tree:
+def initial_adapter_params(module: LanguageModel, guide: IGVLMAdapter, questions: Sequence[str], seed: int) -> Tree:
     """On the host. The norm of the instruction starts out centring a sample of these questions.
 
     A text encoder puts questions close together, so that without this the branch first learns what they share.
     """
-    params = fetch(fresh_steering(module, guide.options, guide.text.module.blocks.width, jax.random.key(seed)))
+    params = to_host(init_adapter_params(module, guide.options, guide.text.module.blocks.width, jax.random.key(seed)))
     distinct = list(dict.fromkeys(map(guide.instruction, questions)))
     if guide.options.conditioning != "adaln" or len(distinct) < 2:
         return params
     sample = [distinct[n] for n in np.random.default_rng(seed).permutation(len(distinct))[:_SAMPLED_INSTRUCTIONS]]
-    pooled = fetch(understand(guide, guide.text.words(sample)).pooled).astype(np.float32)
+    pooled = to_host(encode_instructions(guide, guide.text.words(sample)).pooled).astype(np.float32)
     normed = (pooled - pooled.mean(axis=1, keepdims=True)) / pooled.std(axis=1, keepdims=True)
     scale = 1 / max(0.1, float(normed.var(axis=0).mean()) ** 0.5)
     return params | {"text_norm": {"scale": np.full_like(normed[0], scale), "bias": -scale * normed.mean(axis=0)}}
 
 
 def change_maps(
-    module: LanguageModel, params: Tree, guide: Guide, view: Any, questions: Sequence[str]
+    module: LanguageModel, params: Tree, guide: IGVLMAdapter, view: Any, questions: Sequence[str]
 ) -> Float[np.ndarray, "2 questions rows columns"]:
     """For each patch of one view, over its plain feature's norm: the whole change, and the question's own part of it.
 
     That part is what is left when the mean change over these questions is taken away.
     """
-    tower, seen = module.config.vision, see(module, guide.options, params, view)
+    tower, seen = module.config.vision, run_static_branch(module, guide.options, params, view)
     assert tower
-    ends = [fuse(module, params, seen, guide, understand(guide, guide.words([q])))[-1][-1] for q in questions]
-    plain, *steered = (fetch(x)[0].astype(np.float32) for x in (seen.outputs[-1], *ends))
+    ends = [
+        run_dynamic_branch(module, params, seen, guide, encode_instructions(guide, guide.words([q])))[-1][-1]
+        for q in questions
+    ]
+    plain, *steered = (to_host(x)[0].astype(np.float32) for x in (seen.outputs[-1], *ends))
     change = np.stack(steered) - plain
     sizes = np.linalg.norm([change, change - change.mean(axis=0)], axis=-1) / np.linalg.norm(plain, axis=-1)
     if not tower.frames:

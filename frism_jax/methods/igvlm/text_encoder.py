@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from conversion import names
 from conversion.errors import InputError, first_line
-from conversion.names import NameTable, Tree, as_stored
+from conversion.names import NameTable, Tree, rules_for_checkpoint
 from conversion.reader import Checkpoint
 from conversion.source import Source
 from frism_jax.models.families.towers import LAYERS, block_rules
@@ -34,12 +34,12 @@ _RULES = [
 _UNUSED = ("vision_model.", "logit_", "_projection.")
 
 
-class Words(NamedTuple):
+class TokenizedText(NamedTuple):
     token_ids: Int[Array | np.ndarray, "rows words"]
     visible: Bool[Array | np.ndarray, "rows words"]
 
 
-class Meaning(NamedTuple):
+class TextFeatures(NamedTuple):
     states: Float[Array, "rows words width"]
     visible: Bool[Array, "rows words"]
     pooled: Float[Array, "rows width"]
@@ -54,18 +54,18 @@ class TextEncoder(nn.Module):
     length: int
 
     @nn.compact
-    def __call__(self, words: Words) -> Meaning:
+    def __call__(self, words: TokenizedText) -> TextFeatures:
         c, visible = self.blocks, jnp.asarray(words.visible)
         x = nn.Embed(self.vocab_size, c.width, name="embed")(jnp.asarray(words.token_ids))
         x += self.param("positions", nn.initializers.normal(), (self.length, c.width))
         (x, _), _ = stacked_blocks(c)((x, []), jnp.arange(c.depth), None, None, None)
         x = layer_norm(c.norm_epsilon, "norm")(x)
         if c.causal:
-            return Meaning(x, visible, x[jnp.arange(len(x)), visible.sum(axis=1) - 1])
-        return Meaning(x, visible, nn.Dense(c.width, name="pooler")(x[:, -1]))
+            return TextFeatures(x, visible, x[jnp.arange(len(x)), visible.sum(axis=1) - 1])
+        return TextFeatures(x, visible, nn.Dense(c.width, name="pooler")(x[:, -1]))
 
-    def blank(self, rows: int = 1) -> Words:
-        return Words(np.zeros((rows, self.length), np.int32), np.ones((rows, self.length), bool))
+    def blank(self, rows: int = 1) -> TokenizedText:
+        return TokenizedText(np.zeros((rows, self.length), np.int32), np.ones((rows, self.length), bool))
 
     def shapes(self, dtype: Any) -> Tree:
         shapes = jax.eval_shape(lambda: self.init(jax.random.key(0), self.blank()))["params"]
@@ -105,7 +105,7 @@ class TextModel:
 
     def table(self, dtype: Any = "float32") -> NameTable:
         """Checked against the checkpoint's headers."""
-        rules = as_stored(_RULES, {"text_model.": ("",)}, self.checkpoint.specs)
+        rules = rules_for_checkpoint(_RULES, {"text_model.": ("",)}, self.checkpoint.specs)
         table = NameTable(rules, self.module.shapes(dtype), _UNUSED)
         table.check(self.checkpoint, self.source.name)
         return table
@@ -113,11 +113,11 @@ class TextModel:
     def load(self, mesh: Mesh, dtype: Any) -> Tree:
         return self.table(dtype).to_tree(self.checkpoint, shardings(self.module.shapes(dtype), mesh))
 
-    def words(self, texts: Sequence[str]) -> Words:
+    def words(self, texts: Sequence[str]) -> TokenizedText:
         """A text that is too long keeps its start and its end token."""
         options = {"padding": "max_length", "padding_side": "right", "truncation": True, "return_attention_mask": True}
         found = self.tokenizer(list(texts), max_length=self.module.length, return_tensors="np", **options)
-        return Words(found["input_ids"].astype(np.int32), found["attention_mask"] != 0)
+        return TokenizedText(found["input_ids"].astype(np.int32), found["attention_mask"] != 0)
 
     def is_too_long(self, text: str) -> bool:
         return len(self.tokenizer(text, verbose=False)["input_ids"]) > self.module.length

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from frism_jax.data.episodes import Side
-from frism_jax.models.decoder import members_of, pooled
+from frism_jax.models.decoder import group_masks, mean_pool
 from frism_jax.processing.batching import Batch
 from frism_jax.recipes import TrainRecipe
 from frism_jax.training.step import Metrics
@@ -42,7 +42,7 @@ def combined_loss(stage: TrainRecipe) -> Loss | None:
     def loss(next_token: Array, hidden: Array, batch: Batch) -> tuple[Array, Metrics]:
         assert batch.marks
         owners, sides, progress = map(jnp.asarray, batch.marks)
-        margins = margin(pooled(hidden, members_of(owners, sides.shape[1])), sides)
+        margins = margin(mean_pool(hidden, group_masks(owners, sides.shape[1])), sides)
         # The cross-entropy over two cosines depends only on their difference. Padding rows have no sides.
         each = jax.nn.softplus(-margins / TEMPERATURE)
         contrast = jnp.sum(each, where=sides.any(axis=1)) * stage.accumulate / stage.batch_size

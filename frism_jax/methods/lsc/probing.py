@@ -9,7 +9,7 @@ from jaxtyping import Float
 from conversion import hosts
 from frism_jax.cache import Entry
 from frism_jax.data.episodes import Episode, label_in
-from frism_jax.evaluate.runner import LONGEST_REPLY, Examiner
+from frism_jax.evaluate.runner import LONGEST_REPLY, Evaluator
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.methods.lsc import contrastive
 from frism_jax.processing.batching import Prompt
@@ -43,7 +43,7 @@ class Outcome:
         return {"ceiling": self.margins[0] > 0, "final": self.margins[-1] > 0, "generative": is_right}
 
 
-def probe(examiner: Examiner, episodes: Sequence[Episode], settings: DiagnoseRecipe, label: str) -> list[Outcome]:
+def probe(examiner: Evaluator, episodes: Sequence[Episode], settings: DiagnoseRecipe, label: str) -> list[Outcome]:
     """Each result is stored as it ends, so an interrupted run goes on."""
     model, chat, cache, how = examiner.model, examiner.chat, examiner.cache, examiner.rules.how
     examples = [episode.example(settings, settings.step_by_step) for episode in episodes]
@@ -58,7 +58,7 @@ def probe(examiner: Examiner, episodes: Sequence[Episode], settings: DiagnoseRec
         entry, sides = entries[index], np.array(examples[index].sides)
         return contrastive.margin(entry.read("states")[:, : len(sides)].astype(np.float64), sides).tolist()
 
-    outcomes, each = [], hosts.share_out(lambda own: [*map(read, own)], range(len(entries)))
+    outcomes, each = [], hosts.map_over_hosts(lambda own: [*map(read, own)], range(len(entries)))
     for index, (tokens, margins) in enumerate(zip(replies, each, strict=True)):
         reply, stopped = examiner.decode(tokens), tokens[-1] in chat.stop_tokens
         answer = label_in(examiner.opening(prompts[index]) + reply, stopped, settings.step_by_step)
@@ -68,7 +68,7 @@ def probe(examiner: Examiner, episodes: Sequence[Episode], settings: DiagnoseRec
     return outcomes
 
 
-def _with_captions(examiner: Examiner, episode: Episode, prompt: Prompt, settings: DiagnoseRecipe) -> Prompt:
+def _with_captions(examiner: Evaluator, episode: Episode, prompt: Prompt, settings: DiagnoseRecipe) -> Prompt:
     """A caption owns the tokens that change when it is replaced. Captions come last, so they count from the end."""
 
     def token_ids(own: Episode) -> list[int]:

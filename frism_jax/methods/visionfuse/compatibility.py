@@ -25,8 +25,8 @@ from frism_jax.merging.comparison import energies
 from frism_jax.methods.lsc.contrastive import unit
 from frism_jax.models.decoder import PROBES, Decoder
 from frism_jax.models.model import Model
-from frism_jax.parallel.sharding import fetch
-from frism_jax.processing.batching import Answered, Batch
+from frism_jax.parallel.sharding import to_host
+from frism_jax.processing.batching import AnsweredPrompt, Batch
 from frism_jax.recipes import ImageOptions
 from frism_jax.recipes.fusion import Crop
 from frism_jax.training.batches import forward_batches
@@ -49,14 +49,16 @@ def distances(members: Sequence[Checkpoint], base: Checkpoint | None) -> dict[st
     return {"from_base": found[len(numbers) :], "pairs": between}
 
 
-class Gaze(NamedTuple):
+class ImageAttention(NamedTuple):
     tokens: Float[np.ndarray, "examples width"]
     """The mean of each image's tokens."""
     regions: Bool[np.ndarray, "examples cells cells"]
     """The quarter of its view that the model attends to most, on the whole image."""
 
 
-def gaze(model: Model, examples: Sequence[Example], crop: Crop | None, max_pixels: int | None, cache: Cache) -> Gaze:
+def measure_image_attention(
+    model: Model, examples: Sequence[Example], crop: Crop | None, max_pixels: int | None, cache: Cache
+) -> ImageAttention:
     """Each image is cut to a square and seen as one view, so that every family's tokens form a square grid."""
 
     def squared(example: Example) -> Example:
@@ -67,12 +69,14 @@ def gaze(model: Model, examples: Sequence[Example], crop: Crop | None, max_pixel
     one_view = ImageOptions(min(max_pixels or _MOST_PIXELS, _MOST_PIXELS), split_images=False)
     prompts = encode_prompts(model, model.chat, [*map(squared, examples)], one_view, cache)
     regions = np.zeros((len(prompts), _CELLS, _CELLS), bool)
-    for indices, batch in forward_batches(model, [Answered(prompt, [0]) for prompt in prompts], "Attention to images"):
-        weights = fetch(_attention(model.decoder, model.params["decoder"], batch))
+    for indices, batch in forward_batches(
+        model, [AnsweredPrompt(prompt, [0]) for prompt in prompts], "Attention to images"
+    ):
+        weights = to_host(_attention(model.decoder, model.params["decoder"], batch))
         for index, own in zip(indices, weights, strict=False):
             regions[index] = region(own[np.flatnonzero(prompts[index].is_image)], crop)
     tokens = [prompt.images[0]()[:, : model.config.decoder.width].mean(axis=0) for prompt in prompts]
-    return Gaze(np.stack(tokens), regions)
+    return ImageAttention(np.stack(tokens), regions)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -99,7 +103,7 @@ def region(weights: Float[np.ndarray, " tokens"], crop: Crop | None) -> Bool[np.
     return np.asarray(canvas)
 
 
-def likeness(first: Gaze, second: Gaze) -> dict[str, float]:
+def token_similarity(first: ImageAttention, second: ImageAttention) -> dict[str, float]:
     both, either = ((join(first.regions, second.regions)).sum(axis=(1, 2)) for join in (np.logical_and, np.logical_or))
     return {
         "token_cosine": float((unit(first.tokens) * unit(second.tokens)).sum(axis=1).mean()),
@@ -120,7 +124,7 @@ def weight_faults(found: Mapping[str, Any]) -> Iterator[str]:
             yield f"The weights of {both} seem unrelated: their distance is {pair['distance']:.2f}. {fix}"
 
 
-def doubts(found: Mapping[str, Any]) -> Iterator[str]:
+def compatibility_warnings(found: Mapping[str, Any]) -> Iterator[str]:
     """Yields a sentence for each pair of members whose visual tokens have nothing in common."""
     for pair in found["pairs"]:
         if "token_cosine" in pair and pair["token_cosine"] < pair["token_cosine_by_chance"]:

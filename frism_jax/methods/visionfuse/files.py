@@ -36,7 +36,7 @@ def member_folder(number: int) -> str:
 
 def without_decoder(checkpoint: Checkpoint) -> Tensors:
     names = [name for slot, name in find_slots(checkpoint.specs, checkpoint.name).items() if slot.kind == "rest"]
-    return writer.InTurn({name: checkpoint.specs[name] for name in names}, checkpoint.read)
+    return writer.LazyTensors({name: checkpoint.specs[name] for name in names}, checkpoint.read)
 
 
 def write_fusion(folder: Path, options: FusionOptions | None, members: Sequence[tuple[Source, Tensors]]) -> None:
@@ -48,7 +48,9 @@ def write_fusion(folder: Path, options: FusionOptions | None, members: Sequence[
     for number, (source, tensors) in enumerate(members, 2):
         target = folder / member_folder(number)
         target.mkdir()
-        writer.write_tensor_file(target / SINGLE_FILE, writer.InTurn(tensors.specs, tensors.read), {"format": "pt"})
+        writer.write_tensor_file(
+            target / SINGLE_FILE, writer.LazyTensors(tensors.specs, tensors.read), {"format": "pt"}
+        )
         copy_model_files(source, target)
     stored = {"members": 1 + len(members), "options": dataclasses.asdict(options)}
     write_json(folder / _FILE, {"format_version": FUSION_VERSION, **stored})

@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from frism_jax.recipes.schedules import in_words
+from frism_jax.recipes.schedules import format_schedule
 from frism_jax.report.page import Section, Table, render
 
 _MEASURES = {"distance": "Distance", "token_cosine": "Tokens' cosine", "attention_overlap": "Attention's overlap"}
 
 
 def _lead(result: Mapping[str, Any]) -> list[str]:
-    how = f"merged by {result['method']} at scale {in_words(result['scale'])}" if result["method"] else "the first's"
+    how = (
+        f"merged by {result['method']} at scale {format_schedule(result['scale'])}"
+        if result["method"]
+        else "the first's"
+    )
     own = " and ".join(map(str, result["member_tokens"]))
     return [
         f"The language model is {how}.",

@@ -16,7 +16,7 @@ from frism_jax.models import family
 from frism_jax.models.decoder import decoder_rules
 from frism_jax.models.families import llava, towers
 from frism_jax.models.families.text import decoder_config
-from frism_jax.models.family import ImageInputs, ModelConfig, Views
+from frism_jax.models.family import ImageInputs, ModelConfig, TowerInputs
 from frism_jax.models.vit import States, layer_norm
 from frism_jax.processing.processor import Processor, read_template, read_tokenizer
 from frism_jax.recipes import ImageOptions
@@ -190,9 +190,9 @@ def _rules(
     ]
 
 
-_VISION = family.Vision(
+_VISION = family.ImageProcessing(
     Processor.prepare,
-    lambda config, pixel_values: [Views(family.whole_tiles(config, pixel_values))],
+    lambda config, pixel_values: [TowerInputs(family.whole_tiles(config, pixel_values))],
     _processor,
     _stored_options,
 )

@@ -17,7 +17,7 @@ from frism_jax.models import family
 from frism_jax.models.decoder import decoder_rules
 from frism_jax.models.families import towers
 from frism_jax.models.families.text import decoder_config
-from frism_jax.models.family import ImageInputs, ModelConfig, Views
+from frism_jax.models.family import ImageInputs, ModelConfig, TowerInputs
 from frism_jax.models.vit import States
 from frism_jax.recipes import ImageOptions
 
@@ -34,7 +34,7 @@ class Llava(family.LanguageModel):
             self.newline = self.param("newline", nn.initializers.normal(), (self.config.decoder.width,))
 
     def project(self, outputs: list[States]) -> Float[Array, "tiles tokens width"]:
-        """In LLaVA-NeXT each tile's tokens end with the newline's, for `Views.order` to place."""
+        """In LLaVA-NeXT each tile's tokens end with the newline's, for `TowerInputs.order` to place."""
         x = self.projector(jnp.concatenate(outputs, axis=-1)[:, self.config.projector.drops_first :])
         if not self.config.projector.grids:
             return x
@@ -110,7 +110,7 @@ def _views_next(
     pixel_values: Float[np.ndarray, "images tiles 3 size size"],
     image_sizes: Int[np.ndarray, "images 2"],
     grids: Sequence[Size] | None = None,
-) -> list[Views]:
+) -> list[TowerInputs]:
     """The overview's tokens, then the tiles' as one picture, less its padding, with a newline after each row."""
     from transformers.image_processing_utils import select_best_resolution
 
@@ -119,13 +119,13 @@ def _views_next(
     grids, views = config.projector.grids if grids is None else grids, []
     for tiles, size in zip(pixel_values, np.asarray(image_sizes).tolist(), strict=True):
         if not grids:
-            views.append(Views(family.whole_tiles(config, tiles[:1]), np.arange(side**2 + 1)))
+            views.append(TowerInputs(family.whole_tiles(config, tiles[:1]), np.arange(side**2 + 1)))
             continue
         down, across = (length // tile for length in select_best_resolution(size, list(grids)))
         rows = np.arange((1 + down * across) * (side**2 + 1)).reshape(-1, side**2 + 1)
         picture = rows[1:, :-1].reshape(down, across, side, side).swapaxes(1, 2).reshape(down * side, -1)
         lines = np.pad(_unpadded(picture, *size), [(0, 0), (0, 1)], constant_values=side**2)
-        views.append(Views(family.whole_tiles(config, tiles[: len(rows)]), np.append(rows[0, :-1], lines)))
+        views.append(TowerInputs(family.whole_tiles(config, tiles[: len(rows)]), np.append(rows[0, :-1], lines)))
     return views
 
 
@@ -155,10 +155,12 @@ FAMILY = family.Family(
         *names.linear("model.multi_modal_projector.linear_2", "projector/fc2"),
         names.Rule("model.image_newline", "newline"),
     ],
-    family.Vision(_prepare, lambda config, pixel_values: [Views(family.whole_tiles(config, pixel_values))]),
+    family.ImageProcessing(
+        _prepare, lambda config, pixel_values: [TowerInputs(family.whole_tiles(config, pixel_values))]
+    ),
     OLDER_NAMES,
     unused=("vision_tower.head.", "vision_model.head."),
 )
 NEXT = dataclasses.replace(
-    FAMILY, vision=family.Vision(_prepare_next, _views_next, stored_options=_stored_options_next)
+    FAMILY, vision=family.ImageProcessing(_prepare_next, _views_next, stored_options=_stored_options_next)
 )

@@ -16,7 +16,7 @@ from frism_jax.models import family
 from frism_jax.models.decoder import decoder_rules
 from frism_jax.models.families.text import decoder_config
 from frism_jax.models.families.towers import block_rules
-from frism_jax.models.family import ImageInputs, ModelConfig, Views
+from frism_jax.models.family import ImageInputs, ModelConfig, TowerInputs
 from frism_jax.models.vit import Patches, States, ViTConfig, norm_layer
 from frism_jax.nn import rope
 from frism_jax.processing.processor import Processor, read_template, read_tokenizer
@@ -27,7 +27,7 @@ _MOST_PATCHES = 1 << 15
 """Attention over more needs over 8 GB, so a larger image is scaled down unless `max_pixels` lets it through."""
 
 
-class Merger(nn.Module):
+class PatchMerger(nn.Module):
     """Makes one token of each square of patches, which lie next to each other in the list."""
 
     config: ModelConfig
@@ -44,8 +44,8 @@ class Merger(nn.Module):
 class QwenVL(family.LanguageModel):
     def setup(self) -> None:
         super().setup()
-        self.projector = Merger(self.config)
-        self.deep = [Merger(self.config, norm_last=True) for _ in range(self.config.decoder.deep_layers)]
+        self.projector = PatchMerger(self.config)
+        self.deep = [PatchMerger(self.config, norm_last=True) for _ in range(self.config.decoder.deep_layers)]
 
     def project(self, outputs: list[States]) -> Float[Array, "count tokens features"]:
         *tapped, last = outputs
@@ -89,7 +89,7 @@ def _config(config: Any) -> ModelConfig:
 
 def _views(
     config: ModelConfig, pixel_values: Float[np.ndarray, "patches values"], image_grid_thw: Int[np.ndarray, "images 3"]
-) -> list[Views]:
+) -> list[TowerInputs]:
     grids = np.asarray(image_grid_thw)
     if (grids[:, 0] != 1).any():
         raise InputError("Video input is not implemented: image_grid_thw has several frames. Pass frames as images.")
@@ -99,7 +99,7 @@ def _views(
     return [_packed(config, pixels, *grid[1:]) for pixels, grid in zip(parts, grids.tolist(), strict=True)]
 
 
-def _packed(config: ModelConfig, pixels: Float[np.ndarray, "patches values"], height: int, width: int) -> Views:
+def _packed(config: ModelConfig, pixels: Float[np.ndarray, "patches values"], height: int, width: int) -> TowerInputs:
     """Lays the patches out window by window. Windows at the edges are padded, and their number is rounded up."""
     assert config.vision
     merge, group = config.projector.shuffle, config.vision.group
@@ -118,7 +118,9 @@ def _packed(config: ModelConfig, pixels: Float[np.ndarray, "patches values"], he
         return padded
 
     parts = pixels, places.reshape(-1, 2).astype(np.int32), np.ones(len(at), bool)
-    return Views(Patches._make([*map(placed, parts), np.array([[height, width]], np.int32)]), order, (rows, columns))
+    return TowerInputs(
+        Patches._make([*map(placed, parts), np.array([[height, width]], np.int32)]), order, (rows, columns)
+    )
 
 
 def _rounded_up(count: int) -> int:
@@ -184,7 +186,7 @@ def _family(mlp: dict[str, str], merger: tuple[str, str, str]) -> family.Family:
     ]
     older = {"model.language_model.": ("model.",), "model.visual.": ("visual.",)}
     return family.Family(
-        QwenVL, _config, rules, family.Vision(Processor.prepare, _views, _processor, _stored_options), older
+        QwenVL, _config, rules, family.ImageProcessing(Processor.prepare, _views, _processor, _stored_options), older
     )
 
 

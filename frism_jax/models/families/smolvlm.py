@@ -15,7 +15,7 @@ from frism_jax.models import family
 from frism_jax.models.decoder import decoder_rules
 from frism_jax.models.families.text import decoder_config
 from frism_jax.models.families.towers import plain_tower, tower_rules
-from frism_jax.models.family import ImageInputs, ModelConfig, Views
+from frism_jax.models.family import ImageInputs, ModelConfig, TowerInputs
 from frism_jax.models.vit import States
 from frism_jax.recipes import ImageOptions
 
@@ -77,12 +77,12 @@ def _views(
     config: ModelConfig,
     pixel_values: Float[np.ndarray, "batch tiles 3 size size"],
     pixel_attention_mask: Int[np.ndarray, "batch tiles size size"] | None = None,
-) -> list[Views]:
+) -> list[TowerInputs]:
     """Drops the all-zero tiles with which the processor pads a batch."""
     real = np.asarray(pixel_values).any(axis=(-1, -2, -3))
     if pixel_attention_mask is not None and not np.asarray(pixel_attention_mask)[real].all():
         raise InputError("Tiles must be whole, with no masked pixels. Use the model's own processor.")
-    return [Views(family.whole_tiles(config, np.asarray(pixel_values)[real]))]
+    return [TowerInputs(family.whole_tiles(config, np.asarray(pixel_values)[real]))]
 
 
 FAMILY = family.Family(
@@ -93,5 +93,5 @@ FAMILY = family.Family(
         *tower_rules("model.vision_model."),
         *names.linear("model.connector.modality_projection.proj", "projector"),
     ],
-    family.Vision(_prepare, _views, stored_options=_stored_options),
+    family.ImageProcessing(_prepare, _views, stored_options=_stored_options),
 )
