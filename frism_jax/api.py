@@ -18,8 +18,9 @@ from conversion.source import IGVLM_FOLDER, locate, source_at
 from conversion.state_dict import StateDictCheckpoint
 from frism_jax.merging.export import export_keeping_change, export_model
 from frism_jax.methods.igvlm.files import write_igvlm_adapter
+from frism_jax.methods.loading import load_model
 from frism_jax.methods.visionfuse.files import write_fusion
-from frism_jax.models.loading import identify, load_model, open_checkpoint
+from frism_jax.models.loading import identify, open_checkpoint
 from frism_jax.models.model import Model
 from frism_jax.models.soft_prompt import write_soft_prompt
 

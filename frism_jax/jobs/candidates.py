@@ -19,6 +19,7 @@ from frism_jax.data.example import Example
 from frism_jax.evaluate.runner import Evaluator
 from frism_jax.inference.generation_config import decoding
 from frism_jax.merging.thinking import tags_merged_into, tags_of_donors
+from frism_jax.methods.loading import load_model
 from frism_jax.models.loading import identify, open_checkpoint
 from frism_jax.models.placement import place
 from frism_jax.processing.chat import Chat, generation_settings
@@ -49,7 +50,7 @@ class Candidate:
         self._thinking |= {} if settings.think_end is None else {settings.think_end: "</think>"}
 
     def examiner(self, cache: Cache) -> Evaluator:
-        model = self._placement.load(open_checkpoint(self.source))
+        model = load_model(open_checkpoint(self.source), *self._placement)
         return Evaluator(model, self._chat, self._rules, self._thinking, self._settings, cache)
 
 

@@ -19,6 +19,7 @@ from frism_jax.data.readers import read_examples
 from frism_jax.inference.generation import generate_tokens
 from frism_jax.inference.generation_config import decoding
 from frism_jax.inference.prompts import encode_prompts
+from frism_jax.methods.loading import load_model
 from frism_jax.models.loading import identify, open_checkpoint
 from frism_jax.models.placement import place
 from frism_jax.processing.chat import Chat, generation_settings
@@ -52,7 +53,7 @@ def generate(
     for example in examples:
         chat.check(example)
     rules = decoding(generation_settings(source), settings, source.name)
-    loaded = placement.load(open_checkpoint(source))
+    loaded = load_model(open_checkpoint(source), *placement)
     prompts = encode_prompts(loaded, chat, examples, settings, cache)
     limits = [rules.limit(len(prompt)) for prompt in prompts]
 

@@ -12,10 +12,8 @@ from conversion.errors import InputError, first_line
 from conversion.folding import AdaptedCheckpoint
 from conversion.names import NameTable, Tree, rules_for_checkpoint
 from conversion.reader import Checkpoint
-from conversion.source import FUSION_FOLDER, IGVLM_FOLDER, Source
+from conversion.source import Source
 from frism_jax import progress
-from frism_jax.methods.igvlm.files import StoredAdapter
-from frism_jax.methods.visionfuse.files import read_fusion
 from frism_jax.models.families import FAMILIES
 from frism_jax.models.family import Family, LanguageModel, ModelConfig
 from frism_jax.models.model import Model
@@ -131,7 +129,7 @@ def plan_model(
     return Model(shapes, module, family, checkpoint, table, mesh)
 
 
-def load_model(
+def load_plain_model(
     checkpoint: Checkpoint, mesh: Mesh | None = None, dtype: str = "float32", fused: bool | None = None
 ) -> Model:
     """Checks the checkpoint, then reads its weights into their shards, as `dtype`."""
@@ -142,15 +140,9 @@ def load_model(
     kernel = placed["decoder"]["layers"]["down_proj"]["kernel"]
     if sizes["fsdp"] * sizes["tensor"] > 1 and kernel.is_fully_replicated:
         progress.warn(f"The weights do not divide over {plan.mesh.size} devices, so each holds them all. Use fewer.")
-    source, guide = checkpoint.source, None
-    if IGVLM_FOLDER in source.attached:
-        (stored := StoredAdapter(source)).check_fit(checkpoint, plan.table)
-        guide = stored.load(plan.module, plan.mesh, plan.dtype.name)
-    fusion, others = read_fusion(source) if FUSION_FOLDER in source.attached else (None, [])
-    members = [plan_model(Checkpoint(other), plan.mesh, dtype, fused, with_decoder=False) for other in others]
-    soft = read_soft_prompt(source, plan.config.decoder.width)
-    return _read(plan).replace(guide=guide, soft=soft, fusion=fusion, members=tuple(map(_read, members)))
+    soft = read_soft_prompt(checkpoint.source, plan.config.decoder.width)
+    return read_weights(plan).replace(soft=soft)
 
 
-def _read(plan: Model) -> Model:
+def read_weights(plan: Model) -> Model:
     return plan.replace(params=plan.table.to_tree(plan.checkpoint, shardings(plan.params, plan.mesh)))

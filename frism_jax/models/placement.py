@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 from jax.sharding import Mesh
 
-from conversion.reader import Checkpoint
 from frism_jax.models.family import ModelConfig
-from frism_jax.models.loading import choose_kernel, load_model
-from frism_jax.models.model import Model
+from frism_jax.models.loading import choose_kernel
 from frism_jax.parallel.mesh import Shape, all_devices, checked_shape, default_shape, make_mesh, platform
 from frism_jax.recipes import DeviceOptions
 
@@ -16,9 +14,6 @@ class Placement(NamedTuple):
     mesh: Mesh
     dtype: str
     fused: bool | None
-
-    def load(self, checkpoint: Checkpoint) -> Model:
-        return load_model(checkpoint, *self)
 
 
 def mesh_shape(

@@ -13,7 +13,7 @@ from conversion.reader import Checkpoint
 from conversion.source import locate
 from frism_jax.inference.generation import generate_all
 from frism_jax.merging import spectra
-from frism_jax.models.loading import load_model
+from frism_jax.methods.loading import load_model
 from frism_jax.nn.matmul import product
 from frism_jax.training.flops import count_flops
 from tests.helpers import oracle, tiny

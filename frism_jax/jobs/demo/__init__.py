@@ -27,8 +27,9 @@ from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.config_checks import check_configs
 from frism_jax.merging.export import export_merge, stored_bytes
 from frism_jax.merging.streaming import StreamingMerger
+from frism_jax.methods.loading import load_model
 from frism_jax.methods.plain import plain_method
-from frism_jax.models.loading import identify, load_model
+from frism_jax.models.loading import identify
 from frism_jax.models.model import Model
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import DemoRecipe, MergeRecipe, make_recipe

@@ -12,7 +12,8 @@ from conversion.record import write_record
 from frism_jax.cache import Cache
 from frism_jax.data.arithmetic import problems
 from frism_jax.merging.export import export_model
-from frism_jax.models.loading import identify, load_model
+from frism_jax.methods.loading import load_model
+from frism_jax.models.loading import identify
 from frism_jax.processing.batching import AnsweredPrompt, Prompt
 from frism_jax.processing.chat import Chat
 from frism_jax.training.finetune import finetune

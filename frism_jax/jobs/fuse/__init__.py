@@ -22,6 +22,7 @@ from frism_jax.jobs.merge.inputs import open_inputs
 from frism_jax.jobs.merge.user_hooks import UserHooks
 from frism_jax.merging.export import Export, stored_bytes
 from frism_jax.merging.refusal import refuse
+from frism_jax.methods.loading import load_model
 from frism_jax.methods.visionfuse import compatibility
 from frism_jax.methods.visionfuse.files import member_folder, without_decoder, write_fusion
 from frism_jax.methods.visionfuse.report import fusion_page
@@ -89,7 +90,7 @@ def _family_check(members: Members, settings: FuseRecipe, merging: MergeRecipe, 
     refuse(list(compatibility.weight_faults(found)), merging.force)
     if settings.check == "all" and found["pairs"]:
         cache.check_shared()
-        models = (place(merging, plan.config).load(plan.checkpoint) for plan in members.plans)
+        models = (load_model(plan.checkpoint, *place(merging, plan.config)) for plan in members.plans)
         gazes = [
             compatibility.measure_image_attention(
                 next(models), members.examples, settings.crop(number), merging.max_pixels, cache

@@ -21,6 +21,7 @@ from frism_jax.jobs.merge.faults import kl_faults, size_faults
 from frism_jax.jobs.merge.inputs import MergeInputs
 from frism_jax.merging.export import Export
 from frism_jax.merging.refusal import refuse
+from frism_jax.methods.loading import load_model
 from frism_jax.models.model import Model
 from frism_jax.processing.batching import AnsweredPrompt, Prompt
 from frism_jax.processing.chat import Chat
@@ -110,7 +111,7 @@ def _short_enough(splits: list[Asked], settings: MergeRecipe) -> list[Asked]:
 
 def calibrate(inputs: MergeInputs, settings: MergeRecipe, cache: Cache, vlm: Model | None = None) -> Calibration:
     assert inputs.examples and inputs.chat and inputs.placement
-    vlm, splits = vlm or inputs.placement.load(inputs.alignment.vlm.checkpoint), inputs.examples.splits
+    vlm, splits = vlm or load_model(inputs.alignment.vlm.checkpoint, *inputs.placement), inputs.examples.splits
     examples, drops_long = (
         [e for split in splits for e in split],
         (settings.max_length or math.inf) <= vlm.config.decoder.max_length,

@@ -16,6 +16,7 @@ from frism_jax.methods.igvlm.adapter import IGVLMAdapter, modulated_blocks
 from frism_jax.methods.igvlm.files import StoredAdapter
 from frism_jax.methods.igvlm.initialization import initial_adapter_params
 from frism_jax.methods.igvlm.text_encoder import TextModel
+from frism_jax.methods.loading import load_model
 from frism_jax.models.assembly import Assembled, assembled_source
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.model import Model
@@ -104,7 +105,7 @@ class InitialModel:
 
     def load(self, examples: Sequence[Example]) -> tuple[Model, Tree | None]:
         """After `plan`: the model, and its guide's parameters in float32."""
-        model = self._placement.load(self._plan.checkpoint)
+        model = load_model(self._plan.checkpoint, *self._placement)
         model = model.replace(soft=self._plan.soft)
         if not self._guide:
             return model, None

@@ -17,7 +17,8 @@ from frism_jax.data.images import ImageLike, as_pictures
 from frism_jax.data.scenes import calibration_scenes
 from frism_jax.jobs.verify.blockwise import our_stages
 from frism_jax.jobs.verify.reference import their_stages
-from frism_jax.models.loading import identify, load_model, plan_model
+from frism_jax.methods.loading import load_model
+from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.model import Model
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import VerifyRecipe

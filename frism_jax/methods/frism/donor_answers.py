@@ -13,6 +13,7 @@ from frism_jax.inference.prompts import encode_prompts
 from frism_jax.jobs.merge.calibration import Calibration
 from frism_jax.jobs.merge.inputs import MergeInputs
 from frism_jax.merging.refusal import refuse
+from frism_jax.methods.loading import load_model
 from frism_jax.models.model import Model
 from frism_jax.processing.batching import AnsweredPrompt
 from frism_jax.processing.chat import Chat
@@ -34,7 +35,7 @@ def donor_rows(
     rows = []
     for index, donor_chat in enumerate(inputs.donor_chats[: len(prompts)]):
         examples, checkpoint = prompts[index::count], inputs.alignment.pairs[index][0].checkpoint
-        answers = _answers(inputs.placement.load(checkpoint), donor_chat, examples, settings, cache)
+        answers = _answers(load_model(checkpoint, *inputs.placement), donor_chat, examples, settings, cache)
         wanted = round(settings.donor_pictured * len(examples))
         shown = set(itertools.islice(filter(can_render, examples), wanted))
         if len(shown) < wanted:
