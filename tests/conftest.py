@@ -20,8 +20,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Two processes share the c
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 import jax
+import jaxtyping
 import pytest
 from jax._src import compiler
+
+from tests.helpers import shapes
+
+jaxtyping.install_import_hook(shapes.CHECKED_PACKAGES, "tests.helpers.shapes.check_shapes")
 
 from frism_jax.report import plots
 from tests.helpers import families, igvlm_reference, tiny
@@ -29,12 +34,11 @@ from tests.helpers import families, igvlm_reference, tiny
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory, worker_id):
-    """The workers share what they compile."""
-    own = tmp_path_factory.getbasetemp()
+    """The workers share what they compile. Set JAX_COMPILATION_CACHE_DIR to keep that from run to run."""
+    worker_folder = tmp_path_factory.getbasetemp()
+    run_folder = worker_folder if worker_id == "master" else worker_folder.parent
     os.environ["FRISM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = str(
-        (own if worker_id == "master" else own.parent) / "compiled"
-    )
+    compiled = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(run_folder / "compiled"))
     jax.config.update("jax_compilation_cache_dir", compiled)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.03"
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)

@@ -26,7 +26,11 @@ class Sampling:
 
 
 def adjusted(
-    logits: Logits, seen: Bool[Array, "batch vocab"], count: Int[Array, " batch"], how: Sampling, stop: tuple[int, ...]
+    logits: Logits,
+    seen: Bool[Array, "batch tracked"],
+    count: Int[Array, " batch"],
+    how: Sampling,
+    stop: tuple[int, ...],
 ) -> Logits:
     """The logits that a token is chosen from, after `count` new tokens. Those ruled out are minus infinity."""
 

@@ -110,7 +110,7 @@ class Model(struct.PyTreeNode):
         input_ids: Int[Array | np.ndarray, "batch length"],
         attention_mask: Int[Array | np.ndarray, "batch length"] | None = None,
         **image_inputs: Any,
-    ) -> Float[Array, "batch length vocab"]:
+    ) -> Float[Array, "batch expanded_length vocab"]:
         """Logits for what the processor returns. Pixels are sorted on the host, so they cannot be traced.
 
         With a `guide`, `instructions` gives a text for each row. By default it is the question after the row's images.

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-Rotation = tuple[Float[Array, "batch 1 length half"], Float[Array, "batch 1 length half"]]
+Rotation = tuple[Float[Array, "#batch 1 length half"], Float[Array, "#batch 1 length half"]]
 
 
 @dataclasses.dataclass(frozen=True)

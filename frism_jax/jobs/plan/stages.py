@@ -19,6 +19,7 @@ from frism_jax.merging import spectra
 from frism_jax.merging.deltas import projections
 from frism_jax.merging.selection import select
 from frism_jax.methods.frism import gates
+from frism_jax.methods.frism import objective as frism
 from frism_jax.methods.frism.training import built_in_loss, project_compiled
 from frism_jax.models.decoder import PROJECTIONS, Decoder
 from frism_jax.models.loading import choose_kernel, configure_module

@@ -34,7 +34,7 @@ class PatchMerger(nn.Module):
     norm_last: bool = False
 
     @nn.compact
-    def __call__(self, x: Float[Array, "count patches width"]) -> Float[Array, "count tokens width"]:
+    def __call__(self, x: Float[Array, "count patches width"]) -> Float[Array, "count tokens output_width"]:
         assert self.config.vision
         norm, width = norm_layer(self.config.vision, "norm"), x.shape[-1] * self.config.projector.shuffle**2
         x = norm(x.reshape(len(x), -1, width)) if self.norm_last else norm(x).reshape(len(x), -1, width)
