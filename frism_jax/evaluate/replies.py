@@ -11,7 +11,7 @@ from frism_jax.data.questions import Question, read_ids
 from frism_jax.data.readers import fields_of, first_of
 from frism_jax.data.rows import as_id, as_text, json_rows
 from frism_jax.data.tables import check_no_error, is_table, read_table
-from frism_jax.evaluate.markup import ends_in_thinking
+from frism_jax.evaluate.answers.markup import ends_in_thinking
 from frism_jax.evaluate.metrics import Prediction
 from frism_jax.evaluate.scoring import score_reply
 from frism_jax.recipes import Benchmark

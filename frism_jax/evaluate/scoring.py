@@ -6,15 +6,15 @@ from typing import NamedTuple
 from frism_jax.data.answers import YES_OR_NO, canonical, is_code
 from frism_jax.data.choices import LETTERS
 from frism_jax.data.questions import Question
-from frism_jax.evaluate.equivalence import depends_on_case, is_same_value
-from frism_jax.evaluate.extraction import Candidate, candidates, first_sentence
-from frism_jax.evaluate.markup import after_thinking
-from frism_jax.evaluate.multiple_choice import chosen_option
-from frism_jax.evaluate.quantities import quantity, without_units
-from frism_jax.evaluate.sentence_answers import question_in, yes_or_no
-from frism_jax.evaluate.units import factors_in
-from frism_jax.evaluate.vqa import vqa_accuracy
-from frism_jax.evaluate.words import is_same_spelling, is_same_text, only_date, says
+from frism_jax.evaluate.answers.equivalence import depends_on_case, is_same_value
+from frism_jax.evaluate.answers.extraction import Candidate, candidates, first_sentence
+from frism_jax.evaluate.answers.markup import after_thinking
+from frism_jax.evaluate.answers.multiple_choice import chosen_option
+from frism_jax.evaluate.answers.quantities import quantity, without_units
+from frism_jax.evaluate.answers.sentence_answers import question_in, yes_or_no
+from frism_jax.evaluate.answers.units import factors_in
+from frism_jax.evaluate.answers.vqa import vqa_accuracy
+from frism_jax.evaluate.answers.words import is_same_spelling, is_same_text, only_date, says
 
 
 class ReplyScore(NamedTuple):

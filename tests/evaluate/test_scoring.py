@@ -14,8 +14,8 @@ from statsmodels.stats.proportion import proportion_confint
 from frism_jax import InputError, stats
 from frism_jax.data.questions import CHOOSE, read_questions
 from frism_jax.evaluate import metrics
+from frism_jax.evaluate.answers.vqa import normalise, vqa_accuracy
 from frism_jax.evaluate.scoring import score_reply
-from frism_jax.evaluate.vqa import normalise, vqa_accuracy
 from frism_jax.recipes import shipped_recipes
 from frism_jax.recipes.benchmarks import read_benchmarks
 from frism_jax.report import evaluation

@@ -3,9 +3,9 @@
 import re
 
 from frism_jax.data.answers import FACTOR, LONGEST_FORMULA, UNIT
-from frism_jax.evaluate.extraction import DISPLAY_MATH, Candidate, declines, without_fonts
-from frism_jax.evaluate.numerals import in_digits
-from frism_jax.evaluate.sentence_answers import answering_sentence, is_concluding
+from frism_jax.evaluate.answers.extraction import DISPLAY_MATH, Candidate, declines, without_fonts
+from frism_jax.evaluate.answers.numerals import in_digits
+from frism_jax.evaluate.answers.sentence_answers import answering_sentence, is_concluding
 
 _NUMBER = (
     r"(?<![a-zA-Z\d_.^])(?<!\^\{)-?"

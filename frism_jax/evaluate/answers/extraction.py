@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from frism_jax.data.answers import canonical
-from frism_jax.evaluate import markup
+from frism_jax.evaluate.answers import markup
 
 DISPLAY_MATH = r"\$\$[^$]{1,400}\$\$|\\\[[\s\S]{1,400}?\\\]"
 _FULL_STOP = r"(?<!\b[SM]t)(?<!\b[DM]r)(?<!\bMrs)(?<!\.[A-Z])\.(?=\s|$)"

@@ -9,10 +9,10 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from frism_jax.data.answers import LONGEST_FORMULA, UNIT, canonical, is_code
-from frism_jax.evaluate.extraction import without_fonts
-from frism_jax.evaluate.numerals import in_digits
-from frism_jax.evaluate.units import PERCENT, are_different_units, without_factor
-from frism_jax.evaluate.words import is_same_text
+from frism_jax.evaluate.answers.extraction import without_fonts
+from frism_jax.evaluate.answers.numerals import in_digits
+from frism_jax.evaluate.answers.units import PERCENT, are_different_units, without_factor
+from frism_jax.evaluate.answers.words import is_same_text
 
 _SECONDS = 5
 _DECIMALS = 6

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from frism_jax.data.answers import canonical, is_math
 from frism_jax.data.choices import LETTERS
-from frism_jax.evaluate.equivalence import is_same_value
-from frism_jax.evaluate.extraction import Candidate, declines, first_sentence, without_fonts
-from frism_jax.evaluate.numerals import in_digits
-from frism_jax.evaluate.option_reasoning import Options, concluded, without_rejected
-from frism_jax.evaluate.quantities import quantity
-from frism_jax.evaluate.sentence_answers import answering_sentence, yes_or_no
-from frism_jax.evaluate.vqa import normalise
-from frism_jax.evaluate.words import is_same_spelling
+from frism_jax.evaluate.answers.equivalence import is_same_value
+from frism_jax.evaluate.answers.extraction import Candidate, declines, first_sentence, without_fonts
+from frism_jax.evaluate.answers.numerals import in_digits
+from frism_jax.evaluate.answers.option_reasoning import Options, concluded, without_rejected
+from frism_jax.evaluate.answers.quantities import quantity
+from frism_jax.evaluate.answers.sentence_answers import answering_sentence, yes_or_no
+from frism_jax.evaluate.answers.vqa import normalise
+from frism_jax.evaluate.answers.words import is_same_spelling
 
 _LETTER = r"(?:(?i:option|choice) )?\(?[A-Z](?![\w'])\)?"
 _BETWEEN_LETTERS = r"(?:(?:,? \(?(?:or|and|&)|,)(?: maybe| possibly| perhaps)? |,| ?/ ?)"

@@ -6,7 +6,7 @@ import re
 import unicodedata
 
 from frism_jax.data.answers import canonical
-from frism_jax.evaluate.vqa import NUMBER_WORDS
+from frism_jax.evaluate.answers.vqa import NUMBER_WORDS
 
 _TOKEN = re.compile(
     r"(?:(?<![\w)%°-])-)?(?:\d+(?:[.:]\d+)*|\.\d+)"  # A number keeps its sign.

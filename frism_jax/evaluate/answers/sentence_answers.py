@@ -3,7 +3,7 @@
 import re
 
 from frism_jax.data.answers import YES_OR_NO, canonical
-from frism_jax.evaluate.extraction import declines, first_sentence, sentences
+from frism_jax.evaluate.answers.extraction import declines, first_sentence, sentences
 
 _AUXILIARIES = ("is", "are", "was", "were", "do", "does", "did", "can", "could", "will", "would", "has", "have", "had")
 _FUNCTION_WORDS = frozenset(

@@ -1,0 +1,1 @@
+"""Reads the answer out of a model's reply, and scores it."""
