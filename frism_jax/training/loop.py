@@ -44,10 +44,12 @@ def train(
     split: Split | None = None,
     log_folder: Path | None = None,
     profile: bool = False,
+    on_step: Callable[[int, dict[str, float]], None] | None = None,
 ) -> tuple[Any, History]:
     """Returns the trained `params` and each step's metrics, going on from what `state_folder` holds.
 
     The caller must give each different run its own `state_folder`. `batch_at` runs a step ahead, on another thread.
+    `on_step` is called after each step with the step's number, counted from 1, and a copy of its metrics.
 
     Raises:
         Terminated: A host got SIGTERM. The state is saved first.
@@ -73,6 +75,8 @@ def train(
                 )
             now = time.monotonic()
             logs.write(index + 1, history[-1] | speed.rates(batch, flops, now - began))
+            if on_step is not None:
+                on_step(index + 1, dict(history[-1]))
             is_due = now - saved >= max(SAVE_SECONDS, _WORK_PER_SAVE * store.seconds)
             dues, stops = zip(*hosts.gather([is_due, terminated.is_set()]), strict=True)
             if dues[0] or any(stops) or index + 1 == steps:
