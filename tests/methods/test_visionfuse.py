@@ -8,7 +8,7 @@ import torch
 
 import frism_jax
 from frism_jax.methods.visionfuse import compatibility
-from frism_jax.recipes.fusion import FusionOptions
+from frism_jax.methods.visionfuse.options import FusionOptions
 from tests.helpers import families, oracle, tiny
 from tests.helpers.cli import frism
 from tests.helpers.fusion import on_base

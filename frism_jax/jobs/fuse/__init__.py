@@ -25,11 +25,11 @@ from frism_jax.merging.refusal import refuse
 from frism_jax.methods.loading import load_model
 from frism_jax.methods.visionfuse import compatibility
 from frism_jax.methods.visionfuse.files import member_folder, without_decoder, write_fusion
+from frism_jax.methods.visionfuse.options import FuseRecipe
 from frism_jax.methods.visionfuse.report import fusion_page
 from frism_jax.models.image_settings import store_image_options
 from frism_jax.models.placement import place
 from frism_jax.recipes import ImageOptions, MergeRecipe, read_recipe
-from frism_jax.recipes.fusion import FuseRecipe
 
 
 def fuse(

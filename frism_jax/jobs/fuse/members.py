@@ -13,10 +13,10 @@ from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import read_examples
 from frism_jax.inference.image_features import prepare_image
 from frism_jax.methods.visionfuse import tokens
+from frism_jax.methods.visionfuse.options import FuseRecipe
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.placement import place
 from frism_jax.recipes import MergeRecipe
-from frism_jax.recipes.fusion import FuseRecipe
 
 _PROBES = 8
 _TEXT_ROOM = 128

@@ -9,8 +9,8 @@ from conversion.source import same_model
 from frism_jax import progress
 from frism_jax.jobs.merge.settings import resolve_recipe
 from frism_jax.methods.plain import PLAIN
+from frism_jax.methods.visionfuse.options import FuseRecipe
 from frism_jax.recipes import DeviceOptions, ImageOptions, MergeRecipe, make_recipe
-from frism_jax.recipes.fusion import FuseRecipe
 
 _NOT_HERE = {"vlm", "donor", "vlm_base", "vlm_role", "gates", "adapter_rank", "kl_budget"}
 _FRISM = "Fuse first, and then pass the fused model to frism merge as --vlm."

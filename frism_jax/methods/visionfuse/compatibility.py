@@ -23,12 +23,12 @@ from frism_jax.inference.prompts import encode_prompts
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.comparison import energies
 from frism_jax.methods.lsc.contrastive import unit
+from frism_jax.methods.visionfuse.options import Crop
 from frism_jax.models.decoder import PROBES, Decoder
 from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import to_host
 from frism_jax.processing.batching import AnsweredPrompt, Batch
 from frism_jax.recipes import ImageOptions
-from frism_jax.recipes.fusion import Crop
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states
 

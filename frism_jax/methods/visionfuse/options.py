@@ -1,0 +1,59 @@
+"""The keys of `frism fuse`. docs/visionfuse.md explains each."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from conversion.errors import InputError
+from frism_jax.recipes.values import Fraction, PositiveInt, Seed, convert
+
+Crop = tuple[float, float, float, float]
+"""The left, top, right and bottom edges of a box, as fractions of the image's width and height."""
+
+
+def _is_box(edges: tuple[float, ...]) -> bool:
+    if len(edges) != 4:
+        return False
+    left, top, right, bottom = edges
+    return left < right and top < bottom
+
+
+def _parse_crops(key: str, value: Any) -> tuple[Crop | None, ...]:
+    """Converts a recipe's value to one crop per member. None stands for the whole image."""
+    message = f"{key} must have an entry for each member: null, or [left, top, right, bottom] from 0 to 1."
+    if not isinstance(value, list | tuple):
+        raise InputError(message)
+    crops = tuple(convert(key, item, tuple[Fraction, ...] | None) for item in value)
+    if not all(crop is None or _is_box(crop) for crop in crops):
+        raise InputError(message)
+    return crops
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FusionOptions:
+    """How the members' tokens for an image are joined. These options are stored with the fused model."""
+
+    tokens: Literal["concatenate", "duplicate", "add", "first"] = "concatenate"
+    max_tokens: PositiveInt | None = None
+    drop: Literal["redundant", "random"] = "redundant"
+    crops: Annotated[tuple[Crop | None, ...], _parse_crops] = ()
+    seed: Seed = 0
+
+    def crop(self, member: int) -> Crop | None:
+        """Returns the part of each image that a member sees, or None for all of it. Members count from 0 here."""
+        return self.crops[member] if self.crops else None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FuseRecipe(FusionOptions):
+    """The keys that only `frism fuse` reads. Any other key goes to the merge of the members' language models."""
+
+    member: tuple[str, ...] = ()
+    base: str | None = None
+    merge_llm: bool = True
+    check: Literal["all", "weights", "off"] = "all"
+    check_data: str | None = None
+
+    @property
+    def fusion_options(self) -> FusionOptions:
+        """The part of the recipe that is stored with the model."""
+        return FusionOptions(**{field.name: getattr(self, field.name) for field in dataclasses.fields(FusionOptions)})
