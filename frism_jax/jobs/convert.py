@@ -1,79 +1,107 @@
-"""`frism convert`: between a Hugging Face folder and Orbax, a layer at a time."""
+"""`frism convert`: converts between a Hugging Face folder and Orbax, a layer at a time."""
 
-import os
+from pathlib import Path
 from typing import Any
 
 from conversion import integrity, storage
 from conversion.card import write_card
 from conversion.errors import InputError
 from conversion.orbax import OrbaxFolder, Place, write_orbax
-from conversion.output import Output
 from conversion.reader import ORBAX_MANIFEST, Checkpoint, TensorFile
 from conversion.record import CARD_FILE, RECORD_FILE, read_record, write_record
 from conversion.source import Source, locate
 from frism_jax import progress
+from frism_jax.jobs.in_memory import is_model
+from frism_jax.jobs.preamble import PathLike, start_job
 from frism_jax.merging.export import copy_side_files
 
 _NOTE = "This model was converted with frism-jax. transformers loads it only while its weights are safetensors files."
 
 
-def convert(
-    model: str | os.PathLike[str], out: str | os.PathLike[str], *, to: str, overwrite: bool = False
-) -> dict[str, Any]:
+def convert(model: PathLike, out: PathLike, *, to: str, overwrite: bool = False) -> dict[str, Any]:
     """Writes `model` to `out` in the format `to`, "orbax" or "hf", and returns what `frism convert --json` prints."""
     if to not in ("orbax", "hf"):
         raise InputError(f"Cannot convert to '{to}'. Choose orbax or hf.")
-    if to == "orbax":
+    if is_model(model):
+        raise InputError("convert rewrites a model's files, and a loaded Model has none. Use frism_jax.save first.")
+    to_orbax = to == "orbax"
+    if to_orbax:
         storage.require_local(out, "A model in the Orbax format")
-    output, source = Output(out, overwrite=overwrite), locate(model)
-    output.protect([source.home])
-    if (source.folder / ORBAX_MANIFEST).exists() == (to == "orbax"):
-        raise InputError(f"{source.name} is in the {to} format already. Pass the other one as --to.")
-    if to == "orbax":
-        from frism_jax.models.loading import identify, plan_model
 
-        identify(source)  # Refuses an unknown family before its weights are downloaded.
-        plan = plan_model(checkpoint := Checkpoint(source))
-        if not all(isinstance(file, TensorFile) for file in checkpoint.files.values()):
-            raise InputError(
-                f"{source.name} is in .bin files, which could not be restored. Write it as safetensors first: "
-                "frism_jax.save(frism_jax.load(MODEL), OUT)."
-            )
-        places = {
-            name: _place(rule.path, layer, rule.axes, rule.ones) for name, (rule, layer) in plan.table.slots.items()
-        }
-    else:
-        checkpoint = Checkpoint(source)
-    size = sum(spec.nbytes for spec in checkpoint.specs.values())
-    largest_file = OrbaxFolder(source.folder).largest_file if to == "hf" else 0
-    with output.writing(size, largest_file) as folder, progress.task("Converting", size) as advance:
-        if to == "orbax":
-            write_orbax(folder, checkpoint, places, advance)
+    with start_job() as job:
+        output = job.open_output(out, overwrite, multi_host=False)
+        source = locate(model)
+        output.protect([source.home])
+        is_orbax = (source.folder / ORBAX_MANIFEST).exists()
+        if is_orbax == to_orbax:
+            raise InputError(f"{source.name} is in the {to} format already. Pass the other one as --to.")
+        if to_orbax:
+            checkpoint, places = _plan_orbax_layout(source)
+            largest_file = 0
         else:
-            OrbaxFolder(source.folder).restore_files(folder, advance)
-        copy_side_files(source, folder)
-        if _has_public_card(source):  # It is the same model, so that card still holds.
-            storage.copy_file(source.folder / CARD_FILE, folder / CARD_FILE)
-        elif (source.folder / CARD_FILE).is_file():
-            write_card(folder, _NOTE, [("original", source)], "finetune", {})
-        write_record(folder, "convert", inputs=output.redact({"model": source.pinned}), format=to)
+            checkpoint = Checkpoint(source)
+            largest_file = OrbaxFolder(source.folder).largest_file
+
+        size = sum(spec.nbytes for spec in checkpoint.specs.values())
+        with output.writing(size, largest_file) as folder, progress.task("Converting", size) as advance:
+            if to_orbax:
+                write_orbax(folder, checkpoint, places, advance)
+            else:
+                OrbaxFolder(source.folder).restore_files(folder, advance)
+            copy_side_files(source, folder)
+            _carry_card_over(source, folder)
+            write_record(folder, "convert", inputs=output.redact({"model": source.pinned}), format=to)
     return {"out": str(output.path), "format": to, "tensors": len(checkpoint.specs), "bytes": size}
+
+
+def _plan_orbax_layout(source: Source) -> tuple[Checkpoint, dict[str, Place]]:
+    """Opens a Hugging Face checkpoint, and returns it with each tensor's place in the Orbax folder."""
+    from frism_jax.models.loading import identify, plan_model  # The other direction needs no Flax.
+
+    identify(source)  # Refuses an unknown family before its weights are downloaded.
+    checkpoint = Checkpoint(source)
+    name_table = plan_model(checkpoint).table
+    if not all(isinstance(file, TensorFile) for file in checkpoint.files.values()):
+        raise InputError(
+            f"{source.name} is in .bin files, which could not be restored. Write it as safetensors first: "
+            "frism_jax.save(frism_jax.load(MODEL), OUT)."
+        )
+    places = {}
+    for name, (rule, layer) in name_table.slots.items():
+        part, path_in_part = _split_into_part(rule.path, layer)
+        places[name] = Place(part, path_in_part, rule.axes, rule.ones)
+    return checkpoint, places
+
+
+def _split_into_part(path: str, layer: int | None) -> tuple[str, str]:
+    """Returns the Orbax checkpoint that holds the parameter at `path`, and the parameter's path inside it.
+
+    Each layer is one checkpoint, such as `decoder.layers.3`. So are the embedding, the head, and what is left of each
+    top-level module.
+    """
+    module, _, inner_path = path.partition("/")
+    if layer is not None:
+        return f"{module}.layers.{layer}", inner_path.removeprefix("layers/")
+    if path.startswith(("decoder/embed/", "decoder/head/")):
+        submodule, _, leaf = inner_path.partition("/")
+        return f"{module}.{submodule}", leaf
+    return module, inner_path or module
+
+
+def _carry_card_over(source: Source, folder: Path) -> None:
+    """Copies a public model card, which still holds for the same model. Any other card is replaced by a plain one."""
+    if _has_public_card(source):
+        storage.copy_file(source.folder / CARD_FILE, folder / CARD_FILE)
+    elif (source.folder / CARD_FILE).is_file():
+        write_card(folder, _NOTE, [("original", source)], "finetune", {})
 
 
 def _has_public_card(source: Source) -> bool:
     """Returns whether the card is on the Hub, or is as frism wrote it. A trainer's card may name private data."""
     card = source.folder / CARD_FILE
-    if source.revision or not (source.home / RECORD_FILE).is_file():
-        return bool(source.revision) and card.is_file()
-    entry = integrity.recorded_files(read_record(source.home), source.home, "editable_files").get(CARD_FILE)
-    return entry is not None and integrity.difference(card, entry) is None
-
-
-def _place(path: str, layer: int | None, axes: tuple[int, ...] | None, ones: int) -> Place:
-    """A layer is a part, such as `decoder.layers.3`. So are the embedding, the head and what each module has left."""
-    top, _, rest = path.partition("/")
-    if layer is not None:
-        return Place(f"{top}.layers.{layer}", rest.removeprefix("layers/"), axes, ones)
-    if path.startswith(("decoder/embed/", "decoder/head/")):
-        return Place(".".join(path.split("/")[:2]), path.split("/", 2)[2], axes, ones)
-    return Place(top, rest or top, axes, ones)
+    if source.revision:
+        return card.is_file()
+    if not (source.home / RECORD_FILE).is_file():
+        return False
+    recorded = integrity.recorded_files(read_record(source.home), source.home, "editable_files").get(CARD_FILE)
+    return recorded is not None and integrity.difference(card, recorded) is None
