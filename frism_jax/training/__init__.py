@@ -1,1 +1,1 @@
-"""The training loop, its losses and its cached inputs."""
+"""The training loop, with its batches, losses and run state, and the interface that a training method implements."""

@@ -1,29 +1,51 @@
-"""Counts a program's multiplications from its shapes. XLA's own count takes the body of a loop once."""
+"""Counts the floating-point operations of a traced program.
+
+XLA's cost analysis is of no use here, because it counts the body of a loop only once.
+"""
 
 import math
 from typing import Any
 
 from jax.extend import core
 
+_FLOPS_PER_MULTIPLY_ADD = 2
+_ATTENTION_FORWARD_PRODUCTS = 2
+_ATTENTION_BACKWARD_PRODUCTS = 5
+
 
 def count_flops(jaxpr: Any) -> int:
-    """Two operations for each multiply-add in a product of matrices, over all devices, recomputation included."""
-    return sum(map(_of_equation, jaxpr.eqns))
+    """Returns the FLOPs of the matrix products in `jaxpr`, summed over all devices and including rematerialisation."""
+    return sum(_equation_flops(equation) for equation in jaxpr.eqns)
 
 
-def _of_equation(equation: Any) -> int:
-    name, settings = equation.primitive.name, equation.params
-    if name == "dot_general":
-        (summed, _), _ = settings["dimension_numbers"]
-        return 2 * equation.outvars[0].aval.size * math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-    if name.startswith("dot_product_attention"):  # cuDNN: two products forward, and five backward.
-        query, key = (operand.aval for operand in equation.invars[:2])
-        return (10 if "bwd" in name else 4) * query.size * key.shape[1]
-    inner = [count_flops(part) for part in core.jaxprs_in_params(settings)]
-    if name == "scan":
-        return settings["length"] * sum(inner)
-    if name == "shard_map":
-        return settings["mesh"].size * sum(inner)
-    if name == "pallas_call":
-        return math.prod(settings["grid_mapping"].grid) * sum(inner)
-    return max(inner) if name == "cond" else sum(inner)
+def _equation_flops(equation: Any) -> int:
+    primitive = equation.primitive.name
+    if primitive == "dot_general":
+        return _matmul_flops(equation)
+    if primitive.startswith("dot_product_attention"):
+        return _cudnn_attention_flops(equation)
+    nested_flops = [count_flops(jaxpr) for jaxpr in core.jaxprs_in_params(equation.params)]
+    if primitive == "scan":
+        return equation.params["length"] * sum(nested_flops)
+    if primitive == "shard_map":
+        return equation.params["mesh"].size * sum(nested_flops)
+    if primitive == "pallas_call":
+        return math.prod(equation.params["grid_mapping"].grid) * sum(nested_flops)
+    if primitive == "cond":
+        return max(nested_flops)
+    return sum(nested_flops)
+
+
+def _matmul_flops(equation: Any) -> int:
+    (contracted_axes, _), _ = equation.params["dimension_numbers"]
+    left_shape = equation.invars[0].aval.shape
+    contracted_size = math.prod(left_shape[axis] for axis in contracted_axes)
+    return _FLOPS_PER_MULTIPLY_ADD * equation.outvars[0].aval.size * contracted_size
+
+
+def _cudnn_attention_flops(equation: Any) -> int:
+    query, key = (operand.aval for operand in equation.invars[:2])
+    is_backward = "bwd" in equation.primitive.name
+    products = _ATTENTION_BACKWARD_PRODUCTS if is_backward else _ATTENTION_FORWARD_PRODUCTS
+    key_length = key.shape[1]
+    return _FLOPS_PER_MULTIPLY_ADD * products * query.size * key_length

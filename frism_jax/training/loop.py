@@ -1,11 +1,11 @@
-"""The one training loop."""
+"""The training loop that every command uses: it prefetches batches, logs, saves checkpoints and resumes."""
 
 import contextlib
 import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,15 @@ from frism_jax.parallel.chips import peak_flops
 from frism_jax.parallel.sharding import to_host
 from frism_jax.processing.batching import Batch
 from frism_jax.training.flops import count_flops
+from frism_jax.training.hooks import OnStep
 from frism_jax.training.logs import Logs
 from frism_jax.training.state import History, RunState
-from frism_jax.training.step import Objective, Split, make_trainer
+from frism_jax.training.step import Objective, Split, TrainState, make_trainer
 
 SAVE_SECONDS = 30.0
+"""The shortest time between two checkpoints."""
 _WORK_PER_SAVE = 30
-"""A large state is saved less often, so that saving goes on for at most a thirtieth of the time."""
+"""Training goes on for at least this many times as long as a save takes, so a large state is saved less often."""
 
 
 def train(
@@ -44,91 +46,122 @@ def train(
     split: Split | None = None,
     log_folder: Path | None = None,
     profile: bool = False,
-    on_step: Callable[[int, dict[str, float]], None] | None = None,
+    on_step: OnStep | None = None,
 ) -> tuple[Any, History]:
-    """Returns the trained `params` and each step's metrics, going on from what `state_folder` holds.
+    """Minimises `objective(params, frozen, batch)`, and returns the trained parameters and every step's metrics.
 
-    The caller must give each different run its own `state_folder`. `batch_at` runs a step ahead, on another thread.
-    `on_step` is called after each step with the step's number, counted from 1, and a copy of its metrics.
+    Args:
+        batch_at: Returns the batch for a step, counted from 0. It runs one step ahead, on another thread.
+        state_folder: Where checkpoints are saved. If it holds one, the run resumes from it, so the caller must choose
+            a name that differs whenever the run does.
+        label: The progress bar's title.
+        split: Cuts a batch into microbatches, for gradient accumulation.
+        log_folder: Where metrics are written, as JSON Lines and for TensorBoard.
+        profile: Whether to write a profiler trace of a few steps to `log_folder`.
+        on_step: Called on every host after each step that runs, with its number, counted from 1, and its metrics.
 
     Raises:
-        Terminated: A host got SIGTERM. The state is saved first.
+        InputError: A metric is not finite.
+        Terminated: A host received SIGTERM. The state is saved first.
     """
-    trainer, speed = make_trainer(objective, params, optimizer, mesh, split), _Speed(mesh)
+    trainer = make_trainer(objective, params, optimizer, mesh, split)
+    throughput = _ThroughputMeter(trainer.step, mesh)
     with contextlib.ExitStack() as stack:
-        terminated = stack.enter_context(_sigterm_noted())
-        store = stack.enter_context(contextlib.closing(RunState(state_folder)))
-        state, history = store.restore(trainer.start(params))
+        got_sigterm = stack.enter_context(_catch_sigterm())
+        checkpoints = stack.enter_context(contextlib.closing(RunState(state_folder)))
+        state, history = checkpoints.restore(trainer.start(params))
         if history:
             progress.log.info("Resuming after step %d of %d.", len(history), steps)
         logs = stack.enter_context(contextlib.closing(Logs(log_folder, len(history), profile)))
-        left, saved = range(len(history), steps), time.monotonic()
-        batches = stack.enter_context(contextlib.closing(_ahead(batch_at, left)))
-        for index in progress.track(left, label):
-            began, batch = time.monotonic(), next(batches)
-            flops = speed.flops(trainer.step, state, frozen, batch)
-            state, metrics = trainer.step(state, frozen, batch)
-            history.append({name: float(value) for name, value in to_host(metrics).items()})
-            if not all(map(math.isfinite, history[-1].values())):
+        remaining = range(len(history), steps)
+        batches = stack.enter_context(contextlib.closing(_prefetch(batch_at, remaining)))
+        last_save = time.monotonic()
+
+        for index in progress.track(remaining, label):
+            step = index + 1
+            step_start = time.monotonic()
+            batch = next(batches)
+            flops = throughput.flops(state, frozen, batch)
+            state, device_metrics = trainer.step(state, frozen, batch)
+            metrics = {name: float(value) for name, value in to_host(device_metrics).items()}
+            if not all(map(math.isfinite, metrics.values())):
                 raise InputError(
-                    f"The loss or its gradient is not finite at step {index + 1}. Lower learning_rate or any scale."
+                    f"The loss or its gradient is not finite at step {step}. Lower learning_rate or any scale."
                 )
-            now = time.monotonic()
-            logs.write(index + 1, history[-1] | speed.rates(batch, flops, now - began))
+            step_end = time.monotonic()
+            history.append(metrics)
+            logs.write(step, metrics | throughput.rates(batch, flops, step_end - step_start))
             if on_step is not None:
-                on_step(index + 1, dict(history[-1]))
-            is_due = now - saved >= max(SAVE_SECONDS, _WORK_PER_SAVE * store.seconds)
-            dues, stops = zip(*hosts.gather([is_due, terminated.is_set()]), strict=True)
-            if dues[0] or any(stops) or index + 1 == steps:
-                store.save(state, history)
+                on_step(step, dict(metrics))
+
+            save_interval = max(SAVE_SECONDS, _WORK_PER_SAVE * checkpoints.save_seconds)
+            must_save, must_stop = _agree_across_hosts(step_end - last_save >= save_interval, got_sigterm.is_set())
+            if must_save or must_stop or step == steps:
+                checkpoints.save(state, history)
                 logs.upload()
-                saved = time.monotonic()
-            if any(stops):
-                hosts.run_on_all(store.wait)
-                raise Terminated(f"Stopped by SIGTERM, with step {index + 1} of {steps} saved.")
-    if any(hosts.gather(terminated.is_set())):
+                last_save = time.monotonic()
+            if must_stop:
+                hosts.run_on_all(checkpoints.wait)
+                raise Terminated(f"Stopped by SIGTERM, with step {step} of {steps} saved.")
+
+    if any(hosts.gather(got_sigterm.is_set())):  # It came while the last checkpoint was being written.
         raise Terminated("Stopped by SIGTERM, with the finished training saved.")
-    return state[0], history
+    trained_params, _ = state
+    return trained_params, history
+
+
+def _agree_across_hosts(save_is_due: bool, got_sigterm: bool) -> tuple[bool, bool]:
+    """Returns whether to save, by the first host's clock, and whether to stop, because any host received SIGTERM."""
+    due_by_host, sigterm_by_host = zip(*hosts.gather([save_is_due, got_sigterm]), strict=True)
+    return due_by_host[0], any(sigterm_by_host)
 
 
 @contextlib.contextmanager
-def _sigterm_noted() -> Iterator[threading.Event]:
-    """Python lets only the main thread handle signals. Elsewhere SIGTERM keeps its meaning."""
-    noted = threading.Event()
+def _catch_sigterm() -> Iterator[threading.Event]:
+    """Yields an event that SIGTERM sets. Only the main thread can handle signals, so elsewhere it is never set."""
+    received = threading.Event()
     if threading.current_thread() is not threading.main_thread():
-        yield noted
+        yield received
         return
-    earlier = signal.signal(signal.SIGTERM, lambda number, frame: noted.set())
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, frame: received.set())
     try:
-        yield noted
+        yield received
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if earlier is None else earlier)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous_handler is None else previous_handler)
 
 
-def _ahead(batch_at: Callable[[int], Any], steps: range) -> Any:
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(batch_at, steps[0])
+def _prefetch(batch_at: Callable[[int], Any], steps: range) -> Generator[Any, None, None]:
+    """Yields each step's batch, while a thread builds the next one."""
+    with ThreadPoolExecutor(1) as executor:
+        next_batch = executor.submit(batch_at, steps[0])
         for step in steps:
-            batch = coming.result()
+            batch = next_batch.result()
             if step + 1 in steps:
-                coming = reader.submit(batch_at, step + 1)
+                next_batch = executor.submit(batch_at, step + 1)
             yield batch
 
 
-class _Speed:
-    def __init__(self, mesh: Mesh) -> None:
-        peak = peak_flops(mesh.devices.flat[0].device_kind)
-        self._peak, self._counted = peak and peak * mesh.size, dict[tuple[Any, ...], int]()
+class _ThroughputMeter:
+    """Works out the speed of a jitted training step for the logs."""
 
-    def flops(self, step: Any, state: Any, frozen: Any, batch: Any) -> int:
+    def __init__(self, step: Any, mesh: Mesh) -> None:
+        self._step = step
+        device_peak = peak_flops(mesh.devices.flat[0].device_kind)
+        self._peak_flops = device_peak * mesh.size if device_peak else None
+        self._flops_by_shapes: dict[tuple[Any, ...], int] = {}
+
+    def flops(self, state: TrainState, frozen: Any, batch: Any) -> int:
+        """Returns the FLOPs of a step on `batch`. They are counted once for each shape of batch."""
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(batch))
-        if shapes not in self._counted:
-            self._counted[shapes] = count_flops(step.trace(state, frozen, batch).jaxpr)
-        return self._counted[shapes]
+        if shapes not in self._flops_by_shapes:
+            self._flops_by_shapes[shapes] = count_flops(self._step.trace(state, frozen, batch).jaxpr)
+        return self._flops_by_shapes[shapes]
 
     def rates(self, batch: Any, flops: int, seconds: float) -> dict[str, float]:
-        """Padding does not count as tokens. The utilisation is left out where the device's peak is not known."""
+        """Returns the step's rates. Padding is not counted as tokens, and utilisation needs a device that we know."""
         rates = {"seconds": seconds, "flops_per_second": flops / seconds}
         if isinstance(batch, Batch):
             rates["tokens_per_second"] = int(to_host(batch.inputs.visible).sum()) / seconds
-        return rates | ({"utilisation": flops / seconds / self._peak} if self._peak else {})
+        if self._peak_flops:
+            rates["utilisation"] = flops / seconds / self._peak_flops
+        return rates

@@ -1,4 +1,4 @@
-"""The compiled training step. `frism plan` compiles this same function."""
+"""The jitted training step. `frism plan` compiles this same function to measure its memory."""
 
 import functools
 from collections.abc import Callable
@@ -14,17 +14,23 @@ from frism_jax.parallel.sharding import shardings
 
 Metrics = dict[str, Float[Array, ""]]
 Objective = Callable[[Any, Any, Any], tuple[Float[Array, ""], Metrics]]
-"""From (trained parameters, frozen arrays, batch) to the loss and what to log."""
+"""A function from the trainable parameters, the frozen arrays and a batch to the loss and the metrics to log."""
 Split = Callable[[Any], Any]
-"""From a batch to its parts, stacked on a new first axis. Their losses and gradients are averaged."""
-State = tuple[Any, optax.OptState]
+"""A function from a batch to its microbatches, stacked on a new first axis. Their losses and gradients are averaged."""
+TrainState = tuple[Any, optax.OptState]
+"""The trainable parameters and the optimiser's state."""
 
 
 class Trainer(NamedTuple):
+    """The two jitted functions of a training run.
+
+    Attributes:
+        start: `start(params)` returns the first `TrainState`.
+        step: `step(state, frozen, batch)` returns the next state and the metrics. It donates `state`.
+    """
+
     start: Any
-    """From the first parameters to the state."""
     step: Any
-    """From the state, the frozen arrays and a batch to the next state and the metrics."""
 
 
 def make_trainer(
@@ -34,30 +40,40 @@ def make_trainer(
     mesh: AnyMesh,
     split: Split | None = None,
 ) -> Trainer:
-    """The frozen arrays are an argument of the step, so they are neither copied into it nor differentiated."""
+    """Returns the functions that minimise `objective`, with the state sharded over `mesh`.
 
-    def start(params: Any) -> State:
+    Only the shapes of `params` are used. The frozen arrays are an argument of the step, so they are neither compiled
+    into it as constants nor differentiated. With `split`, gradients are accumulated over microbatches.
+    """
+
+    def start(params: Any) -> TrainState:
         return params, optimizer.init(params)
 
-    placement = shardings(jax.eval_shape(start, params), mesh)
+    state_shardings = shardings(jax.eval_shape(start, params), mesh)
 
-    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(placement, None))
-    def step(state: State, frozen: Any, batch: Any) -> tuple[State, Metrics]:
-        params, moments = state
-        measure = functools.partial(jax.value_and_grad(objective, has_aux=True), params, frozen)
-        (loss, metrics), gradients = _mean_over(measure, split(batch)) if split else measure(batch)
-        updates, moments = optimizer.update(gradients, moments, params)
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(state_shardings, None))
+    def step(state: TrainState, frozen: Any, batch: Any) -> tuple[TrainState, Metrics]:
+        params, optimizer_state = state
+        loss_and_gradients = functools.partial(jax.value_and_grad(objective, has_aux=True), params, frozen)
+        if split is None:
+            (loss, metrics), gradients = loss_and_gradients(batch)
+        else:
+            (loss, metrics), gradients = _mean_over_microbatches(loss_and_gradients, split(batch))
+        updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
         metrics = {"loss": loss, "gradient_norm": optax.tree.norm(gradients), **metrics}
-        return (optax.apply_updates(params, updates), moments), metrics
+        return (optax.apply_updates(params, updates), optimizer_state), metrics
 
-    return Trainer(jax.jit(start, out_shardings=placement), step)
+    return Trainer(jax.jit(start, out_shardings=state_shardings), step)
 
 
-def _mean_over(function: Callable[[Any], Any], parts: Any) -> Any:
-    count = len(jax.tree.leaves(parts)[0])
-    like = jax.eval_shape(function, jax.tree.map(lambda x: x[0], parts))
+def _mean_over_microbatches(function: Callable[[Any], Any], microbatches: Any) -> Any:
+    """Averages the outputs of `function` in a scan, so that one microbatch's activations are held at a time."""
+    count = len(jax.tree.leaves(microbatches)[0])
+    output_shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], microbatches))
 
-    def add(total: Any, part: Any) -> tuple[Any, None]:
-        return jax.tree.map(lambda so_far, new: so_far + new / count, total, function(part)), None
+    def accumulate(mean: Any, microbatch: Any) -> tuple[Any, None]:
+        return jax.tree.map(lambda so_far, new: so_far + new / count, mean, function(microbatch)), None
 
-    return jax.lax.scan(add, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like), parts)[0]
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), output_shapes)
+    mean, _ = jax.lax.scan(accumulate, zeros, microbatches)
+    return mean

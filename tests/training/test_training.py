@@ -41,8 +41,8 @@ def test_chunked_losses_and_gradient_match_float64(chunk_tokens):
     np.testing.assert_allclose(jax.grad(lambda s: losses(s)[0].sum())(student), expected, atol=1e-4)
 
 
-def _fit(folder, objective):
-    options = {"optimizer": optax.sgd(0.1), "steps": 3, "mesh": make_mesh(), "state_folder": folder}
+def _fit(folder, objective, **changes):
+    options = {"optimizer": optax.sgd(0.1), "steps": 3, "mesh": make_mesh(), "state_folder": folder} | changes
     return loop.train(objective, jnp.zeros(()), jnp.float32(2), np.float32, **options)
 
 
@@ -51,6 +51,17 @@ def test_the_loop_on_a_worked_example(tmp_path):
     weight, history = _fit(tmp_path, lambda w, frozen, batch: ((w - frozen * batch) ** 2, {"w": w}))
     assert weight == pytest.approx(1.12)
     assert [step["w"] for step in history] == pytest.approx([0, 0, 0.4])
+
+
+def test_an_optimizer_with_a_random_key_resumes_and_on_step_sees_only_the_new_steps(tmp_path):
+    def objective(weight, frozen, batch):
+        return (weight - frozen) ** 2, {}
+
+    noisy, seen = optax.noisy_sgd(0.1, eta=1.0, key=jax.random.key(0)), []
+    expected, history = _fit(tmp_path / "whole", objective, optimizer=noisy)
+    _fit(tmp_path / "resumed", objective, optimizer=noisy, steps=1)
+    weight, _ = _fit(tmp_path / "resumed", objective, optimizer=noisy, on_step=lambda *call: seen.append(call))
+    assert weight == expected and seen == [(2, history[1]), (3, history[2])]
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):

@@ -1,0 +1,61 @@
+"""Checks and fingerprints the Python objects that a user passes to a training run.
+
+A merge that runs no model imports this module too, so libraries are imported where they are used.
+"""
+
+import contextlib
+import io
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from conversion import hosts
+from conversion.errors import InputError
+from frism_jax import progress
+from frism_jax.cache import digest
+
+OnStep = Callable[[int, dict[str, float]], None]
+"""A function that is called after each training step with the step's number, counted from 1, and its metrics."""
+
+
+def check_training_hooks(optimizer: object, on_step: object) -> None:
+    """Refuses an `optimizer` that is no Optax transformation, or an `on_step` that is no function. None is allowed."""
+    is_transformation = all(callable(getattr(optimizer, name, None)) for name in ("init", "update"))
+    if optimizer is not None and not is_transformation:
+        raise InputError("optimizer must be an Optax transformation. Pass one such as optax.adam(1e-3).")
+    if on_step is not None and not callable(on_step):
+        raise InputError("on_step must be a function. It is called with the step's number and its metrics.")
+
+
+def fingerprint_functions(functions: Sequence[Any], description: str) -> str:
+    """Returns a digest of the functions' code and of the values that they close over.
+
+    It goes into the name of the run state, so a run does not resume after a function has been edited. If the functions
+    cannot be pickled, the digest is random, and a warning names them by `description`, such as "gate or loss".
+    """
+    from datasets.fingerprint import Hasher
+
+    for hash_function in (Hasher.hash, _hash_with_jax_objects):
+        with contextlib.suppress(Exception):  # Pickling fails in as many ways as there are objects.
+            return hash_function(functions)
+    progress.warn(f"Your {description} cannot be pickled, so a change would go unseen. This run cannot be resumed.")
+    return hosts.from_leader(lambda: uuid.uuid4().hex)
+
+
+def _hash_with_jax_objects(value: Any) -> str:
+    """Hashes a value that refers to JAX's types, as annotations do, or to jitted functions. Neither can be pickled."""
+    import dill
+
+    class Pickler(dill.Pickler):
+        def persistent_id(self, part: Any) -> Any:
+            if isinstance(part, type) and part.__module__.startswith("jax"):
+                return repr(part)
+            if isinstance(part, jax.stages.Wrapped) and hasattr(part, "__wrapped__"):
+                return [part.__wrapped__]
+            return None
+
+    buffer = io.BytesIO()
+    Pickler(buffer, recurse=True).dump(value)
+    return digest(buffer.getvalue())
