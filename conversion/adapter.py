@@ -78,6 +78,10 @@ def is_transposed(base: Source) -> bool:
     return base.config.get("model_type") == "gpt2"
 
 
+def _public_name(base: Source) -> str:
+    return base.name if base.revision or base.in_memory else local_name(base.home)
+
+
 def write_adapter(
     folder: Path,
     base: Source,
@@ -110,7 +114,7 @@ def write_adapter(
     lower = {module: own for module, own in ranks.items() if own != most}
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": base.name if base.revision else local_name(base.home),
+        "base_model_name_or_path": _public_name(base),
         "revision": base.revision,
         # A pattern, since peft reads a list as endings of names, which a vision tower's layers may share.
         "target_modules": "|".join(map(re.escape, ranks)),

@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 
+USE_FULL_PRECISION = "Use the full-precision model that it was made from."
+"""The fix that every refusal of a quantised model gives."""
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 """Control characters but tab and newline, those that reverse the text's direction, and lone surrogates."""
 

@@ -12,10 +12,11 @@ import xxhash
 
 from conversion import hosts, storage
 from conversion.errors import InputError
+from conversion.filenames import ADAPTER_CONFIG, BEHAVIOUR_PATTERNS
 from conversion.partial import INSIDE, WORK
-from conversion.reader import BUFFERS, ORBAX_MANIFEST, SINGLE_FILE, Store, TensorFile
+from conversion.reader import BUFFERS, ORBAX_MANIFEST, SINGLE_FILE, TensorFile
 from conversion.record import CARD_FILE, GATES_FILE, RECORD_FILE, REPORT_FILE
-from conversion.source import ADAPTER_CONFIG, DECISIVE_FILES
+from conversion.tensors import TensorStore as Store
 from conversion.workers import run_in_threads
 from conversion.writer import is_finite, not_finite
 
@@ -99,7 +100,7 @@ def faults(folder: Path, recorded: Entries, on_bytes: Callable[[int], None]) -> 
     for name, fault in run_in_threads(of_file, list(recorded), _PIECE):
         found[name] = fault
         on_bytes(recorded[name]["bytes"])
-    ruling = [SINGLE_FILE, ADAPTER_CONFIG, ORBAX_MANIFEST, *DECISIVE_FILES]
+    ruling = [SINGLE_FILE, ADAPTER_CONFIG, ORBAX_MANIFEST, *BEHAVIOUR_PATTERNS]
     added = [name for name in _names(folder) if name not in recorded and not _is_editable(name)]
     added = [name for name in added if any(fnmatch.fnmatch(name, pattern) for pattern in ruling)]
     unfinished = [f"{INSIDE} holds an unfinished run, with private files. Remove it before you upload the folder."]
@@ -115,7 +116,7 @@ def _checksum(path: Path) -> str:
     digest = xxhash.xxh3_128()
     if path.suffix == ".safetensors":
         digest.update((file := TensorFile(path)).header)
-        for name in file.in_order():
+        for name in file.names_in_file_order():
             for piece in _finite_pieces(file, name):
                 digest.update(piece.reshape(-1).view(np.uint8).data)
         return digest.hexdigest()

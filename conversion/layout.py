@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from conversion.errors import InputError
-from conversion.reader import BUFFERS, TensorSpec
+from conversion.tensors import BUFFERS, TensorSpec
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 KINDS = ("projections", "biases", "norms", "embedding", "head", "rest")

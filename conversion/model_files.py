@@ -6,9 +6,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from conversion import storage
+from conversion.filenames import ATTACHED_FOLDERS as ATTACHED
+from conversion.filenames import NOT_FOR_TRANSFORMERS
 from conversion.files import read_json, read_text, write_json
 from conversion.record import CARD_FILE, REPORT_FILE
-from conversion.source import ATTACHED, NOT_FOR_TRANSFORMERS, Source, split_hub_id
+from conversion.source import Source, split_hub_id
 
 LICENCE_FOLDER = "licenses"
 _CONFIGS = (

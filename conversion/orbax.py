@@ -16,9 +16,10 @@ import numpy as np
 
 from conversion import storage
 from conversion.errors import InputError, first_line
+from conversion.filenames import INDEX_FILE, ORBAX_MANIFEST
 from conversion.files import read_json, write_json
-from conversion.reader import DTYPE_NAMES, DTYPES, INDEX_FILE, ORBAX_MANIFEST, Checkpoint, TensorFile, TensorSpec
 from conversion.record import check_version
+from conversion.tensors import DTYPE_NAMES, DTYPES, TensorSpec
 
 ORBAX_VERSION = 1
 
@@ -33,14 +34,12 @@ class Place:
     ones: int = 0
 
 
-def write_orbax(
-    folder: Path, checkpoint: Checkpoint, places: Mapping[str, Place], on_bytes: Callable[[int], None]
-) -> None:
+def write_orbax(folder: Path, checkpoint: Any, places: Mapping[str, Place], on_bytes: Callable[[int], None]) -> None:
     """Tensors without a place, which the model does not read, go in a part of their own."""
     import orbax.checkpoint as ocp
     from flax.traverse_util import unflatten_dict
 
-    files = {file.path.name: file for file in checkpoint.files.values() if isinstance(file, TensorFile)}
+    files = {file.path.name: file for file in checkpoint.safetensors_files}
     logging.getLogger("absl").addFilter(_is_news)
     placed = {name: places.get(name) or Place("unused", str(n)) for n, name in enumerate(checkpoint.specs)}
     with ocp.Checkpointer(
@@ -67,7 +66,9 @@ def write_orbax(
     manifest = {
         "format_version": ORBAX_VERSION,
         "tensors": {name: entry(name) for name in placed},
-        "files": {name: {"start": _text(file.header), "tensors": file.in_order()} for name, file in files.items()},
+        "files": {
+            name: {"start": _text(file.header), "tensors": file.names_in_file_order()} for name, file in files.items()
+        },
     }
     if index.exists() and "model.safetensors" not in files:
         manifest["files"][INDEX_FILE] = {"start": _text(index.read_bytes()), "tensors": []}  # type: ignore[index]

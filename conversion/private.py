@@ -16,7 +16,7 @@ import xxhash
 from conversion import storage
 from conversion.errors import InputError
 from conversion.record import read_record
-from conversion.source import split_hub_id
+from conversion.source import is_in_memory_name, split_hub_id
 
 MODEL_KEYS = frozenset(
     {"vlm", "donor", "base", "vlm_base", "member", "members", "model", "models", "gates"}
@@ -64,7 +64,7 @@ class Redactor:
 
 def _is_public(name: str) -> bool:
     """Returns whether `name` is a Hub id, a digest or a kind of generated data, and not a path."""
-    if not name or name.startswith(storage.LOCAL_PREFIX):
+    if not name or name.startswith(storage.LOCAL_PREFIX) or is_in_memory_name(name):
         return True
     return bool(split_hub_id(name) or _GENERATED_DATA.fullmatch(name)) and not os.path.exists(name)
 

@@ -1,82 +1,118 @@
-"""Finds a model in a folder, in a bucket or on the Hub. Small files come first; weights only when asked for."""
+"""Finds a model by its name: in a folder, in a bucket, on the Hub or in memory.
 
+Finding a model fetches only its side files, which are the small files beside the weights: the config, the tokenizer
+and so on. So a job can refuse a model before its weights are downloaded.
+"""
+
+import contextlib
 import dataclasses
-import fnmatch
 import functools
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from conversion import storage
-from conversion.errors import InputError, first_line, list_first
-from conversion.files import read_json
-from conversion.partial import is_unfinished
+from conversion import hub, storage
+from conversion.errors import USE_FULL_PRECISION, InputError
+from conversion.filenames import (
+    ADAPTER_CONFIG,
+    ATTACHED_FOLDERS,
+    LICENCE_FOLDER,
+    SIDE_FILE_PATTERNS,
+    SINGLE_FILE,
+    WEIGHT_PATTERNS,
+    matches_any,
+)
 
-ADAPTER_CONFIG = "adapter_config.json"
-IGVLM_FOLDER, SOFT_PROMPT_FOLDER, FUSION_FOLDER = "igvlm", "soft_prompt", "visionfuse"
-ATTACHED = (IGVLM_FOLDER, SOFT_PROMPT_FOLDER, FUSION_FOLDER)
-"""Parts of a model that transformers does not load. They go wherever its tokenizer goes."""
-NOT_FOR_TRANSFORMERS = (
-    "this model has a trained part that transformers cannot run. Install frism-jax, and use frism_jax.load(MODEL)"
-)
-"""What stands under `transformers_weights` in the config of a model that has one of those parts."""
-_WEIGHT_FILES = (
-    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack"),
-    *("*.gguf", "*.onnx", "*.onnx_data", "*.ot", "*.tflite"),
-)
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.md", "*.py", "LICENSE*", "NOTICE*"]
-_SMALL_FILES += ["LICENCE*", "COPYING*", "licenses/*", *(f"{name}/*" for name in ATTACHED)]
-DECISIVE_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.*"]
-DECISIVE_FILES += ["preprocessor_config.json", "processor_config.json", *(f"{name}/*" for name in ATTACHED)]
-"""A model loads without most of these, and then behaves otherwise."""
-FULL_PRECISION = "Use the full-precision model that it was made from."
-_NAME_THE_FOLDER = "Name the folder that holds config.json and the safetensors files."
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?")
+from conversion.filenames import FUSION_FOLDER, IGVLM_FOLDER, SOFT_PROMPT_FOLDER  # noqa: F401  # isort: skip  # moved
+from conversion.files import hash_files, read_json
+
+from conversion.hub import download as _download, split_hub_id  # noqa: F401  # isort: skip  # moved
+from conversion.partial import is_unfinished
+from conversion.record import RECORD_FILE
+from conversion.tensors import Tensors
+
+_IN_MEMORY_NAME = re.compile(r"memory:[^/]\S*#[0-9a-f]{16}")
+_QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
+
+
+@dataclasses.dataclass(frozen=True)
+class InMemoryWeights:
+    """The weights of a model that was loaded from `origin`, and may have been changed since."""
+
+    origin: "Source"
+    tensors: Tensors
+    fingerprint: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A model's folder. `revision` is the Hub commit, or None for a local folder."""
+    """Where a model's files are. `Checkpoint(source)` opens its weights.
+
+    Attributes:
+        name: The Hub repository, or the folder as the user spelt it.
+        folder: A local folder with the side files. Different models have different folders.
+        revision: The commit, for a model on the Hub.
+        bucket: Where the weights are, if `folder` holds only copies of the side files or links to them.
+        adapter: A PEFT adapter that is to be folded into this model as it is read.
+        in_memory: The weights, for a model that `in_memory` has named.
+    """
 
     name: str
     folder: Path
     revision: str | None = None
     bucket: Path | None = None
-    """Where a remote model's weights stay. `folder` then holds copies of its other files."""
     adapter: "Source | None" = None
-    """A PEFT adapter that is to be folded into this model as it is read."""
+    in_memory: InMemoryWeights | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def label(self) -> str:
-        """What the user called it."""
-        return (self.adapter or self).name
-
-    @property
-    def homes(self) -> list[Path]:
-        return [own.home for own in (self, self.adapter) if own]
-
-    @property
-    def attached(self) -> list[str]:
-        return [name for name in ATTACHED if (self.folder / name).is_dir()]
+        """The name that the user gave, which is the adapter's if there is one."""
+        return self.adapter.name if self.adapter else self.name
 
     @property
     def home(self) -> Path:
-        """The folder with the weights."""
+        """The folder with the weights, which may be in a bucket."""
         return self.bucket or self.folder
 
     @property
+    def homes(self) -> list[Path]:
+        """All the folders that the model is read from, which an output must not replace."""
+        folders = [self.home]
+        if self.adapter:
+            folders.append(self.adapter.home)
+        if self.in_memory:
+            folders += self.in_memory.origin.homes
+        return folders
+
+    @property
     def pinned(self) -> str:
-        """A name that finds the same files again, from any working directory."""
+        """A name that finds the same model again, from any working directory and after any push to the Hub."""
         if self.adapter:
             return self.adapter.pinned
+        if self.in_memory:
+            return self.name
         return f"{self.name}@{self.revision}" if self.revision else str(self.home)
+
+    @property
+    def public_name(self) -> str:
+        """A name that reveals no local path: the Hub id with its commit, or the last part of the folder's path."""
+        if self.in_memory:
+            return self.name
+        return f"{self.name}@{self.revision}" if self.revision else self.home.name
+
+    @property
+    def attached(self) -> list[str]:
+        """The names of those `ATTACHED_FOLDERS` that the model has."""
+        return [name for name in ATTACHED_FOLDERS if (self.folder / name).is_dir()]
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
+        """The content of config.json."""
         return read_json(self.folder / "config.json")
 
     @functools.cached_property
@@ -84,88 +120,71 @@ class Source:
         """Whether this is a PEFT adapter. Trainers often leave a config.json beside one, but no model weights."""
         if not (self.folder / ADAPTER_CONFIG).is_file():
             return False
-        self.fetch(["model.safetensors"])
-        return not any(path for name in ("model.safetensors*", "pytorch_model.bin*") for path in self.home.glob(name))
+        self.fetch([SINGLE_FILE])
+        whole_weights = [*self.home.glob(f"{SINGLE_FILE}*"), *self.home.glob("pytorch_model.bin*")]
+        return not whole_weights
 
     def side_files(self) -> list[Path]:
-        """All files beside the weights. `model_files` says which of them an output gets."""
-        skipped = (*_WEIGHT_FILES, "*.index.json", ADAPTER_CONFIG, ".*")
-        paths = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
-        own = sorted(p for p in paths if p.is_file() and not any(fnmatch.fnmatch(p.name, s) for s in skipped))
-        return own + [path for name in ATTACHED for path in storage.files_under(self.folder / name)]
+        """Returns all files beside the weights. `model_files` says which of them are copied to an output."""
+        skipped = (*WEIGHT_PATTERNS, "*.index.json", ADAPTER_CONFIG, ".*")
+        candidates = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
+        paths = sorted(path for path in candidates if path.is_file() and not matches_any(path.name, skipped))
+        for name in ATTACHED_FOLDERS:
+            paths += storage.files_under(self.folder / name)
+        return paths
 
-    def fetch(self, files: list[str]) -> None:
-        """Downloads `files` into `folder`, if the model is on the Hub."""
+    def fetch(self, patterns: list[str]) -> None:
+        """Downloads the files that match `patterns` into `folder`, if the model is on the Hub."""
         if self.revision:
-            _download(self.name, self.revision, files)
-
-
-def split_hub_id(name: str) -> tuple[str, str | None] | None:
-    """The repository and revision of `owner/name@revision`, or None if it cannot be a Hub id."""
-    match = _HUB_ID.fullmatch(name)
-    return (match["repo"], match["revision"]) if match else None
-
-
-def same_model(first: str | None, second: str | None) -> bool:
-    """Whether two names are one Hub id or spell one folder."""
-    return bool(first and second) and len({os.path.realpath(os.path.expanduser(n or "")) for n in (first, second)}) == 1
+            hub.download(self.name, self.revision, patterns)
 
 
 def locate(model: str | os.PathLike[str], adapters: bool = False) -> Source:
-    """As `find`, and checks that it is a model that we can read."""
+    """Finds a model as `find` does, and refuses one that cannot be read. `adapters` admits a PEFT adapter too."""
     source = find(model)
     if not (adapters and source.is_adapter):
-        _check_kind(source)
+        _check_whole_model(source)
     return source
 
 
 def find(model: str | os.PathLike[str]) -> Source:
-    """Resolves a folder, an address or a Hub id with an optional `@revision`."""
+    """Resolves a folder, an address in a bucket, a Hub id with an optional `@revision`, or a name from `in_memory`."""
+    if is_in_memory_name(str(model)):
+        return _find_in_memory(str(model))
     path = storage.as_path(model)
     name = str(path) if storage.is_remote(path) else os.fspath(model)
-    if name and path.is_dir():
+    if name and path.is_dir():  # An empty name would be the working directory.
         if is_unfinished(path):
             raise InputError(f"{name} is not complete. Run the command that was writing it again.")
         return source_at(path, name)
     if path.is_file():
-        fix = f"GGUF cannot be read. {FULL_PRECISION}" if path.suffix.lower() == ".gguf" else _NAME_THE_FOLDER
-        raise InputError(f"{name} is a file. {fix}")
-    if hub_id := split_hub_id(name):
-        folder = _download(*hub_id, _SMALL_FILES)
-        return Source(hub_id[0], folder, folder.name)
-    raise InputError(f"There is no folder '{name}'. Give a model folder or a Hub id (owner/name).")
+        if path.suffix.lower() == ".gguf":
+            raise InputError(f"{name} is a file. GGUF cannot be read. {USE_FULL_PRECISION}")
+        raise InputError(f"{name} is a file. Name the folder that holds config.json and the safetensors files.")
+    hub_id = hub.split_hub_id(name)
+    if hub_id is None:
+        raise InputError(f"There is no folder '{name}'. Give a model folder or a Hub id (owner/name).")
+    repo, revision = hub_id
+    snapshot = hub.download(repo, revision, list(SIDE_FILE_PATTERNS))
+    return Source(repo, snapshot, revision=snapshot.name)
 
 
 def source_at(folder: Path, name: str | None = None) -> Source:
-    """The model in a folder that is known to hold one, such as an output that is being written."""
-    return _in_bucket(folder) if storage.is_remote(folder) else Source(name or str(folder), folder.resolve())
+    """Returns the model in a folder that is known to hold one, such as an output that is being written."""
+    if storage.is_remote(folder):
+        return _source_in_bucket(folder)
+    return Source(name or str(folder), folder.resolve())
 
 
-@functools.cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="frism-")
+def same_model(first: str | None, second: str | None) -> bool:
+    """Returns whether two names are equal, or are two spellings of one folder."""
+    if not first or not second:
+        return False
+    return os.path.realpath(os.path.expanduser(first)) == os.path.realpath(os.path.expanduser(second))
 
 
-def scratch_folder() -> Path:
-    """A new one, which lasts as long as the process."""
-    return Path(tempfile.mkdtemp(dir=_scratch().name))
-
-
-def _in_bucket(bucket: Path) -> Source:
-    if (bucket / "orbax").exists():
-        storage.require_local(bucket, "A model in the Orbax format")
-    folder = Path(_scratch().name) / xxhash.xxh3_64_hexdigest(str(bucket).encode())
-    storage.remove(folder)
-    folder.mkdir()
-    for path in [*bucket.iterdir(), *bucket.glob("additional_chat_templates/*"), *bucket.glob("licenses/*/*")]:
-        if not any(fnmatch.fnmatch(path.name, pattern) for pattern in _WEIGHT_FILES) and path.is_file():
-            storage.copy_file(path, folder / str(path.relative_to(bucket)))
-    for name in ATTACHED:
-        storage.copy_folder(bucket / name, folder / name)
-    return Source(str(bucket), folder, bucket=bucket)
-
-
-def _check_kind(source: Source) -> None:
+def _check_whole_model(source: Source) -> None:
+    """Refuses an adapter, a folder without a config, a model with an adapter in its folder, and a quantised model."""
     if source.is_adapter:
         raise InputError(f"{source.name} is a PEFT adapter, which can be run, or be a donor. Name a whole model.")
     if not (source.folder / "config.json").is_file():
@@ -175,49 +194,102 @@ def _check_kind(source: Source) -> None:
         if any(source.home.glob("adapter_model.*")):
             raise InputError(
                 f"{source.name} holds both whole weights and a PEFT adapter, which transformers adds to them only if "
-                "peft is installed. Move the adapter's files to a folder of their own, and name the one that you mean."
+                "peft is installed. Move the adapter's files to a separate folder, and name the one that you mean."
             )
-    levels = [source.config, *(own for own in source.config.values() if isinstance(own, dict))]
-    if any(level.get(key) for level in levels for key in ("quantization_config", "compression_config", "quantization")):
-        raise InputError(f"{source.name} is quantised. {FULL_PRECISION}")
+    nested_configs = [value for value in source.config.values() if isinstance(value, dict)]
+    for config in [source.config, *nested_configs]:
+        if any(config.get(key) for key in _QUANTISATION_KEYS):
+            raise InputError(f"{source.name} is quantised. {USE_FULL_PRECISION}")
 
 
-def _offline(repo: str, snapshot: Path) -> Path:
-    """Whoever needs absent weights will name them. An absent template or config would silently change the model."""
-    from huggingface_hub import errors, get_cached_repo_tree
+@functools.cache
+def _scratch_root() -> tempfile.TemporaryDirectory[str]:
+    """Returns the process's temporary folder. The cache keeps the object alive, and so the folder, until exit."""
+    return tempfile.TemporaryDirectory(prefix="frism-")
 
+
+def scratch_folder() -> Path:
+    """Creates an empty temporary folder, which lasts as long as the process."""
+    return Path(tempfile.mkdtemp(dir=_scratch_root().name))
+
+
+def _source_in_bucket(bucket: Path) -> Source:
+    """Copies the side files to a local folder, where transformers can read them. The weights stay in the bucket."""
+    if (bucket / "orbax").exists():
+        storage.require_local(bucket, "A model in the Orbax format")
+    # One address always gets the same folder, because models are told apart by their folders.
+    folder = Path(_scratch_root().name) / xxhash.xxh3_64_hexdigest(str(bucket).encode())
+    storage.remove(folder)
+    folder.mkdir()
+    paths = [*bucket.iterdir(), *bucket.glob("additional_chat_templates/*"), *bucket.glob(f"{LICENCE_FOLDER}/*/*")]
+    for path in paths:
+        if not matches_any(path.name, WEIGHT_PATTERNS) and path.is_file():
+            storage.copy_file(path, folder / str(path.relative_to(bucket)))
+    for name in ATTACHED_FOLDERS:
+        storage.copy_folder(bucket / name, folder / name)
+    return Source(str(bucket), folder, bucket=bucket)
+
+
+_sources_in_memory: list[Source] = []
+"""One entry for each `in_memory` context that is open."""
+
+
+@contextlib.contextmanager
+def in_memory(source: Source, tensors: Tensors, fingerprint: str) -> Iterator[str]:
+    """Yields a name under which weights in memory can stand wherever a model's path goes, while the context is open.
+
+    The name is `memory:ORIGIN#DIGEST`. It holds no local path, so it may be published. It is the same on every host
+    and in every run, and it differs from the name of `source` even if no weight was changed.
+
+    Args:
+        source: The source of the checkpoint that the model was loaded from. It supplies the side files.
+        tensors: All the weights, under a checkpoint's names and in its layouts, with any PEFT adapter folded in.
+            They may be read from several threads at once.
+        fingerprint: A digest that differs whenever the model does. Caches are keyed by it.
+    """
+    origin = source.in_memory.origin if source.in_memory else source
+    origin_name = re.sub(r"[^\w./@-]", "-", (origin.adapter or origin).public_name) or "model"
+    digest = xxhash.xxh3_64_hexdigest((fingerprint + hash_files(source.side_files())).encode())
+    name = f"memory:{origin_name}#{digest}"
+
+    # A model that is passed in two roles must have one folder, to be recognised as one model.
+    named = _open_source(name)
+    if named is None:
+        named = Source(name, _link_side_files(source), in_memory=InMemoryWeights(origin, tensors, fingerprint))
+    _sources_in_memory.append(named)
     try:
-        names = [file.path for file in get_cached_repo_tree(repo, revision=snapshot.name)]
-    except errors.CachedRepoTreeNotFoundError:
-        return snapshot
-    needed = [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in DECISIVE_FILES)]
-    if absent := [name for name in needed if not (snapshot / name).exists()]:
+        yield name
+    finally:
+        _sources_in_memory.remove(named)
+
+
+def is_in_memory_name(name: str) -> bool:
+    """Returns whether `name` has the form that `in_memory` gives."""
+    return _IN_MEMORY_NAME.fullmatch(name) is not None
+
+
+def _open_source(name: str) -> Source | None:
+    """Returns the source of the open `in_memory` context that yielded `name`, if there is one."""
+    return next((source for source in _sources_in_memory if source.name == name), None)
+
+
+def _find_in_memory(name: str) -> Source:
+    source = _open_source(name)
+    if source is None:
         raise InputError(
-            f"The Hub cannot be reached, and the cached copy of {repo} lacks {list_first(absent)}. "
-            f"With a network, run: hf download {repo}"
+            f"'{name}' stands for a model that was in the memory of a Python program, and is not there now. "
+            "Pass that model again, or save it with frism_jax.save and name its folder."
         )
-    return snapshot
+    return source
 
 
-def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import httpx
-
-    try:
-        return Path(str(snapshot_download(repo, revision=revision, allow_patterns=patterns)))
-    except errors.IncompleteSnapshotError as error:
-        return _offline(repo, Path(error.snapshot_path))
-    except errors.GatedRepoError as error:
-        raise InputError(f"{repo} is gated. Accept its terms on the Hub, then run 'hf auth login'.") from error
-    except errors.RevisionNotFoundError as error:
-        raise InputError(f"{repo} has no revision '{revision}'. Check the part after '@'.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise InputError(
-            f"'{repo}' is neither a folder nor a model on the Hub. Check the spelling; "
-            "for a private model run 'hf auth login'."
-        ) from error
-    except (errors.EntryNotFoundError, httpx.HTTPError, ConnectionError) as error:
-        raise InputError(
-            f"'{repo}' is not a folder, and the Hub did not supply it ({first_line(error.__cause__ or error)}). "
-            "Check the name and the network, or give a local folder."
-        ) from error
+def _link_side_files(source: Source) -> Path:
+    """Returns a new folder with links to the side files and the licences of `source`, and none of its weights."""
+    folder = scratch_folder()
+    for path in [*source.side_files(), *source.folder.glob(f"{LICENCE_FOLDER}/*/*")]:
+        link = folder / path.relative_to(source.folder)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path.absolute())
+    if (source.home / RECORD_FILE).is_file():  # A merge's record holds its image options and its thinking tokens.
+        storage.copy_file(source.home / RECORD_FILE, folder / RECORD_FILE)
+    return folder
