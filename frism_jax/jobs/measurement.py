@@ -10,7 +10,7 @@ from conversion.record import RECORD_FILE, REPORT_FILE, read_record, write_recor
 from conversion.source import Source
 from conversion.tokens import thinking_tokens
 from frism_jax import progress
-from frism_jax.cache import Cache, digest
+from frism_jax.cache import Cache
 from frism_jax.data.example import Example
 from frism_jax.evaluate.runner import Evaluator
 from frism_jax.inference.generation_config import decoding
@@ -50,7 +50,7 @@ class Candidate:
         self._chat = Chat(model.source, *model.architecture, settings.system)
         for example in examples:
             self._chat.check(example)
-        check_hosts_ask_alike(model, examples)
+        model.check_same_on_all_hosts(examples)
         greedy = GenerateRecipe(sample=False, repetition_penalty=settings.repetition_penalty)
         self._decoding = decoding(generation_settings(model.source), greedy, model.source.name)
         self._thinking_tags = _thinking_tags(model.source, donors, settings.think_end)
@@ -58,12 +58,6 @@ class Candidate:
     def evaluator(self, cache: Cache) -> Evaluator:
         """Loads the weights, and returns the object that asks the model questions."""
         return Evaluator(self._model.load(), self._chat, self._decoding, self._thinking_tags, self._settings, cache)
-
-
-def check_hosts_ask_alike(model: RunnableModel, examples: Sequence[Example]) -> None:
-    """Refuses hosts that have found different models or read different questions."""
-    questions = digest([(example.question, example.group) for example in examples])
-    hosts.check_same(model=model.pinned, questions=questions)
 
 
 def _thinking_tags(source: Source, donors: Iterable[str], think_end: int | None) -> dict[int, str]:

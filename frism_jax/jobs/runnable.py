@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
+from conversion import hosts
 from conversion.adapter import locate_runnable
 from conversion.errors import InputError
 from conversion.source import Source
 from frism_jax.cache import digest
+from frism_jax.data.example import Example
 from frism_jax.jobs.preamble import PathLike
 from frism_jax.methods.loading import load_model
 from frism_jax.models.family import Family, ModelConfig
@@ -60,6 +63,11 @@ class RunnableModel:
         if self._in_memory is None:
             return identify(self.source)
         return self._in_memory.family, self._in_memory.config
+
+    def check_same_on_all_hosts(self, examples: Sequence[Example]) -> None:
+        """Refuses hosts that have found different models, or that would ask them different questions."""
+        questions = digest([(example.question, example.group) for example in examples])
+        hosts.check_same(model=self.pinned, questions=questions)
 
     def choose_devices(self, options: DeviceOptions, batch_size: int | None = None, accumulate: int = 1) -> None:
         """Decides the mesh and the precision that `load` uses, and refuses options that cannot be met.
