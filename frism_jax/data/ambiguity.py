@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from conversion.errors import InputError
 from frism_jax import progress
 from frism_jax.data.choices import LETTERS, could_be_index
-from frism_jax.data.rows import as_text
+from frism_jax.data.fields import as_text
 from frism_jax.data.tables import TableRecord
 
 if TYPE_CHECKING:

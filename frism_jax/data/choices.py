@@ -8,8 +8,7 @@ from typing import Any
 
 from conversion.errors import InputError
 from frism_jax.data.answers import canonical
-from frism_jax.data.readers import first_of
-from frism_jax.data.rows import as_list, as_text
+from frism_jax.data.fields import as_list, as_text, first_of
 
 LETTERS = string.ascii_uppercase
 _MARK = r"(?:^|(?<=[\s,]))\(?{}[).:](?!,)\s*"

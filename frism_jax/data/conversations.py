@@ -13,10 +13,11 @@ from frism_jax.data import drills
 from frism_jax.data.choices import LETTERS
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example, check_images
+from frism_jax.data.fields import as_text, parse_rows, system_prompt
+from frism_jax.data.image_fields import read_images
 from frism_jax.data.images import Picture
 from frism_jax.data.questions import Question, as_questions, has_empty_right_option
-from frism_jax.data.readers import in_split, pictures_of, read_rows, system_prompt
-from frism_jax.data.rows import as_text
+from frism_jax.data.readers import read_rows
 from frism_jax.data.tables import TableRecord
 from frism_jax.recipes import Benchmark, TrainRecipe
 
@@ -27,7 +28,7 @@ def read_training_examples(stage: TrainRecipe) -> list[Example]:
         return _episodes(stage)
     data, images, split = stage.data or "", stage.images, stage.data_split
     rows, folder = read_rows(data, 1 << 62, stage.data_config, split)
-    records = in_split(rows, split if folder else None, data)
+    records = parse_rows(rows, split if folder else None, data)
     folder = storage.as_path(images) if images else folder
     plain = [row for row in records if not isinstance(row[2].get("conversations"), list)]
     questions = iter(as_questions(plain, folder, Benchmark(hide_choices=stage.hide_choices)))
@@ -35,7 +36,7 @@ def read_training_examples(stage: TrainRecipe) -> list[Example]:
     for origin, _, fields in records:
         if isinstance(turns := fields.get("conversations"), list):
             said = [turn for turn in turns if not isinstance(turn, dict) or turn.get("from") != "system"]
-            lessons += _turns(origin, said, pictures_of(origin, fields, folder), system_prompt(origin, fields))
+            lessons += _turns(origin, said, read_images(origin, fields, folder), system_prompt(origin, fields))
         else:
             lessons.append(_with_answer(next(questions), stage.hide_choices))
     if isinstance(rows[0][1], TableRecord):  # A comma outside quotes shifts cells in a way that only a person can see.

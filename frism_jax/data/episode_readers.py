@@ -14,9 +14,11 @@ from frism_jax import progress
 from frism_jax.data import bongard
 from frism_jax.data.episodes import Episode, Member
 from frism_jax.data.example import check_images
+from frism_jax.data.fields import as_list, fields_of, first_of, parse_rows
+from frism_jax.data.folders import image_files
+from frism_jax.data.image_fields import resolve_image
 from frism_jax.data.images import Picture, is_file
-from frism_jax.data.readers import fields_of, first_of, image_files, in_split, picture_of, read_rows
-from frism_jax.data.rows import as_list
+from frism_jax.data.readers import read_rows
 from frism_jax.recipes import EpisodeOptions
 
 SHOTS, DRAWN = 6, 500
@@ -47,7 +49,7 @@ def _read(options: EpisodeOptions, rng: random.Random, in_pairs: bool) -> list[E
         return _drawn(data, _classes(path), shots, options.episodes or DRAWN, rng, in_pairs)
     rows, folder = read_rows(str(path) if path.exists() else data, 1 << 62, options.data_config, split, "query")
     if split and folder and all(isinstance(record, dict) for _, record in rows):
-        rows = [(origin, record) for origin, record, _ in in_split(rows, split, data)]
+        rows = [(origin, record) for origin, record, _ in parse_rows(rows, split, data)]
     folder = storage.as_path(options.images) if options.images else folder
     problems = [[*_problem(origin, record, folder)] for origin, record in rows]
     if options.episodes:  # Whole problems are kept.
@@ -73,7 +75,7 @@ def _problem(origin: str, record: Any, folder: Path | None) -> Iterator[Episode]
     if "imagefiles" in fields:
         if len(files := as_list(fields["imagefiles"])) != 14:
             raise InputError(f"{origin}: imageFiles has {len(files)} images, and Bongard-OpenWorld has 14. Mend it.")
-        pictures = [picture_of(origin, name, folder) for name in files]
+        pictures = [resolve_image(origin, name, folder) for name in files]
         return _with_last_as_queries(origin, [pictures[:7], pictures[7:]], concept)
     if "caption_0" in fields:
         return _winoground(origin, fields, folder)
@@ -84,7 +86,7 @@ def _problem(origin: str, record: Any, folder: Path | None) -> Iterator[Episode]
     if (label := _LABELS.get(str(fields["label"]).strip().lower())) is None:
         raise InputError(f"{origin}: the label is '{fields['label']}'. Write positive or negative.")
     positives, negatives, query = (
-        tuple(picture_of(origin, name, folder) for name in as_list(fields[key]))
+        tuple(resolve_image(origin, name, folder) for name in as_list(fields[key]))
         for key in ("positives", "negatives", "query")
     )
     if len(query) != 1:
@@ -108,7 +110,7 @@ def _cropped(origin: str, record: Any, folder: Path | None) -> Picture:
         left, top, right, bottom = (int(scale * float(edge)) for edge in record["crop_bbox"])
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{origin}: each image needs an im_path and a crop_bbox of four numbers. Mend it.") from error
-    picture = picture_of(origin, path, folder)
+    picture = resolve_image(origin, path, folder)
     if scale != 1 and (np.array([right, bottom]) > picture.open().size).any():
         return picture
     return dataclasses.replace(picture, box=(left, top, right, bottom))
@@ -120,7 +122,7 @@ def _winoground(origin: str, fields: Mapping[str, Any], folder: Path | None) -> 
     def picture(value: Any) -> Picture:
         names = [value, f"{value}.png", f"images/{value}", f"images/{value}.png"] if isinstance(value, str) else []
         found = next((name for name in names if folder and is_file(folder / name)), names[-1] if names else value)
-        return picture_of(origin, found, folder)
+        return resolve_image(origin, found, folder)
 
     if absent := [key for key in ("caption_0", "caption_1", "image_0", "image_1") if not first_of(fields, [key])]:
         raise InputError(f'{origin}: "{absent[0]}" is missing or empty. Add it.')

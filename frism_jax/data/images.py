@@ -1,12 +1,11 @@
-"""Opens images as a person sees them."""
+"""Refers to image files, and decodes them to the upright RGB pixels that an image viewer would show."""
 
 import dataclasses
 import functools
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -15,113 +14,150 @@ from conversion import storage
 from conversion.errors import InputError, first_line
 from frism_jax.cache import digest
 
-_MOST_PIXELS = 175_000_000
-"""Just under Pillow's own limit."""
-_LARGEST_FILE = 10**9
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
+
+ImageLike = str | os.PathLike[str] | Image.Image
+"""What the public functions accept as an image."""
+
+_MAX_PIXELS = 175_000_000
+"""This is just under the size at which Pillow refuses an image."""
+_MAX_FILE_BYTES = 10**9
+_QUARTER_TURNS = (5, 6, 7, 8)
+"""The EXIF orientations that exchange an image's width and height."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Picture:
-    """An image file, on disk or in memory. `origin` says where it was named, for messages."""
+    """An encoded image on disk, in a bucket or in memory. It is decoded only when `open` is called."""
 
     content: Path | bytes = dataclasses.field(repr=False)
+    """The path of the image file, or its bytes."""
     origin: str = ""
+    """Where the image was named, for messages."""
     box: tuple[int, int, int, int] | None = None
-    """The part to show: left, top, right and bottom, in pixels. What lies outside the image is cut off."""
+    """The crop: left, top, right and bottom, in pixels. It is clipped to the image."""
 
     @classmethod
     def of(cls, image: Image.Image, origin: str = "") -> "Picture":
-        buffer = io.BytesIO()
-        upright_rgb(image).save(buffer, "PNG", compress_level=1)
-        return cls(buffer.getvalue(), origin)
+        """Returns a Pillow image as a PNG file in memory."""
+        return cls(encode_png(image), origin)
 
     @functools.cached_property
     def key(self) -> str:
-        """A digest of the content: copies of an image have one key."""
-        return digest(self._bytes(), *([self.box] if self.box else []))
+        """A digest of the file's bytes and the crop. Copies of an image have the same key, whatever their names."""
+        return digest(self._bytes(), self.box) if self.box else digest(self._bytes())
 
     def set_key(self, key: str) -> None:
-        """Takes the key from another host, so that this one need not read the image."""
+        """Stores a `key` that was computed elsewhere, so that this host need not read the image."""
         vars(self)["key"] = key
 
     def check_exists(self) -> None:
+        """Raises an InputError if the image is a path at which there is no file."""
         if not isinstance(self.content, bytes) and not is_file(self.content):
             raise self._error("does not exist. Give the path of a local file")
 
     def open(self) -> Image.Image:
-        data, too_large = self._bytes(), f"has over {_MOST_PIXELS:,} pixels, which is the limit. Scale it down"
+        """Returns the decoded and cropped image, in RGB. Raises an InputError if it is missing, damaged or huge."""
+        image = self._decode()
+        if not self.box:
+            return image
+        limits = (image.width, image.height, image.width, image.height)
+        left, top, right, bottom = np.clip(self.box, 0, limits).tolist()
+        if left >= right or top >= bottom:
+            raise self._error(f"has {image.width} by {image.height} pixels, and none lies in its crop. Mend the box")
+        return image.crop((left, top, right, bottom))
+
+    def geometry(self) -> tuple[Hashable, ...]:
+        """Returns a value that is equal only for images that `open` to the same size.
+
+        It is read from the header, without decoding. The image must already be known to open.
+        """
+        with _open_header(self._bytes()) as image:
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            return *image.size, image.format, is_turned, *(self.box or ())
+
+    def _decode(self) -> Image.Image:
+        """Returns the whole image in RGB. Its size is checked in the header, before any memory is taken for it."""
+        encoded = self._bytes()
+        too_large = f"has over {_MAX_PIXELS:,} pixels, which is the limit. Scale it down"
         try:
-            with _opened(data) as image:
-                whole = upright_rgb(image) if image.width * image.height <= _MOST_PIXELS else None
+            with _open_header(encoded) as image:
+                if image.width * image.height <= _MAX_PIXELS:
+                    return upright_rgb(image)
         except Image.DecompressionBombError as error:
             raise self._error(too_large) from error
         except Image.UnidentifiedImageError as error:
             raise self._error("is not in an image format that Pillow reads. Replace or remove it") from error
-        except Exception as error:  # Each of Pillow's decoders has errors of its own.
+        except Exception as error:  # Each of Pillow's decoders raises different errors.
             raise self._error(f"cannot be decoded ({first_line(error)}). Replace or remove it") from error
-        if whole is None:
-            raise self._error(too_large)
-        if not self.box:
-            return whole
-        left, top, right, bottom = np.clip(self.box, 0, whole.size * 2).tolist()
-        if left >= right or top >= bottom:
-            raise self._error(f"has {whole.width} by {whole.height} pixels, and none lies in its crop. Mend the box")
-        return whole.crop((left, top, right, bottom))
-
-    def geometry(self) -> tuple[Any, ...]:
-        """Images that agree in this open to one size. It is read from the header of one that is known to open."""
-        with _opened(self._bytes()) as image:
-            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return *image.size, image.format, is_turned, *(self.box or ())
+        raise self._error(too_large)
 
     def _bytes(self) -> bytes:
+        """Returns the content of the image file."""
         if isinstance(self.content, bytes):
             return self.content
         self.check_exists()
         try:
-            if not storage.is_remote(self.content) and self.content.stat().st_size > _LARGEST_FILE:
+            if not storage.is_remote(self.content) and self.content.stat().st_size > _MAX_FILE_BYTES:
                 raise self._error("is over the limit of 1 GB. Scale it down")
             return self.content.read_bytes()
         except OSError as error:
             raise self._error(f"cannot be read ({error.strerror}). Check its permissions") from error
 
-    def _error(self, fault: str) -> InputError:
-        image = "image" if isinstance(self.content, bytes) else f"image {str(self.content)[:300]}"
-        return InputError(f"{self.origin}: the {image} {fault}." if self.origin else f"The {image} {fault}.")
+    def _error(self, predicate: str) -> InputError:
+        """Returns an error that reads "ORIGIN: the image PATH `predicate`."."""
+        subject = "image" if isinstance(self.content, bytes) else f"image {str(self.content)[:300]}"
+        if self.origin:
+            return InputError(f"{self.origin}: the {subject} {predicate}.")
+        return InputError(f"The {subject} {predicate}.")
 
 
-def _opened(data: bytes) -> Image.Image:
-    """Only its header is read. PostScript is a program, which Pillow would have Ghostscript run."""
-    image = Image.open(io.BytesIO(data))
+def _open_header(encoded: bytes) -> Image.Image:
+    """Opens an image without decoding it. PostScript is refused: it is a program, which Pillow has Ghostscript run."""
+    image = Image.open(io.BytesIO(encoded))
     if image.format == "EPS":
         raise ValueError("it is PostScript, which is not run")
     return image
 
 
 def is_file(path: Path) -> bool:
-    """False also for a text that is too long to be a path."""
+    """Returns whether `path` is a file. Unlike `Path.is_file`, it does not raise for a name that is too long."""
     return path.is_file() if storage.is_remote(path) else os.path.isfile(path)
 
 
-ImageLike = str | os.PathLike[str] | Image.Image
-
-
 def as_pictures(images: Sequence[ImageLike] | ImageLike) -> tuple[Picture, ...]:
-    listed = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
-    if not all(isinstance(image, str | os.PathLike | Image.Image) for image in listed):
-        raise InputError("An image must be a path or a Pillow image. For an array, use PIL.Image.fromarray.")
-    return tuple(Picture.of(i) if isinstance(i, Image.Image) else Picture(Path(i).expanduser()) for i in listed)
+    """Converts the images that a user has passed, or a single one, from paths or Pillow images."""
+    if isinstance(images, str | os.PathLike | Image.Image):
+        images = [images]
+    pictures = []
+    for image in images:
+        if isinstance(image, Image.Image):
+            pictures.append(Picture.of(image))
+        elif isinstance(image, str | os.PathLike):
+            pictures.append(Picture(Path(image).expanduser()))
+        else:
+            raise InputError("An image must be a path or a Pillow image. For an array, use PIL.Image.fromarray.")
+    return tuple(pictures)
+
+
+def encode_png(image: Image.Image) -> bytes:
+    """Returns `upright_rgb(image)` as the bytes of a PNG file, compressed for speed rather than size."""
+    buffer = io.BytesIO()
+    upright_rgb(image).save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Applies the EXIF rotation, scales 16-bit values and fractions to 8 bits, and puts transparency on white."""
     image = ImageOps.exif_transpose(image)
-    if image.mode == "F" and (floats := np.nan_to_num(np.asarray(image))).max() <= 1:
-        image = Image.fromarray(np.round(255 * floats.clip(0)).astype(np.uint8))
+    if image.mode == "F":
+        floats = np.nan_to_num(np.asarray(image))
+        if floats.max() <= 1:
+            image = Image.fromarray(np.round(255 * floats.clip(0)).astype(np.uint8))
     if image.mode.startswith("I"):
-        values = np.asarray(image).clip(0, 65535)
-        is_8_bit = image.mode == "I" and values.max() < 256  # 32-bit integers have no natural range.
-        image = Image.fromarray((values if is_8_bit else values >> 8).astype(np.uint8))
+        integers = np.asarray(image).clip(0, 65535)
+        is_8_bit = image.mode == "I" and integers.max() < 256  # 32-bit integers have no natural range.
+        image = Image.fromarray((integers if is_8_bit else integers >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -6,8 +6,8 @@ from typing import Any
 
 from conversion.errors import InputError
 from frism_jax.data import scenes
+from frism_jax.data.fields import Row
 from frism_jax.data.images import Picture
-from frism_jax.data.rows import Row
 
 PREFIX = "quadrants:"
 _COUNTS = {"train": 1000, "validation": 100, "test": 180}

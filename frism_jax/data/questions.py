@@ -17,18 +17,20 @@ from frism_jax.cache import digest
 from frism_jax.data.ambiguity import check_not_indices, with_dates_settled, with_decimal_marks_settled
 from frism_jax.data.answers import YES_OR_NO, is_math
 from frism_jax.data.choices import LETTERS, given_choices, inline_choices, listing, right_letter
-from frism_jax.data.example import Example, check_images, check_text
-from frism_jax.data.images import Picture
-from frism_jax.data.readers import (
+from frism_jax.data.example import Example, check_images, check_text_length
+from frism_jax.data.fields import (
+    QUESTION_FIELDS,
+    as_id,
+    as_list,
+    as_text,
+    dialogue_texts,
     first_of,
-    in_split,
-    named_images,
-    pictures_of,
-    read_rows,
-    spoken_turns,
+    parse_rows,
     system_prompt,
 )
-from frism_jax.data.rows import QUESTION_FIELDS, as_id, as_list, as_text
+from frism_jax.data.image_fields import image_values, read_images
+from frism_jax.data.images import Picture
+from frism_jax.data.readers import read_rows
 from frism_jax.data.tables import TableRecord, check_no_error
 from frism_jax.recipes.keys import Benchmark, Kind
 
@@ -81,7 +83,7 @@ def read_questions(benchmark: Benchmark, need_images: bool = True) -> list[Quest
     data, names = benchmark.data or "", dict(benchmark.fields)
     rows, folder = read_rows(data, 1 << 62, benchmark.data_config, benchmark.data_split, names.get("question"))
     folder = storage.as_path(benchmark.images) if benchmark.images else folder
-    records = in_split(rows, benchmark.data_split if folder else None, data)
+    records = parse_rows(rows, benchmark.data_split if folder else None, data)
     for theirs in names.values():
         if not any(theirs in fields for *_, fields in records):
             raise InputError(f"{data} has no field '{theirs}', only {', '.join(records[0][2])}. Check fields.")
@@ -117,7 +119,9 @@ def read_ids(benchmark: Benchmark) -> set[str]:
     rows, folder = read_rows(data, 1 << 62, benchmark.data_config, benchmark.data_split, names.get("question"))
 
     def given_ids(split: str | None) -> list[str]:
-        return [as_id(first_of(_renamed(fields, benchmark), _ID_FIELDS)) for *_, fields in in_split(rows, split, data)]
+        return [
+            as_id(first_of(_renamed(fields, benchmark), _ID_FIELDS)) for *_, fields in parse_rows(rows, split, data)
+        ]
 
     asked = given_ids(benchmark.data_split if folder else None)
     return {row_id or str(number) for number, row_id in enumerate(asked)} | set(filter(None, given_ids(None)))
@@ -146,7 +150,7 @@ def _warn_of_missing_parts(records: Sequence[Record], questions: Sequence[Questi
 
 def _later_questions(first: Question, fields: Mapping[str, Any], benchmark: Benchmark) -> list[Question]:
     """Returns a conversation's questions after the first. Each is asked after the earlier ones and their answers."""
-    turns = [as_text(turn) for turn in spoken_turns(fields)]
+    turns = [as_text(turn) for turn in dialogue_texts(fields)]
     pairs = list(zip(turns[::2], turns[1::2], strict=False))
     questions = []
     for number, (text, answer) in enumerate(pairs[1:], 2):
@@ -212,12 +216,12 @@ def _renamed(fields: dict[str, Any], benchmark: Benchmark) -> dict[str, Any]:
 
 def _pictures(origin: str, fields: Mapping[str, Any], folder: Path | None, need_images: bool) -> tuple[Picture, ...]:
     try:
-        return pictures_of(origin, fields, folder)
+        return read_images(origin, fields, folder)
     except InputError:
         if need_images:
             raise
     # Scoring only needs to know which questions share an image, and the names tell that.
-    return tuple(Picture(ascii(name).encode(), origin) for name in named_images(fields))
+    return tuple(Picture(ascii(name).encode(), origin) for name in image_values(fields))
 
 
 def _question(number: int, row: Record, folder: Path | None, benchmark: Benchmark, need_images: bool) -> Question:
@@ -226,7 +230,7 @@ def _question(number: int, row: Record, folder: Path | None, benchmark: Benchmar
     if not isinstance(text, str) and not (images and "question" in fields and text is None):
         raise InputError(f'{origin}: no "question" text among the fields {", ".join(fields)}. Add one.')
     text, answers = (text or "").strip(), _answers(origin, fields)
-    check_text(origin, text, *answers)
+    check_text_length(origin, text, *answers)
     given, is_letter = given_choices(fields, answers[0]), len(answers) == 1 and answers[0] in tuple(LETTERS)
     inline = inline_choices(text) if is_letter or given else ()
     # MathVerse's Vision Only rows have their options in the image, and in this field for the judge.

@@ -1,73 +1,111 @@
-"""Records from JSON, from tables and from `datasets`, each with where it stands. Cells of a table stay text."""
+"""The sources of rows: JSON files, tables, data sets that `datasets` loads, and rows that are held in memory."""
 
-import ast
-import base64
-import binascii
 import contextlib
-import datetime
-import functools
 import json
-import math
 import re
-import tempfile
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from conversion.errors import InputError, first_line
 from conversion.files import check_nesting, read_text, too_deep
 from frism_jax.cache import digest
+from frism_jax.data import cells
+from frism_jax.data.fields import QUESTION_FIELDS, Row, as_id, as_list, as_text  # noqa: F401
 from frism_jax.data.tables import read_table
 
-QUESTION_FIELDS = ("question", "prompt", "query", "text")
-_SPACE = re.compile(r"\s*")
-_LIST_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[^\s'"\[\]{}(),:]+|\S""")
-_LARGEST_JSON = 4 * 10**9
-_LONGEST_REFERENCE = 64
-"""In VLMEvalKit's tables a shorter `image` cell is another row's index, and a longer one is base64."""
+if TYPE_CHECKING:
+    import datasets
 
-Row = tuple[str, Any]
-"""Where a record stands, and the record."""
+ALL_ROWS = 1 << 62
+"""A limit on the number of rows that no data set reaches."""
+MEMORY_PREFIX = "memory:rows-"
+"""How the names that `in_memory_rows` yields begin."""
+
+_WHITESPACE = re.compile(r"\s*")
+_MAX_JSON_BYTES = 4 * 10**9
+_NAME_DIGITS = 16
+_EXAMPLE_ROW = '{"image": "cat.jpg", "question": "What is this?"}'
+
+_open_rows: dict[object, tuple[str, list[dict[str, Any]]]] = {}
+"""The name and records of each open `in_memory_rows` context. Equal rows may be open twice, so the name is no key."""
 
 
 def json_rows(path: Path) -> Iterator[Row]:
-    """A series of JSON objects, or one list of them, whatever the file's suffix."""
-    text, decoder = read_text(path, _LARGEST_JSON), json.JSONDecoder()
-    end, counted, line = 0, 0, 1
-    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
+    """Yields the rows of a file that holds a series of JSON objects or one list of them, whatever its suffix."""
+    text = read_text(path, _MAX_JSON_BYTES)
+    decoder = json.JSONDecoder()
+    line = 1
+    start = _skip_whitespace(text, 0)
+    previous_start = 0
+    while start < len(text):
+        line += text.count("\n", previous_start, start)
+        origin = f"{path}, line {line}"
         try:
             value, end = decoder.raw_decode(text, start)
         except RecursionError as error:
-            raise too_deep(f"{path}, line {line}") from error
+            raise too_deep(origin) from error
         except ValueError as error:
-            line = getattr(error, "lineno", line) if text[start] == "[" else line
+            # The parser may notice an unclosed object only in the next row, so its line is used only inside a list.
+            error_line = getattr(error, "lineno", line) if text[start] == "[" else line
             raise InputError(
-                f"{path}, line {line}: not valid JSON ({first_line(error)}). "
-                'Write one object a line, like {"image": "cat.jpg", "question": "What is this?"}.'
+                f"{path}, line {error_line}: not valid JSON ({first_line(error)}). "
+                f"Write one object a line, like {_EXAMPLE_ROW}."
             ) from error
-        check_nesting(value, f"{path}, line {line}")
+        check_nesting(value, origin)
         if isinstance(value, list):
-            yield from ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
+            yield from (Row(f"{path}, item {number}", item) for number, item in enumerate(value, 1))
         else:
-            yield f"{path}, line {line}", value
+            yield Row(origin, value)
+        previous_start = start
+        start = _skip_whitespace(text, end)
+
+
+def _skip_whitespace(text: str, position: int) -> int:
+    whitespace = _WHITESPACE.match(text, position)
+    return whitespace.end() if whitespace else position
+
+
+def table_rows(path: Path, question_column: str | None = None) -> list[Row]:
+    """Returns the rows of a CSV, TSV or xlsx table. `question_column` is that column's name, if it is unusual.
+
+    As in VLMEvalKit, an image cell may hold base64, or the `index` of another row whose cell does.
+    """
+    header_names = [question_column.lower()] if question_column else QUESTION_FIELDS
+    rows = [Row(origin, record) for origin, record in read_table(path, header_names)]
+    for origin, record in rows:
+        if record.get("image"):
+            record["image"] = [cells.decode_base64_image(origin, cell) for cell in as_list(record["image"])]
+
+    with_images = [record for _, record in rows if record.get("image")]
+    decoded_by_index = {
+        record.get("index"): record["image"] for record in with_images if isinstance(record["image"][0], Path)
+    }
+    for record in with_images:
+        index_or_name = record["image"][0]
+        if isinstance(index_or_name, str) and index_or_name in decoded_by_index:
+            record["image"] = decoded_by_index[index_or_name]
+    return rows
 
 
 def dataset_rows(
-    name: str, arguments: Mapping[str, Any], limit: int, config: str | None, split: str | None
+    name: str, load_arguments: Mapping[str, Any], limit: int, config: str | None, split: str | None
 ) -> list[Row]:
-    import datasets
+    """Streams the first `limit` rows of a data set. Its images are not decoded, and go to temporary files.
 
+    Args:
+        name: What messages call the data set.
+        load_arguments: The arguments of `datasets.load_dataset` that say where the data set is.
+        config: The data set's configuration, or None for its default one.
+        split: The split to read. By default it is the only one, or else "train".
+    """
     try:
-        splits = datasets.load_dataset(**arguments, **(options := {"name": config, "streaming": True}))
-        chosen = split or ("train" if "train" in splits or len(splits) > 1 else next(iter(splits)))
-        if chosen not in splits:
-            raise InputError(f"{name} has no split '{chosen}'. Set data_split to one of: {', '.join(splits)}.")
-        if (stream := splits[chosen]).info.builder_name == "csv":  # pandas would read 007 as 7, and None as nothing.
-            texts = datasets.Features(dict.fromkeys(next(iter(stream), ()), datasets.Value("string")))
-            stream = datasets.load_dataset(**arguments, **options, features=texts, keep_default_na=False)[chosen]
-        kinds, records = stream.features or {}, (stream.decode(False) if stream.features else stream).take(limit)
-        rows = [{key: _cell(value, kinds.get(key)) for key, value in row.items()} for row in records]
+        stream = _open_stream(name, load_arguments, config, split)
+        records = [
+            {column: cells.move_bytes_to_disk(value) for column, value in record.items()}
+            for record in _stream_records(stream, limit)
+        ]
     except InputError:
         raise
     except Exception as error:  # datasets passes on the errors of its network, file and Arrow libraries.
@@ -75,97 +113,131 @@ def dataset_rows(
             f"Cannot read '{name}' as a file, a folder or a Hub data set ({first_line(error)}). "
             "Check the name, data_config and the network."
         ) from error
-    return [(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]
+    return _numbered_rows(name, records)
 
 
-def as_text(value: Any) -> str:
-    """Returns a field's value as text. A missing value is empty, and so is NaN, which is how pandas writes one."""
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return "" if value is None or is_nan(value) else str(value).strip()
+def _open_stream(
+    name: str, load_arguments: Mapping[str, Any], config: str | None, split: str | None
+) -> "datasets.IterableDataset":
+    import datasets
+
+    arguments = {**load_arguments, "name": config, "streaming": True}
+    splits = datasets.load_dataset(**arguments)
+    if not split:
+        split = next(iter(splits)) if len(splits) == 1 else "train"
+    if split not in splits:
+        raise InputError(f"{name} has no split '{split}'. Set data_split to one of: {', '.join(splits)}.")
+    stream = splits[split]
+    if stream.info.builder_name != "csv":
+        return stream
+    # pandas would read 007 as 7, and None as a missing value. So the file is opened again with every column as text.
+    columns = next(iter(stream), ())
+    text_features = datasets.Features(dict.fromkeys(columns, datasets.Value("string")))
+    return datasets.load_dataset(**arguments, features=text_features, keep_default_na=False)[split]
 
 
-def as_id(value: Any) -> str:
-    """Returns an id as text. pandas writes 7 as 7.0 in a column that has a gap, and that is still 7."""
-    return re.sub(r"^(\d+)\.0$", r"\1", as_text(value))
+def _stream_records(stream: "datasets.IterableDataset", limit: int) -> Iterator[dict[str, Any]]:
+    """Yields the first `limit` records of a stream, with each image as the bytes or the path of its file."""
+    features = stream.features or {}
+    if features:
+        stream = stream.decode(False)
+    for record in stream.take(limit):
+        yield {column: cells.from_dataset(value, features.get(column)) for column, value in record.items()}
 
 
-def is_nan(value: Any) -> bool:
-    """Returns whether `value` is the floating-point NaN."""
-    return isinstance(value, float) and math.isnan(value)
+def _numbered_rows(name: str, records: Sequence[dict[str, Any]]) -> list[Row]:
+    return [Row(f"{name}, row {number}", record) for number, record in enumerate(records, 1)]
 
 
-def as_list(value: Any) -> list[Any]:
-    """Returns a list as it is, the items of a text that spells one in JSON, Python or NumPy, or else the value alone.
+@contextlib.contextmanager
+def in_memory_rows(rows: "Sequence[Mapping[str, Any]] | datasets.Dataset") -> Iterator[str]:
+    """Yields a name for `rows` that every data reader accepts in place of a path, until the context closes.
 
-    >>> as_list("['sofa' 'couch']")
-    ['sofa', 'couch']
+    The rows are read as the same rows in a JSON Lines file would be, and messages number them from 1. They are copied
+    on entry, and nothing is written to disk. The name holds a digest of the rows, so equal rows get the same name in
+    every process.
+
+        with in_memory_rows([{"image": photo, "question": "What is this?"}]) as data:
+            examples = read_examples(data, limit=10)
+
+    Args:
+        rows: A list of dictionaries, or a `datasets.Dataset`. An image is a Pillow image, the bytes of an image file,
+            or a path. A relative path starts from the working directory.
     """
-    if not (isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]")):
-        return list(value) if isinstance(value, list | tuple) else [value]
-    for parse in (json.loads, lambda text: ast.literal_eval(_with_commas(text))):  # Neither runs anything.
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return list(parse(value))
-    return [value]
-
-
-def _with_commas(text: str) -> str:
-    """Adds the commas that NumPy leaves out of a list. Python would join its adjacent strings into one."""
-    pieces = ["["]
-    for token in _LIST_TOKEN.findall(text)[1:]:
-        if pieces[-1][-1] not in "[{(,:" and token[0] not in "]}),:":
-            pieces.append(",")
-        pieces.append(token)
-    return "".join(pieces)
-
-
-def table_rows(path: Path, question: str | None = None) -> list[Row]:
-    """Returns a table's records. `question` is the name of that column, if it has an unusual one.
-
-    As in VLMEvalKit, an image cell may hold base64, or the index of a row that does.
-    """
-    rows = list(read_table(path, [question.lower()] if question else QUESTION_FIELDS))
-    with_images = [(origin, record) for origin, record in rows if record.get("image")]
-    for origin, record in with_images:
-        record["image"] = [_decoded(origin, cell) for cell in as_list(record["image"])]
-    images = [(record.get("index"), record["image"]) for _, record in with_images if record["image"]]
-    by_index = {index: files for index, files in images if isinstance(files[0], Path)}
-    for _, record in with_images:
-        if record["image"] and isinstance(record["image"][0], str):
-            record["image"] = by_index.get(record["image"][0], record["image"])
-    return list(rows)
-
-
-@functools.cache
-def _spilled() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="frism-")
-
-
-def _spill(content: bytes) -> Path:
-    """Images go to temporary files as they are read, so that they do not stay in memory."""
-    (file := Path(_spilled().name) / digest(content)).write_bytes(content)
-    return file
-
-
-def _cell(value: Any, feature: Any) -> Any:
-    """Of a data set: a class by its name, a date as it was written, and an image as a file."""
-    if isinstance(value, list):
-        return [_cell(item, getattr(feature, "feature", None)) for item in value]
-    if isinstance(value, int) and hasattr(feature, "int2str"):
-        return feature.int2str(value) if value >= 0 else None
-    if isinstance(value, datetime.datetime):  # Arrow takes a text of JSON that looks like a date for one.
-        return str(value).removesuffix(" 00:00:00")
-    content = value.get("bytes") if isinstance(value, dict) else value
-    return _spill(content) if isinstance(content, bytes) else value
-
-
-def _decoded(origin: str, cell: Any) -> Any:
-    """Returns the file of an image that a cell holds in base64, or else the cell."""
-    if not isinstance(cell, str) or len(cell) <= _LONGEST_REFERENCE or "." in cell[-6:]:
-        return cell
+    records = _copy_records(rows)
+    name = MEMORY_PREFIX + digest(records)[:_NAME_DIGITS]
+    handle = object()
+    _open_rows[handle] = (name, records)
     try:
-        text = cell.partition(",")[2] if cell.startswith("data:") else cell
-        content = base64.b64decode("".join(text.split()), validate=True)
-    except (binascii.Error, ValueError) as error:
-        raise InputError(f"{origin}: the image is neither a file's name nor base64. Restore the cell.") from error
-    return _spill(content)
+        yield name
+    finally:
+        del _open_rows[handle]
+
+
+def is_in_memory(data: str) -> bool:
+    """Returns whether `data` is a name that `in_memory_rows` has made, whether or not its context is still open."""
+    return data.startswith(MEMORY_PREFIX)
+
+
+def memory_rows(name: str) -> list[Row]:
+    """Returns the rows of the open `in_memory_rows` context that has yielded `name`."""
+    records_by_name = dict(list(_open_rows.values()))  # Another thread may be opening a context.
+    if name not in records_by_name:
+        raise InputError(
+            f"'{name}' stands for rows that a Python program held in memory, and they were not saved. "
+            "Pass the rows again, or give the path of a file that has them."
+        )
+    return _numbered_rows(name, records_by_name[name])
+
+
+def _copy_records(rows: Any) -> list[dict[str, Any]]:
+    """Checks the argument of `in_memory_rows`, and returns a copy that holds only JSON's types and bytes."""
+    records = _as_record_list(rows)
+    if not records:
+        raise InputError(f"The data has no rows. Give at least one, like {_EXAMPLE_ROW}.")
+    encoded_images: cells.EncodedImages = {}
+    copies = []
+    for number, record in enumerate(records, 1):
+        origin = f"The data, row {number}"
+        if not isinstance(record, Mapping):
+            raise InputError(f"{origin}: expected a dictionary like {_EXAMPLE_ROW}, not {type(record).__name__}.")
+        copy = {}
+        for name, value in record.items():
+            try:
+                copy[str(name)] = cells.from_python(value, f'{origin}: the field "{name}"', encoded_images)
+            except RecursionError as error:
+                raise too_deep(origin) from error
+        check_nesting(copy, origin)
+        copies.append(copy)
+    return copies
+
+
+def _as_record_list(rows: Any) -> Sequence[Any]:
+    """Returns the items of a list, or the records of a `datasets.Dataset`. Anything else is refused."""
+    if isinstance(rows, list | tuple):
+        return rows
+    # Importing datasets takes seconds, and a caller who has one of its objects has imported it already.
+    library = sys.modules.get("datasets")
+    if library and isinstance(rows, library.Dataset):
+        return _dataset_records(rows)
+    if library and isinstance(rows, library.DatasetDict | library.IterableDatasetDict):
+        splits = ", ".join(map(str, rows))
+        raise InputError(f"The data is a DatasetDict with the splits {splits}. Pass one of them, as data[SPLIT].")
+    if library and isinstance(rows, library.IterableDataset):
+        raise InputError("The data is a stream, which may have no end. Pass its first rows, as list(data.take(COUNT)).")
+    raise InputError(
+        f"The data must be a list of dictionaries or a datasets.Dataset, not {type(rows).__name__}. "
+        f"Give rows like [{_EXAMPLE_ROW}]."
+    )
+
+
+def _dataset_records(dataset: "datasets.Dataset") -> list[dict[str, Any]]:
+    """Returns the records of a data set, as `dataset_rows` would read them from its Parquet file."""
+    if dataset.format["type"] != "custom":  # A format such as "numpy" would turn the images into arrays.
+        return list(_stream_records(dataset.with_format(None).to_iterable_dataset(), len(dataset)))
+    # The user's `with_transform` decides what the rows are, and it expects decoded images.
+    features = dataset.features
+    return [
+        {column: cells.from_dataset(value, features.get(column)) for column, value in record.items()}
+        for record in dataset
+    ]
