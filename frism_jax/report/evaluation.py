@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from conversion.errors import InputError
 from frism_jax.data.choices import LETTERS
 from frism_jax.data.images import Picture
@@ -52,7 +54,10 @@ def _by_group(name: str, models: Sequence[Mapping[str, Any]]) -> Section:
         for own, *others in zip(*sides, strict=True)
     ]
     header = ["At least n right", "Groups", *(f"{m['model']}, %" for m in models), *["Difference"] * (len(models) - 1)]
-    figure = plots.group_scores([(encodable(model["model"]), side) for model, side in zip(models, sides, strict=True)])
+    fractions = np.array([[[row["share"][key] for key in ("value", "low", "high")] for row in side] for side in sides])
+    chances = [row["chance"] for row in sides[0]]
+    names = [encodable(model["model"]) for model in models]
+    figure = plots.group_scores(names, fractions, None if None in chances else np.array(chances))
     return Section(f"{name}, by group", [figure, Table([*header, "Guessing, %"], rows)])
 
 
