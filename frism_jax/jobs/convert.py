@@ -7,7 +7,7 @@ from conversion import integrity, storage
 from conversion.card import write_card
 from conversion.errors import InputError
 from conversion.orbax import OrbaxFolder, Place, write_orbax
-from conversion.reader import ORBAX_MANIFEST, Checkpoint, TensorFile
+from conversion.reader import ORBAX_MANIFEST, Checkpoint
 from conversion.record import CARD_FILE, RECORD_FILE, read_record, write_record
 from conversion.source import Source, locate
 from frism_jax import progress
@@ -61,7 +61,7 @@ def _plan_orbax_layout(source: Source) -> tuple[Checkpoint, dict[str, Place]]:
     identify(source)  # Refuses an unknown family before its weights are downloaded.
     checkpoint = Checkpoint(source)
     name_table = plan_model(checkpoint).table
-    if not all(isinstance(file, TensorFile) for file in checkpoint.files.values()):
+    if not checkpoint.safetensors_files:
         raise InputError(
             f"{source.name} is in .bin files, which could not be restored. Write it as safetensors first: "
             "frism_jax.save(frism_jax.load(MODEL), OUT)."

@@ -45,7 +45,7 @@ class RunnableModel:
         """The model's name in results. Two loaded models from one checkpoint differ in it if their parameters do."""
         if self._in_memory is None:
             return self.source.label
-        return f"in-memory:{Path(self.source.label).name}-{digest(self._in_memory.fingerprint)[:8]}"
+        return f"memory:{Path(self.source.label).name}#{digest(self._in_memory.fingerprint)[:8]}"
 
     @property
     def short_label(self) -> str:

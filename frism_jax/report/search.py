@@ -1,4 +1,4 @@
-"""What `frism search` found, as sentences and as a page."""
+"""Presents the result of `frism search`, as lines for the terminal and as a page."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,67 +7,88 @@ from frism_jax.recipes.schedules import format_schedule
 from frism_jax.report.evaluation import percent, points
 from frism_jax.report.page import Figure, Section, Table, render
 
+Scores = Mapping[str, Mapping[str, Any]]
+"""One model's score summaries, by suite."""
 _SUITES = ("reasoning", "perception")
-
-
-def _keys(keys: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in keys.items())
+_COLUMNS = ("Merge", "Keys", "Reasoning, %", "Perception, %", "Mean tokens", "Cut short")
+_VALIDATION_NOTE = (
+    "The winner was chosen on these scores, so they overrate it. Intervals are at 95%, clustered by image."
+)
 
 
 def search_summary(result: Mapping[str, Any]) -> list[str]:
+    """Returns the lines that the command prints: the winner, and how it compares with the VLM on the test split."""
     winner = result["winner"]
-    test = result["test"][winner["arm"]]
-    lines = [f"Of {len(result['trials'])} candidates, validation chose {winner['arm']} ({_keys(winner['keys'])})."]
+    keys = _format_keys(winner["keys"])
+    lines = [f"Of {len(result['trials'])} candidates, validation chose {winner['arm']} ({keys})."]
     if result["merge"]["kl_budget"]:
         lines.append(f"Its KL budget set the scale to {format_schedule(result['merge']['scale'])}.")
-    lines += ["It does not keep perception above the floor."] * (not winner["meets_floor"])
-    return lines + [
-        f"Test, {suite}: {percent(test['scores'][suite])}% of {test['scores'][suite]['n']} against the VLM's "
-        f"{percent(result['vlm']['test'][suite])}%: {points(test['against_vlm'][suite])}."
-        for suite in _SUITES
-    ]
-
-
-def _row(name: str, keys: Mapping[str, Any], scores: Mapping[str, Any]) -> list[str]:
-    tokens, cut = (" / ".join(f"{scores[s][key]:.0f}" for s in _SUITES) for key in ("mean_tokens", "truncated"))
-    return [name, _keys(keys), *(percent(scores[suite]) for suite in _SUITES), tokens, cut]
-
-
-def trade_off(named: Mapping[str, Sequence[Mapping[str, Any]]], floor: float) -> Figure:
-    """For each name, its models' scores by suite."""
-    from frism_jax.report import plots
-
-    def place(scores: Mapping[str, Any]) -> Any:
-        return tuple([100 * scores[suite][key] for key in ("accuracy", "low", "high")] for suite in _SUITES[::-1])
-
-    places = {name: [place(scores) for scores in own] for name, own in named.items()}
-    spots = [(x[0], y[0]) for own in places.values() for x, y in own]
-    edge = [a for a in spots if not any(b != a and b[0] >= a[0] and b[1] >= a[1] for b in spots)]
-    return plots.front(places, edge, 100 * floor)
+    if not winner["meets_floor"]:
+        lines.append("It does not keep perception above the floor.")
+    test = result["test"][winner["arm"]]
+    for suite in _SUITES:
+        scores = test["scores"][suite]
+        lines.append(
+            f"Test, {suite}: {percent(scores)}% of {scores['n']} against the VLM's "
+            f"{percent(result['vlm']['test'][suite])}%: {points(test['against_vlm'][suite])}."
+        )
+    return lines
 
 
 def search_page(result: Mapping[str, Any]) -> str:
-    trials, vlm = result["trials"], result["vlm"]
-    named = {"the VLM": [vlm["validation"]]}
-    for trial in trials:
-        named.setdefault(trial["arm"], []).append(trial["scores"])
-    header = ["Merge", "Keys", "Reasoning, %", "Perception, %", "Mean tokens", "Cut short"]
-    tested = [
-        [*_row(name, own["keys"], own["scores"]), points(own["against_vlm"]["reasoning"])]
-        for name, own in result["test"].items()
-    ]
-    tried = [[*_row(t["arm"], t["keys"], t["scores"]), "yes" * t["on_front"]] for t in trials]
-    sections = [
-        Section(
-            "Test", [Table([*header, "Reasoning less the VLM's"], [[*_row("The VLM", {}, vlm["test"]), ""], *tested])]
-        ),
-        Section(
-            "Validation",
-            [
-                "These scores chose the winner, so its own are too high. Intervals are at 95%, clustered by image.",
-                trade_off(named, result["floor"]),
-                Table([*header, "On the front"], [[*_row("The VLM", {}, vlm["validation"]), ""], *tried]),
-            ],
-        ),
-    ]
+    """Returns the report as HTML."""
+    sections = [_test_section(result), _validation_section(result)]
     return render("Search", search_summary(result), result.get("warnings", ()), sections)
+
+
+def trade_off(scores_by_name: Mapping[str, Sequence[Scores]], floor: float) -> Figure:
+    """Plots reasoning against perception, with the Pareto front and the floor. Models of one name share a marker."""
+    from frism_jax.report import plots  # matplotlib is slow to import, and the summary needs no plot.
+
+    estimates = {}
+    accuracies = []
+    for name, models in scores_by_name.items():
+        estimates[name] = [(_in_percent(scores["perception"]), _in_percent(scores["reasoning"])) for scores in models]
+        accuracies += [(perception[0], reasoning[0]) for perception, reasoning in estimates[name]]
+    front = [point for point in accuracies if not is_dominated(point, accuracies)]
+    return plots.front(estimates, front, 100 * floor)
+
+
+def is_dominated(point: tuple[float, float], others: Sequence[tuple[float, float]]) -> bool:
+    """Returns whether another point is at least as high in both scores, and higher in one."""
+    return any(other != point and other[0] >= point[0] and other[1] >= point[1] for other in others)
+
+
+def _in_percent(summary: Mapping[str, Any]) -> list[float]:
+    """Returns an accuracy, and the low and high ends of its interval."""
+    return [100 * summary[key] for key in ("accuracy", "low", "high")]
+
+
+def _test_section(result: Mapping[str, Any]) -> Section:
+    rows = [[*_cells("The VLM", {}, result["vlm"]["test"]), ""]]
+    for arm, test in result["test"].items():
+        rows.append([*_cells(arm, test["keys"], test["scores"]), points(test["against_vlm"]["reasoning"])])
+    return Section("Test", [Table([*_COLUMNS, "Reasoning minus the VLM's"], rows)])
+
+
+def _validation_section(result: Mapping[str, Any]) -> Section:
+    vlm_scores = result["vlm"]["validation"]
+    scores_by_name = {"the VLM": [vlm_scores]}
+    rows = [[*_cells("The VLM", {}, vlm_scores), ""]]
+    for trial in result["trials"]:
+        scores_by_name.setdefault(trial["arm"], []).append(trial["scores"])
+        rows.append([*_cells(trial["arm"], trial["keys"], trial["scores"]), "yes" if trial["on_front"] else ""])
+    figure = trade_off(scores_by_name, result["floor"])
+    return Section("Validation", [_VALIDATION_NOTE, figure, Table([*_COLUMNS, "On the front"], rows)])
+
+
+def _cells(name: str, keys: Mapping[str, Any], scores: Scores) -> list[str]:
+    """Returns one model's cells under `_COLUMNS`. The last two have a number for each suite."""
+    accuracies = [percent(scores[suite]) for suite in _SUITES]
+    mean_tokens = " / ".join(f"{scores[suite]['mean_tokens']:.0f}" for suite in _SUITES)
+    truncated = " / ".join(f"{scores[suite]['truncated']:.0f}" for suite in _SUITES)
+    return [name, _format_keys(keys), *accuracies, mean_tokens, truncated]
+
+
+def _format_keys(keys: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in keys.items())

@@ -127,7 +127,9 @@ def test_the_family_check_measures_the_weights_and_warns_of_strangers(pair, fuse
 def test_a_region_is_the_most_attended_quarter_at_its_place_in_the_image():
     expected = np.zeros((32, 32), bool)
     expected[:8, 24:] = True
-    np.testing.assert_array_equal(compatibility.region(np.array([0.1, 0.6, 0.2, 0.1, 9]), (0.5, 0, 1, 0.5)), expected)
+    np.testing.assert_array_equal(
+        compatibility.attended_region(np.array([0.1, 0.6, 0.2, 0.1, 9]), (0.5, 0, 1, 0.5)), expected
+    )
 
 
 def test_the_controls_and_the_budgets():

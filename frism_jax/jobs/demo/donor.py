@@ -1,4 +1,4 @@
-"""Makes the demo's donor: a small LLM fine-tuned to work sums out step by step."""
+"""Makes the demo's donor: a small LLM that is fine-tuned to work sums out step by step."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,42 +26,51 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 """SmolVLM's turn format, as far as SmolLM2's vocabulary has it. The paper's donors share their VLM's format too."""
+_NOTE = "The donor of the frism-jax demo: fine-tuned on worked arithmetic."
+
+WorkedExample = tuple[str, str]
+"""A question, and the answer with its working."""
 
 
 def make_donor(base: Checkpoint, steps: int, seed: int, cache: Cache) -> Path:
-    lessons = [(problem.as_text().question, problem.working) for problem in problems("teaching", steps * BATCH_SIZE)]
-    return taught_donor(base, lessons, seed, cache)
+    """Returns the folder, in the cache, of `base` after `steps` steps of fine-tuning on generated sums."""
+    sums = problems("teaching", steps * BATCH_SIZE)
+    return taught_donor(base, [(problem.as_text().question, problem.working) for problem in sums], seed, cache)
 
 
 def taught_donor(
-    base: Checkpoint, lessons: Sequence[tuple[str, str]], seed: int, cache: Cache, dtype: str = "float32"
+    base: Checkpoint, examples: Sequence[WorkedExample], seed: int, cache: Cache, dtype: str = "float32"
 ) -> Path:
-    """The folder, in the cache, of `base` after one pass over these questions and answers."""
-    path = cache.folder("demo-donor", base.fingerprint, lessons, _TEMPLATE, _LEARNING_RATE, seed, dtype)
+    """Returns the folder, in the cache, of `base` after its projections are fine-tuned for one epoch on `examples`."""
+    path = cache.folder("demo-donor", base.fingerprint, examples, _TEMPLATE, _LEARNING_RATE, seed, dtype)
     if path.exists():
         return path
-    chat = Chat(base.source, *identify(base.source))
-    chat.processor.chat_template = _TEMPLATE
-    items = []
-    for question, working in lessons:
-        token_ids = np.array(chat.prompt_ids(question), np.int32)
-        items.append(
-            AnsweredPrompt(Prompt(token_ids, np.zeros(len(token_ids), bool)), chat.answer_ids(question, working))
-        )
+    items = _tokenize(base, examples)
     output = Output(path)
     with output.writing() as folder:
         donor, history = finetune(
             load_model(base, dtype=dtype),
             items,
-            steps=len(lessons) // BATCH_SIZE,
+            steps=len(examples) // BATCH_SIZE,
             batch_size=BATCH_SIZE,
             learning_rate=_LEARNING_RATE,
             seed=seed,
             state_folder=output.work / "state",
         )
-        note = "The donor of the frism-jax demo: fine-tuned on worked arithmetic."
         export_model(donor).write(folder)
-        write_card(folder, note, [("base", base.source)], "finetune", {})
+        write_card(folder, _NOTE, [("base", base.source)], "finetune", {})
         (folder / "chat_template.jinja").write_text(_TEMPLATE, encoding="utf-8")
         write_record(folder, "demo", inputs=output.redact({"base": base.source.pinned}), history=history)
     return path
+
+
+def _tokenize(base: Checkpoint, examples: Sequence[WorkedExample]) -> list[AnsweredPrompt]:
+    """Tokenises the examples with the base's tokenizer, in the VLM's turn format."""
+    chat = Chat(base.source, *identify(base.source))
+    chat.processor.chat_template = _TEMPLATE
+    items = []
+    for question, answer in examples:
+        token_ids = np.array(chat.prompt_ids(question), np.int32)
+        prompt = Prompt(token_ids, is_image=np.zeros(len(token_ids), bool))
+        items.append(AnsweredPrompt(prompt, chat.answer_ids(question, answer)))
+    return items

@@ -86,7 +86,7 @@ def _family_check(members: Members, settings: FuseRecipe, merging: MergeRecipe, 
     """The members are loaded one after the other."""
     found: dict[str, Any] = {"from_base": [], "pairs": []}
     if settings.check != "off":
-        found = compatibility.distances(members.checkpoints, Checkpoint(members.base) if members.base else None)
+        found = compatibility.weight_distances(members.checkpoints, Checkpoint(members.base) if members.base else None)
     refuse(list(compatibility.weight_faults(found)), merging.force)
     if settings.check == "all" and found["pairs"]:
         cache.check_shared()
@@ -99,7 +99,7 @@ def _family_check(members: Members, settings: FuseRecipe, merging: MergeRecipe, 
         ]
         for pair in found["pairs"]:
             pair |= compatibility.token_similarity(*(gazes[number - 1] for number in pair["members"]))
-    for doubt in compatibility.compatibility_warnings(found):
+    for doubt in compatibility.token_warnings([p for p in found["pairs"] if "token_cosine" in p]):
         progress.warn(doubt)
     return found
 

@@ -1,4 +1,8 @@
-"""The family check of a fusion: how far apart VLMs' weights are, how alike their tokens, and where each looks."""
+"""The family check, which tells whether VLMs are close enough relatives to be fused.
+
+It measures how far apart their language models' weights are, how similar their visual tokens are, and whether they
+attend to the same regions of an image.
+"""
 
 import dataclasses
 import functools
@@ -22,7 +26,6 @@ from frism_jax.inference.image_features import cropped
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.comparison import energies
-from frism_jax.methods.lsc.contrastive import unit
 from frism_jax.methods.visionfuse.options import Crop
 from frism_jax.models.decoder import PROBES, Decoder
 from frism_jax.models.model import Model
@@ -32,101 +35,160 @@ from frism_jax.recipes import ImageOptions
 from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states
 
-_STRANGERS = 1.0
-"""Independent weights of one size are √2 of that size apart."""
-_MOST_PIXELS, _CELLS, _TOP = 512**2, 32, 0.25
+_UNRELATED_DISTANCE = 1.0
+"""Weights further apart than this count as unrelated. Independent weights of equal norm are √2 apart."""
+_MAX_PIXELS = 512**2
+_CELLS = 32
+"""Attended regions are compared on a grid with this many cells per side, whatever each model's number of tokens."""
+_ATTENDED_FRACTION = 0.25
+_NORM_EPSILON = 1e-20
 
 
-def distances(members: Sequence[Checkpoint], base: Checkpoint | None) -> dict[str, Any]:
-    """Over the blocks' matrices, as shares of the first member's norm. Members count from 1."""
-    numbers = list(itertools.combinations(range(1, len(members) + 1), 2))
-    pairs = [(members[a - 1], members[b - 1]) for a, b in numbers] + [(own, base) for own in members if base]
-    if not pairs:
+def weight_distances(members: Sequence[Checkpoint], base: Checkpoint | None) -> dict[str, Any]:
+    """Returns ‖A - B‖ / ‖first member‖ over the decoder's projections, for each two models A and B.
+
+    Returns:
+        `from_base`, with each member's distance from the base, and `pairs`, with the `members` (counted from 1) and the
+        `distance` of each pair.
+    """
+    member_pairs = list(itertools.combinations(range(len(members)), 2))
+    compared = [(members[first], members[second]) for first, second in member_pairs]
+    if base is not None:
+        compared += [(member, base) for member in members]
+    if not compared:
         return {"from_base": [], "pairs": []}
-    size, apart, _ = (np.sum(own, axis=0) for own in zip(*energies(Alignment(members[0], pairs)).values(), strict=True))
-    found = np.sqrt(apart / size).tolist()
-    between = [{"members": list(pair), "distance": own} for pair, own in zip(numbers, found, strict=False)]
-    return {"from_base": found[len(numbers) :], "pairs": between}
+
+    by_matrix = energies(Alignment(members[0], compared)).values()
+    squared_norm = np.sum([matrix.weight for matrix in by_matrix], axis=0)
+    squared_distances = np.sum([matrix.delta for matrix in by_matrix], axis=0)
+    distances = np.sqrt(squared_distances / squared_norm).tolist()
+    pairs = [
+        {"members": [first + 1, second + 1], "distance": distance}
+        for (first, second), distance in zip(member_pairs, distances, strict=False)
+    ]
+    return {"from_base": distances[len(member_pairs) :], "pairs": pairs}
 
 
 class ImageAttention(NamedTuple):
-    tokens: Float[np.ndarray, "examples width"]
-    """The mean of each image's tokens."""
+    """What one model makes of each example's image.
+
+    Attributes:
+        mean_tokens: The mean of the image's visual tokens.
+        regions: The quarter of its view that the model attends to most, as a mask over the whole image.
+    """
+
+    mean_tokens: Float[np.ndarray, "examples width"]
     regions: Bool[np.ndarray, "examples cells cells"]
-    """The quarter of its view that the model attends to most, on the whole image."""
 
 
 def measure_image_attention(
     model: Model, examples: Sequence[Example], crop: Crop | None, max_pixels: int | None, cache: Cache
 ) -> ImageAttention:
-    """Each image is cut to a square and seen as one view, so that every family's tokens form a square grid."""
+    """Runs a member on examples with one image each.
 
-    def squared(example: Example) -> Example:
-        image = example.images[0].open()
-        square = ImageOps.fit(image, (min(image.size), min(image.size)))
-        return dataclasses.replace(example, images=(Picture.of(cropped(square, crop)),))
+    Each image is cut to a square and is not tiled, so that every family's tokens form a square grid.
+    """
+    single_view = ImageOptions(min(max_pixels or _MAX_PIXELS, _MAX_PIXELS), split_images=False)
+    squared = [_with_square_image(example, crop) for example in examples]
+    prompts = encode_prompts(model, model.chat, squared, single_view, cache)
 
-    one_view = ImageOptions(min(max_pixels or _MOST_PIXELS, _MOST_PIXELS), split_images=False)
-    prompts = encode_prompts(model, model.chat, [*map(squared, examples)], one_view, cache)
+    # With a one-token answer, a batch's only answer position is the prompt's last.
+    items = [AnsweredPrompt(prompt, [0]) for prompt in prompts]
     regions = np.zeros((len(prompts), _CELLS, _CELLS), bool)
-    for indices, batch in forward_batches(
-        model, [AnsweredPrompt(prompt, [0]) for prompt in prompts], "Attention to images"
-    ):
-        weights = to_host(_attention(model.decoder, model.params["decoder"], batch))
-        for index, own in zip(indices, weights, strict=False):
-            regions[index] = region(own[np.flatnonzero(prompts[index].is_image)], crop)
-    tokens = [prompt.images[0]()[:, : model.config.decoder.width].mean(axis=0) for prompt in prompts]
-    return ImageAttention(np.stack(tokens), regions)
+    for indices, batch in forward_batches(model, items, "Attention to images"):
+        attention = to_host(_last_position_attention(model.decoder, model.params["decoder"], batch))
+        for row, index in enumerate(indices):
+            image_positions = np.flatnonzero(prompts[index].is_image)
+            regions[index] = attended_region(attention[row, image_positions], crop)
+
+    # Columns past the width are features for deeper layers, which only some families have.
+    width = model.config.decoder.width
+    mean_tokens = [prompt.images[0]()[:, :width].mean(axis=0) for prompt in prompts]
+    return ImageAttention(np.stack(mean_tokens), regions)
+
+
+def _with_square_image(example: Example, crop: Crop | None) -> Example:
+    image = example.images[0].open()
+    side = min(image.size)
+    square = ImageOps.fit(image, (side, side))
+    return dataclasses.replace(example, images=(Picture.of(cropped(square, crop)),))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _attention(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, "batch length"]:
-    """Of each prompt's last position, as a mean over layers and heads."""
+def _last_position_attention(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, "batch length"]:
+    """Returns the attention weights of each prompt's last position, averaged over layers and heads."""
     _, probes = decoder.apply({"params": params}, batch, method=answer_states, mutable=PROBES)
     queries, keys, _ = probes[PROBES]["layers"]["attention"][0]
-    last = batch.positions[:, :1]
-    query = jnp.take_along_axis(queries, last[None, :, None, :, None], axis=3)
-    query = query.reshape(*keys.shape[:3], -1, keys.shape[4])
-    scores = jnp.einsum("lbhgd,lbhkd->lhgbk", query, keys, preferred_element_type=jnp.float32) * keys.shape[4] ** -0.5
-    return jax.nn.softmax(scores, where=jnp.arange(keys.shape[3]) <= last).mean(axis=(0, 1, 2))
+    layers, rows, kv_heads, length, head_size = keys.shape
+    last_position = batch.positions[:, :1]
+    query = jnp.take_along_axis(queries, last_position[None, :, None, :, None], axis=3)
+    grouped_query = query.reshape(layers, rows, kv_heads, -1, head_size)
+    products = jnp.einsum("lbhgd,lbhkd->lhgbk", grouped_query, keys, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(products * head_size**-0.5, where=jnp.arange(length) <= last_position)
+    return weights.mean(axis=(0, 1, 2))
 
 
-def region(weights: Float[np.ndarray, " tokens"], crop: Crop | None) -> Bool[np.ndarray, "cells cells"]:
-    """A token beyond the square, such as a newline, has no place."""
+def attended_region(weights: Float[np.ndarray, " tokens"], crop: Crop | None) -> Bool[np.ndarray, "cells cells"]:
+    """Returns a mask over the whole image of the quarter of the tokens that have the largest attention weights.
+
+    The tokens form a square grid over `crop`. Those beyond the square, such as a newline, are left out.
+    """
     side = math.isqrt(len(weights))
     grid = weights[: side * side].reshape(side, side)
+    is_attended = grid > np.quantile(grid, 1 - _ATTENDED_FRACTION) if side > 1 else grid >= 0
+
     left, top, right, bottom = np.multiply(crop or (0, 0, 1, 1), _CELLS)
-    box = math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
-    chosen = Image.fromarray(grid > np.quantile(grid, 1 - _TOP) if side > 1 else grid >= 0)
-    canvas = Image.new("1", (_CELLS, _CELLS))
-    canvas.paste(chosen.resize((box[2] - box[0], box[3] - box[1]), Image.Resampling.NEAREST), box[:2])
-    return np.asarray(canvas)
+    corner = math.floor(left), math.floor(top)
+    size = math.ceil(right) - corner[0], math.ceil(bottom) - corner[1]
+    mask = Image.new("1", (_CELLS, _CELLS))
+    mask.paste(Image.fromarray(is_attended).resize(size, Image.Resampling.NEAREST), corner)
+    return np.asarray(mask)
 
 
 def token_similarity(first: ImageAttention, second: ImageAttention) -> dict[str, float]:
-    both, either = ((join(first.regions, second.regions)).sum(axis=(1, 2)) for join in (np.logical_and, np.logical_or))
+    """Compares two members, on average over the examples.
+
+    Returns:
+        `token_cosine`, the cosine between their mean tokens; `token_cosine_by_chance`, which is two standard deviations
+        of the cosine between random vectors; and `attention_overlap`, the intersection over union of their regions.
+    """
+    cosines = (_normalized(first.mean_tokens) * _normalized(second.mean_tokens)).sum(axis=1)
+    width = first.mean_tokens.shape[1]
+    intersection = (first.regions & second.regions).sum(axis=(1, 2))
+    union = (first.regions | second.regions).sum(axis=(1, 2))
     return {
-        "token_cosine": float((unit(first.tokens) * unit(second.tokens)).sum(axis=1).mean()),
-        "token_cosine_by_chance": 2 * first.tokens.shape[1] ** -0.5,
-        "attention_overlap": float(np.mean(both / np.maximum(either, 1))),
+        "token_cosine": float(cosines.mean()),
+        "token_cosine_by_chance": 2 * width**-0.5,
+        "attention_overlap": float(np.mean(intersection / np.maximum(union, 1))),
     }
 
 
-def weight_faults(found: Mapping[str, Any]) -> Iterator[str]:
-    """Yields a sentence for each member whose weights show that it does not share the others' base."""
+def _normalized(vectors: Float[np.ndarray, "examples width"]) -> Float[np.ndarray, "examples width"]:
+    squared_norms = (vectors * vectors).sum(axis=-1, keepdims=True)
+    return vectors / (squared_norms + _NORM_EPSILON) ** 0.5
+
+
+def weight_faults(distances: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a sentence for each member or pair whose `weight_distances` show that they do not share a base."""
     fix = "Members must share a base: in the paper, fusing models of different bases took TextVQA from 67.6 to 33.0."
-    for number, distance in enumerate(found["from_base"], 1):
-        if distance > _STRANGERS:
+    for number, distance in enumerate(distances["from_base"], 1):
+        if distance > _UNRELATED_DISTANCE:
             yield f"Member {number} does not seem to come from this base: its distance is {distance:.2f}. {fix}"
-    for pair in found["pairs"]:
-        if pair["distance"] > _STRANGERS:
-            both = "members {} and {}".format(*pair["members"])
-            yield f"The weights of {both} seem unrelated: their distance is {pair['distance']:.2f}. {fix}"
+    for pair in distances["pairs"]:
+        if pair["distance"] > _UNRELATED_DISTANCE:
+            yield f"The weights of {_named(pair)} seem unrelated: their distance is {pair['distance']:.2f}. {fix}"
 
 
-def compatibility_warnings(found: Mapping[str, Any]) -> Iterator[str]:
-    """Yields a sentence for each pair of members whose visual tokens have nothing in common."""
-    for pair in found["pairs"]:
-        if "token_cosine" in pair and pair["token_cosine"] < pair["token_cosine_by_chance"]:
-            both = "members {} and {}".format(*pair["members"])
-            yield f"The visual tokens of {both} are no more alike than random vectors. Measure the fusion before use."
+def token_warnings(pairs: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Yields a sentence for each pair whose `token_similarity` shows that their visual tokens have nothing in common."""
+    for pair in pairs:
+        if pair["token_cosine"] < pair["token_cosine_by_chance"]:
+            yield (
+                f"The visual tokens of {_named(pair)} are no more alike than random vectors. "
+                "Measure the fusion before use."
+            )
+
+
+def _named(pair: Mapping[str, Any]) -> str:
+    first, second = pair["members"]
+    return f"members {first} and {second}"

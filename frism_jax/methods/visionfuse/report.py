@@ -1,46 +1,63 @@
-"""What `frism fuse` made and found, as sentences and as a page."""
+"""Presents the result of `frism fuse`, as lines for the terminal and as a page."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from frism_jax.recipes.schedules import format_schedule
 from frism_jax.report.page import Section, Table, render
 
-_MEASURES = {"distance": "Distance", "token_cosine": "Tokens' cosine", "attention_overlap": "Attention's overlap"}
-
-
-def _lead(result: Mapping[str, Any]) -> list[str]:
-    how = (
-        f"merged by {result['method']} at scale {format_schedule(result['scale'])}"
-        if result["method"]
-        else "the first's"
-    )
-    own = " and ".join(map(str, result["member_tokens"]))
-    return [
-        f"The language model is {how}.",
-        f"The members give an image {own} tokens, and it reads {result['tokens']}.",
-    ]
+_PAIR_MEASURES = {"distance": "Distance", "token_cosine": "Tokens' cosine", "attention_overlap": "Attention's overlap"}
+"""The title of each measure that the family check may take of a pair of members."""
+_HOW_TO_READ = (
+    "A distance is a fraction of the weights' norm: unrelated models are about 1.4 apart. Members gain most from each "
+    "other if their tokens are similar and they attend to different regions."
+)
 
 
 def fusion_summary(result: Mapping[str, Any]) -> list[str]:
-    lines = [f"Member {number}: distance {own:.2g} from the base." for number, own in enumerate(result["from_base"], 1)]
+    """Returns the lines that the command prints: the family check, and then what was built."""
+    lines = []
+    for number, distance in enumerate(result["from_base"], 1):
+        lines.append(f"Member {number}: distance {distance:.2g} from the base.")
     for pair in result["pairs"]:
-        found = ", ".join(f"{name.lower()} {pair[key]:.2g}" for key, name in _MEASURES.items() if key in pair)
-        lines.append("Members {} and {}: {}.".format(*pair["members"], found))
-    return [*lines, *_lead(result)]
+        measures = [f"{title.lower()} {pair[key]:.2g}" for key, title in _PAIR_MEASURES.items() if key in pair]
+        lines.append(f"Members {_listed(pair['members'])}: {', '.join(measures)}.")
+    return [*lines, *_description(result)]
 
 
 def fusion_page(result: Mapping[str, Any]) -> str:
-    apart = [f"{own:.2g}" for own in result["from_base"]] or [""] * len(result["members"])
-    members = zip(result["members"], result["member_tokens"], apart, strict=True)
-    rows = [[str(number), name, str(count), own] for number, (name, count, own) in enumerate(members, 1)]
-    sections = [Section("Members", [Table(["", "Model", "Tokens an image", "Distance from the base"], rows)])]
-    if pairs := result["pairs"]:
-        keys = [key for key in _MEASURES if key in pairs[0]]
-        rows = [["{} and {}".format(*pair["members"]), *(f"{pair[key]:.2g}" for key in keys)] for pair in pairs]
-        meaning = (
-            "A distance is a share of the weights' norm: unrelated models are about 1.4 apart. Members with like "
-            "tokens that attend to different regions have the most to give each other."
-        )
-        sections.append(Section("Family check", [Table(["Members", *map(_MEASURES.__getitem__, keys)], rows), meaning]))
-    return render("VisionFuse", _lead(result), result.get("warnings", ()), sections)
+    """Returns the report as HTML."""
+    sections = [Section("Members", [_member_table(result)])]
+    if result["pairs"]:
+        sections.append(Section("Family check", [_pair_table(result["pairs"]), _HOW_TO_READ]))
+    return render("VisionFuse", _description(result), result.get("warnings", ()), sections)
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    return " and ".join(map(str, numbers))
+
+
+def _description(result: Mapping[str, Any]) -> list[str]:
+    """Returns two sentences: where the language model comes from, and how many tokens an image gives."""
+    if result["method"]:
+        origin = f"merged by {result['method']} at scale {format_schedule(result['scale'])}"
+    else:
+        origin = "the first member's"
+    return [
+        f"The language model is {origin}.",
+        f"The members give {_listed(result['member_tokens'])} tokens per image, and it reads {result['tokens']}.",
+    ]
+
+
+def _member_table(result: Mapping[str, Any]) -> Table:
+    rows = []
+    for index, name in enumerate(result["members"]):
+        distance = f"{result['from_base'][index]:.2g}" if result["from_base"] else ""
+        rows.append([str(index + 1), name, str(result["member_tokens"][index]), distance])
+    return Table(["", "Model", "Tokens per image", "Distance from the base"], rows)
+
+
+def _pair_table(pairs: Sequence[Mapping[str, Any]]) -> Table:
+    measured = [key for key in _PAIR_MEASURES if key in pairs[0]]
+    rows = [[_listed(pair["members"]), *(f"{pair[key]:.2g}" for key in measured)] for pair in pairs]
+    return Table(["Members", *(_PAIR_MEASURES[key] for key in measured)], rows)
