@@ -180,7 +180,7 @@ def weight_faults(distances: Mapping[str, Any]) -> Iterator[str]:
 
 
 def token_warnings(pairs: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Yields a sentence for each pair whose `token_similarity` shows that their visual tokens have nothing in common."""
+    """Yields a sentence for each pair whose `token_similarity` shows that their tokens have nothing in common."""
     for pair in pairs:
         if pair["token_cosine"] < pair["token_cosine_by_chance"]:
             yield (
