@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from conversion.errors import InputError, suggestion
 from conversion.layout import KINDS, Slot
 from frism_jax import progress
-from frism_jax.recipes.schedules import highest, indices
+from frism_jax.recipes.schedules import highest_index, indices
 
 _PARTS = {
     "attention": ("attn", "attention"),
@@ -38,8 +38,8 @@ class Selection:
     """The recipe keys `modules` and `layers`. In `modules`, a minus sign before a word excludes its tensors."""
 
     def __init__(self, depth: int, modules: Sequence[str], layers: str | None) -> None:
-        if layers and highest(layers) >= depth:
-            raise InputError(f"layers names layer {highest(layers)}, but the model's layers are 0-{depth - 1}.")
+        if layers and highest_index(layers) >= depth:
+            raise InputError(f"layers names layer {highest_index(layers)}, but the model's layers are 0-{depth - 1}.")
         self._layers = {None, *(indices(layers, depth) if layers else range(depth))}
         self.excluded = [word.removeprefix("-") for word in modules if word.startswith("-")]
         self.included = [word for word in modules if not word.startswith("-")] or ["projections"]

@@ -1,100 +1,27 @@
-"""The types of recipe values, and the conversion of text or Python values to them."""
+"""The types of recipe values, and `make_recipe`, which fills a dataclass of such values.
 
-import dataclasses
-import math
-import os
+A recipe class is a plain frozen dataclass. Its fields may be `int`, `float`, `bool`, `str`, a `Literal` of strings,
+`X | None`, `tuple[X, ...]`, or one of the annotated types here. `recipes/validation.py` does the conversion.
+"""
+
+import functools
 import re
-import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from conversion.errors import InputError, suggestion
-from frism_jax.recipes.schedules import Schedule, parse_band, parse_ranges, parse_schedule
+from frism_jax.recipes.schedules import Schedule, is_list_of_rules, parse_band, parse_ranges, parse_schedule
+from frism_jax.recipes.validation import Bounds, convert
+
+Recipe = TypeVar("Recipe")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Range:
-    words: str
-    low: float
-    high: float = math.inf
+def make_recipe(kind: type[Recipe], values: Mapping[str, Any]) -> Recipe:
+    """Returns the dataclass `kind` with each of `values` converted to its field's type.
 
-
-PositiveInt = Annotated[int, _Range("1 or more", 1)]
-NonNegativeInt = Annotated[int, _Range("0 or more", 0)]
-Seed = Annotated[int, _Range("from 0 to 2147483647", 0, 2**31 - 1)]
-NonNegativeFloat = Annotated[float, _Range("0 or more", 0)]
-PositiveFloat = Annotated[float, _Range("above 0", math.ulp(0))]
-Fraction = Annotated[float, _Range("from 0 to 1", 0, 1)]
-SmallFraction = Annotated[float, _Range("above 0 and at most 0.4", math.ulp(0), 0.4)]
-
-_Parser = Callable[[str, Any], Any]
-
-
-def _schedule(number: Any) -> _Parser:
-    return lambda key, value: parse_schedule(key, value, lambda item: convert(key, item, number))
-
-
-def _by_donor(number: Any) -> _Parser:
-    """One schedule for all donors, or a list with one for each."""
-
-    def parse(key: str, value: Any) -> tuple[Schedule, ...]:
-        listed = isinstance(value, list | tuple) and value and not any(isinstance(item, Mapping) for item in value)
-        return tuple(_schedule(number)(key, item) for item in (value if listed else [value]))
-
-    return parse
-
-
-def _words(key: str, value: Any) -> tuple[str, ...]:
-    """Plain words, such as MLP, are put in lower case. The names of a model's tensors keep theirs."""
-    words = (word.strip() for text in convert(key, value, tuple[str, ...]) for word in text.split(","))
-    return tuple(word.lower() if word.isalpha() else word for word in words)
-
-
-def _mesh(key: str, value: Any) -> tuple[int, ...]:
-    """`2x4x1`, a list of three, or axes by name. -1 takes the devices left over, as an unnamed `fsdp` does."""
-    if isinstance(value, str) and re.search("[=:]", value):
-        pairs = [re.split("[=:]", part, maxsplit=1) for part in value.strip("{} ").split(",")]
-        value = {pair[0].strip(): pair[-1].strip() for pair in pairs}
-    if isinstance(value, Mapping):
-        defaults = {"data": 1, "fsdp": 1 if "-1" in map(str, value.values()) else -1, "tensor": 1}
-        value = {str(axis).lower(): size for axis, size in value.items()}
-        if unknown := [axis for axis in value if axis not in defaults]:
-            raise InputError(f"{key} has no axis '{unknown[0]}'. {suggestion(str(unknown[0]), defaults)}")
-        value = list((defaults | dict(value)).values())
-    sizes = convert(key, re.split("[xX,]", value) if isinstance(value, str) else value, tuple[int, ...])
-    if len(sizes) != 3 or sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
-        raise InputError(f"{key} must be three sizes (data, fsdp, tensor), such as 1x8x2. One of them may be -1.")
-    return sizes
-
-
-def _names(key: str, value: Any) -> tuple[tuple[str, str], ...]:
-    if not isinstance(value, Mapping):
-        raise InputError(f"{key} must map our names to the data's, as in {{question: query}}.")
-    known = Literal["question", "image", "answer", "choices", "category", "group", "id"]
-    return tuple((convert(key, ours, known), convert(key, theirs, str).lower()) for ours, theirs in value.items())
-
-
-def _instruction(key: str, value: Any) -> str | None:
-    """An empty text asks for no instruction. It is not the null that leaves the choice to us."""
-    return "" if value == "" else convert(key, value, str | None)
-
-
-Instruction = Annotated[str | None, _instruction]
-Names = Annotated[tuple[tuple[str, str], ...], _names]
-MeshShape = Annotated[tuple[int, int, int], _mesh]
-Scale = Annotated[Schedule, _schedule(float)]
-DonorWeights = Annotated[tuple[Schedule, ...], _by_donor(float)]
-DonorFractions = Annotated[tuple[Schedule, ...], _by_donor(Fraction)]
-Ranges = Annotated[str, parse_ranges]
-Band = Annotated[str, parse_band]
-Words = Annotated[tuple[str, ...], _words]
-
-R = TypeVar("R")
-
-
-def make_recipe(kind: type[R], values: Mapping[str, Any]) -> R:
-    """Checks each key's name, type and range."""
+    An unknown key, or a value of the wrong type or out of range, raises an `InputError` that names the key.
+    """
     hints = typing.get_type_hints(kind, include_extras=True)
     for key in values:
         if key not in hints:
@@ -102,50 +29,95 @@ def make_recipe(kind: type[R], values: Mapping[str, Any]) -> R:
     return kind(**{key: convert(key, value, hints[key]) for key, value in values.items()})
 
 
-_NULLS = ("", "~", "null", "none")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_BOOLEANS |= {"1": True, "1.0": True, "0": False, "0.0": False}
-_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+PositiveInt = Annotated[int, Bounds("1 or more", ge=1)]
+NonNegativeInt = Annotated[int, Bounds("0 or more", ge=0)]
+Seed = Annotated[int, Bounds("from 0 to 2147483647", ge=0, le=2**31 - 1)]
+NonNegativeFloat = Annotated[float, Bounds("0 or more", ge=0)]
+PositiveFloat = Annotated[float, Bounds("above 0", gt=0)]
+Fraction = Annotated[float, Bounds("from 0 to 1", ge=0, le=1)]
+SmallFraction = Annotated[float, Bounds("above 0 and at most 0.4", gt=0, le=0.4)]
+
+_MESH_AXES = ("data", "fsdp", "tensor")
+_REMAINING_DEVICES = -1
+_QuestionField = Literal["question", "image", "answer", "choices", "category", "group", "id"]
 
 
-def convert(key: str, value: Any, hint: Any) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        is_null = value is None or (isinstance(value, str) and value.lower() in _NULLS)
-        return None if is_null else convert(key, value, arguments[0])
-    if origin is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(convert(key, item, arguments[0]) for item in items)
-    if origin is Literal:
-        word = convert(key, value, str)
-        spellings = {known.lower(): known for known in arguments}
-        if word.lower() not in spellings:
-            raise InputError(f"Unknown {key} '{word}'. {suggestion(word.lower(), arguments)}")
-        return spellings[word.lower()]
-    if origin is Annotated and callable(arguments[1]):
-        return arguments[1](key, value)
-    if origin is Annotated:
-        number, limits = convert(key, value, arguments[0]), arguments[1]
-        if not limits.low <= number <= limits.high:
-            raise InputError(f"{key} must be {limits.words}, not {value}.")
-        return number
-    if isinstance(value, list | tuple | Mapping):
-        raise InputError(f"{key} must be {_WORDS[hint]}, not a list or a mapping.")
-    try:
-        return _scalar(value, hint)
-    except (KeyError, ValueError) as error:
-        raise InputError(f"{key} must be {_WORDS[hint]}, not '{value}'.") from error
+def _parse_schedule_of(number_type: Any, key: str, value: Any) -> Schedule:
+    return parse_schedule(key, value, lambda number: convert(key, number, number_type))
 
 
-def _scalar(value: Any, kind: type) -> Any:
-    text = str(value)
-    if kind is str:
-        if not isinstance(value, str | os.PathLike) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
-            raise ValueError(text)
-        return text
-    if kind is bool:
-        return _BOOLEANS[text.lower()]
-    number = float(text)
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
-        raise ValueError(text)
-    return int(text) if kind is int and text.isdecimal() else kind(number)
+def _parse_schedule_per_donor(number_type: Any, key: str, value: Any) -> tuple[Schedule, ...]:
+    """Returns one schedule for all donors, or one per donor if `value` is a list of anything but rules."""
+    is_per_donor = isinstance(value, list | tuple) and len(value) > 0 and not is_list_of_rules(value)
+    schedules = value if is_per_donor else [value]
+    return tuple(_parse_schedule_of(number_type, key, schedule) for schedule in schedules)
+
+
+def _parse_words(key: str, value: Any) -> tuple[str, ...]:
+    """Splits text at commas. Plain words, such as MLP, are put in lower case; the names of tensors keep their case."""
+    words = []
+    for text in convert(key, value, tuple[str, ...]):
+        words += [word.strip() for word in text.split(",")]
+    return tuple(word.lower() if word.isalpha() else word for word in words)
+
+
+def _parse_mesh(key: str, value: Any) -> tuple[int, ...]:
+    """Returns the sizes of the mesh axes from `2x4x1`, from a list of three, or from axes by name."""
+    if isinstance(value, str) and re.search("[=:]", value):
+        value = _split_named_axes(value)
+    if isinstance(value, Mapping):
+        value = _fill_unnamed_axes(key, value)
+    if isinstance(value, str):
+        value = re.split("[xX,]", value)
+    sizes = convert(key, value, tuple[int, ...])
+    are_valid = all(size >= 1 or size == _REMAINING_DEVICES for size in sizes)
+    if len(sizes) != len(_MESH_AXES) or not are_valid or sizes.count(_REMAINING_DEVICES) > 1:
+        raise InputError(f"{key} must be three sizes (data, fsdp, tensor), such as 1x8x2. One of them may be -1.")
+    return sizes
+
+
+def _split_named_axes(text: str) -> dict[str, str]:
+    """Reads `data=2,tensor=4` or `{data: 2, tensor: 4}`."""
+    sizes = {}
+    for entry in text.strip("{} ").split(","):
+        name_and_size = re.split("[=:]", entry, maxsplit=1)
+        sizes[name_and_size[0].strip()] = name_and_size[-1].strip()
+    return sizes
+
+
+def _fill_unnamed_axes(key: str, named_sizes: Mapping[Any, Any]) -> list[Any]:
+    """Returns all three sizes. An unnamed axis has size 1, but `fsdp` takes the remaining devices if no other does."""
+    sizes: dict[str, Any] = dict.fromkeys(_MESH_AXES, 1)
+    if str(_REMAINING_DEVICES) not in map(str, named_sizes.values()):
+        sizes["fsdp"] = _REMAINING_DEVICES
+    for name, size in named_sizes.items():
+        axis = str(name).lower()
+        if axis not in _MESH_AXES:
+            raise InputError(f"{key} has no axis '{axis}'. {suggestion(axis, _MESH_AXES)}")
+        sizes[axis] = size
+    return list(sizes.values())
+
+
+def _parse_column_names(key: str, value: Any) -> tuple[tuple[str, str], ...]:
+    """Returns pairs of a question's field and the column of the data that holds it, in lower case."""
+    if not isinstance(value, Mapping):
+        raise InputError(f"{key} must map our names to the data's, as in {{question: query}}.")
+    return tuple(
+        (convert(key, field, _QuestionField), convert(key, column, str).lower()) for field, column in value.items()
+    )
+
+
+def _parse_instruction(key: str, value: Any) -> str | None:
+    """Keeps an empty text, which asks for no instruction, apart from null, which asks for the default one."""
+    return "" if value == "" else convert(key, value, str | None)
+
+
+Instruction = Annotated[str | None, _parse_instruction]
+Names = Annotated[tuple[tuple[str, str], ...], _parse_column_names]
+MeshShape = Annotated[tuple[int, int, int], _parse_mesh]
+Scale = Annotated[Schedule, functools.partial(_parse_schedule_of, float)]
+DonorWeights = Annotated[tuple[Schedule, ...], functools.partial(_parse_schedule_per_donor, float)]
+DonorFractions = Annotated[tuple[Schedule, ...], functools.partial(_parse_schedule_per_donor, Fraction)]
+Ranges = Annotated[str, parse_ranges]
+Band = Annotated[str, parse_band]
+Words = Annotated[tuple[str, ...], _parse_words]
