@@ -1,6 +1,8 @@
-"""Compiles products of whole float32 matrices."""
+"""Compiles functions that multiply whole float32 matrices at the highest precision.
 
-import functools
+A TPU needs a compiler option for these that other devices reject, so there is one compiled function per platform.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +12,39 @@ TPU_OPTIONS = {"xla_tpu_scoped_vmem_limit_kib": 4096}
 """With the default, larger tiles, a product at the highest precision takes minutes to compile for a v6e."""
 
 
+def platform_of(*arguments: Any) -> str:
+    """Returns the platform, such as "cpu" or "tpu", on which a jitted function of these arguments would run.
+
+    This is JAX's rule: an array that is committed to a device decides, and otherwise the default device in effect.
+    """
+    for leaf in jax.tree.leaves(arguments):
+        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        if is_concrete and leaf.committed:
+            return next(iter(leaf.devices())).platform
+    device = jax.default_device.value or jax.local_devices()[0]
+    # `jax.default_device` takes a platform's name as well as a device.
+    return device if isinstance(device, str) else device.platform
+
+
 class exact_jit:
-    """`jax.jit` for a function that is called from the host, never from another compiled one."""
+    """`jax.jit` with the compiler options of the platform on which each call runs.
+
+    Call the result from the host only: JAX refuses compiler options inside another compiled function. `static` lists
+    the positions of the static arguments.
+    """
 
     def __init__(self, function: Callable[..., Any], static: tuple[int, ...] = ()) -> None:
-        self._jit = functools.partial(jax.jit, function, static_argnums=static)
-        self._programs: dict[str, Any] = {}
+        self._function = function
+        self._static = static
+        self._by_platform: dict[str, Any] = {}
 
     def on(self, platform: str) -> Any:
-        if platform not in self._programs:
-            self._programs[platform] = self._jit(compiler_options=TPU_OPTIONS if platform == "tpu" else None)
-        return self._programs[platform]
+        """Returns the jitted function for `platform`. It can be traced on a machine that lacks such a device."""
+        if platform not in self._by_platform:
+            options = TPU_OPTIONS if platform == "tpu" else None
+            self._by_platform[platform] = jax.jit(self._function, static_argnums=self._static, compiler_options=options)
+        return self._by_platform[platform]
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.on(jax.default_backend())(*arguments)
+        """Runs the function where its arguments lie."""
+        return self.on(platform_of(*arguments))(*arguments)

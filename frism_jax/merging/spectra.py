@@ -1,7 +1,8 @@
-"""The spectral form of a delta, and gated injection. All of it is pure.
+"""The singular value decomposition (SVD) of a delta, and the delta with a gate on each singular direction.
 
-For a matrix τ with SVD U diag(s) Vᵀ, the gated delta U diag(z·s) Vᵀ equals U diag(z) Uᵀτ. So only
-the singular vectors on τ's smaller side are needed, and they are the eigenvectors of its Gram matrix.
+For a matrix τ with SVD U diag(s) Vᵀ, the gated delta U diag(z · s) Vᵀ equals U diag(z) Uᵀτ, and also τV diag(z) Vᵀ.
+So only the singular vectors on τ's smaller side are needed. They are the eigenvectors of its Gram matrix, ττᵀ or τᵀτ,
+which are much cheaper to find than a full SVD. All functions here are pure.
 """
 
 from collections.abc import Mapping
@@ -16,72 +17,152 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from conversion.errors import InputError
-from frism_jax.merging.exact import exact_jit
+from frism_jax.merging.exact import exact_jit, platform_of
 from frism_jax.nn.gated_svd import GatedDelta
 
-_EXACT = jax.lax.Precision.HIGHEST
+_HIGHEST = jax.lax.Precision.HIGHEST
 _LARGE_SIDE = 1024
-"""A matrix with a smaller side has little to save on its Gram matrix, and stays in one compiled program."""
+"""On a CPU, NumPy forms the Gram matrix from this size on. A smaller one gains less than a second program costs."""
 
 
 class Basis(struct.PyTreeNode):
-    """A delta as `left @ right`, one singular direction to a column of `left` and a row of `right`.
+    """The SVD of a matrix, or of a stack of matrices: `delta = u @ diag(s) @ vt = left @ right`.
 
-    The factor on the smaller side is orthonormal; the other carries the singular values.
+    It is stored as the two factors `left` and `right`, with one singular direction per column of `left` and row of
+    `right`. The factor on the matrix's smaller side is orthonormal (`left`, if the matrix is square), and the other
+    is multiplied by the singular values. `u`, `s` and `vt` are the usual factors for a matrix of any shape.
     """
 
     left: Float[Array, "*stack rows rank"]
     right: Float[Array, "*stack rank columns"]
     values: Float[Array, "*stack rank"]
-    """Singular values, largest first."""
+    """The singular values, largest first."""
     energy: Float[Array, "*stack"]
-    """The squared norm of the whole delta, with the directions that a rank limit dropped."""
+    """The squared Frobenius norm of the whole delta, including the directions that a rank limit dropped."""
+
+    @property
+    def is_left_orthonormal(self) -> bool:
+        """Whether `left` is orthonormal and `right` carries the singular values, and not the other way round."""
+        return self.left.shape[-2] <= self.right.shape[-1]
+
+    @property
+    def u(self) -> Float[Array, "*stack rows rank"]:
+        """The left singular vectors, as orthonormal columns. For a tall matrix, each access takes a QR."""
+        return self.left if self.is_left_orthonormal else _orthonormalize(self.left)
+
+    @property
+    def s(self) -> Float[Array, "*stack rank"]:
+        """The singular values, largest first. This is NumPy's name for `values`."""
+        return self.values
+
+    @property
+    def vt(self) -> Float[Array, "*stack rank columns"]:
+        """The right singular vectors, as orthonormal rows. For a wide or square matrix, each access takes a QR."""
+        return _orthonormalize(self.right.mT).mT if self.is_left_orthonormal else self.right
 
     @property
     def vectors(self) -> Float[Array, "*stack smaller rank"]:
-        """The orthonormal directions."""
-        return self.left if self.left.shape[-2] <= self.right.shape[-1] else self.right.mT
+        """The singular vectors on the smaller side, as columns. `project` rebuilds the basis from these."""
+        return self.left if self.is_left_orthonormal else self.right.mT
 
     @property
     def input_directions(self) -> Float[Array, "*stack rank columns"]:
-        """The right singular vectors, as rows: inputs in a checkpoint's layout. That of a zero value is zero."""
+        """The rows of `right` at unit length, which lie in the input space of a checkpoint's [outputs, inputs] matrix.
+
+        Unlike `vt`, this has a row of zeros for a singular value of zero, so that such a direction overlaps nothing.
+        """
         norms = jnp.linalg.norm(self.right, axis=-1, keepdims=True)
-        return jnp.where(self.values[..., None] > 0, self.right / jnp.where(norms > 0, norms, 1), 0)
+        is_present = self.values[..., None] > 0
+        return jnp.where(is_present, self.right / jnp.where(norms > 0, norms, 1), 0)
 
     def gated(self, gates: Float[Array, "*#stack #rank"] | float) -> GatedDelta:
-        return GatedDelta(self.left, jnp.broadcast_to(jnp.asarray(gates, jnp.float32), self.values.shape), self.right)
+        """Returns `u @ diag(gates · s) @ vt` in factored form. `gates` must broadcast to `values`."""
+        gates_per_direction = jnp.broadcast_to(jnp.asarray(gates, jnp.float32), self.values.shape)
+        return GatedDelta(self.left, gates_per_direction, self.right)
 
 
 def is_basis(node: Any) -> bool:
+    """Returns whether `node` is a `Basis`. Pass it as `is_leaf` to map over a tree of them."""
     return isinstance(node, Basis)
 
 
-def _wide(delta: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack smaller larger"]:
-    chex.assert_scalar_non_negative(delta.ndim - 2)
-    return jnp.asarray(delta if delta.shape[-2] <= delta.shape[-1] else delta.mT, jnp.float32)
+def _orthonormalize(columns: Float[Array, "*stack side rank"]) -> Float[Array, "*stack side rank"]:
+    """Returns orthonormal columns that point the way of the given orthogonal ones, which come longest first.
+
+    Dividing by the lengths would not do: past a matrix's rank, the columns are zero or rounding noise. The QR
+    decomposition replaces those by directions that are orthogonal to all the others, as `numpy.linalg.svd` does.
+    """
+    orthonormal, triangular = jnp.linalg.qr(columns)
+    is_reversed = jnp.diagonal(triangular, axis1=-2, axis2=-1) < 0
+    return jnp.where(is_reversed[..., None, :], -orthonormal, orthonormal)
+
+
+def decompose(delta: Any, rank: int | None = None) -> Any:
+    """Returns the SVD of a matrix as a `Basis`, or a tree of them for a tree of matrices.
+
+    Leading axes are a stack of separate matrices, such as one per layer. `rank` keeps only that many of the largest
+    singular directions.
+
+    >>> decompose(jnp.diag(jnp.array([1.0, 3.0]))).s.tolist()
+    [3.0, 1.0]
+    """
+    if rank is not None and rank < 1:
+        raise InputError(f"rank must be 1 or more, not {rank}.")
+
+    def decompose_leaf(matrices: Float[Array, "*stack rows columns"]) -> Basis:
+        _, eigenvectors = jnp.linalg.eigh(_gram(matrices))
+        return _basis_from_eigenvectors(matrices, eigenvectors, rank)
+
+    return jax.tree.map(decompose_leaf, delta)
 
 
 def project(delta: Float[Array, "*stack rows columns"], vectors: Float[Array, "*stack smaller rank"]) -> Basis:
-    """The basis of `delta` along given orthonormal directions."""
-    wide = _wide(delta)
-    rest = jnp.matmul(vectors.mT, wide, precision=_EXACT)
-    left, right = (vectors, rest) if wide.shape == delta.shape else (rest.mT, vectors.mT)
-    return Basis(left, right, jnp.linalg.norm(rest, axis=-1), jnp.square(wide).sum(axis=(-2, -1)))
+    """Returns the `Basis` of `delta` whose singular vectors on the smaller side are the orthonormal `vectors`."""
+    wide = _as_wide(delta)
+    coordinates = jnp.matmul(vectors.mT, wide, precision=_HIGHEST)
+    values = jnp.linalg.norm(coordinates, axis=-1)
+    energy = jnp.square(wide).sum(axis=(-2, -1))
+    if wide.shape == delta.shape:
+        return Basis(left=vectors, right=coordinates, values=values, energy=energy)
+    return Basis(left=coordinates.mT, right=vectors.mT, values=values, energy=energy)
+
+
+def fold(basis: Basis, gates: Float[Array, "*#stack #rank"]) -> Float[Array, "*stack rows columns"]:
+    """Returns the gated delta `u @ diag(gates · s) @ vt` as a dense matrix."""
+    return basis.gated(gates).fold(_HIGHEST)
+
+
+def _as_wide(delta: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack smaller larger"]:
+    """Returns the matrix in float32, transposed if it has more rows than columns."""
+    chex.assert_scalar_non_negative(delta.ndim - 2)
+    is_wide = delta.shape[-2] <= delta.shape[-1]
+    return jnp.asarray(delta if is_wide else delta.mT, jnp.float32)
 
 
 def _gram(delta: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack smaller smaller"]:
-    wide = _wide(delta)
+    """Returns a multiple of the Gram matrix. The entries are first scaled to a peak of 1, against underflow."""
+    wide = _as_wide(delta)
     peak = jnp.abs(wide).max(axis=(-2, -1), keepdims=True)
-    unit = wide / jnp.where(peak > 0, peak, 1)  # The Gram matrix of tiny entries would underflow.
-    return jnp.matmul(unit, unit.mT, precision=_EXACT)
+    normalized = wide / jnp.where(peak > 0, peak, 1)
+    return jnp.matmul(normalized, normalized.mT, precision=_HIGHEST)
 
 
-def _ordered(
-    delta: Float[Array, "*stack rows columns"], vectors: Float[Array, "*stack smaller smaller"], rank: int | None
+def _gram_in_numpy(delta: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "smaller smaller"]:
+    """Returns what `_gram` does. BLAS knows that the product is symmetric, and so does half of XLA's work."""
+    wide = delta if delta.shape[0] <= delta.shape[1] else delta.T
+    with np.errstate(invalid="ignore"):
+        peak = max(wide.max(), -wide.min())
+        normalized = wide / (peak or 1)
+        return normalized @ normalized.T
+
+
+def _basis_from_eigenvectors(
+    delta: Float[Array, "*stack rows columns"], eigenvectors: Float[Array, "*stack smaller smaller"], rank: int | None
 ) -> Basis:
-    """The basis along the Gram matrix's eigenvectors, which come smallest first."""
-    basis = project(delta, vectors[..., ::-1][..., :rank])
-    # Small eigenvalues are noise and can be negative, so the order comes from the measured norms.
+    """Returns the `Basis` of `delta` from its Gram matrix's eigenvectors, which `eigh` orders smallest first."""
+    largest_first = eigenvectors[..., ::-1]
+    basis = project(delta, largest_first[..., :rank])
+    # Small eigenvalues are noise and can be negative, so the final order comes from the measured norms.
     order = jnp.argsort(basis.values, axis=-1, descending=True)
     return basis.replace(
         left=jnp.take_along_axis(basis.left, order[..., None, :], axis=-1),
@@ -90,17 +171,29 @@ def _ordered(
     )
 
 
-def decompose(delta: Any, rank: int | None = None) -> Any:
-    """The `Basis` of a matrix, or a tree of them for a tree of matrices.
+_decompose_on_device = exact_jit(decompose, static=(1,))
+gram = exact_jit(_gram)
+ordered = exact_jit(_basis_from_eigenvectors, static=(2,))
+fold_compiled = exact_jit(fold)
 
-    Leading axes are a stack of separate matrices, as layers are. `rank` keeps the largest directions only.
 
-    >>> decompose(jnp.diag(jnp.array([1.0, 3.0]))).values.tolist()
-    [3.0, 1.0]
+def decompose_compiled(delta: Float[Array | np.ndarray, "rows columns"], rank: int | None) -> Basis:
+    """Returns `decompose(delta, rank)` for one matrix, by the fastest route for its device. Call it outside `jit`.
+
+    NaN or infinity in `delta` raises no error. It reaches the basis, where the callers look for it.
     """
-    if rank is not None and rank < 1:
-        raise InputError(f"rank must be 1 or more, not {rank}.")
-    return jax.tree.map(lambda matrix: _ordered(matrix, jnp.linalg.eigh(_gram(matrix))[1], rank), delta)
+    delta = jnp.asarray(delta, jnp.float32)
+    platform = platform_of(delta)
+    if platform == "tpu":
+        # A TPU's `eigh` is very slow to compile, for each size, so the host finds the eigenvectors. SciPy refuses NaN.
+        gram_matrix = np.nan_to_num(np.asarray(gram(delta)))
+        _, eigenvectors = scipy.linalg.eigh(gram_matrix, driver="evd")
+        return ordered(delta, eigenvectors, rank)
+    if platform == "cpu" and min(delta.shape) >= _LARGE_SIDE:
+        with jax.default_device(next(iter(delta.devices()))):
+            _, eigenvectors = jnp.linalg.eigh(_gram_in_numpy(np.asarray(delta)))
+        return ordered(delta, eigenvectors, rank)
+    return _decompose_on_device(delta, rank)
 
 
 def inject(params: Any, basis: Any, gates: Any, scale: float | Float[Array, ""] = 1.0) -> Any:
@@ -121,7 +214,7 @@ def inject(params: Any, basis: Any, gates: Any, scale: float | Float[Array, ""] 
     [[0.0, 0.0], [0.0, 3.0]]
     """
     if is_basis(basis):
-        update = scale * basis.gated(gates).fold(_EXACT)
+        update = scale * basis.gated(gates).fold(_HIGHEST)
         chex.assert_equal_shape([params, update])
         return (update + params).astype(params.dtype)
     keys = list(basis) if isinstance(basis, Mapping) else range(len(basis))
@@ -132,33 +225,3 @@ def inject(params: Any, basis: Any, gates: Any, scale: float | Float[Array, ""] 
     if isinstance(params, Mapping):
         return {**params, **changed}
     return type(params)(changed.get(index, leaf) for index, leaf in enumerate(params))
-
-
-_on_device, gram, ordered = exact_jit(decompose, static=(1,)), exact_jit(_gram), exact_jit(_ordered, static=(2,))
-
-
-def _symmetric_gram(delta: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "smaller smaller"]:
-    """As `_gram`. BLAS knows that the product is symmetric, and so does half of XLA's work."""
-    wide = delta if len(delta) <= delta.shape[1] else delta.T
-    with np.errstate(invalid="ignore"):
-        unit = wide / (max(wide.max(), -wide.min()) or 1)
-        return unit @ unit.T
-
-
-def decompose_compiled(delta: Float[Array | np.ndarray, "rows columns"], rank: int | None) -> Basis:
-    """Beside a TPU the host finds the eigenvectors: the TPU's `eigh` is very slow to compile, for each size."""
-    backend, delta = jax.default_backend(), jnp.asarray(delta, jnp.float32)
-    if backend == "cpu" and min(delta.shape) >= _LARGE_SIDE:
-        return ordered(delta, jnp.linalg.eigh(_symmetric_gram(np.asarray(delta)))[1], rank)
-    if backend != "tpu":
-        return _on_device(delta, rank)
-    # SciPy refuses NaN. It reaches the basis all the same, where the callers look for it.
-    return ordered(delta, scipy.linalg.eigh(np.nan_to_num(np.asarray(gram(delta))), driver="evd")[1], rank)
-
-
-def fold(basis: Basis, gates: Float[Array, "*#stack #rank"]) -> Float[Array, "*stack rows columns"]:
-    """The gated delta alone."""
-    return basis.gated(gates).fold(_EXACT)
-
-
-fold_compiled = exact_jit(fold)

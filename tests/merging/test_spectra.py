@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from frism_jax import decompose, inject
-from frism_jax.merging import spectra
+from frism_jax import decompose
+from frism_jax.merging import exact, injection, spectra
+from frism_jax.merging.injection import inject
 from frism_jax.methods.frism import objective
 from frism_jax.nn.gated_svd import DELTAS, GatedLinear, should_fold
 
@@ -118,6 +119,57 @@ def test_the_papers_7b_model_has_its_number_of_gates(gating, count):
     assert sum(leaf.size for leaf in gates) == count
 
 
-def test_the_examples_in_the_docstrings():
-    outcome = doctest.testmod(spectra)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("layers", "rank"), [(None, None), (3, 4)])
+def test_u_s_vt_are_numpys_up_to_the_signs(shape, layers, rank):
+    delta = np.stack([separated(shape, seed) for seed in range(layers)]) if layers else separated(shape)
+    u, s, vt = svd(delta)
+    basis = jax.jit(decompose, static_argnums=1)(delta, rank)
+    signs = np.sign(np.sum(basis.u * u[..., :rank], axis=-2))
+    np.testing.assert_allclose(basis.s, s[..., :rank], rtol=1e-4)
+    np.testing.assert_allclose(basis.u * signs[..., None, :], u[..., :rank], atol=1e-3)
+    np.testing.assert_allclose(basis.vt * signs[..., None], vt[..., :rank, :], atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("true_rank", "size"), [(0, 1), (2, 1), (2, 1e-15)])
+def test_u_and_vt_are_orthonormal_past_the_matrixs_rank(shape, true_rank, size):
+    rng = np.random.default_rng(0)
+    unit = rng.normal(size=(shape[0], true_rank)) @ rng.normal(size=(true_rank, shape[1]))
+    basis = decompose((size * unit).astype(np.float32))
+    np.testing.assert_allclose(basis.u.T @ basis.u, np.eye(min(shape)), atol=1e-5)
+    np.testing.assert_allclose(basis.vt @ basis.vt.T, np.eye(min(shape)), atol=1e-5)
+    np.testing.assert_allclose((basis.u * basis.s) @ basis.vt, size * unit, atol=1e-4 * size)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+@pytest.mark.parametrize("shape", [(12, 7), (7, 12)])
+def test_the_host_finds_the_same_basis(monkeypatch, platform, shape):
+    monkeypatch.setattr(spectra, "platform_of", lambda *_: platform)
+    monkeypatch.setattr(spectra, "_LARGE_SIDE", 1)
+    monkeypatch.delattr(spectra, "_decompose_on_device")
+    delta = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    u, s, vt = svd(delta)
+    for size in (1, 1e-15, 0):
+        basis = spectra.decompose_compiled(size * delta, 3)
+        np.testing.assert_allclose(basis.left @ basis.right, size * (u[:, :3] * s[:3]) @ vt[:3], atol=1e-5 * size)
+    for bad in (np.nan, np.inf):
+        delta[0, 0] = bad
+        assert not np.isfinite(spectra.fold(spectra.decompose_compiled(delta, 3), np.ones(3))).all()
+
+
+def test_the_platform_is_that_of_the_arguments_or_of_the_default_device(monkeypatch):
+    committed = jax.device_put(np.ones(2), jax.devices("cpu")[0])
+    uncommitted = jnp.ones(2)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert exact.exact_jit(jnp.sum)(np.ones(2)) == 2  # A CPU would refuse the TPU's compiler options.
+    with jax.default_device("tpu"):
+        assert exact.platform_of(np.ones(2), uncommitted) == "tpu"
+        assert exact.platform_of(np.ones(2), {"nested": committed}) == "cpu"
+
+
+@pytest.mark.parametrize("module", [spectra, injection])
+def test_the_examples_in_the_docstrings(module):
+    outcome = doctest.testmod(module)
     assert outcome.attempted and not outcome.failed
