@@ -1,1 +1,1 @@
-"""Examples, their readers and generators, and batching."""
+"""Reads examples, benchmark questions and few-shot episodes from files, data sets and memory, or generates them."""

@@ -15,26 +15,32 @@ UNIT = (
 FACTOR = r"(?:dozen|hundred|thousand|[mb]illion|trillion|[万亿])"
 """A word that multiplies the number before it."""
 LONGEST_FORMULA = 300
+"""A text with more characters than this is never parsed as mathematics."""
 YES_OR_NO = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 """The answers of a yes-or-no question, in lower case, and what each means."""
 
-_SAME_MARKS = {
-    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-"),
+_PLAIN_SPELLINGS = {
+    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-"),  # Hyphens, dashes and the minus sign.
     **dict.fromkeys("\u2018\u2019\u02bc\u00b4", "'"),
     **dict.fromkeys("\u201c\u201d\u201e", '"'),
-    **dict.fromkeys("\u00ad\u200b\u200e\u200f\ufeff", ""),
-    "\u3002": ". ",
-    "\u3001": ", ",
-    "\u00ba": "°",
+    **dict.fromkeys("\u00ad\u200b\u200e\u200f\ufeff", ""),  # Invisible characters.
+    "\u3002": ". ",  # The Chinese full stop.
+    "\u3001": ", ",  # The Chinese comma.
+    "\u00ba": "°",  # The ordinal indicator, which is often typed for degrees.
+    "\u2044": "/",  # The fraction slash.
 }
+_TO_PLAIN_SPELLING = str.maketrans(_PLAIN_SPELLINGS)
 _SUPERSCRIPTS = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207b]+")
-_VULGAR_FRACTION = re.compile("(?<=\\d)(?=[\u00bc-\u00be\u2150-\u215e])")
+_BEFORE_FRACTION_SIGN = re.compile("(?<=\\d)(?=[\u00bc-\u00be\u2150-\u215e])")
+"""The position between a whole number and a one-character fraction, as in 1½."""
+_NON_ASCII_DIGIT = re.compile(r"[^\D0-9]")
 
-_PART = rf"[$€£]?\d+(?:[.,]\d+)*(?: ?{UNIT})?"
+_AMOUNT = rf"[$€£]?\d+(?:[.,]\d+)*(?: ?{UNIT})?"
+_AMOUNTS = rf"{_AMOUNT}(?:[/: ]{_AMOUNT})*"
 _CODE = re.compile(
     "|".join(
         [
-            rf"[-+]?{_PART}(?:[/: ]{_PART})*(?: ?(?:-+|~|to) ?-?{_PART}(?:[/: ]{_PART})*)+",  # 2020-01-05, 10-20, 3-1
+            rf"[-+]?{_AMOUNTS}(?: ?(?:-+|~|to) ?-?{_AMOUNTS})+",  # 2020-01-05, 10-20, 3-1
             r"\d+(?:/\d+){2,}|\d+/0\d+|0\d+/\d+",  # 1/2/2020, 12/05
             r"\d+(?: ?: ?\d+)+",  # 10:30, 1:64
             r"(?![1-9]\d{0,2}(?:\.\d{3})+$)\d+(?:\.\d+){2,}",  # 05.01.2020, 1.2.3
@@ -43,11 +49,15 @@ _CODE = re.compile(
         ]
     )
 )
+"""Digits that are not a value to compute. The lookaheads leave out numbers with separated thousands."""
 _NUMERIC = re.compile(
     rf"(?!0\d)[-+]?[$€£(\[]?[-+]?\.?\d[\d\s.,/+\-*^()\[\]{{}}]*(?:[eE][-+]?\d+)?(?: ?{FACTOR})?(?: ?{UNIT})?"
 )
+"""A number or an arithmetic expression without variables, perhaps with a unit. A leading zero marks a code."""
 _MATH_SIGN = re.compile(r"[\\^=√π]|^\$.*\$$", re.DOTALL)
+"""A character that only formulas have, or the dollar signs of LaTeX."""
 _OPERATION = re.compile(r"^-.*\w|[+<>≤≥] ?[-(.]*\w|[a-z] ?- ?\d|^(?i:([a-z]) ?[-/] ?\1)$")
+"""An operator beside a variable, as in -x, a + b or n - 1. Prose may match too."""
 
 
 def canonical(text: str) -> str:
@@ -58,10 +68,12 @@ def canonical(text: str) -> str:
     """
     # NFKC alone would turn ten squared into 102, and one and a half into 11/2.
     text = _SUPERSCRIPTS.sub(lambda match: f"^{{{match[0]}}}", text)
-    text = _VULGAR_FRACTION.sub(" ", text)
-    marks = str.maketrans(_SAME_MARKS | {"\u2044": "/"})
-    text = unicodedata.normalize("NFKC", text.translate(marks)).translate(marks)
-    text = re.sub(r"[^\D0-9]", lambda digit: str(unicodedata.decimal(digit[0])), text)
+    text = _BEFORE_FRACTION_SIGN.sub(" ", text)
+    # The table is applied twice: NFKC would change some of its characters, and produces others.
+    text = text.translate(_TO_PLAIN_SPELLING)
+    text = unicodedata.normalize("NFKC", text)
+    text = text.translate(_TO_PLAIN_SPELLING)
+    text = _NON_ASCII_DIGIT.sub(lambda digit: str(unicodedata.decimal(digit[0])), text)
     lines = (" ".join(line.split()) for line in text.splitlines())
     return "\n".join(line for line in lines if line)
 
@@ -76,5 +88,7 @@ def is_math(text: str) -> bool:
     text = canonical(text)
     if len(text) > LONGEST_FORMULA or is_code(text.strip("$")):
         return False
+    if _NUMERIC.fullmatch(text) or _MATH_SIGN.search(text):
+        return True
     has_words = re.search("[a-zA-Z]{3}", text)
-    return bool(_NUMERIC.fullmatch(text) or _MATH_SIGN.search(text) or (_OPERATION.search(text) and not has_words))
+    return bool(_OPERATION.search(text)) and not has_words

@@ -1,18 +1,23 @@
-"""Problems of the form a + b - c, as text and as images: the skill that the demo teaches and measures."""
+"""Generates problems of the form a + b - c, as text and as images. This is the skill that the demo transfers."""
 
 import dataclasses
 import functools
+import itertools
 import random
+import typing
 from typing import Literal
 
 from conversion.errors import InputError
-from frism_jax.data import scenes
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
+from frism_jax.data.synthetic.drawing import CENTRE, draw_text, jitter, new_canvas
 
-Use = Literal["teaching", "prompts", "validation", "test"]
-_USES: tuple[Use, ...] = ("teaching", "prompts", "validation", "test")
-_WORDINGS = (
+Split = Literal["teaching", "prompts", "validation", "test"]
+"""The split "teaching" fine-tunes the donor, and "prompts" holds the questions that it answers during a merge."""
+
+_SPLITS = typing.get_args(Split)
+_TWO_DIGIT_NUMBERS = range(10, 100)
+_TEXT_TEMPLATES = (
     "What is {}?",
     "Calculate {}.",
     "{} = ? Solve it.",
@@ -24,6 +29,8 @@ _IMAGE_QUESTION = "Calculate the result of the expression in the image."
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
+    """The expression `a + b - c`. Its text seeds its wording and its image, so both are always the same."""
+
     a: int
     b: int
     c: int
@@ -33,36 +40,43 @@ class Problem:
 
     @property
     def result(self) -> int:
+        """The value of the expression."""
         return self.a + self.b - self.c
 
     @property
     def working(self) -> str:
+        """The solution in two steps, as the donor learns to write it."""
         total = self.a + self.b
         return f"{self.a} + {self.b} = {total}. {total} - {self.c} = {self.result}. The answer is {self.result}."
 
     def as_text(self) -> Example:
-        question = random.Random(str(self)).choice(_WORDINGS).format(self)
-        return Example(question, answer=str(self.result), origin=f"Problem {self}")
+        """Returns the problem as a question without an image."""
+        template = random.Random(str(self)).choice(_TEXT_TEMPLATES)
+        return Example(template.format(self), answer=str(self.result), origin=f"Problem {self}")
 
     def as_image(self) -> Example:
-        """The numbers appear only in the picture."""
+        """Returns the problem as a question whose numbers appear only in its image."""
         rng = random.Random(str(self))
-        image, draw = scenes.blank(rng)
-        scenes.write(draw, str(self), (256 + rng.randint(-15, 15), rng.randint(190, 320)), rng.randint(56, 72))
+        image, draw = new_canvas(rng)
+        x = jitter(rng, CENTRE, 15)
+        y = rng.randint(190, 320)
+        draw_text(draw, str(self), (x, y), font_size=rng.randint(56, 72))
         return Example(_IMAGE_QUESTION, (Picture.of(image),), str(self.result), f"Problem {self}")
 
 
+def problems(split: Split, count: int) -> list[Problem]:
+    """Returns the first `count` problems of a split. They have two-digit numbers and a positive result.
+
+    No problem is in two splits.
+    """
+    operands = _shuffled_operands()[_SPLITS.index(split) :: len(_SPLITS)]
+    if count > len(operands):
+        raise InputError(f"There are {len(operands)} problems for {split}, and {count} were asked for. Ask for fewer.")
+    return [Problem(a, b, c) for a, b, c in operands[:count]]
+
+
 @functools.cache
-def _shuffled() -> list[tuple[int, int, int]]:
-    numbers = range(10, 100)
-    triples = [(a, b, c) for a in numbers for b in numbers for c in numbers if a + b > c]
-    random.Random(0).shuffle(triples)
-    return triples
-
-
-def problems(use: Use, count: int) -> list[Problem]:
-    """Two-digit problems with a positive result. No problem serves two uses."""
-    pool = _shuffled()[_USES.index(use) :: len(_USES)]
-    if count > len(pool):
-        raise InputError(f"There are {len(pool)} problems for {use}, and {count} were asked for. Ask for fewer.")
-    return [Problem(*triple) for triple in pool[:count]]
+def _shuffled_operands() -> list[tuple[int, int, int]]:
+    operands = [(a, b, c) for a, b, c in itertools.product(_TWO_DIGIT_NUMBERS, repeat=3) if a + b > c]
+    random.Random(0).shuffle(operands)
+    return operands

@@ -7,12 +7,12 @@ from conversion import hosts, storage
 from conversion.errors import InputError
 from conversion.source import split_hub_id
 from frism_jax import progress
-from frism_jax.data import quadrants
 from frism_jax.data.example import Example
 from frism_jax.data.fields import QUESTION_FIELDS, ParsedRow, Row, fields_of, first_of, parse_rows, system_prompt
 from frism_jax.data.folders import folder_rows
 from frism_jax.data.image_fields import read_images
 from frism_jax.data.rows import ALL_ROWS, dataset_rows, is_in_memory, json_rows, memory_rows, table_rows
+from frism_jax.data.synthetic import quadrants
 from frism_jax.data.tables import check_no_error, is_table
 
 _DATA_FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt", ".xlsx")

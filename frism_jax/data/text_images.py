@@ -1,12 +1,12 @@
-"""A text prompt as a picture of itself, so that a model has to read what it is to reason about."""
+"""Renders a text prompt as an image, so that a model has to read the problem that it is to solve."""
 
 import dataclasses
 import random
 import textwrap
 
-from frism_jax.data import scenes
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
+from frism_jax.data.synthetic.drawing import CENTRE, SIZE, draw_text, new_canvas
 
 _REQUESTS = (
     "Answer the question in the image.",
@@ -16,25 +16,39 @@ _REQUESTS = (
     "Please solve what the picture asks.",
     "Give the solution.",
 )
-_LONGEST = 600
-_WIDE, _HIGH = 0.6, 1.3
-"""A letter's room, over the font's size."""
+_MAX_CHARACTERS = 600
+_TEXT_AREA = 0.9 * SIZE
+"""The width and height that the text may fill, in pixels."""
+_CHARACTER_WIDTH = 0.6
+"""The space that a character is allowed, as a multiple of the font size."""
+_LINE_HEIGHT = 1.3
+"""The distance between lines, as a multiple of the font size."""
 
 
 def can_render(example: Example) -> bool:
-    """The built-in font has only ASCII for sure, and a longer text would be too small to read."""
-    return example.question.isascii() and len(example.question) <= _LONGEST
+    """Returns whether the question is short enough to be legible, and is ASCII, which the built-in font covers."""
+    return example.question.isascii() and len(example.question) <= _MAX_CHARACTERS
 
 
 def render_as_image(example: Example, seed: int) -> Example:
-    """Its question is a general request with no content, and its image is the old question."""
+    """Returns the example with its question drawn as its only image, and a general request as the new question."""
     rng = random.Random(f"{seed} {example.question}")
-    (image, draw), room = scenes.blank(rng), 0.9 * scenes.SIZE
-    for size in range(rng.randint(36, 64), 0, -2):
-        wrapped = (textwrap.wrap(line, int(room / (_WIDE * size))) for line in example.question.splitlines())
-        if len(lines := [line for own in wrapped for line in own]) * _HIGH * size <= room:
-            break
-    top = (scenes.SIZE - _HIGH * size * (len(lines) - 1)) / 2
-    for number, line in enumerate(lines):
-        scenes.write(draw, line, (scenes.SIZE // 2, round(top + number * _HIGH * size)), size)
+    image, draw = new_canvas(rng)
+    lines, font_size = _fit_text(example.question, max_font_size=rng.randint(36, 64))
+    first_y = (SIZE - _LINE_HEIGHT * font_size * (len(lines) - 1)) / 2
+    for index, line in enumerate(lines):
+        y = round(first_y + index * _LINE_HEIGHT * font_size)
+        draw_text(draw, line, (CENTRE, y), font_size)
     return dataclasses.replace(example, question=rng.choice(_REQUESTS), images=(Picture.of(image, example.origin),))
+
+
+def _fit_text(text: str, max_font_size: int) -> tuple[list[str], int]:
+    """Returns the wrapped lines and their font size, which is lowered in steps of two until the lines fit."""
+    for font_size in range(max_font_size, 0, -2):
+        characters_per_line = int(_TEXT_AREA / (_CHARACTER_WIDTH * font_size))
+        lines = []
+        for paragraph in text.splitlines():
+            lines += textwrap.wrap(paragraph, characters_per_line)
+        if len(lines) * _LINE_HEIGHT * font_size <= _TEXT_AREA:
+            break
+    return lines, font_size
