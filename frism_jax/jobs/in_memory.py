@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from conversion import hosts
 from conversion.errors import InputError
+from conversion.source import in_memory
 from frism_jax.cache import digest
+from frism_jax.merging.export import export_keeping_change
 from frism_jax.recipes.benchmarks import BENCHMARK_KEYS
 
 if TYPE_CHECKING:
@@ -50,10 +52,10 @@ class InMemoryInputs:
     def _replace(self, key: str, value: Any) -> Any:
         if is_model(value):
             return self._name_model(key, value)
-        if key in _DATA_KEYS and _is_rows(value):
+        if key in _DATA_KEYS and (_is_rows(value) or _is_empty_list(value)):
             return self._name_rows(value)
         if key in _BENCHMARK_LIST_KEYS and _is_rows(value) and not _is_benchmark_list(value):
-            return {"name": key, "data": self._name_rows(value)}
+            return {"data": self._name_rows(value)}
         if isinstance(value, dict):
             return self.replace_with_names(value)
         if type(value) in (list, tuple):
@@ -61,15 +63,12 @@ class InMemoryInputs:
         return value
 
     def _name_rows(self, rows: Any) -> str:
-        from frism_jax.data.rows import in_memory_rows
+        from frism_jax.data.rows import in_memory_rows  # A merge that reads no data need not import the readers.
 
         return self._registrations.enter_context(in_memory_rows(rows))
 
     def _name_model(self, key: str, model: "Model") -> str:
         """Registers the model's present parameters as a checkpoint: the one that `frism_jax.save` would write."""
-        from conversion.source import in_memory
-        from frism_jax.merging.export import export_keeping_change
-
         if key not in _MODEL_KEYS:
             raise InputError(f"{key} cannot be a loaded Model. Pass a folder or a Hub id.")
         hosts.require_one(f"A job whose {key} is a loaded Model")
@@ -89,7 +88,14 @@ def _is_rows(value: object) -> bool:
     if isinstance(value, list | tuple):
         return len(value) > 0 and isinstance(value[0], Mapping)
     datasets = sys.modules.get("datasets")
-    return datasets is not None and isinstance(value, datasets.Dataset | datasets.IterableDataset)
+    if datasets is None:
+        return False
+    # The last two are refused by `in_memory_rows`, which says what to pass instead.
+    return isinstance(value, datasets.Dataset | datasets.DatasetDict | datasets.IterableDataset)
+
+
+def _is_empty_list(value: object) -> bool:
+    return isinstance(value, list) and not value
 
 
 def _is_benchmark_list(value: Any) -> bool:
