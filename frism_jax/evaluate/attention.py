@@ -1,4 +1,4 @@
-"""How much of each layer's attention goes to the image."""
+"""Measures the fraction of each layer's attention that goes to image tokens."""
 
 import functools
 from collections.abc import Sequence
@@ -10,33 +10,37 @@ from jaxtyping import Array, Float
 
 from conversion.errors import InputError
 from conversion.names import Tree
-from frism_jax.models.decoder import PROBES, Decoder
+from frism_jax.models.decoder import BlockActivations, Decoder
 from frism_jax.models.model import Model
 from frism_jax.nn.attention import attention
 from frism_jax.parallel.sharding import to_host
 from frism_jax.processing.batching import AnsweredPrompt, Batch
 from frism_jax.training.batches import forward_batches
-from frism_jax.training.losses import answer_states
 
 
 def image_attention(model: Model, items: Sequence[AnsweredPrompt]) -> Float[np.ndarray, " layers"]:
-    """The share of attention on image tokens, as a mean over heads and the positions that predict an answer."""
-    if not (pictured := [item for item in items if item.prompt.is_image.any()]):
+    """Returns each layer's attention to image tokens, averaged over heads and the positions that predict an answer.
+
+    The items must have teacher states, which mark their answers. Items without an image are left out.
+    """
+    with_images = [item for item in items if item.prompt.is_image.any()]
+    if not with_images:
         raise InputError("No training example has an image, so attention to images cannot be measured. Add images.")
-    batches = forward_batches(model, pictured, "Attention to images")
-    sums = sum(to_host(_sums(model.decoder, model.params["decoder"], batch)).astype(float) for _, batch in batches)
-    return np.asarray(sums) / sum(len(item.answer) for item in pictured)
+    totals = np.zeros(model.config.decoder.depth)
+    for _, batch in forward_batches(model, with_images, "Attention to images"):
+        totals += to_host(_summed_image_attention(model.decoder, model.params["decoder"], batch))
+    return totals / sum(len(item.answer) for item in with_images)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _sums(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, " layers"]:
-    _, probes = decoder.apply({"params": params}, batch, method=answer_states, mutable=PROBES)
+@functools.partial(jax.jit, static_argnames="decoder")
+def _summed_image_attention(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, " layers"]:
+    """Returns each layer's attention to image tokens, averaged over heads and summed over the answers' positions."""
 
-    def one_layer(layer: tuple[Array, Array, Array]) -> Array:
-        queries, keys, mask = layer
-        # With values of 1 at the image and 0 elsewhere, attention returns the image's share.
-        marks = jnp.broadcast_to(batch.inputs.is_image[:, None, :, None], keys.shape).astype(jnp.float32)
-        shares = attention(queries, keys, marks, mask)[..., 0].mean(axis=1)
-        return jnp.sum(jnp.take_along_axis(shares, batch.positions, axis=1), where=batch.distilled)
+    def sum_in_block(block: BlockActivations) -> Float[Array, ""]:
+        query, key, mask = block.attention
+        # If the values are 1 at image tokens and 0 elsewhere, attention returns the total weight on image tokens.
+        indicators = jnp.broadcast_to(batch.inputs.is_image[:, None, :, None], key.shape).astype(jnp.float32)
+        fractions = attention(query, key, indicators, mask)[..., 0].mean(axis=1)
+        return jnp.sum(jnp.take_along_axis(fractions, batch.positions, axis=1), where=batch.distilled)
 
-    return jax.lax.map(one_layer, probes[PROBES]["layers"]["attention"][0])
+    return decoder.bind({"params": params}).forward(batch.inputs, capture=sum_in_block).captured

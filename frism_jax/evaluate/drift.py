@@ -1,4 +1,4 @@
-"""How far a model has moved from its teacher: KL a token on the teacher's own answers."""
+"""Measures how far a model has drifted from its teacher, as the KL divergence per token on the teacher's answers."""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -20,17 +20,25 @@ from frism_jax.training.losses import answer_states, token_losses
 def measure_kl(
     teacher: Model, model: Model, items: Sequence[AnsweredPrompt], groups: Sequence[Hashable], label: str
 ) -> stats.Estimate:
-    """KL(teacher ‖ model) in nats, averaged over answer tokens. The items hold the teacher's states."""
-    totals = np.zeros(len(items))
+    """Returns KL(teacher ‖ model) in nats per answer token, with its confidence interval.
+
+    `items` come from `run_teacher` and hold the teacher's hidden states, so only the teacher's head is run. Items in the
+    same one of `groups`, such as questions about one image, count as one sample for the interval. `label` names the
+    progress bar.
+    """
+    kl_sums = np.zeros(len(items))
     for indices, batch in forward_batches(model, items, label):
-        rows = row_kl(model.decoder, teacher.params["decoder"], model.params["decoder"], batch)
-        totals[indices] = to_host(rows)[: len(indices)]
-    return stats.ratio(totals.clip(min=0), [len(item.answer) for item in items], groups)
+        batch_sums = kl_per_example(model.decoder, teacher.params["decoder"], model.params["decoder"], batch)
+        kl_sums[indices] = to_host(batch_sums)[: len(indices)]
+    answer_lengths = [len(item.answer) for item in items]
+    return stats.ratio(kl_sums.clip(min=0), answer_lengths, groups)  # Rounding can take a KL of zero below zero.
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def row_kl(decoder: Decoder, teacher: Tree, params: Tree, batch: Batch) -> Float[Array, " batch"]:
-    bound = decoder.bind({"params": params})
-    states, head = answer_states(bound, batch), decoder.bind({"params": teacher}).unembed
-    kl, _ = token_losses(bound.unembed, states, batch.labels, batch.teacher, teacher_unembed=head)
+@functools.partial(jax.jit, static_argnames="decoder")
+def kl_per_example(decoder: Decoder, teacher_params: Tree, params: Tree, batch: Batch) -> Float[Array, " batch"]:
+    """Returns KL(teacher ‖ model), summed over each example's answer tokens."""
+    student = decoder.bind({"params": params})
+    teacher = decoder.bind({"params": teacher_params})
+    states = answer_states(student, batch)
+    kl, _ = token_losses(student.unembed, states, batch.labels, batch.teacher, teacher_unembed=teacher.unembed)
     return (kl * batch.distilled).sum(axis=1)

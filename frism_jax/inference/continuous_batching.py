@@ -1,247 +1,285 @@
-"""The compiled programs of generation: they read prompts into a pool of rows, and add a token to each row."""
+"""The compiled programs of generation with continuous batching. `generation.py` schedules them.
+
+The decode batch has a fixed number of slots. `prefill` runs a group of prompts, `insert` puts them into free slots, and
+`step` generates one token in every slot. A slot whose sequence has ended goes on computing, and its tokens are ignored.
+"""
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from conversion.names import Tree
-from frism_jax.inference.sampling import Sampling, adjusted, choose
-from frism_jax.models.decoder import Decoder, DecoderConfig, KVCache, States, read_pooled
-from frism_jax.nn.matmul import FLIPPED, flipped_bytes
-from frism_jax.parallel.mesh import AnyMesh, platform
+from frism_jax.inference.decode_weights import DecodeWeights, stacked_weights
+from frism_jax.inference.sampling import Logits, Sampling, choose_tokens, process_logits
+from frism_jax.models.decoder import BlockActivations, Decoder, DecoderConfig, HiddenStates, KVCache, mean_pool
+from frism_jax.parallel.mesh import AnyMesh
 from frism_jax.parallel.sharding import batch_and_heads_spec
 from frism_jax.processing.batching import DecoderInputs
 
-_LARGE_LAYER = 10**6
-"""From so many parameters on, copying a layer takes a CPU longer than starting a program for it."""
+_CACHE_RANK = 5
+"""Cached keys and values are the only arrays here with five axes: [layers, batch, kv_heads, capacity, size]."""
 
-
-class Sequences(NamedTuple):
-    token: Int[Array, " rows"]
-    """The newest token, which the cache does not hold yet."""
-    position: Int[Array, " rows"]
-    made: Int[Array, " rows"]
-    """How many new tokens there are."""
-    seen: Bool[Array, "rows vocab"]
-    keys: PRNGKeyArray
-
-
-class DecodeState(NamedTuple):
-    rows: Sequences
-    caches: tuple[KVCache, ...]
-    """One for each of the weights' `runs`."""
-
-    @property
-    def capacity(self) -> int:
-        return self.caches[0].keys.shape[3]
-
-    def grown(self, capacity: int) -> "DecodeState":
-        return self._replace(caches=tuple(cache.grown(capacity - self.capacity) for cache in self.caches))
-
-
-class DecodeWeights(NamedTuple):
-    ends: Tree
-    """All of the decoder but its layers."""
-    runs: tuple[Tree, ...]
-    """Stacks of layers, each of which a step takes in one go."""
+_Tree = TypeVar("_Tree")
 
 
 @dataclasses.dataclass(frozen=True)
 class DecodeConfig:
-    decoder: Decoder
-    how: Sampling
-    stop: tuple[int, ...]
+    """What the programs are compiled for, besides their arguments' shapes."""
+
+    decoder: DecoderConfig
+    sampling: Sampling
+    stop_tokens: tuple[int, ...]
     dtype: np.dtype
+    """The dtype of the KV cache."""
     mesh: AnyMesh
 
 
-def stepping_weights(program: DecodeConfig, params: Tree, rows: int) -> DecodeWeights:
-    """A scan on a CPU copies each layer's weights and cache out of their stacks, which is most of a step's time.
+class Sequences(NamedTuple):
+    """The state of each sequence in a batch, apart from its KV cache."""
 
-    So there each layer is a run of its own, as a view of the stack. For several rows it is rounded beforehand for mixed
-    products, or else flipped if the decoder is small enough to hold twice.
-    """
-    config, mesh, layers = program.decoder.config, program.mesh, params["layers"]
-    weights, entries = _as_one_run(params), sum(stack.size for stack in jax.tree.leaves(layers))
-    if not (mesh.size == 1 and platform(mesh) == "cpu" and entries >= _LARGE_LAYER * config.depth):
-        return weights
-
-    def layer(stack: Array, index: int) -> Array:
-        view = jax.device_put(np.asarray(stack)[index : index + 1], NamedSharding(mesh, PartitionSpec()))
-        return view.astype(jnp.bfloat16) if config.mixed and rows > 1 and view.ndim == 3 else view
-
-    runs = (jax.tree.map(functools.partial(layer, index=index), layers) for index in range(config.depth))
-    if rows == 1 or config.mixed or program.dtype != np.float32 or not flipped_bytes(entries):
-        return weights._replace(runs=tuple(runs))
-    head = params["embed"]["embedding"] if config.tied else params["head"]["kernel"].T
-    return DecodeWeights(weights.ends | {FLIPPED: head}, tuple(map(_flipped, runs)))
+    token: Int[Array, " batch"]
+    """The newest token, which is not in the cache yet."""
+    position: Int[Array, " batch"]
+    """That token's rotary position. After an image it can be lower than the token's index."""
+    generated: Int[Array, " batch"]
+    """How many tokens have been generated."""
+    seen: Bool[Array, "batch vocab"]
+    """Which tokens have occurred, for the repetition penalty. Without a penalty it has one unused column."""
+    random_keys: PRNGKeyArray
 
 
-def empty(program: DecodeConfig, weights: DecodeWeights, size: int, capacity: int) -> DecodeState:
-    caches = (_empty_cache(program, _depth(run), size, capacity) for run in weights.runs)
-    return DecodeState(_empty_rows(program, size), tuple(caches))
+class Prefilled(NamedTuple):
+    """A group of prompts that have been run, each with its first generated token."""
+
+    sequences: Sequences
+    cache: KVCache
+    pooled_states: Float[Array, "batch layers groups width"] | None
+    """The mean of each group of tokens at each block's input, and last after the final norm, if it was asked for."""
 
 
-@functools.partial(jax.jit, static_argnums=0)
+class DecodeState(NamedTuple):
+    """The decode batch."""
+
+    sequences: Sequences
+    caches: tuple[KVCache, ...]
+    """A cache for each of `DecodeWeights.stacks`."""
+
+    @property
+    def capacity(self) -> int:
+        """The number of tokens per slot that the caches have space for."""
+        return self.caches[0].capacity
+
+    def grow(self, capacity: int) -> "DecodeState":
+        """Returns a copy whose caches have a larger capacity."""
+        return self._replace(caches=tuple(cache.grow(capacity) for cache in self.caches))
+
+
+def empty_state(config: DecodeConfig, weights: DecodeWeights, slots: int, capacity: int) -> DecodeState:
+    """Returns a decode batch in which every slot is free."""
+    caches = tuple(_empty_cache(config, weights.config, slots, capacity) for _ in weights.stacks)
+    return DecodeState(_empty_sequences(config, slots), caches)
+
+
+@functools.partial(jax.jit, static_argnames="config")
 def prefill(
-    program: DecodeConfig,
+    config: DecodeConfig,
     params: Tree,
     inputs: DecoderInputs,
     seed: int,
-    indices: Int[Array, " rows"],
-    members: Any = None,
-) -> tuple[tuple[Sequences, KVCache], Any]:
-    """The rows with their first tokens and their cache, and with `members` the pooled states."""
-    bound, (count, length) = program.decoder.bind({"params": params}), inputs.token_ids.shape
-    blank = KVCache.empty(program.decoder.config, count, length, program.dtype)
-    (hidden, cache), states = (
-        (bound.read(inputs, blank), None)
-        if members is None
-        else read_pooled(program.decoder, params, inputs, blank, members)
+    prompt_indices: Int[Array, " batch"],
+    pooling_masks: Bool[Array, "batch groups length"] | None = None,
+) -> Prefilled:
+    """Runs right-padded prompts through the decoder, and chooses the first token of each answer.
+
+    A prompt's random key is derived from `seed` and its index, so its answer does not depend on how it is batched.
+    With `pooling_masks`, the hidden states are also averaged over those groups of tokens.
+    """
+    decoder = Decoder(config.decoder).bind({"params": params})
+    batch, length = inputs.token_ids.shape
+
+    def pool_input(block: BlockActivations) -> Array | None:
+        return None if pooling_masks is None else mean_pool(block.input, pooling_masks)
+
+    empty_cache = KVCache.empty(config.decoder, batch, length, config.dtype)
+    hidden, cache, pooled_inputs = decoder.forward(inputs, cache=empty_cache, capture=pool_input)
+    assert cache is not None, "The decoder returns the cache that it is given."
+    pooled_states = None
+    if pooling_masks is not None:
+        pooled_states = jnp.concatenate([pooled_inputs, mean_pool(hidden, pooling_masks)[None]]).swapaxes(0, 1)
+
+    rows = jnp.arange(batch)
+    lengths = inputs.visible.sum(axis=1)
+    tracked_tokens = _tracked_tokens(config)
+    seen_ids = jnp.where(inputs.visible, inputs.token_ids, tracked_tokens)  # Padding is out of range, so it is dropped.
+    prompts = Sequences(
+        token=inputs.token_ids[rows, lengths - 1],
+        position=jnp.max(inputs.positions, axis=(1, 2), where=inputs.visible[..., None], initial=0),
+        generated=jnp.zeros_like(lengths),
+        seen=jnp.zeros((batch, tracked_tokens), bool).at[rows[:, None], seen_ids].set(True, mode="drop"),
+        random_keys=jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(seed)))(prompt_indices),
     )
-    assert cache
-    lengths, rows, width = inputs.visible.sum(axis=1), jnp.arange(count), _seen_width(program)
-    marked = jnp.where(inputs.visible, inputs.token_ids, width)
-    seen = jnp.zeros((count, width), bool).at[rows[:, None], marked].set(True, mode="drop")
-    position = jnp.max(inputs.positions, axis=(1, 2), where=inputs.visible[..., None], initial=0)
-    keys = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(seed)))(indices)
-    start = Sequences(lengths, position, jnp.zeros_like(lengths), seen, keys)
-    first = _next(program, bound.unembed(hidden[rows, lengths - 1]), start)
-    return _placed((first, cache._replace(length=lengths)), program.mesh), states
+    sequences = _append_token(config, decoder.unembed(hidden[rows, lengths - 1]), prompts)
+    sequences, cache = _constrain_sharding((sequences, cache._replace(length=lengths)), config.mesh)
+    return Prefilled(sequences, cache, pooled_states)
 
 
-def admit(
-    program: DecodeConfig, pool: DecodeState, new: tuple[Sequences, KVCache], places: Int[np.ndarray, " rows"]
+def insert(
+    config: DecodeConfig, state: DecodeState, prefilled: Prefilled, slots: Int[np.ndarray, " batch"]
 ) -> DecodeState:
-    """Rows whose place lies past the pool's end are dropped."""
-    caches = (_put(program, cache, new[1], places, run) for run, cache in enumerate(pool.caches))
-    return DecodeState(_put(program, pool.rows, new[0], places, 0), tuple(caches))
+    """Writes each prefilled sequence into its slot, or drops it if the slot is out of range. `state` is donated."""
+    sequences = _write_slots(config, state.sequences, prefilled.sequences, slots, 0)
+    caches = [_write_slots(config, cache, prefilled.cache, slots, stack) for stack, cache in enumerate(state.caches)]
+    return DecodeState(sequences, tuple(caches))
 
 
-def keep(program: DecodeConfig, pool: DecodeState, places: Int[np.ndarray, " rows"]) -> DecodeState:
-    return DecodeState(
-        _taken(program, pool.rows, places), tuple(_taken(program, cache, places) for cache in pool.caches)
-    )
+def select_slots(config: DecodeConfig, state: DecodeState, slots: Int[np.ndarray, " batch"]) -> DecodeState:
+    """Returns a decode batch that consists of the given slots, in that order."""
+    caches = tuple(_read_slots(config, cache, slots) for cache in state.caches)
+    return DecodeState(_read_slots(config, state.sequences, slots), caches)
 
 
-def step(program: DecodeConfig, weights: DecodeWeights, pool: DecodeState) -> DecodeState:
-    """One more token for each row. `pool` is used up."""
-    return (_step if len(weights.runs) > 1 else _whole_step)(program, weights, pool)
+def step(config: DecodeConfig, weights: DecodeWeights, state: DecodeState) -> DecodeState:
+    """Generates one more token in each slot. `state` is donated."""
+    if weights.is_layer_by_layer:
+        return _step(config, weights, state)
+    return _step_as_one_program(config, weights, state)
 
 
-def cache_shapes(config: DecoderConfig, rows: int, capacity: int, dtype: jnp.dtype, mesh: AnyMesh) -> KVCache:
-    return _on(jax.eval_shape(lambda: KVCache.empty(config, rows, capacity, dtype)), mesh)
+def cache_shapes(config: DecoderConfig, batch: int, capacity: int, dtype: jnp.dtype, mesh: AnyMesh) -> KVCache:
+    """Returns the shapes and shardings of a KV cache on `mesh`, without allocating it."""
+    return _with_shardings(jax.eval_shape(lambda: KVCache.empty(config, batch, capacity, dtype)), mesh)
 
 
-def traced(decoder: Decoder, params: Tree, inputs: DecoderInputs, rows: int, capacity: int, mesh: AnyMesh) -> list[Any]:
-    """From shapes alone: the programs that read `inputs`, and that take a step in a full pool."""
-    program = DecodeConfig(decoder, Sampling(), (), params["embed"]["embedding"].dtype, mesh)
-    weights, indices = _as_one_run(params), np.zeros(inputs.token_ids.shape[0], np.int32)
-    pool = _on(jax.eval_shape(lambda: empty(program, weights, rows, capacity)), mesh)
-    return [prefill.trace(program, params, inputs, 0, indices), _whole_step.trace(program, weights, pool)]
+def trace_programs(
+    decoder: DecoderConfig, params: Tree, inputs: DecoderInputs, slots: int, capacity: int, mesh: AnyMesh
+) -> list[jax.stages.Traced]:
+    """Traces the prefill of `inputs` and a step of the decode batch from shapes alone, for `frism plan`."""
+    config = DecodeConfig(decoder, Sampling(), (), params["embed"]["embedding"].dtype, mesh)
+    weights = stacked_weights(decoder, params)
+    state = _with_shardings(jax.eval_shape(lambda: empty_state(config, weights, slots, capacity)), mesh)
+    prompt_indices = np.zeros(inputs.token_ids.shape[0], np.int32)
+    return [
+        prefill.trace(config, params, inputs, 0, prompt_indices),
+        _step_as_one_program.trace(config, weights, state),
+    ]
 
 
-def _as_one_run(params: Tree) -> DecodeWeights:
-    return DecodeWeights({name: part for name, part in params.items() if name != "layers"}, (params["layers"],))
-
-
-def _flipped(run: Tree) -> Tree:
-    return {
-        name: dict((FLIPPED, x.mT) if key == "kernel" else (key, x) for key, x in own.items())
-        for name, own in run.items()
-    }
-
-
-def _depth(run: Tree) -> int:
-    return jax.tree.leaves(run)[0].shape[0]
-
-
-def _sharding(x: Array, mesh: AnyMesh) -> NamedSharding:
-    """The cache is split by row and head. Every host sees the rest, and so takes the same decisions."""
-    return NamedSharding(
-        mesh, PartitionSpec(*((None, *batch_and_heads_spec(mesh, *x.shape[1:3])) if x.ndim == 5 else ()))
-    )
-
-
-def _on(shapes: Any, mesh: AnyMesh) -> Any:
-    return jax.tree.map(lambda x: x.update(sharding=_sharding(x, mesh)), shapes)
-
-
-def _placed(tree: Any, mesh: AnyMesh) -> Any:
-    return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, _sharding(x, mesh)), tree)
-
-
-def _seen_width(program: DecodeConfig) -> int:
-    return program.decoder.config.vocab_size if program.how.repetition_penalty != 1 else 1
-
-
-def _next(program: DecodeConfig, logits: Array, rows: Sequences) -> Sequences:
-    logits = adjusted(logits, rows.seen, rows.made, program.how, program.stop)
-    token = choose(logits, rows.keys, rows.made, program.how)
-    seen = rows.seen.at[jnp.arange(len(token)), token].set(True, mode="drop")
-    return Sequences(token, rows.position + 1, rows.made + 1, seen, rows.keys)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _empty_rows(program: DecodeConfig, size: int) -> Sequences:
-    zeros, keys = jnp.zeros(size, jnp.int32), jax.random.split(jax.random.key(0), size)
-    return _placed(Sequences(zeros, zeros, zeros, jnp.zeros((size, _seen_width(program)), bool), keys), program.mesh)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _empty_cache(program: DecodeConfig, depth: int, size: int, capacity: int) -> KVCache:
-    config = dataclasses.replace(program.decoder.config, depth=depth)
-    return _placed(KVCache.empty(config, size, capacity, program.dtype), program.mesh)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _put(program: DecodeConfig, held: Any, new: Any, places: Int[Array, " rows"], run: Int[Array, ""]) -> Any:
-    def put(old: Array, part: Array) -> Array:
-        if old.ndim < 5:
-            return old.at[places].set(part, mode="drop")
-        own = jax.lax.dynamic_slice_in_dim(part, run * len(old), len(old))
-        return old.at[:, places, :, : part.shape[3]].set(own, mode="drop")
-
-    return _placed(jax.tree.map(put, held, new), program.mesh)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _taken(program: DecodeConfig, held: Any, places: Int[Array, " rows"]) -> Any:
-    return _placed(jax.tree.map(lambda x: x[places] if x.ndim < 5 else x[:, places], held), program.mesh)
-
-
-def _step(program: DecodeConfig, weights: DecodeWeights, pool: DecodeState) -> DecodeState:
-    x, caches = _embedded(program, weights.ends, pool.rows.token), []
-    for run, cache in zip(weights.runs, pool.caches, strict=True):
-        x, cache = _through(program, run, x, pool.rows.position, cache)
+def _step(config: DecodeConfig, weights: DecodeWeights, state: DecodeState) -> DecodeState:
+    """Launches a program for the embedding, one for each stack of layers, and one for the head."""
+    decoder = Decoder(weights.config)
+    hidden = _embed(decoder, weights.embedding_and_head, state.sequences.token)
+    caches = []
+    for stack, cache in zip(weights.stacks, state.caches, strict=True):
+        hidden, cache = _run_stack(config, decoder, stack, hidden, state.sequences.position, cache)
         caches.append(cache)
-    return DecodeState(_chosen(program, weights.ends, x, pool.rows), tuple(caches))
+    sequences = _run_head(config, decoder, weights.embedding_and_head, hidden, state.sequences)
+    return DecodeState(sequences, tuple(caches))
 
 
-_whole_step = jax.jit(_step, static_argnums=0, donate_argnums=2)
+_step_as_one_program = jax.jit(_step, static_argnames="config", donate_argnames="state")
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _embedded(program: DecodeConfig, ends: Tree, token: Int[Array, " rows"]) -> States:
-    return program.decoder.bind({"params": ends}).embed_text(token[:, None])
+@functools.partial(jax.jit, static_argnames="decoder")
+def _embed(decoder: Decoder, params: Tree, token: Int[Array, " batch"]) -> HiddenStates:
+    return decoder.bind({"params": params}).embed_text(token[:, None])
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
-def _through(
-    program: DecodeConfig, run: Tree, x: States, position: Int[Array, " rows"], cache: KVCache
-) -> tuple[States, KVCache]:
-    part = Decoder(dataclasses.replace(program.decoder.config, depth=_depth(run))).bind({"params": {"layers": run}})
-    x, written = part.blocks(x, jnp.broadcast_to(position[:, None, None], (len(x), 1, 3)), None, cache, None)
-    return x, _placed(written, program.mesh)
+@functools.partial(jax.jit, static_argnames=("config", "decoder"), donate_argnames="cache")
+def _run_stack(
+    config: DecodeConfig,
+    decoder: Decoder,
+    stack: Tree,
+    hidden: HiddenStates,
+    position: Int[Array, " batch"],
+    cache: KVCache,
+) -> tuple[HiddenStates, KVCache | None]:
+    """Runs one token per sequence through a stack of layers. A text token's three rotary coordinates are equal."""
+    positions = jnp.broadcast_to(position[:, None, None], (len(hidden), 1, 3))
+    output = decoder.bind({"params": {"layers": stack}}).run_layers(hidden, positions, cache=cache)
+    return output.hidden, _constrain_sharding(output.cache, config.mesh)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _chosen(program: DecodeConfig, ends: Tree, x: States, rows: Sequences) -> Sequences:
-    bound = program.decoder.bind({"params": ends})
-    return _placed(_next(program, bound.unembed(bound.final_norm(x)[:, 0]), rows), program.mesh)
+@functools.partial(jax.jit, static_argnames=("config", "decoder"))
+def _run_head(
+    config: DecodeConfig, decoder: Decoder, params: Tree, hidden: HiddenStates, sequences: Sequences
+) -> Sequences:
+    """Turns the last block's output into logits, and appends a token to each sequence."""
+    bound = decoder.bind({"params": params})
+    logits = bound.unembed(bound.final_norm(hidden)[:, 0])
+    return _constrain_sharding(_append_token(config, logits, sequences), config.mesh)
+
+
+def _append_token(config: DecodeConfig, logits: Logits, sequences: Sequences) -> Sequences:
+    """Chooses each sequence's next token from its logits, and advances its state."""
+    logits = process_logits(logits, sequences.seen, sequences.generated, config.sampling, config.stop_tokens)
+    token = choose_tokens(logits, sequences.random_keys, sequences.generated, config.sampling)
+    seen = sequences.seen.at[jnp.arange(len(token)), token].set(True, mode="drop")
+    return Sequences(token, sequences.position + 1, sequences.generated + 1, seen, sequences.random_keys)
+
+
+def _tracked_tokens(config: DecodeConfig) -> int:
+    """Returns the number of columns of `Sequences.seen`."""
+    return config.decoder.vocab_size if config.sampling.repetition_penalty != 1 else 1
+
+
+@functools.partial(jax.jit, static_argnames=("config", "slots"))
+def _empty_sequences(config: DecodeConfig, slots: int) -> Sequences:
+    zeros = jnp.zeros(slots, jnp.int32)
+    seen = jnp.zeros((slots, _tracked_tokens(config)), bool)
+    random_keys = jax.random.split(jax.random.key(0), slots)
+    return _constrain_sharding(Sequences(zeros, zeros, zeros, seen, random_keys), config.mesh)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "stack_config", "slots", "capacity"))
+def _empty_cache(config: DecodeConfig, stack_config: DecoderConfig, slots: int, capacity: int) -> KVCache:
+    return _constrain_sharding(KVCache.empty(stack_config, slots, capacity, config.dtype), config.mesh)
+
+
+@functools.partial(jax.jit, static_argnames="config", donate_argnames="destination")
+def _write_slots(
+    config: DecodeConfig, destination: _Tree, source: _Tree, slots: Int[Array, " batch"], stack: Int[Array, ""]
+) -> _Tree:
+    """Copies the rows of a `Sequences` or a `KVCache` into `slots` of another.
+
+    A prefilled cache has all layers, of which only those of the `stack`-th stack are copied.
+    """
+
+    def write(old: Array, new: Array) -> Array:
+        if old.ndim != _CACHE_RANK:
+            return old.at[slots].set(new, mode="drop")
+        depth = len(old)
+        layers = jax.lax.dynamic_slice_in_dim(new, stack * depth, depth)
+        return old.at[:, slots, :, : new.shape[3]].set(layers, mode="drop")
+
+    return _constrain_sharding(jax.tree.map(write, destination, source), config.mesh)
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def _read_slots(config: DecodeConfig, source: _Tree, slots: Int[Array, " batch"]) -> _Tree:
+    """Returns the rows `slots` of a `Sequences` or a `KVCache`."""
+    selected = jax.tree.map(lambda array: array[:, slots] if array.ndim == _CACHE_RANK else array[slots], source)
+    return _constrain_sharding(selected, config.mesh)
+
+
+def _sharding(array: Any, mesh: AnyMesh) -> NamedSharding:
+    """Shards keys and values by sequence and by head.
+
+    Everything else is replicated, so that every host sees the same tokens and makes the same scheduling decisions.
+    """
+    if array.ndim != _CACHE_RANK:
+        return NamedSharding(mesh, PartitionSpec())
+    return NamedSharding(mesh, PartitionSpec(None, *batch_and_heads_spec(mesh, *array.shape[1:3])))
+
+
+def _with_shardings(shapes: _Tree, mesh: AnyMesh) -> _Tree:
+    return jax.tree.map(lambda shape: shape.update(sharding=_sharding(shape, mesh)), shapes)
+
+
+def _constrain_sharding(tree: _Tree, mesh: AnyMesh) -> _Tree:
+    return jax.tree.map(lambda array: jax.lax.with_sharding_constraint(array, _sharding(array, mesh)), tree)

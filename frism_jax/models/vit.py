@@ -1,31 +1,35 @@
-"""The one vision transformer: square tiles or the patches of a whole image in, a feature for each patch out."""
+"""The vision transformer that every model family shares. It returns a feature for each patch.
+
+Its input is either square tiles of a fixed size, or the `Patches` of images of any size.
+"""
 
 import dataclasses
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from frism_jax.nn import rope
-from frism_jax.nn.activations import activation
-from frism_jax.nn.attention import attention, causal_mask, merge_heads, split_heads
-from frism_jax.nn.conditioning import AdaLN, Conditioning, CrossAttention, States
-from frism_jax.nn.fused_attention import Kernel, fused_attention
-from frism_jax.nn.matmul import mixed_dot
+from frism_jax.nn.adaln import AdaLNBlock, layer_norm
+from frism_jax.nn.conditioning import Conditioning, States
+from frism_jax.nn.fused_attention import Kernel
 from frism_jax.nn.rope import Rope
 from frism_jax.parallel.sharding import constrain_batch_sharding
 
-_FUSED_FROM = 256
-"""Shorter runs of patches would be mostly padding in a fused kernel."""
+_CHANNELS = 3
+
+Tiles = Float[Array, "tiles 3 size size"]
 
 
 @dataclasses.dataclass(frozen=True)
 class ViTConfig:
+    """A vision tower's architecture. `AdaLNBlock` documents the options that are passed on to each block."""
+
     image_size: int | None
-    """The side that the learned positions were made for; None if there are none."""
+    """The side, in pixels, of the image that the learned position embeddings cover. It is None if there are none."""
     patch_size: int
     width: int
     depth: int
@@ -37,65 +41,76 @@ class ViTConfig:
     class_token: bool = False
     patch_bias: bool = True
     first_norm: bool = False
+    """Whether a LayerNorm precedes the first block, as in CLIP."""
     last_norm: bool = True
+    """Whether a LayerNorm follows the last block."""
     fused_qkv: bool = False
     qkv_bias: bool = True
     qk_norms: bool = False
     gated_mlp: bool = False
     layer_scale: bool = False
     taps: tuple[int, ...] = ()
-    """States to return beside the last: 0 is the first block's input, and n the n-th block's output."""
+    """The intermediate hidden states to return: 0 is the first block's input, and n is the n-th block's output."""
     frames: int | None = None
-    """If set, the input is `Patches`, each of which repeats its pixels this often."""
+    """Qwen-VL's `temporal_patch_size`. If it is set, the input is `Patches`, which repeat their pixels this often."""
     rope: Rope | None = None
+    """The rotary embedding of a patch's row and column."""
     group: int = 1
-    """`Patches` come in runs of this many."""
+    """The number of patches in an attention window. `Patches` are ordered by window, and padded to whole windows."""
     windowed: tuple[bool, ...] = ()
-    """For each block, whether a patch sees only its own run."""
+    """For each block, whether a patch attends only within its window."""
     kernel: Kernel | None = None
+    """The fused attention kernel. By default the attention scores are materialised."""
     mixed: bool = False
+    """Whether the blocks' matrix products round their operands to bfloat16."""
     causal: bool = False
-    """For CLIP's text tower, which has the same blocks."""
+    """Whether attention is causal. This is for CLIP's text encoder, which is built from the same blocks."""
 
     def blank(self) -> Any:
-        """The smallest input."""
+        """Returns the smallest input that the tower accepts: one tile, or one window of `Patches`, filled with zeros."""
         if not self.frames:
-            return jnp.zeros((1, 3, self.image_size, self.image_size))
-        places = jnp.zeros((1, self.group, 2), jnp.int32)
-        pixels = jnp.zeros((1, self.group, 3 * self.frames * self.patch_size**2))
-        return Patches(pixels, places, jnp.ones((1, self.group), bool), jnp.ones((1, 2), jnp.int32))
+            return jnp.zeros((1, _CHANNELS, self.image_size, self.image_size))
+        return Patches(
+            jnp.zeros((1, self.group, _CHANNELS * self.frames * self.patch_size**2)),
+            jnp.zeros((1, self.group, 2), jnp.int32),
+            jnp.ones((1, self.group), bool),
+            jnp.ones((1, 2), jnp.int32),
+        )
 
 
 class Patches(NamedTuple):
-    """Images of any shape, each as a padded list of patches."""
+    """Images of any size, each as a padded list of flattened patches."""
 
     pixels: Float[Array, "count patches values"]
     places: Int[Array, "count patches 2"]
-    """Row and column."""
+    """Each patch's row and column in its image."""
     real: Bool[Array, "count patches"]
+    """False at padding."""
     shape: Int[Array, "count 2"]
-    """Each image's rows and columns."""
+    """Each image's number of rows and columns of patches."""
 
 
 class ViTState(NamedTuple):
-    """A pass through the tower, between two blocks."""
+    """A forward pass that is paused between two blocks. `ViT` can resume from it."""
 
     states: States
     tapped: list[States]
+    """The hidden states for `ViTConfig.taps`. Those of later blocks are placeholders until their block has run."""
     places: Int[Array, "count patches 2"] | None
     real: Bool[Array, "count patches"] | None
+    """These two are as in `Patches`, and None for tiles."""
 
 
 def norm_layer(config: ViTConfig, name: str | None = None) -> nn.Module:
-    return nn.RMSNorm(config.norm_epsilon, name=name) if config.rms_norm else layer_norm(config.norm_epsilon, name)
+    """Returns a norm of the kind that the tower's blocks use."""
+    if config.rms_norm:
+        return nn.RMSNorm(config.norm_epsilon, name=name)
+    return layer_norm(config.norm_epsilon, name)
 
 
-def layer_norm(epsilon: float, name: str | None = None) -> nn.Module:
-    # The fast variance, E[x²] - E[x]², loses digits on the large activations of trained towers.
-    return nn.LayerNorm(epsilon, use_fast_variance=False, name=name)
+class ViTLayer(nn.Module):
+    """An `AdaLNBlock` as the body of a scan over the tower's layers."""
 
-
-class ViTBlock(nn.Module):
     config: ViTConfig
 
     @nn.compact
@@ -103,130 +118,153 @@ class ViTBlock(nn.Module):
         self,
         carry: tuple[States, list[States]],
         layer: Int[Array, ""],
-        guidance: Conditioning | None,
+        conditioning: Conditioning | None,
         rotation: rope.Rotation | None,
-        real: Bool[Array, "count patches"] | None,
+        visible: Bool[Array, "count patches"] | None,
     ) -> tuple[tuple[States, list[States]], None]:
-        c = self.config
-        x, tapped = constrain_batch_sharding(carry[0]), carry[1]
-        dense = functools.partial(nn.Dense, dot_general=mixed_dot if c.mixed else None)
+        """Applies the block with the index `layer`. The carry holds the hidden states and those kept for `taps`."""
+        config = self.config
+        has_windows = any(config.windowed)
+        block = AdaLNBlock(
+            heads=config.heads,
+            mlp_width=config.mlp_width,
+            activation=config.activation,
+            norm_epsilon=config.norm_epsilon,
+            rms_norm=config.rms_norm,
+            causal=config.causal,
+            window=config.group if has_windows else None,
+            fused_qkv=config.fused_qkv,
+            qkv_bias=config.qkv_bias,
+            qk_norms=config.qk_norms,
+            gated_mlp=config.gated_mlp,
+            layer_scale=config.layer_scale,
+            attention_kernel=config.kernel,
+            mixed=config.mixed,
+        )
+        nn.share_scope(self, block)  # The block's parameters lie directly under `layers`.
 
-        def scaled(name: str, y: States) -> States:
-            return y * self.param(name, nn.initializers.ones, (c.width,)) if c.layer_scale else y
-
-        def normed(name: str, site: int, y: States) -> States:
-            y = norm_layer(c, name)(y)
-            return guidance.modulated(y, site) if isinstance(guidance, AdaLN) else y
-
-        h = normed("attention_norm", 0, x)
-        if c.fused_qkv:
-            q, k, v = jnp.split(dense(3 * c.width, c.qkv_bias, name="qkv_proj")(h), 3, axis=-1)
-        else:
-            q, k, v = (dense(c.width, c.qkv_bias, name=f"{part}_proj")(h) for part in "qkv")
-        if c.qk_norms:
-            q, k = nn.RMSNorm(1e-6, name="q_norm")(q), nn.RMSNorm(1e-6, name="k_norm")(k)
-        q, k, v = (split_heads(part, c.heads) for part in (q, k, v))
-        if rotation is not None:
-            q, k = rope.rotate(q, rotation), rope.rotate(k, rotation)
-        x += scaled("attention_scale", dense(c.width, name="o_proj")(_attention(c, layer, q, k, v, real)))
-        if isinstance(guidance, CrossAttention):
-            x += guidance.read(h, c.heads)
-
-        h = normed("mlp_norm", 1, x)
-        inner = activation(c.activation)(dense(c.mlp_width, name="fc1")(h))
-        if c.gated_mlp:
-            inner *= dense(c.mlp_width, name="up_proj")(h)
-        x += scaled("mlp_scale", dense(c.width, name="fc2")(inner))
-        return (x, [jnp.where(layer + 1 == tap, x, kept) for tap, kept in zip(c.taps, tapped, strict=True)]), None
+        x, tapped = carry
+        use_window = jnp.array(config.windowed)[layer] if has_windows else None
+        x = block(constrain_batch_sharding(x), conditioning, visible=visible, rotation=rotation, use_window=use_window)
+        tapped = [jnp.where(layer + 1 == tap, x, earlier) for tap, earlier in zip(config.taps, tapped, strict=True)]
+        return (x, tapped), None
 
 
 def stacked_blocks(config: ViTConfig) -> Any:
-    scanned = nn.scan(
-        nn.remat(ViTBlock, prevent_cse=False),
+    """Returns the submodule `layers`, which scans a rematerialised `ViTLayer` over stacked parameters.
+
+    It is called like a `ViTLayer`, except that `layer` and `conditioning` have a first axis over the blocks.
+    """
+    scanned_layer = nn.scan(
+        nn.remat(ViTLayer, prevent_cse=False),
         variable_axes={"params": 0},
         split_rngs={"params": True},
         in_axes=(0, 0, nn.broadcast, nn.broadcast),
     )
-    return scanned(config, name="layers")
-
-
-def _attention(c: ViTConfig, layer: Array, q: Array, k: Array, v: Array, real: Array | None) -> States:
-    count, heads, patches, size = q.shape
-    if c.causal:
-        return merge_heads(attention(q, k, v, causal_mask(jnp.arange(patches)[None], patches)))
-
-    def in_runs(run: int) -> States:
-        parts = [x.reshape(count, heads, -1, run, size).swapaxes(1, 2).reshape(-1, heads, run, size) for x in (q, k, v)]
-        visible = None if real is None else real.reshape(-1, run)
-        if c.kernel and run >= _FUSED_FROM:
-            seen = fused_attention(parts[0], parts[1], parts[2], visible, c.kernel, causal=False)
-        else:
-            seen = attention(parts[0], parts[1], parts[2], None if visible is None else visible[:, None])
-        return merge_heads(seen).reshape(count, patches, -1)
-
-    if not any(c.windowed):
-        return in_runs(patches)
-    return jax.lax.cond(jnp.array(c.windowed)[layer], lambda: in_runs(c.group), lambda: in_runs(patches))
-
-
-def _interpolated(table: Float[Array, "places width"], patches: Patches) -> States:
-    """Bilinear in a square table whose corners lie on the image's."""
-    side = round(len(table) ** 0.5)
-    at = patches.places * (side - 1) / jnp.maximum(patches.shape[:, None] - 1, 1)
-    low = jnp.floor(at).astype(jnp.int32)
-    ends = [(low, 1 - (at - low)), (jnp.minimum(low + 1, side - 1), at - low)]
-    terms = [
-        table[rows[..., 0] * side + columns[..., 1]] * (down[..., :1] * across[..., 1:])
-        for rows, down in ends
-        for columns, across in ends
-    ]
-    return sum(terms[1:], terms[0])
+    return scanned_layer(config, name="layers")
 
 
 class PatchEmbedding(nn.Module):
+    """The convolution that embeds patches. Its stride equals its size, so it is a matrix product."""
+
     config: ViTConfig
 
     @nn.compact
     def __call__(self, pixels: Float[Array, "count patches values"]) -> States:
-        c = self.config
-        shape = (3, *([c.frames] if c.frames else []), c.patch_size, c.patch_size, c.width)
+        """Embeds patches that are flattened in the order channel, frame, row, column."""
+        config = self.config
+        frame_axis = (config.frames,) if config.frames else ()
+        shape = (_CHANNELS, *frame_axis, config.patch_size, config.patch_size, config.width)
         kernel = self.param("kernel", nn.initializers.normal(), shape)
-        x = pixels.astype(kernel.dtype) @ kernel.reshape(-1, c.width)
-        return x + self.param("bias", nn.initializers.zeros, (c.width,)) if c.patch_bias else x
+        x = pixels.astype(kernel.dtype) @ kernel.reshape(-1, config.width)
+        if config.patch_bias:
+            x += self.param("bias", nn.initializers.zeros, (config.width,))
+        return x
 
 
 class ViT(nn.Module):
+    """A vision transformer. Each parameter under `layers` is stacked along its first axis."""
+
     config: ViTConfig
 
     @nn.compact
     def __call__(
         self,
-        images: Float[Array, "tiles 3 size size"] | Patches | ViTState,
+        images: Tiles | Patches | ViTState,
         blocks: range | None = None,
-        guidance: Conditioning | None = None,
+        conditioning: Conditioning | None = None,
     ) -> tuple[States, list[States]]:
-        """The last states, and those of `taps`. To run only some `blocks`, pass only their parameters."""
-        c = self.config
-        x, tapped, places, real = images if isinstance(images, ViTState) else self._start(images)
-        rotation = c.rope.rotation(places) if c.rope and places is not None else None
-        (x, tapped), _ = stacked_blocks(c)((x, tapped), jnp.array(blocks or range(c.depth)), guidance, rotation, real)
-        return layer_norm(c.norm_epsilon, "norm")(x) if c.last_norm else x, tapped
+        """Returns the last hidden states, and the intermediate ones that `config.taps` lists.
 
-    def _start(self, images: Float[Array, "tiles 3 size size"] | Patches) -> ViTState:
-        c, patch = self.config, self.config.patch_size
-        side = (c.image_size or 0) // patch
-        table = self.param("positions", nn.initializers.normal(), (side**2 + c.class_token, c.width)) if side else None
-        embed, places, real = PatchEmbedding(c, name="patches"), None, None
+        Args:
+            images: The pixels, or a paused pass to resume.
+            blocks: The indices of the blocks to run, by default all. The parameters under `layers` must be sliced to
+                these blocks.
+            conditioning: What modulates the blocks, with a first axis over `blocks`.
+        """
+        config = self.config
+        state = images if isinstance(images, ViTState) else self._embed(images)
+        rotation = None
+        if config.rope and state.places is not None:
+            rotation = config.rope.rotation(state.places)
+        layers = jnp.array(blocks or range(config.depth))
+        (x, tapped), _ = stacked_blocks(config)(
+            (state.states, state.tapped), layers, conditioning, rotation, state.real
+        )
+        if config.last_norm:
+            x = layer_norm(config.norm_epsilon, "norm")(x)
+        return x, tapped
+
+    def _embed(self, images: Tiles | Patches) -> ViTState:
+        """Returns the first block's input: the embedded patches plus their position embeddings."""
+        config = self.config
+        patches_per_side = (config.image_size or 0) // config.patch_size
+        position_table = None
+        if patches_per_side:
+            positions = patches_per_side**2 + int(config.class_token)
+            position_table = self.param("positions", nn.initializers.normal(), (positions, config.width))
+        embed_patches = PatchEmbedding(config, name="patches")
+
         if isinstance(images, Patches):
-            places, real = images.places, images.real
-            x = embed(images.pixels) + (0 if table is None else _interpolated(table, images).astype(table.dtype))
+            x = embed_patches(images.pixels)
+            if position_table is not None:
+                x += _interpolate_positions(position_table, images).astype(position_table.dtype)
         else:
-            grid = images[..., : side * patch, : side * patch].reshape(-1, 3, side, patch, side, patch)
-            x = embed(grid.transpose(0, 2, 4, 1, 3, 5).reshape(len(grid), side * side, -1))
-            if c.class_token:
-                first = self.param("class_token", nn.initializers.normal(), (c.width,))
-                x = jnp.concatenate([jnp.broadcast_to(first, (len(x), 1, c.width)), x], axis=1)
-            x += 0 if table is None else table
-        if c.first_norm:
-            x = layer_norm(c.norm_epsilon, "first_norm")(x)
-        return ViTState(x, [x] * len(c.taps), places, real)
+            x = embed_patches(_split_into_patches(images, patches_per_side, config.patch_size))
+            if config.class_token:
+                class_token = self.param("class_token", nn.initializers.normal(), (config.width,))
+                x = jnp.concatenate([jnp.broadcast_to(class_token, (len(x), 1, config.width)), x], axis=1)
+            if position_table is not None:
+                x += position_table
+
+        if config.first_norm:
+            x = layer_norm(config.norm_epsilon, "first_norm")(x)
+        tapped = [x] * len(config.taps)
+        if isinstance(images, Patches):
+            return ViTState(x, tapped, images.places, images.real)
+        return ViTState(x, tapped, None, None)
+
+
+def _split_into_patches(tiles: Tiles, per_side: int, patch_size: int) -> Float[Array, "tiles patches values"]:
+    """Returns each tile's patches in row-major order. As in a convolution, pixels that fill no patch are dropped."""
+    covered = per_side * patch_size
+    grid = tiles[..., :covered, :covered].reshape(-1, _CHANNELS, per_side, patch_size, per_side, patch_size)
+    return grid.transpose(0, 2, 4, 1, 3, 5).reshape(len(grid), per_side * per_side, -1)
+
+
+def _interpolate_positions(table: Float[Array, "positions width"], patches: Patches) -> States:
+    """Interpolates a square table of position embeddings bilinearly, with its corners aligned to each image's."""
+    side = round(len(table) ** 0.5)
+    coordinates = patches.places * (side - 1) / jnp.maximum(patches.shape[:, None] - 1, 1)
+    lower = jnp.floor(coordinates).astype(jnp.int32)
+    upper = jnp.minimum(lower + 1, side - 1)
+    upper_weight = coordinates - lower
+    # The last axis of each of these holds the row and then the column.
+    neighbours = [(lower, 1 - upper_weight), (upper, upper_weight)]
+
+    corners = []
+    for row_index, row_weight in neighbours:
+        for column_index, column_weight in neighbours:
+            embedding = table[row_index[..., 0] * side + column_index[..., 1]]
+            corners.append(embedding * (row_weight[..., :1] * column_weight[..., 1:]))
+    return functools.reduce(operator.add, corners)

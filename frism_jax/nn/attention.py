@@ -1,63 +1,128 @@
-"""Grouped-query attention."""
+"""Grouped-query attention that materialises its scores. `fused_attention.py` has the kernels that do not.
+
+Each key-value head serves a group of consecutive query heads. A mask is true where a query may attend to a key.
+"""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-_LARGE_SCORES = 512 * 512
+_HEAD_BY_HEAD_FROM = 512 * 512
+"""The number of scores per head from which a CPU is faster if it computes one head at a time."""
+
+Mask = Bool[Array, "#batch #queries keys"]
+_GroupedQueries = Float[Array, "batch kv_heads group queries size"]
+_KeysOrValues = Float[Array, "batch kv_heads keys size"]
 
 
 def attention(
     query: Float[Array, "batch heads queries size"],
     key: Float[Array, "batch kv_heads keys size"],
     value: Float[Array, "batch kv_heads keys size"],
-    mask: Bool[Array, "#batch #queries keys"] | None = None,
+    mask: Mask | None = None,
 ) -> Float[Array, "batch heads queries size"]:
-    """softmax(q kᵀ / √size) v. A query with every key masked gets a finite, meaningless result."""
-    batch, _, queries, size = query.shape
-    kv_heads, keys = key.shape[1:3]
-    grouped = query.reshape(batch, kv_heads, -1, queries, size) * size**-0.5
+    """Returns softmax(q kᵀ / √size) v, with the softmax in float32.
 
-    def one_head(q: Array, k: Array, v: Array) -> Array:
-        scores = jnp.einsum("bgqd,bkd->bgqk", q, k, preferred_element_type=jnp.float32)
-        return jnp.einsum("bgqk,bkd->bgqd", jax.nn.softmax(_masked(scores, mask)).astype(v.dtype), v)
-
-    def large_head(head: list[Array]) -> Array:
-        """The softmax's sum divides the result, which is smaller than the scores."""
-        q, k, v = head
-        scores = _masked(jnp.einsum("bgqd,bkd->bgqk", q, k, preferred_element_type=jnp.float32), mask)
-        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-        sums = jnp.einsum("bgqk,bkd->bgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
-        return (sums / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
-
-    if jax.default_backend() == "cpu" and queries == 1:
-        # With the keys on the left and the heads where they are, XLA does not transpose the cache at each step.
-        scores = jnp.einsum("bhkd,bhgd->bhkg", key, grouped[:, :, :, 0], preferred_element_type=jnp.float32)
-        weights = jax.nn.softmax(_masked(scores.swapaxes(2, 3), mask)).astype(value.dtype)
-        result = jnp.einsum("bhgk,bhkd->bhgd", weights, value)
-    elif jax.default_backend() == "cpu" and queries * keys >= _LARGE_SCORES:
-        # One head's scores stay in the processor's cache, which is several times faster than all at once.
-        result = jax.lax.map(large_head, [x.swapaxes(0, 1) for x in (grouped, key, value)]).swapaxes(0, 1)
+    A query whose keys are all masked gets a finite, meaningless result. For two shapes a CPU has a faster form of the
+    same formula, which is chosen when the program is lowered, by the platform that it is lowered for.
+    """
+    queries = query.shape[2]
+    keys = key.shape[2]
+    operands = (_group_and_scale(query, key.shape[1]), key, value, mask)
+    if queries == 1:
+        attended = jax.lax.platform_dependent(*operands, cpu=_attend_one_query, default=_attend_all_heads)
+    elif queries * keys >= _HEAD_BY_HEAD_FROM:
+        attended = jax.lax.platform_dependent(*operands, cpu=_attend_head_by_head, default=_attend_all_heads)
     else:
-        result = jax.vmap(one_head, in_axes=1, out_axes=1)(grouped, key, value)
-    return result.reshape(query.shape)
+        attended = _attend_all_heads(*operands)
+    return attended.reshape(query.shape)
 
 
-def _masked(scores: Array, mask: Array | None) -> Array:
-    return scores if mask is None else jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
+def attention_weights(
+    query: Float[Array, "batch heads queries size"],
+    key: Float[Array, "batch kv_heads keys size"],
+    mask: Mask | None = None,
+) -> Float[Array, "batch heads queries keys"]:
+    """Returns softmax(q kᵀ / √size) in float32: the weights with which `attention` averages the values."""
+    grouped_query = _group_and_scale(query, key.shape[1])
+    scores = jnp.einsum("bhgqd,bhkd->bhgqk", grouped_query, key, preferred_element_type=jnp.float32)
+    return jax.nn.softmax(_apply_mask(jax.lax.collapse(scores, 1, 3), mask))
+
+
+def causal_mask(
+    query_indices: Int[Array, "#batch queries"], keys: int, window: int | None = None
+) -> Bool[Array, "#batch queries keys"]:
+    """Returns a mask in which the query at index i attends to the keys 0 to i, or to the last `window` of those."""
+    distance = query_indices[..., None] - jnp.arange(keys)
+    if window:
+        return (distance >= 0) & (distance < window)
+    return distance >= 0
 
 
 def split_heads(x: Float[Array, "batch length width"], heads: int) -> Float[Array, "batch heads length size"]:
+    """Splits the last axis into `heads` equal parts, and moves the heads before the tokens."""
     return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
 
 
 def merge_heads(x: Float[Array, "batch heads length size"]) -> Float[Array, "batch length width"]:
+    """Concatenates the heads of each token. This is the inverse of `split_heads`."""
     return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
 
 
-def causal_mask(
-    queries: Int[Array, "#batch queries"], keys: int, window: int | None = None
-) -> Bool[Array, "#batch queries keys"]:
-    """The query at each index sees the keys up to its own, or the last `window` of them."""
-    distance = queries[..., None] - jnp.arange(keys)
-    return (distance >= 0) & (distance < window) if window else distance >= 0
+def _group_and_scale(query: Float[Array, "batch heads queries size"], kv_heads: int) -> _GroupedQueries:
+    """Groups the query heads by the key-value head that they share, and divides them by √size."""
+    batch, _, queries, size = query.shape
+    return query.reshape(batch, kv_heads, -1, queries, size) * size**-0.5
+
+
+def _apply_mask(scores: Array, mask: Mask | None) -> Array:
+    """Gives masked scores the lowest finite value. With minus infinity, a fully masked row would become NaN."""
+    if mask is None:
+        return scores
+    return jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
+
+
+def _attend_all_heads(
+    query: _GroupedQueries, key: _KeysOrValues, value: _KeysOrValues, mask: Mask | None
+) -> _GroupedQueries:
+    """Computes attention for all heads at once."""
+
+    def attend(head_query: Array, head_key: Array, head_value: Array) -> Array:
+        scores = jnp.einsum("bgqd,bkd->bgqk", head_query, head_key, preferred_element_type=jnp.float32)
+        weights = jax.nn.softmax(_apply_mask(scores, mask)).astype(value.dtype)
+        return jnp.einsum("bgqk,bkd->bgqd", weights, head_value)
+
+    return jax.vmap(attend, in_axes=1, out_axes=1)(query, key, value)
+
+
+def _attend_one_query(
+    query: _GroupedQueries, key: _KeysOrValues, value: _KeysOrValues, mask: Mask | None
+) -> _GroupedQueries:
+    """Computes attention for a decoding step on a CPU.
+
+    With the keys as the left operand and the heads left in place, XLA does not transpose the KV cache at each step.
+    """
+    scores = jnp.einsum("bhkd,bhgd->bhkg", key, query[:, :, :, 0], preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(_apply_mask(scores.swapaxes(2, 3), mask)).astype(value.dtype)
+    return jnp.einsum("bhgk,bhkd->bhgd", weights, value).reshape(query.shape)
+
+
+def _attend_head_by_head(
+    query: _GroupedQueries, key: _KeysOrValues, value: _KeysOrValues, mask: Mask | None
+) -> _GroupedQueries:
+    """Computes attention for a long sequence on a CPU.
+
+    One head's scores stay in the processor's cache, which is several times faster than computing all heads at once.
+    """
+
+    def attend(head: list[Array]) -> Array:
+        head_query, head_key, head_value = head
+        scores = jnp.einsum("bgqd,bkd->bgqk", head_query, head_key, preferred_element_type=jnp.float32)
+        scores = _apply_mask(scores, mask)
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        # The softmax's denominator divides the weighted sums, which are fewer than the weights.
+        sums = jnp.einsum("bgqk,bkd->bgqd", weights.astype(value.dtype), head_value, preferred_element_type=jnp.float32)
+        return (sums / weights.sum(axis=-1, keepdims=True)).astype(value.dtype)
+
+    heads_first = [x.swapaxes(0, 1) for x in (query, key, value)]
+    return jax.lax.map(attend, heads_first).swapaxes(0, 1)

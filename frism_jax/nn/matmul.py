@@ -1,7 +1,7 @@
 """Matrix products in the forms that XLA runs fastest on a CPU.
 
-Mixed products take float32 arrays and round the factors to bfloat16, as a TPU does by default. Arrays that are stored
-in bfloat16 would be converted back to float32 for every other operation.
+A mixed-precision product takes float32 arrays, rounds both operands to bfloat16 and accumulates in float32, as a TPU
+does by default. Storing the arrays in bfloat16 would be slower: a CPU converts them back for every other operation.
 """
 
 from typing import Any
@@ -11,58 +11,78 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 MIXED = "mixed"
-"""The `compute_dtype` that uses mixed products."""
-FLIPPED = "flipped"
-"""The name of a kernel that is held as [outputs, inputs], for `flipped_product`."""
-_MOST_FLIPPED_BYTES = 2 * 10**9
+"""The `compute_dtype` that uses mixed-precision products."""
+_MAX_TRANSPOSED_BYTES = 2 * 10**9
+"""Larger decoders are not worth holding a second time, transposed."""
 
 
 def stored_dtype(compute_dtype: str) -> jnp.dtype:
+    """Returns the dtype of the parameters and activations under a recipe's `compute_dtype`."""
     return jnp.dtype("float32" if compute_dtype == MIXED else compute_dtype)
 
 
-def flipped_bytes(entries: int) -> int:
-    """Of a flipped copy of blocks with so many weights; 0 if they are too large to hold a second time."""
-    return 4 * entries if 4 * entries <= _MOST_FLIPPED_BYTES else 0
+def flipped_bytes(parameters: int) -> int:
+    """Returns the size of the transposed float32 copy that CPU decoding makes of so many block parameters.
+
+    It is 0 if the blocks are too large, in which case no copy is made.
+    """
+    size = parameters * jnp.dtype("float32").itemsize
+    return size if size <= _MAX_TRANSPOSED_BYTES else 0
 
 
-def product(
+def matmul(
     a: Float[Array, "*batch inner"], b: Float[Array, "inner outputs"], mixed: bool
 ) -> Float[Array, "*batch outputs"]:
-    """`a @ b`. A product with a vector is not rounded, since XLA has no fast kernel for it in bfloat16."""
-    if not mixed or 1 in (a.size // len(b), *b.shape):
+    """Returns `a @ b`, in mixed precision if `mixed` is set.
+
+    A product in which either operand is a vector is never rounded, because XLA has no fast bfloat16 kernel for it.
+    """
+    rows = a.size // len(b)
+    if not mixed or 1 in (rows, *b.shape):
         return a @ b
-    return _rounded(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], -1)
+    return _mixed_matmul(a.reshape(rows, -1), b).reshape(*a.shape[:-1], -1)
 
 
-def flipped_product(
+def transposed_matmul(
     a: Float[Array, "*batch inner"], b: Float[Array, "outputs inner"]
 ) -> Float[Array, "*batch outputs"]:
-    """`a @ b.T`. XLA repacks a product's right factor, which for few rows takes longer than multiplying."""
-    flipped = jax.lax.optimization_barrier(jnp.einsum("oi,ri->or", b, a.reshape(-1, a.shape[-1])))
-    return flipped.T.reshape(*a.shape[:-1], -1)
+    """Returns `a @ b.T`, computed as `(b @ a.T).T`.
+
+    XLA repacks the right operand of a product on every call. For few rows, repacking the weights would take longer
+    than the multiplication, so the weights go on the left. The barrier keeps XLA from swapping the operands back.
+    """
+    rows = a.reshape(-1, a.shape[-1])
+    transposed_result = jax.lax.optimization_barrier(jnp.einsum("oi,ri->or", b, rows))
+    return transposed_result.T.reshape(*a.shape[:-1], -1)
 
 
-def mixed_dot(a: Array, b: Array, dimensions: Any, **options: Any) -> Array:
-    """For the `dot_general` of a `Dense`."""
-    return product(a, b, True)
+def mixed_dot_general(inputs: Array, kernel: Array, dimension_numbers: Any, **options: Any) -> Array:
+    """Returns `inputs @ kernel` in mixed precision. Pass it as the `dot_general` of an `nn.Dense`."""
+    return matmul(inputs, kernel, mixed=True)
 
 
-def _multiply(subscripts: str, a: Array, b: Array) -> Array:
-    # The barriers keep XLA from folding a transposition into the product: it has no bfloat16 kernel for most.
+def _bfloat16_einsum(subscripts: str, a: Array, b: Array) -> Array:
+    """Multiplies operands that are rounded to bfloat16, and accumulates in float32."""
+    # The barriers keep XLA from folding a transposition into the product: it has no bfloat16 kernel for most of them.
     a, b = jax.lax.optimization_barrier((a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)))
     return jax.lax.optimization_barrier(jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32))
 
 
 @jax.custom_vjp
-def _rounded(a: Float[Array, "rows inner"], b: Float[Array, "inner outputs"]) -> Float[Array, "rows outputs"]:
-    return _multiply("ri,io->ro", a, b)
+def _mixed_matmul(a: Float[Array, "rows inner"], b: Float[Array, "inner outputs"]) -> Float[Array, "rows outputs"]:
+    return _bfloat16_einsum("ri,io->ro", a, b)
 
 
-def _backward(factors: tuple[Array, Array], change: Array) -> tuple[Array, Array]:
-    """JAX's own rule would leave `change` in float32."""
-    a, b = factors
-    return _multiply("ro,io->ri", change, b), _multiply("ir,ro->io", jax.lax.optimization_barrier(a.T), change)
+def _mixed_matmul_forward(a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _mixed_matmul(a, b), (a, b)
 
 
-_rounded.defvjp(lambda a, b: (_rounded(a, b), (a, b)), _backward)
+def _mixed_matmul_backward(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    """Returns both gradients in mixed precision. JAX's default rule would leave the cotangent in float32."""
+    a, b = operands
+    a_gradient = _bfloat16_einsum("ro,io->ri", cotangent, b)
+    b_gradient = _bfloat16_einsum("ir,ro->io", jax.lax.optimization_barrier(a.T), cotangent)
+    return a_gradient, b_gradient
+
+
+_mixed_matmul.defvjp(_mixed_matmul_forward, _mixed_matmul_backward)

@@ -1,4 +1,8 @@
-"""Rotary position embeddings, in the half-split layout of Hugging Face checkpoints."""
+"""Rotary position embeddings (RoPE), in the half-split layout of Hugging Face checkpoints.
+
+Dimension i of a head's first half is paired with dimension i of its second half, and the pair is rotated by the angle
+`position · frequency[i]`.
+"""
 
 import dataclasses
 
@@ -7,35 +11,48 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 Rotation = tuple[Float[Array, "#batch 1 length half"], Float[Array, "#batch 1 length half"]]
+"""The cosines and the sines of each token's angles."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
+    """The configuration of a rotary embedding. It holds tuples, so that a config that contains it is hashable."""
+
     frequencies: tuple[float, ...]
-    """One for each pair of a head's dimensions."""
+    """The angle per position, for each pair of a head's dimensions."""
     axes: tuple[int, ...] | None = None
-    """Which of a token's coordinates each frequency turns by. By default, the first."""
+    """For multimodal RoPE: which of a token's coordinates, such as time, row or column, each frequency multiplies.
+
+    By default all use the first.
+    """
 
     def rotation(self, positions: Int[Array, "batch length coordinates"]) -> Rotation:
-        """The cosine and sine of each position's angles."""
-        own = positions[..., np.array(self.axes or (0,))]
-        angles = own[:, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        """Returns the cosines and sines with which `rotate` rotates the tokens at `positions`."""
+        position_per_frequency = positions[..., np.array(self.axes or (0,))]
+        angles = position_per_frequency[:, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         return jnp.cos(angles), jnp.sin(angles)
 
 
 def frequencies(size: int, theta: float) -> Float[np.ndarray, " half"]:
+    """Returns the standard frequencies `theta ** (-2i / size)` for a head of `size` dimensions."""
     return theta ** -(np.arange(0, size, 2) / size)
 
 
 def llama3_scaled(
-    plain: Float[np.ndarray, " half"], factor: float, low: float, high: float, length: int
+    unscaled: Float[np.ndarray, " half"], factor: float, low: float, high: float, length: int
 ) -> Float[np.ndarray, " half"]:
-    """Slows the waves that turn under `low` times in the original `length`, and keeps those over `high`."""
-    kept = np.clip((length * plain / (2 * np.pi) - low) / (high - low), 0, 1)
-    return plain * (kept + (1 - kept) / factor)
+    """Returns the frequencies under Llama 3's scaling for long contexts.
+
+    A frequency that completes fewer than `low` periods in the original context `length` is divided by `factor`. One
+    that completes more than `high` is unchanged, and those in between are interpolated.
+    """
+    periods = length * unscaled / (2 * np.pi)
+    unscaled_weight = np.clip((periods - low) / (high - low), 0, 1)
+    return unscaled * (unscaled_weight + (1 - unscaled_weight) / factor)
 
 
-def rotate(x: Float[Array, "batch heads length size"], by: Rotation) -> Float[Array, "batch heads length size"]:
-    cos, sin = by
+def rotate(x: Float[Array, "batch heads length size"], rotation: Rotation) -> Float[Array, "batch heads length size"]:
+    """Applies the rotary embedding to queries or keys, in float32, and returns them in their original dtype."""
+    cos, sin = rotation
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)

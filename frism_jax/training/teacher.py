@@ -1,7 +1,4 @@
-"""A frozen model's greedy answers and final hidden states, computed once and cached.
-
-Entries are keyed by the model's checkpoint, so its parameters must be as they were loaded.
-"""
+"""Computes a frozen model's answers and final hidden states once, and caches them on disk for distillation."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -23,6 +20,34 @@ from frism_jax.training.batches import forward_batches
 from frism_jax.training.losses import answer_states
 
 
+def run_teacher(
+    model: Model, prompts: Sequence[Prompt], limit: int, stop_tokens: Collection[int], cache: Cache
+) -> list[AnsweredPrompt]:
+    """Returns each prompt with the model's greedy answer of at most `limit` tokens, and its hidden states along it.
+
+    The hidden states stay in the cache, and are read when a batch needs them. They are stored in place of the logits,
+    which are larger by the ratio of the vocabulary to the width.
+    """
+    answers = greedy_answers(model, prompts, limit, stop_tokens, cache, "The VLM's answers")
+    answered = [AnsweredPrompt(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+    entries = [cache.entry("states", model.fingerprint, item.prompt.key, item.answer) for item in answered]
+
+    uncached = set(missing(entries))
+    bytes_per_token = np.dtype(np.float32).itemsize * model.config.decoder.width
+    cache.check_disk_space(bytes_per_token * sum(len(answers[index]) for index in uncached))
+    for indices, batch in forward_batches(model, answered, "Teacher states", uncached):
+        states = to_host(final_states(model.decoder, model.params["decoder"], batch))
+        to_write = [(row, index) for row, index in enumerate(indices) if index in uncached]
+        for row, index in hosts.local_share(to_write):
+            entries[index].write(states=states[row, : len(answers[index])].astype(np.float32))
+    hosts.gather(None)  # A barrier: no host reads an entry before the host that writes it is done.
+
+    return [
+        AnsweredPrompt(item.prompt, item.answer, functools.partial(entry.read, "states"))
+        for item, entry in zip(answered, entries, strict=True)
+    ]
+
+
 def greedy_answers(
     model: Model,
     prompts: Sequence[Prompt],
@@ -31,65 +56,56 @@ def greedy_answers(
     cache: Cache,
     label: str,
 ) -> list[list[int]]:
+    """Returns the model's greedy answer to each prompt, from the cache where possible. `label` names the progress bar."""
     entries = answer_entries(model.fingerprint, prompts, limit, cache, None)
     return cached_answers(lambda: model, prompts, entries, limit, stop_tokens, label, None)
 
 
 def answer_entries(
-    fingerprint: str, prompts: Sequence[Prompt], limit: int, cache: Cache, how: Sampling | None
+    fingerprint: str, prompts: Sequence[Prompt], limit: int, cache: Cache, sampling: Sampling | None
 ) -> list[Entry]:
-    rules = [] if how in (None, Sampling()) else [how]
-    return [cache.entry("answers", fingerprint, prompt.key, limit, *rules) for prompt in prompts]
+    """Returns the cache entry for each prompt's answer from the model with this fingerprint."""
+    # Plain greedy decoding adds nothing to the key, so None and `Sampling()` find the same entries.
+    sampling_key = [] if sampling in (None, Sampling()) else [sampling]
+    return [cache.entry("answers", fingerprint, prompt.key, limit, *sampling_key) for prompt in prompts]
 
 
 def cached_answers(
-    load: Callable[[], Model],
+    load_model: Callable[[], Model],
     prompts: Sequence[Prompt],
     entries: Sequence[Entry],
     limit: int,
     stop_tokens: Collection[int],
     label: str,
-    how: Sampling | None,
+    sampling: Sampling | None,
     with_states: bool = False,
 ) -> list[list[int]]:
-    """Each answer is stored as it ends, so an interrupted run goes on. `load` is called only if one is missing.
+    """Returns the answer in each prompt's cache entry, after generating those that are missing.
 
-    `with_states` also stores the pooled `states` of each prompt's owners.
+    `load_model` is called only if an answer is missing. Each answer is stored as soon as it ends, so an interrupted run
+    resumes. `with_states` also stores, as `states`, the mean hidden states of each of the prompt's images.
     """
-    if new := missing(entries):
-        own, asked, states = (
-            set(hosts.local_share(range(len(entries)))),
-            [prompts[n] for n in new],
-            dict[int, np.ndarray](),
-        )
-        on_states = states.__setitem__ if with_states else None
-        for place, tokens in generate_tokens(load(), asked, limit, stop_tokens, label, how, on_states=on_states):
-            more = {"states": states.pop(place)} if with_states else {}
-            if new[place] in own:
-                entries[new[place]].write(tokens=tokens, **more)
-    return hosts.map_over_hosts(lambda share: [entry.read("tokens").tolist() for entry in share], entries)
+    uncached = missing(entries)
+    if uncached:
+        # Every host takes part in generating every answer, and one of them writes it.
+        written_by_this_host = set(hosts.local_share(range(len(entries))))
+        pooled_states: dict[int, np.ndarray] = {}
+        on_states = pooled_states.__setitem__ if with_states else None
+        new_prompts = [prompts[index] for index in uncached]
+        answers = generate_tokens(load_model(), new_prompts, limit, stop_tokens, label, sampling, on_states=on_states)
+        for new_index, tokens in answers:
+            extra_arrays = {"states": pooled_states.pop(new_index)} if with_states else {}
+            index = uncached[new_index]
+            if index in written_by_this_host:
+                entries[index].write(tokens=tokens, **extra_arrays)
+
+    def read_answers(local_entries: Sequence[Entry]) -> list[list[int]]:
+        return [entry.read("tokens").tolist() for entry in local_entries]
+
+    return hosts.map_over_hosts(read_answers, entries)
 
 
-def run_teacher(
-    model: Model, prompts: Sequence[Prompt], limit: int, stop_tokens: Collection[int], cache: Cache
-) -> list[AnsweredPrompt]:
-    """Each prompt with the model's own answer, and its hidden states along that answer."""
-    answers = greedy_answers(model, prompts, limit, stop_tokens, cache, "The VLM's answers")
-    items = [AnsweredPrompt(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
-    entries = [cache.entry("states", model.fingerprint, item.prompt.key, item.answer) for item in items]
-    new = set(missing(entries))
-    cache.check_disk_space(4 * model.config.decoder.width * sum(len(answers[index]) for index in new))
-    for places, batch in forward_batches(model, items, "Teacher states", new):
-        states = to_host(final_states(model.decoder, model.params["decoder"], batch))
-        for row, index in hosts.local_share([(row, index) for row, index in enumerate(places) if index in new]):
-            entries[index].write(states=states[row, : len(answers[index])].astype(np.float32))
-    hosts.gather(None)
-    return [
-        AnsweredPrompt(item.prompt, item.answer, functools.partial(entry.read, "states"))
-        for item, entry in zip(items, entries, strict=True)
-    ]
-
-
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnames="decoder")
 def final_states(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, "batch answer width"]:
+    """Returns the final hidden state that predicts each answer token. This is `answer_states` as a jitted program."""
     return answer_states(decoder.bind({"params": params}), batch)

@@ -1,4 +1,4 @@
-"""The pool of rows, sampling and the generation config, against transformers."""
+"""Continuous batching, sampling and the generation config, against transformers."""
 
 import json
 import logging
@@ -12,23 +12,23 @@ import transformers
 from scipy import stats
 
 import frism_jax
-from frism_jax.inference import continuous_batching, generation
-from frism_jax.inference.sampling import Sampling, adjusted, choose
+from frism_jax.inference import continuous_batching, decode_weights, generation
+from frism_jax.inference.sampling import Sampling, choose_tokens, process_logits
 from tests.helpers import oracle, tiny
 from tests.helpers.cli import frism
 
 
 @pytest.mark.parametrize(
-    ("large_layer", "last"), [(continuous_batching._LARGE_LAYER, 2), (0, 1)], ids=["scanned", "layer by layer"]
+    ("large_layer", "last"), [(decode_weights._MIN_UNSTACKED_LAYER, 2), (0, 1)], ids=["scanned", "layer by layer"]
 )
 def test_rows_are_refilled_and_a_long_answer_holds_up_no_other(vlms, monkeypatch, large_layer, last):
     ours, theirs = frism_jax.load(vlms("qwen2_5_vl")), oracle.load_vlm(vlms("qwen2_5_vl"))
     cases = [("Why?" * (1 + n % 3), [tiny.noise_image(n, (20 + 9 * (n % 2), 30))][: n % 4]) for n in range(20)]
     limits, sizes, step = [150, *(2 + n % 5 for n in range(19))], [], continuous_batching.step
-    monkeypatch.setattr(generation, "_MOST_ROWS", 8)
-    monkeypatch.setattr(generation, "_FIRST_ROOM", 16)
-    monkeypatch.setattr(continuous_batching, "_LARGE_LAYER", large_layer)
-    monkeypatch.setattr(continuous_batching, "step", lambda *a: sizes.append(len(a[2].rows.token)) or step(*a))
+    monkeypatch.setattr(generation, "_MAX_SLOTS_PER_DEVICE", 8)
+    monkeypatch.setattr(generation, "_INITIAL_ANSWER_CAPACITY", 16)
+    monkeypatch.setattr(decode_weights, "_MIN_UNSTACKED_LAYER", large_layer)
+    monkeypatch.setattr(continuous_batching, "step", lambda *a: sizes.append(len(a[2].sequences.token)) or step(*a))
     done = list(generation.generate_tokens(ours, oracle.our_prompts(ours, cases), limits, ()))
     assert done[-1][0] == 0 and len(sizes) == 149 and sizes[-1] == last and sizes.count(8) < 20
     theirs.generation_config.eos_token_id = None
@@ -36,13 +36,15 @@ def test_rows_are_refilled_and_a_long_answer_holds_up_no_other(vlms, monkeypatch
         assert [tokens] == oracle.their_tokens(theirs, oracle.process(ours.processor, [cases[index]]), limits[index])
 
 
-def test_flipped_weights_give_the_same_tokens_with_an_untied_head_and_head_norms(vlms, monkeypatch):
+def test_transposed_weights_give_the_same_tokens_with_an_untied_head_and_head_norms(vlms, monkeypatch):
     model = frism_jax.load(vlms("qwen3_vl"))
     prompts = oracle.our_prompts(model, [("Why?", []), ("Say hello, please.", [])])
-    expected, flipped = generation.generate_all(model, prompts, 6, ()), mock.Mock(wraps=continuous_batching._flipped)
-    monkeypatch.setattr(continuous_batching, "_LARGE_LAYER", 0)
-    monkeypatch.setattr(continuous_batching, "_flipped", flipped)
-    assert generation.generate_all(model, prompts, 6, ()) == expected and flipped.called
+    expected = generation.generate_all(model, prompts, 6, ())
+    transposed = mock.Mock(wraps=decode_weights._transposed)
+    monkeypatch.setattr(decode_weights, "_MIN_UNSTACKED_LAYER", 0)
+    monkeypatch.setattr(decode_weights, "_transposed", transposed)
+    assert generation.generate_all(model, prompts, 6, ()) == expected
+    assert transposed.called
 
 
 def test_an_answer_ends_where_the_model_stops_reading(models, tmp_path):
@@ -64,14 +66,14 @@ def test_the_distribution_is_transformers(settings):
         expected = getattr(transformers, f"{warpers[key]}LogitsWarper")(value if key == "top_k" else float(value))(
             None, expected
         )
-    ours = adjusted(logits, None, np.zeros(4, int), Sampling(True, **settings), ())
+    ours = process_logits(logits, None, np.zeros(4, int), Sampling(True, **settings), ())
     np.testing.assert_allclose(jax.nn.softmax(ours), expected.softmax(-1), atol=1e-6)
 
 
 def test_draws_follow_the_distribution_from_step_to_step():
     chances, count = np.array([0.5, 0.3, 0.2]), 5000
     keys = jax.vmap(jax.random.key)(np.zeros(count, int))
-    tokens = choose(np.tile(np.log(chances), (count, 1)), keys, np.arange(count), Sampling(True))
+    tokens = choose_tokens(np.tile(np.log(chances), (count, 1)), keys, np.arange(count), Sampling(True))
     assert stats.chisquare(np.bincount(tokens), count * chances).pvalue > 1e-3
 
 

@@ -14,7 +14,7 @@ from conversion.source import locate
 from frism_jax.inference.generation import generate_all
 from frism_jax.merging import spectra
 from frism_jax.methods.loading import load_model
-from frism_jax.nn.matmul import product
+from frism_jax.nn.matmul import matmul
 from frism_jax.training.flops import count_flops
 from tests.helpers import oracle, tiny
 from tests.helpers.attention import attention_errors
@@ -53,11 +53,11 @@ def test_bfloat16_logits_are_near_float32s(vlms, family):
 @pytest.mark.parametrize("shape", [(5, 24, 7), (2, 3, 40), (64, 8, 2)])
 def test_mixed_products_and_their_gradients_are_those_of_rounded_factors(shape):
     rng, (rows, inner, outputs) = np.random.default_rng(0), shape
-    given = [rng.normal(size=own).astype("f4") for own in ((rows, inner), (inner, outputs), (rows, outputs))]
+    given = [rng.normal(size=size).astype("f4") for size in ((rows, inner), (inner, outputs), (rows, outputs))]
 
     @jax.jit
     def both_ways(a, b, change):
-        result, backward = jax.vjp(lambda a, b: product(a, b, mixed=True), a, b)
+        result, backward = jax.vjp(lambda a, b: matmul(a, b, mixed=True), a, b)
         return result, *backward(change)
 
     a, b, change = (x.astype(jnp.bfloat16).astype(float) for x in given)
@@ -66,11 +66,11 @@ def test_mixed_products_and_their_gradients_are_those_of_rounded_factors(shape):
 
 
 def test_a_mixed_model_is_near_float32s_and_shares_no_cache_entry_with_it(vlms, monkeypatch):
-    monkeypatch.setattr("frism_jax.inference.continuous_batching._LARGE_LAYER", 0)
+    monkeypatch.setattr("frism_jax.inference.decode_weights._MIN_UNSTACKED_LAYER", 0)
     exact, mixed = (frism_jax.load(vlms("qwen2_5_vl"), dtype=dtype) for dtype in ("float32", "mixed"))
     assert exact.fingerprint != mixed.fingerprint and exact.tower_fingerprint != mixed.tower_fingerprint
     cases = [("What is this?", [tiny.noise_image(0)]), ("Why?", [])]
-    expected, logits = (own.logits(**oracle.process(exact.processor, cases[:1])) for own in (exact, mixed))
+    expected, logits = (model.logits(**oracle.process(exact.processor, cases[:1])) for model in (exact, mixed))
     assert 0 < np.linalg.norm(logits - expected) < 0.03 * np.linalg.norm(expected)
     prompts = oracle.our_prompts(exact, cases)
     assert generate_all(mixed, prompts, 3, ()) == generate_all(exact, prompts, 3, ())

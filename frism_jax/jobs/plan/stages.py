@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from conversion.layout import Slot
 from conversion.stacks import trade
-from frism_jax.evaluate.drift import row_kl
+from frism_jax.evaluate.drift import kl_per_example
 from frism_jax.inference import continuous_batching, generation
 from frism_jax.jobs.plan import estimates
 from frism_jax.jobs.plan.workload import Workload
@@ -116,8 +116,8 @@ class Stages:
             self._with_copy,
             2 * self.kv_cache + device_bytes(batch.inputs),  # The cache is copied when it grows.
             scratch + 2 * device_bytes(entering),
-            lambda: continuous_batching.traced(
-                self._decoder, self.params["decoder"], batch.inputs, rows, length, self.mesh
+            lambda: continuous_batching.trace_programs(
+                c, self.params["decoder"], batch.inputs, rows, length, self.mesh
             ),
         )
 
@@ -127,7 +127,10 @@ class Stages:
         (batch, scratch), params = self._forward(), self.params["decoder"]
         scratch += estimates.logits(self._config)
         return Stage(
-            self._with_copy, device_bytes(batch), scratch, lambda: [row_kl.trace(self._decoder, params, params, batch)]
+            self._with_copy,
+            device_bytes(batch),
+            scratch,
+            lambda: [kl_per_example.trace(self._decoder, params, params, batch)],
         )
 
     @functools.cached_property

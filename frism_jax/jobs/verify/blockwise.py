@@ -45,4 +45,4 @@ def our_stages(plan: Model, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _block(decoder: Decoder, params: Tree, x: Array, prompt: DecoderInputs) -> Array:
-    return decoder.bind({"params": params}).blocks(x, prompt.positions, prompt.visible, None, None)[0]
+    return decoder.bind({"params": params}).run_layers(x, prompt.positions, prompt.visible).hidden

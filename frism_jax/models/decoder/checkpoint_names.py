@@ -1,0 +1,34 @@
+"""How the decoder's parameters are named in Hugging Face checkpoints."""
+
+from conversion import names
+
+PROJECTIONS = {
+    "q_proj": "self_attn.q_proj",
+    "k_proj": "self_attn.k_proj",
+    "v_proj": "self_attn.v_proj",
+    "o_proj": "self_attn.o_proj",
+    "gate_proj": "mlp.gate_proj",
+    "up_proj": "mlp.up_proj",
+    "down_proj": "mlp.down_proj",
+}
+"""The seven matrices of a block, from the name in the parameter tree to the name within a checkpoint's layer."""
+
+
+def decoder_rules(prefix: str, head: str = "lm_head") -> list[names.Rule]:
+    """Returns the rules that map a checkpoint's tensors to `params["decoder"]`.
+
+    `prefix`, such as "model.", precedes the names of all the decoder's tensors except that of the output `head`.
+    """
+    layer = prefix + "layers.{}."
+    rules = [
+        names.Rule(f"{prefix}embed_tokens.weight", "decoder/embed/embedding"),
+        *names.norm(f"{layer}input_layernorm", "decoder/layers/attention_norm"),
+        *names.norm(f"{layer}post_attention_layernorm", "decoder/layers/mlp_norm"),
+        *names.norm(f"{layer}self_attn.q_norm", "decoder/layers/q_norm"),
+        *names.norm(f"{layer}self_attn.k_norm", "decoder/layers/k_norm"),
+        *names.norm(f"{prefix}norm", "decoder/norm"),
+        *names.linear(head, "decoder/head"),
+    ]
+    for parameter_name, checkpoint_name in PROJECTIONS.items():
+        rules += names.linear(layer + checkpoint_name, f"decoder/layers/{parameter_name}")
+    return rules
