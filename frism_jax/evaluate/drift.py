@@ -22,8 +22,8 @@ def measure_kl(
 ) -> stats.Estimate:
     """Returns KL(teacher ‖ model) in nats per answer token, with its confidence interval.
 
-    `items` come from `run_teacher` and hold the teacher's hidden states, so only the teacher's head is run. Items in the
-    same one of `groups`, such as questions about one image, count as one sample for the interval. `label` names the
+    `items` come from `run_teacher` and hold the teacher's hidden states, so only the teacher's head is run. Items
+    of the same group, such as questions about one image, count as one sample for the interval. `label` names the
     progress bar.
     """
     kl_sums = np.zeros(len(items))

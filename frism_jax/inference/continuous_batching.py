@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Key
 
 from conversion.names import Tree
 from frism_jax.inference.decode_weights import DecodeWeights, stacked_weights
@@ -51,7 +51,7 @@ class Sequences(NamedTuple):
     """How many tokens have been generated."""
     seen: Bool[Array, "batch vocab"]
     """Which tokens have occurred, for the repetition penalty. Without a penalty it has one unused column."""
-    random_keys: PRNGKeyArray
+    random_keys: Key[Array, " batch"]
 
 
 class Prefilled(NamedTuple):

@@ -53,7 +53,7 @@ def stacked_weights(config: DecoderConfig, params: Tree) -> DecodeWeights:
 def fastest_weights(config: DecoderConfig, params: Tree, batch: int, mesh: AnyMesh) -> DecodeWeights:
     """Returns the layout in which `batch` sequences decode fastest on `mesh`.
 
-    On a single CPU, large layers are unstacked. For more than one sequence, their kernels are also rounded in advance if
+    On a single CPU, large layers are unstacked. For several sequences, their kernels are also rounded in advance if
     the model uses mixed precision, or else transposed if they are in float32 and small enough to hold twice.
     """
     weights = stacked_weights(config, params)

@@ -1,4 +1,4 @@
-"""Combines a checkpoint's `generation_config.json` with the user's settings, and warns of fields that are unsupported."""
+"""Combines a checkpoint's `generation_config.json` with the user's settings, and warns of unsupported fields."""
 
 import dataclasses
 from collections.abc import Mapping

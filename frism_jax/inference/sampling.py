@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 Logits = Float[Array, "batch vocab"]
 
@@ -62,7 +62,7 @@ def process_logits(
 
 
 def choose_tokens(
-    logits: Logits, random_keys: PRNGKeyArray, generated: Int[Array, " batch"], sampling: Sampling
+    logits: Logits, random_keys: Key[Array, " batch"], generated: Int[Array, " batch"], sampling: Sampling
 ) -> Int[Array, " batch"]:
     """Returns the best token of each row, or under sampling a draw from the softmax of its logits.
 

@@ -67,7 +67,7 @@ class ViTConfig:
     """Whether attention is causal. This is for CLIP's text encoder, which is built from the same blocks."""
 
     def blank(self) -> Any:
-        """Returns the smallest input that the tower accepts: one tile, or one window of `Patches`, filled with zeros."""
+        """Returns the smallest valid input: one tile, or one window of `Patches`, filled with zeros."""
         if not self.frames:
             return jnp.zeros((1, _CHANNELS, self.image_size, self.image_size))
         return Patches(

@@ -84,7 +84,7 @@ class GatedSVDLinear(nn.Module):
 
         y = x @ (W + scale · U diag(sigmoid(g) · s) Vᵀ) + b
 
-    With a `rank`, the layer holds the delta. Its only entry in `params` is then `gate_logits` (g, which starts at zero),
+    With a `rank`, the layer holds the delta. Its only entry in `params` is then `gate_logits` (g, initially zero),
     so an optimizer over `params` trains the gates alone. `kernel`, `bias` and the delta's factors `left` and `right`
     are in the collection `frozen`. `from_weights` makes such a layer from existing arrays:
 
@@ -170,7 +170,7 @@ class GatedSVDLinear(nn.Module):
     def __call__(
         self, x: Float[Array, "*batch inputs"], delta: GatedDelta | None = None
     ) -> Float[Array, "*batch features"]:
-        """Applies the layer to the last axis of `x`. A `delta` is used as it is, in place of one that the layer holds."""
+        """Applies the layer to the last axis of `x`. A `delta` replaces, unscaled, any that the layer holds."""
         inputs = x.shape[-1]
         rows = x.reshape(-1, inputs)
         if self.rank is not None:

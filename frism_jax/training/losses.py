@@ -21,7 +21,7 @@ Unembed = Callable[[Float[Array, "tokens width"]], Float[Array, "tokens vocab"]]
 
 
 def answer_states(decoder: Decoder, batch: Batch, deltas: Tree | None = None) -> Float[Array, "batch answer width"]:
-    """Runs a decoder that is bound to its parameters, and returns the final hidden state that predicts each answer token.
+    """Runs a bound decoder, and returns the final hidden state that predicts each answer token.
 
     `deltas` are added to the projections, as in `Decoder.forward`.
     """

@@ -56,7 +56,7 @@ def greedy_answers(
     cache: Cache,
     label: str,
 ) -> list[list[int]]:
-    """Returns the model's greedy answer to each prompt, from the cache where possible. `label` names the progress bar."""
+    """Returns the model's greedy answer to each prompt, from the cache where possible."""
     entries = answer_entries(model.fingerprint, prompts, limit, cache, None)
     return cached_answers(lambda: model, prompts, entries, limit, stop_tokens, label, None)
 
