@@ -38,7 +38,7 @@ def answer_log_likelihoods(model: Model, items: Sequence[AnsweredPrompt]) -> Flo
 def _row_log_likelihoods(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, " batch"]:
     """Forms logits only where they predict an answer's token, since an image can add thousands of positions."""
     bound = decoder.bind({"params": params})
-    hidden_states, _ = bound.read(batch.inputs)
+    hidden_states = bound.forward(batch.inputs).hidden
     answer_states = jnp.take_along_axis(hidden_states, batch.positions[..., None], axis=1)
     logits = bound.unembed(answer_states).astype(jnp.float32)
     cross_entropy = optax.losses.softmax_cross_entropy_with_integer_labels(logits, batch.labels)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from frism_jax.models.placement import Placement, place
 from frism_jax.recipes import DeviceOptions
 
 ModelLike = PathLike | Model
+_DIGEST_DIGITS = 16
 
 
 class RunnableModel:
@@ -45,7 +47,9 @@ class RunnableModel:
         """The model's name in results. Two loaded models from one checkpoint differ in it if their parameters do."""
         if self._in_memory is None:
             return self.source.label
-        return f"memory:{Path(self.source.label).name}#{digest(self._in_memory.fingerprint)[:8]}"
+        # This is the form of `conversion.source.in_memory`, so a command that is given the name says what it was.
+        origin = re.sub(r"[^\w.-]", "-", Path(self.source.label).name) or "model"
+        return f"memory:{origin}#{digest(self._in_memory.fingerprint)[:_DIGEST_DIGITS]}"
 
     @property
     def short_label(self) -> str:

@@ -27,13 +27,12 @@ from frism_jax.inference.prompts import encode_prompts
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.comparison import energies
 from frism_jax.methods.visionfuse.options import Crop
-from frism_jax.models.decoder import PROBES, Decoder
+from frism_jax.models.decoder import Decoder
 from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import to_host
 from frism_jax.processing.batching import AnsweredPrompt, Batch
 from frism_jax.recipes import ImageOptions
 from frism_jax.training.batches import forward_batches
-from frism_jax.training.losses import answer_states
 
 _UNRELATED_DISTANCE = 1.0
 """Weights further apart than this count as unrelated. Independent weights of equal norm are √2 apart."""
@@ -117,8 +116,8 @@ def _with_square_image(example: Example, crop: Crop | None) -> Example:
 @functools.partial(jax.jit, static_argnums=0)
 def _last_position_attention(decoder: Decoder, params: Tree, batch: Batch) -> Float[Array, "batch length"]:
     """Returns the attention weights of each prompt's last position, averaged over layers and heads."""
-    _, probes = decoder.apply({"params": params}, batch, method=answer_states, mutable=PROBES)
-    queries, keys, _ = probes[PROBES]["layers"]["attention"][0]
+    output = decoder.bind({"params": params}).forward(batch.inputs, capture=lambda block: block.attention)
+    queries, keys, _ = output.captured
     layers, rows, kv_heads, length, head_size = keys.shape
     last_position = batch.positions[:, :1]
     query = jnp.take_along_axis(queries, last_position[None, :, None, :, None], axis=3)

@@ -4,7 +4,8 @@ import dataclasses
 from typing import Annotated, Any, Literal
 
 from conversion.errors import InputError
-from frism_jax.recipes.values import Fraction, PositiveInt, Seed, convert
+from frism_jax.recipes.validation import convert
+from frism_jax.recipes.values import Fraction, PositiveInt, Seed
 
 Crop = tuple[float, float, float, float]
 """The left, top, right and bottom edges of a box, as fractions of the image's width and height."""
