@@ -77,7 +77,7 @@ def offline(monkeypatch):
     def refuse(*arguments):
         raise AssertionError("The Hub was asked, or weights were opened.")
 
-    monkeypatch.setattr("conversion.source._download", refuse)
+    monkeypatch.setattr("conversion.hub.download", refuse)
     monkeypatch.setattr(Checkpoint, "__init__", refuse)
 
 

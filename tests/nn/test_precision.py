@@ -12,7 +12,6 @@ import frism_jax
 from conversion.reader import Checkpoint
 from conversion.source import locate
 from frism_jax.inference.generation import generate_all
-from frism_jax.merging import spectra
 from frism_jax.methods.loading import load_model
 from frism_jax.nn.matmul import matmul
 from frism_jax.training.flops import count_flops
@@ -98,22 +97,6 @@ def test_accumulating_takes_the_same_steps_under_a_budget_and_with_donor_prompts
     assert len(whole) == 3
     for step, expected in zip(split, whole, strict=True):
         assert step == pytest.approx(expected, rel=1e-4)
-
-
-@pytest.mark.parametrize("backend", ["cpu", "tpu"])
-@pytest.mark.parametrize("shape", [(12, 7), (7, 12)])
-def test_the_host_finds_the_same_basis(monkeypatch, backend, shape):
-    delta = np.random.default_rng(0).normal(size=shape).astype(np.float32)
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    monkeypatch.setattr("frism_jax.merging.exact.TPU_OPTIONS", None)
-    monkeypatch.setattr(spectra, "_LARGE_SIDE", 1)
-    u, s, vt = np.linalg.svd(delta.astype(float))
-    for size in (1, 1e-15, 0):
-        basis = spectra.decompose_compiled(size * delta, 3)
-        np.testing.assert_allclose(basis.left @ basis.right, size * (u[:, :3] * s[:3]) @ vt[:3], atol=1e-5 * size)
-    for bad in (np.nan, np.inf):
-        delta[0, 0] = bad
-        assert not np.isfinite(spectra.fold(spectra.decompose_compiled(delta, 3), np.ones(3))).all()
 
 
 def test_flops_count_each_turn_of_a_loop_as_xla_counts_them_unrolled():

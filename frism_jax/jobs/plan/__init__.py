@@ -11,7 +11,7 @@ from conversion.errors import InputError
 from conversion.workers import run_in_threads
 from frism_jax import progress
 from frism_jax.jobs.merge.settings import resolve_recipe, trains
-from frism_jax.jobs.plan.compiler import Compiled, absent_devices, can_compile, compile_program
+from frism_jax.jobs.plan.compiler import CompiledProgram, can_compile, compile_only_devices, compile_program
 from frism_jax.jobs.plan.stages import Stage, Stages
 from frism_jax.jobs.plan.tuning import TrainingWorkload, TuningStages, training_workload
 from frism_jax.jobs.plan.workload import Workload, workload
@@ -69,7 +69,7 @@ def plan(
         "parameters": parameters,
         "frozen_bytes_per_parameter": rows["training"]["frozen_bytes"] * target.devices / parameters,
         "largest_replicated_bytes": max(whole, default=0) if target.devices > 1 else None,
-        "step_result_bytes": step[0].results if step else None,
+        "step_result_bytes": step[0].result_bytes if step else None,
         "flops_per_step": flops["training"],
         "collectives_per_step": step[0].collectives if step else None,
         "assumed_utilisation": ASSUMED_UTILISATION,
@@ -94,7 +94,7 @@ class _Plan:
         shape = mesh_shape(settings, work.config, topology.devices, settings.batch_size, settings.accumulate)
         meshes: list[AnyMesh]
         if compiles:
-            devices = absent_devices(topology)
+            devices = compile_only_devices(topology)
             meshes = [make_mesh(shape, devices), make_mesh(devices=devices[:1])]
         else:
             device = AbstractDevice(topology.name, None, chip.platform)
@@ -105,7 +105,7 @@ class _Plan:
         self.compiled = self._compile() if compiles else {}
         """By stage. One that the compiler finds no room for is absent."""
 
-    def _compile(self) -> dict[str, list[Compiled]]:
+    def _compile(self) -> dict[str, list[CompiledProgram]]:
         stages = {name: own for name, own in self.stages.all().items() if own.frozen <= self.topology.chip.memory}
         jobs = [(name, program.lower()) for name, stage in stages.items() for program in stage.programs()]
         jobs.sort(key=lambda job: job[0] != "training")  # It takes longest.
@@ -118,7 +118,7 @@ class _Plan:
 
     def _row(self, name: str, stage: Stage) -> dict[str, Any]:
         compiled = self.compiled.get(name)
-        temporary = stage.buffers + (max(program.scratch for program in compiled) if compiled else stage.scratch)
+        temporary = stage.buffers + (max(program.scratch_bytes for program in compiled) if compiled else stage.scratch)
         room = (USABLE if compiled else USABLE_BY_ESTIMATE) * self.topology.chip.memory
         return {
             "frozen_bytes": stage.frozen,

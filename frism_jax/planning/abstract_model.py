@@ -1,0 +1,62 @@
+"""A model whose parameters are only shapes, sharded over a mesh whose devices need not exist."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from conversion.names import Tree
+from frism_jax.models.decoder import Decoder
+from frism_jax.models.family import Family, LanguageModel, ModelConfig
+from frism_jax.models.loading import choose_kernel, configure_module
+from frism_jax.models.placement import compute_dtype
+from frism_jax.nn.fused_attention import Kernel
+from frism_jax.nn.matmul import stored_dtype
+from frism_jax.parallel.device_memory import device_bytes, on_mesh
+from frism_jax.parallel.mesh import AnyMesh, platform
+from frism_jax.parallel.sharding import batch_spec
+from frism_jax.processing.batching import Batch, stack_answered
+from frism_jax.recipes import DeviceOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class AbstractModel:
+    """The module that a run would use on `mesh`, and its parameters as sharded `ShapeDtypeStruct`s."""
+
+    module: LanguageModel
+    params: Tree
+    mesh: AnyMesh
+    compute_dtype: str
+    kernel: Kernel | None
+    """The fused attention kernel of the real run. `module` may have a stand-in for it."""
+
+    @classmethod
+    def create(cls, family: Family, config: ModelConfig, options: DeviceOptions, mesh: AnyMesh) -> "AbstractModel":
+        """Chooses the dtype and the attention kernel as a real run on `mesh` would."""
+        dtype = compute_dtype(options, platform(mesh))
+        kernel = choose_kernel(config, mesh, dtype, options.fused_attention)
+        traceable_kernel = "xla" if kernel == "cudnn" else kernel  # cuDNN must be installed even to be traced.
+        module, shapes = configure_module(family, config, dtype, traceable_kernel)
+        return cls(module, on_mesh(shapes, mesh), mesh, dtype, kernel)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The dtype of the parameters and the activations."""
+        return stored_dtype(self.compute_dtype)
+
+    @property
+    def decoder(self) -> Decoder:
+        """The module for `params["decoder"]`."""
+        return Decoder(self.module.config.decoder)
+
+    def bytes_with_second_model(self, shares_vision: bool) -> int:
+        """Returns the bytes per device of this model and of a second one of its size, such as a candidate merge."""
+        second_model = self.params["decoder"] if shares_vision else self.params
+        return device_bytes(self.params) + device_bytes(second_model)
+
+    def batch(self, rows: int, length: int, answer_length: int) -> Batch:
+        """Returns the shapes of a distillation batch, sharded by example."""
+        config = self.module.config.decoder
+        one_row = stack_answered([], 1, length, answer_length, config.width, config.feature_width)
+        shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct((rows, *array.shape[1:]), array.dtype), one_row)
+        return on_mesh(shapes, self.mesh, batch_spec(self.mesh))
