@@ -1,60 +1,102 @@
-"""What `frism plan` found, in a few lines."""
+"""The text that `frism plan` prints."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from conversion.disk_space import format_bytes
 
-_LENGTHS = {
+_LENGTH_SOURCES = {
     "data": "the longest example in the data",
     "max_length": "the recipe's max_length",
     "assumed": "assumed; pass --data or set max_length",
 }
+"""What each value of the result's `length_from` means."""
+_FLOPS_PER_TFLOP = 1e12
 
 
 def plan_summary(result: Mapping[str, Any]) -> list[str]:
-    memory, peak = result["hbm_bytes_per_device"], result["peak_bytes_per_device"]
+    """Returns the lines that describe the result of `frism_jax.plan`."""
+    return [*_overview(result), "", *_stage_table(result["stages"]), "", *_costs(result), *_advice(result)]
+
+
+def _is_merge(result: Mapping[str, Any]) -> bool:
+    """Returns whether the plan is of a merge and not of `frism train`, which generates nothing."""
+    return "generation" in result["stages"]
+
+
+def _overview(result: Mapping[str, Any]) -> list[str]:
+    """Returns the verdict, and the settings that it holds for."""
+    memory = result["hbm_bytes_per_device"]
+    peak = result["peak_bytes_per_device"]
+    verdict = "Fits" if result["fits"] else "Does not fit"
     mesh = ", ".join(f"{axis} {size}" for axis, size in result["mesh"].items())
-    is_merge, hours = "decomposition" in result["stages"], result["training_hours"]
-    rank = f", rank {result['rank'] or 'full'}" * is_merge
-    lines = [
-        f"{'Fits' if result['fits'] else 'Does not fit'} {result['topology']}: at most {format_bytes(peak)} of a "
-        f"device's {format_bytes(memory)} ({peak / memory:.0%}). {_source(result)}",
+    rank = f", rank {result['rank'] or 'full'}" if _is_merge(result) else ""
+    return [
+        f"{verdict} {result['topology']}: at most {format_bytes(peak)} of a device's {format_bytes(memory)} "
+        f"({peak / memory:.0%}). {_source_of_figures(result)}",
         f"Mesh: {mesh}. {result['compute_dtype']}, {result['attention']} attention{rank}.",
-        f"Batch: {result['batch_size']} rows of {result['length']:,} tokens ({_LENGTHS[result['length_from']]}).",
-        "",
-        f"{'Stage':<14}{'Frozen':>10}{'Temporary':>11}{'Peak':>10}",
+        f"Batch: {result['batch_size']} rows of {result['length']:,} tokens ({_LENGTH_SOURCES[result['length_from']]}).",
     ]
-    for name, row in result["stages"].items():
-        frozen, temporary, own = (format_bytes(row[f"{part}_bytes"]) for part in ("frozen", "temporary", "peak"))
-        notes = "  too much" * (not row["fits"]) + "  (estimate)" * (not row["compiled"])
-        lines.append(f"{name:<14}{frozen:>10}{temporary:>11}{own:>10}{notes}")
-    lines += [
-        "",
-        f"Frozen arrays take {result['frozen_bytes_per_parameter']:.1f} bytes a parameter."
-        + f" Generation's KV cache takes {format_bytes(result['kv_cache_bytes_per_device'])} a device." * is_merge,
-        f"A step is {result['flops_per_step'] / 1e12:,.4g} TFLOP.",
-    ]
-    if hours is not None:
-        lines[-1] += f" At an assumed {result['assumed_utilisation']:.0%} of the peak rate, training takes {hours:.2g}"
-        lines[-1] += " hours; the other stages come on top." if is_merge else " hours."
-    if collectives := result["collectives_per_step"]:
-        kinds = (f"{own['count']:,} {kind} ({format_bytes(own['bytes'])})" for kind, own in collectives.items())
-        lines.append(f"Collectives a step, with a device's results: {', '.join(kinds)}.")
-    smallest = result["smallest_fitting"]
-    lines.append(f"By estimate, the smallest that fits is {smallest}." if smallest else "No size of this chip fits.")
-    if not result["fits"]:
-        rank = result["rank_that_fits"]
-        advice = f"By estimate, it fits here with --set rank={rank}." if rank else "No rank fits here with this batch."
-        lines += [advice] * is_merge
-        lines.append(
-            "A higher accumulate, or a lower max_length, shrinks what training needs beside the frozen arrays."
-        )
+
+
+def _source_of_figures(result: Mapping[str, Any]) -> str:
+    if result["compiled"]:
+        return "Compiled with the TPU compiler."
+    is_tpu = result["topology"].startswith("v")
+    if is_tpu and not result["could_compile"]:
+        return "This is an estimate. Install the tpu extra to compile instead."
+    return "This is an estimate."
+
+
+def _stage_table(stages: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    lines = [f"{'Stage':<14}{'Frozen':>10}{'Temporary':>11}{'Peak':>10}"]
+    for name, stage in stages.items():
+        frozen = format_bytes(stage["frozen_bytes"])
+        temporary = format_bytes(stage["temporary_bytes"])
+        peak = format_bytes(stage["peak_bytes"])
+        line = f"{name:<14}{frozen:>10}{temporary:>11}{peak:>10}"
+        if not stage["fits"]:
+            line += "  too much"
+        if not stage["compiled"]:
+            line += "  (estimate)"
+        lines.append(line)
     return lines
 
 
-def _source(result: Mapping[str, Any]) -> str:
-    if result["compiled"]:
-        return "Compiled with the TPU compiler."
-    is_missing = result["topology"].startswith("v") and not result["could_compile"]
-    return "This is an estimate." + " Install the tpu extra to compile instead." * is_missing
+def _costs(result: Mapping[str, Any]) -> list[str]:
+    """Returns a line each on memory, on computation, and on communication if the step was compiled."""
+    memory = f"Frozen arrays take {result['frozen_bytes_per_parameter']:.1f} bytes per parameter."
+    if _is_merge(result):
+        memory += f" Generation's KV cache takes {format_bytes(result['kv_cache_bytes_per_device'])} per device."
+
+    computation = f"A training step is {result['flops_per_step'] / _FLOPS_PER_TFLOP:,.4g} TFLOP."
+    if result["training_hours"] is not None:
+        ending = "; the other stages come on top." if _is_merge(result) else "."
+        computation += (
+            f" At an assumed {result['assumed_utilisation']:.0%} of the peak rate, "
+            f"training takes {result['training_hours']:.2g} hours{ending}"
+        )
+
+    lines = [memory, computation]
+    if result["collectives_per_step"]:
+        collectives = ", ".join(
+            f"{total['count']:,} {kind} ({format_bytes(total['bytes'])})"
+            for kind, total in result["collectives_per_step"].items()
+        )
+        lines.append(f"Collectives per step, with the size of their results on one device: {collectives}.")
+    return lines
+
+
+def _advice(result: Mapping[str, Any]) -> list[str]:
+    """Returns the smallest topology that fits, and what to change if the given one does not."""
+    smallest = result["smallest_fitting"]
+    lines = [f"By estimate, the smallest that fits is {smallest}." if smallest else "No size of this chip fits."]
+    if result["fits"]:
+        return lines
+    if _is_merge(result):
+        rank = result["rank_that_fits"]
+        lines.append(
+            f"By estimate, it fits here with --set rank={rank}." if rank else "No rank fits here with this batch."
+        )
+    lines.append("A higher accumulate, or a lower max_length, shrinks what training needs beside the frozen arrays.")
+    return lines

@@ -1,48 +1,73 @@
-"""Our forward pass with one decoder block in memory at a time."""
+"""Runs our forward pass with only one decoder block in memory at a time."""
 
 import dataclasses
 import functools
-import types
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
 
-from conversion.names import Tree
+from conversion.names import Rule, Tree
+from conversion.reader import Checkpoint
 from frism_jax import progress
-from frism_jax.models.decoder import Decoder
+from frism_jax.models.decoder import Decoder, HiddenStates
 from frism_jax.models.loading import name_table, parameter_shapes
 from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import shardings
 from frism_jax.processing.batching import DecoderInputs
 
 
-def our_stages(plan: Model, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """What enters the first block and what leaves each, and the logits. `plan` holds shapes only."""
-    decoder, checkpoint = dataclasses.replace(plan.config.decoder, depth=1), plan.checkpoint
-    module = plan.family.module(dataclasses.replace(plan.config, decoder=decoder))
-    table, shapes = name_table(plan.family, module, checkpoint), parameter_shapes(module)
-    params = table.to_tree(checkpoint, shardings(shapes, plan.mesh))
-    model = plan.replace(params=params, module=module, table=table)
-    rules = {name: rule for name, (rule, _) in table.slots.items() if rule.path.startswith("decoder/layers/")}
+def blockwise_activations(abstract_model: Model, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Returns the first block's input as "embeddings", each block's output as "block N", and the "logits".
 
-    def read(layer: int, name: str) -> np.ndarray:
-        return checkpoint.read(rules[name].name.format(layer))
+    `abstract_model` holds only the parameters' shapes. A model with a single decoder layer is loaded, and the weights
+    of each layer are read into that one in turn.
+    """
+    model = _load_with_one_layer(abstract_model)
+    layer_rules = {
+        name: rule for name, (rule, _) in model.table.slots.items() if rule.path.startswith("decoder/layers/")
+    }
+    decoder = model.decoder.bind({"params": model.params["decoder"]})
 
     prompt = model.inputs(**inputs)
-    bound = model.decoder.bind({"params": params["decoder"]})
-    x, additions = bound.embed_inputs(prompt)
-    stages = {"embeddings": np.asarray(x)}
-    for layer in progress.track(range(plan.config.decoder.depth), "Our blocks"):
-        tensors: Any = types.SimpleNamespace(read=functools.partial(read, layer))
-        x = _block(model.decoder, model.with_tensors(tensors, rules).params["decoder"], x, prompt)
-        stages[f"block {layer}"] = np.asarray(x)
-        x = x + additions[layer] if layer < len(additions) else x
-    return stages | {"logits": np.asarray(bound.unembed(bound.final_norm(x)))}
+    hidden, deepstack = decoder.embed_inputs(prompt)
+    activations = {"embeddings": np.asarray(hidden)}
+    for layer in progress.track(range(abstract_model.config.decoder.depth), "Our blocks"):
+        layer_tensors: Any = _LayerAsFirst(model.checkpoint, layer_rules, layer)
+        params = model.with_tensors(layer_tensors, layer_rules).params["decoder"]
+        hidden = _run_block(model.decoder, params, hidden, prompt)
+        del params  # The next layer is read only after this one is freed.
+        activations[f"block {layer}"] = np.asarray(hidden)
+        if layer < len(deepstack):
+            hidden += deepstack[layer]
+    activations["logits"] = np.asarray(decoder.unembed(decoder.final_norm(hidden)))
+    return activations
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _block(decoder: Decoder, params: Tree, x: Array, prompt: DecoderInputs) -> Array:
-    return decoder.bind({"params": params}).run_layers(x, prompt.positions, prompt.visible).hidden
+@dataclasses.dataclass(frozen=True)
+class _LayerAsFirst:
+    """A view of a checkpoint in which the names of the first layer's tensors give the tensors of `layer`."""
+
+    checkpoint: Checkpoint
+    rules: Mapping[str, Rule]
+    layer: int
+
+    def read(self, name: str) -> np.ndarray:
+        """Returns the tensor of `layer` that corresponds to the first layer's tensor `name`."""
+        return self.checkpoint.read(self.rules[name].name.format(self.layer))
+
+
+def _load_with_one_layer(abstract_model: Model) -> Model:
+    """Reads all of the model's weights except those of the decoder's layers after the first."""
+    family = abstract_model.family
+    one_layer = dataclasses.replace(abstract_model.config.decoder, depth=1)
+    module = family.module(dataclasses.replace(abstract_model.config, decoder=one_layer))
+    table = name_table(family, module, abstract_model.checkpoint)
+    params = table.to_tree(abstract_model.checkpoint, shardings(parameter_shapes(module), abstract_model.mesh))
+    return abstract_model.replace(params=params, module=module, table=table)
+
+
+@functools.partial(jax.jit, static_argnames="decoder")
+def _run_block(decoder: Decoder, params: Tree, hidden: HiddenStates, prompt: DecoderInputs) -> HiddenStates:
+    return decoder.bind({"params": params}).run_layers(hidden, prompt.positions, prompt.visible).hidden

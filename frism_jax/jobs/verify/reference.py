@@ -1,4 +1,4 @@
-"""transformers' forward pass in float32. This is the one place where the product uses torch."""
+"""Runs transformers' forward pass in float32, as the reference for ours. No other command runs a model in torch."""
 
 import functools
 from collections.abc import Mapping
@@ -13,68 +13,97 @@ from frism_jax import progress
 from frism_jax.models.model import Model
 
 
-def their_stages(plan: Model, inputs: Mapping[str, np.ndarray], streamed: bool) -> dict[str, np.ndarray]:
-    """What enters the first block and what leaves each, and the logits."""
-    loader = transformers.AutoModelForImageTextToText if plan.family.vision else transformers.AutoModelForCausalLM
-    model = (_streamed if streamed else _whole)(loader, plan).eval()
-    blocks, stages = model.get_decoder().layers, {}
+def reference_activations(
+    abstract_model: Model, inputs: Mapping[str, np.ndarray], streamed: bool
+) -> dict[str, np.ndarray]:
+    """Returns the first block's input as "embeddings", each block's output as "block N", and the "logits".
 
-    def entering(block: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        stages["embeddings"] = (arguments[0] if arguments else keywords["hidden_states"]).numpy().copy()
+    `abstract_model` supplies the checkpoint and the tensors' names. If `streamed` is set, the weights come through our
+    reader, one decoder block at a time. Otherwise transformers loads the folder.
+    """
+    is_vlm = abstract_model.family.vision is not None
+    auto_class = transformers.AutoModelForImageTextToText if is_vlm else transformers.AutoModelForCausalLM
+    load = _load_streamed if streamed else _load_whole
+    model = load(auto_class, abstract_model).eval()
+    blocks = model.get_decoder().layers
+    activations = {}
 
     with torch.no_grad(), progress.task("transformers' blocks", len(blocks)) as advance:
 
-        def leaving(layer: int, block: Any, arguments: Any, output: Any) -> None:
-            stages[f"block {layer}"] = (output[0] if isinstance(output, tuple) else output).numpy().copy()
+        def record_input(block: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            hidden = arguments[0] if arguments else keywords["hidden_states"]
+            activations["embeddings"] = hidden.numpy().copy()
+
+        def record_output(layer: int, block: Any, arguments: Any, output: Any) -> None:
+            hidden = output[0] if isinstance(output, tuple) else output
+            activations[f"block {layer}"] = hidden.numpy().copy()
             advance(1)
 
-        blocks[0].register_forward_pre_hook(entering, with_kwargs=True)
+        blocks[0].register_forward_pre_hook(record_input, with_kwargs=True)
         for layer, block in enumerate(blocks):
-            block.register_forward_hook(functools.partial(leaving, layer))
-        logits = model(**{name: torch.tensor(value) for name, value in inputs.items()}, use_cache=False).logits
-    return stages | {"logits": logits.numpy()}
+            block.register_forward_hook(functools.partial(record_output, layer))
+        tensors = {name: torch.tensor(array) for name, array in inputs.items()}
+        activations["logits"] = model(**tensors, use_cache=False).logits.numpy()
+    return activations
 
 
-def _whole(loader: Any, plan: Model) -> Any:
-    source = plan.checkpoint.source
-    model, info = loader.from_pretrained(
+def _load_whole(auto_class: Any, abstract_model: Model) -> Any:
+    """Loads the folder with `from_pretrained`, and refuses a model whose weights transformers would make up."""
+    source = abstract_model.checkpoint.source
+    model, loading_info = auto_class.from_pretrained(
         source.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
     )
-    if missing := sorted(info["missing_keys"]):
+    missing = sorted(loading_info["missing_keys"])
+    if missing:
         raise InputError(f"transformers finds no weights in {source.name} for {list_first(missing)}. Check the files.")
     return model
 
 
-def _streamed(loader: Any, plan: Model) -> Any:
-    """The model with each decoder block's weights read as it runs, and dropped afterwards."""
-    config = transformers.AutoConfig.from_pretrained(plan.checkpoint.source.folder, trust_remote_code=False)
-    # Parameters get no memory, while buffers such as rope's frequencies are computed as usual.
-    with torch.nn.modules.module.register_module_parameter_registration_hook(
-        lambda module, name, value: None if value is None or value.is_meta else torch.nn.Parameter(value.to("meta"))
-    ):
-        model = loader.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    loaded_names = {rule.path: rule.name for rule in plan.family.rules}
-    stored = {loaded_names[rule.path].format(layer): name for name, (rule, layer) in plan.table.slots.items()}
-    stored.setdefault("lm_head.weight", stored[loaded_names["decoder/embed/embedding"]])
+def _load_streamed(auto_class: Any, abstract_model: Model) -> Any:
+    """Returns a model that reads each decoder block's weights just before the block runs, and frees them after it."""
+    checkpoint = abstract_model.checkpoint
+    config = transformers.AutoConfig.from_pretrained(checkpoint.source.folder, trust_remote_code=False)
+    # Only parameters go to the meta device. Buffers, such as the rotary frequencies, must be computed as usual.
+    with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta_device):
+        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    stored_names = _stored_names(abstract_model)
 
-    def fill(prefix: str, module: Any, *hook_arguments: Any, skipped: str | None = None) -> None:
-        values = {}
-        for name, blank in module.named_parameters(remove_duplicate=False):
-            if not (skipped and name.startswith(skipped)):
-                # What is not in our table is a part that the result does not depend on, such as a pooling head.
-                own = stored.get(prefix + name)
-                values[name] = (
-                    torch.tensor(plan.checkpoint.read(own).astype(np.float32)) if own else torch.zeros(blank.shape)
-                )
-        module.load_state_dict(values, strict=False, assign=True)
+    def read_parameters(prefix: str, module: Any, *hook_arguments: Any, except_prefix: str | None = None) -> None:
+        state = {}
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            if except_prefix and name.startswith(except_prefix):
+                continue
+            if prefix + name in stored_names:
+                state[name] = torch.tensor(checkpoint.read(stored_names[prefix + name]).astype(np.float32))
+            else:  # Our model lacks only parts that the logits do not depend on, such as a pooling head.
+                state[name] = torch.zeros(parameter.shape)
+        module.load_state_dict(state, strict=False, assign=True)
 
-    def drop(module: Any, *hook_arguments: Any) -> None:
+    def free_parameters(module: Any, *hook_arguments: Any) -> None:
         module.to("meta")
 
     blocks = model.get_decoder().layers
-    prefix = next(f"{name}." for name, module in model.named_modules() if module is blocks)
-    fill("", model, skipped=prefix)
+    blocks_prefix = next(f"{name}." for name, module in model.named_modules() if module is blocks)
+    read_parameters("", model, except_prefix=blocks_prefix)
     for layer, block in enumerate(blocks):
-        block.register_forward_pre_hook(functools.partial(fill, f"{prefix}{layer}."))
-        block.register_forward_hook(drop)
+        block.register_forward_pre_hook(functools.partial(read_parameters, f"{blocks_prefix}{layer}."))
+        block.register_forward_hook(free_parameters)
     return model
+
+
+def _to_meta_device(module: Any, name: str, parameter: Any) -> Any:
+    """Returns a parameter that takes no memory in place of a new one. None leaves the parameter as it is."""
+    if parameter is None or parameter.is_meta:
+        return None
+    return torch.nn.Parameter(parameter.to("meta"))
+
+
+def _stored_names(abstract_model: Model) -> dict[str, str]:
+    """Maps the name of each parameter in transformers' model to the name of its tensor in the checkpoint."""
+    parameter_names = {rule.path: rule.name for rule in abstract_model.family.rules}
+    stored_names = {
+        parameter_names[rule.path].format(layer): name for name, (rule, layer) in abstract_model.table.slots.items()
+    }
+    embedding_name = stored_names[parameter_names["decoder/embed/embedding"]]
+    stored_names.setdefault("lm_head.weight", embedding_name)  # A tied head is not stored.
+    return stored_names

@@ -1,0 +1,132 @@
+"""Compares our forward pass with transformers', on one prompt and on the user's checkpoint."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from PIL import Image
+
+from conversion.errors import InputError
+from conversion.reader import ORBAX_MANIFEST, Checkpoint
+from conversion.source import Source
+from frism_jax import progress
+from frism_jax.data.example import Example
+from frism_jax.data.images import ImageLike, as_pictures
+from frism_jax.data.scenes import calibration_scenes
+from frism_jax.jobs.verify.blockwise import blockwise_activations
+from frism_jax.jobs.verify.reference import reference_activations
+from frism_jax.models.family import ModelConfig
+from frism_jax.models.loading import identify, load_plain_model, plan_model
+from frism_jax.models.model import Model
+from frism_jax.processing.chat import Chat
+from frism_jax.recipes import VerifyRecipe
+
+_MAX_WHOLE_MODEL_BYTES = 6 * 10**9
+"""By default, a model that is larger than this in float32 is compared one block at a time."""
+_SAMPLE_IMAGE_SIZE = (310, 200)
+"""It is not square, and it spans several of a vision tower's attention windows."""
+_TINY_NORM = 1e-30
+
+
+def compare_with_transformers(
+    source: Source, images: Sequence[ImageLike] | ImageLike, settings: VerifyRecipe
+) -> dict[str, Any]:
+    """Runs the prompt through both implementations in float32, and returns the comparison's keys of the result."""
+    pictures = as_pictures(images)
+    family, config = identify(source)
+    if source.attached:
+        progress.warn(f"transformers does not load the part '{source.attached[0]}', so both run without it.")
+    chat = Chat(source, family, config)
+    chat.check(Example(settings.prompt, pictures))
+    opened_images = [picture.open() for picture in pictures]
+    if family.vision and not opened_images:
+        opened_images = [_sample_image()]
+
+    checkpoint = Checkpoint(source)
+    abstract_model = plan_model(checkpoint)
+    inputs = _model_inputs(abstract_model, chat, settings, opened_images)
+
+    blockwise = settings.blockwise
+    if blockwise is None:
+        parameters = sum(math.prod(spec.shape) for spec in checkpoint.specs.values())
+        blockwise = parameters * np.dtype(np.float32).itemsize > _MAX_WHOLE_MODEL_BYTES
+    needs_our_reader = bool(source.attached) or (source.folder / ORBAX_MANIFEST).exists()
+    theirs = reference_activations(abstract_model, inputs, streamed=blockwise or needs_our_reader)
+    with jax.default_matmul_precision("highest"):  # By default, accelerators multiply float32 in fewer bits.
+        if blockwise:
+            ours = blockwise_activations(abstract_model, inputs)
+        else:
+            model = load_plain_model(checkpoint).replace(soft=None)
+            ours = {"logits": np.asarray(model.logits(**inputs))}
+
+    errors = {name: _relative_error(activation, theirs[name]) for name, activation in ours.items()}
+    largest_logit_difference = np.abs(ours["logits"] - theirs["logits"]).max()
+    return {
+        "agrees": all(error is not None and error <= settings.tolerance for error in errors.values()),
+        "blockwise": blockwise,
+        "tokens": inputs["input_ids"].shape[1],
+        "logit_error": float(np.nan_to_num(largest_logit_difference, nan=np.inf)),
+        "same_best_token": float(np.mean(ours["logits"].argmax(-1) == theirs["logits"].argmax(-1))),
+        "tolerance": settings.tolerance,
+        "relative_errors": errors,
+    }
+
+
+def _sample_image() -> Image.Image:
+    (scene,) = calibration_scenes(1, seed=0)
+    return scene.images[0].open().resize(_SAMPLE_IMAGE_SIZE)
+
+
+def _model_inputs(
+    model: Model, chat: Chat, settings: VerifyRecipe, images: Sequence[Image.Image]
+) -> dict[str, np.ndarray]:
+    """Prepares the prompt as our commands do, and returns it as the keyword arguments of transformers' model."""
+    config = model.config
+    vision = model.family.vision
+    prepared = [vision.prepare(config, chat.processor, image, settings) for image in images] if vision else []
+
+    # The prompt has one placeholder for each image, which expands to that image's tokens.
+    image_token_ids = (token_ids for token_ids, _ in prepared)
+    pieces = [
+        next(image_token_ids) if token_id == config.image_token_id else [token_id]
+        for token_id in chat.prompt_ids(settings.prompt, len(images))
+    ]
+    input_ids = np.concatenate(pieces).astype(np.int64)[None]
+
+    inputs = {"input_ids": input_ids}
+    if config.decoder.rope.axes:  # transformers derives multimodal rotary positions from the token types.
+        inputs["mm_token_type_ids"] = (input_ids == config.image_token_id).astype(np.int64)
+    return inputs | _batch_image_inputs(config, [image_inputs for _, image_inputs in prepared])
+
+
+def _batch_image_inputs(config: ModelConfig, per_image: Sequence[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """Concatenates the image processor's outputs for single images."""
+    if not per_image:
+        return {}
+    batched = {}
+    for name in per_image[0]:
+        values = [image_inputs[name] for image_inputs in per_image]
+        if name != "grids":
+            most_tiles = max(value.shape[1] for value in values)  # Images may differ in their number of tiles.
+            batched[name] = np.concatenate([_pad_second_axis(value, most_tiles) for value in values])
+        elif any(tuple(grids) != config.projector.grids for grids in values):
+            # Only our model takes `grids`, so the comparison needs them to be the config's.
+            raise InputError("transformers always tiles this model's images in full. Leave out the image keys.")
+    return batched
+
+
+def _pad_second_axis(array: np.ndarray, size: int) -> np.ndarray:
+    padding = [(0, 0)] * array.ndim
+    padding[1] = (0, size - array.shape[1])
+    return np.pad(array, padding)
+
+
+def _relative_error(
+    ours: Float[np.ndarray, "batch length features"], theirs: Float[np.ndarray, "batch length features"]
+) -> float | None:
+    """Returns the largest ‖ours - theirs‖ / ‖theirs‖ of any token, or None if one is not finite."""
+    errors = np.linalg.norm(ours - theirs, axis=-1) / np.maximum(np.linalg.norm(theirs, axis=-1), _TINY_NORM)
+    return float(errors.max()) if np.isfinite(errors).all() else None
