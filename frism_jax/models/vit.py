@@ -160,6 +160,7 @@ def stacked_blocks(config: ViTConfig) -> Any:
         variable_axes={"params": 0},
         split_rngs={"params": True},
         in_axes=(0, 0, nn.broadcast, nn.broadcast),
+        check_constancy_invariants=False,  # No variable is shared by the layers, and the check traces the block again.
     )
     return scanned_layer(config, name="layers")
 

@@ -30,12 +30,13 @@ def _overview(result: Mapping[str, Any]) -> list[str]:
     peak = result["peak_bytes_per_device"]
     verdict = "Fits" if result["fits"] else "Does not fit"
     mesh = ", ".join(f"{axis} {size}" for axis, size in result["mesh"].items())
+    length_source = _LENGTH_SOURCES[result["length_from"]]
     rank = f", rank {result['rank'] or 'full'}" if _is_merge(result) else ""
     return [
         f"{verdict} {result['topology']}: at most {format_bytes(peak)} of a device's {format_bytes(memory)} "
         f"({peak / memory:.0%}). {_source_of_figures(result)}",
         f"Mesh: {mesh}. {result['compute_dtype']}, {result['attention']} attention{rank}.",
-        f"Batch: {result['batch_size']} rows of {result['length']:,} tokens ({_LENGTH_SOURCES[result['length_from']]}).",
+        f"Batch: {result['batch_size']} rows of {result['length']:,} tokens ({length_source}).",
     ]
 
 

@@ -228,7 +228,10 @@ class Decoder(nn.Module):
             return (constrain_sharding(hidden), cache), captured
 
         rematerialised = nn.remat(run_layer, prevent_cse=False, policy=_remat_policy(self.config))
-        scan = nn.scan(rematerialised, variable_axes={"params": 0}, split_rngs={"params": True})
+        # No variable is shared by the layers, so Flax need not trace the block a second time to check them.
+        scan = nn.scan(
+            rematerialised, variable_axes={"params": 0}, split_rngs={"params": True}, check_constancy_invariants=False
+        )
         (x, cache), captured = scan(self.layers, (x, cache), layer_inputs)
         return DecoderOutput(x, cache, captured)
 
