@@ -1,6 +1,6 @@
-"""Measurements that compare models: distances, and the spectra of deltas."""
+"""Measurements that compare models without merging them: distances, and the spectra of deltas."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,67 +10,101 @@ from jaxtyping import Array, Float
 
 from conversion.layout import Slot
 from frism_jax import progress
-from frism_jax.merging.alignment import Alignment
+from frism_jax.merging.alignment import VLM_INDEX, Alignment
 from frism_jax.merging.spectra import Basis, decompose_compiled
-from frism_jax.merging.streaming import CHUNK_ENTRIES, Operands, read_operands
+from frism_jax.merging.streaming import CHUNK_ENTRIES, read_operands
+from frism_jax.merging.update import Operands
 
 
 class Energies(NamedTuple):
-    """Squared norms of one matrix. All but `weight` have an entry for each (donor, base) pair."""
+    """Squared Frobenius norms of one tensor. All but `weight` have an entry for each (donor, base) pair."""
 
     weight: Float[np.ndarray, ""]
+    """The squared norm of the VLM's tensor."""
     delta: Float[np.ndarray, " pairs"]
+    """The squared norm of `donor - base`."""
     vlm_to_base: Float[np.ndarray, " pairs"]
-
-
-@jax.jit
-def _energies(weight: Array, pairs: Sequence[tuple[Array, Array]]) -> tuple[Array, Array, Array]:
-    def distance(first: Array, second: Array) -> Array:
-        return jnp.square(first.astype(jnp.float32) - second.astype(jnp.float32)).sum()
-
-    deltas, own = zip(*((distance(donor, base), distance(weight, base)) for donor, base in pairs), strict=True)
-    return distance(weight, jnp.zeros(())), jnp.stack(deltas), jnp.stack(own)
+    """The squared norm of `vlm - base`."""
 
 
 def energies(alignment: Alignment) -> dict[Slot, Energies]:
-    found = {}
+    """Returns the squared norms of each selected tensor. It reads every model once, in chunks."""
+    by_slot = {}
     for slot in progress.track(alignment.slots, "Measuring distances"):
-        parts = []
+        by_chunk = []
         for stored in alignment.finite_chunks(slot, CHUNK_ENTRIES):
-            parts.append(jax.device_get(_energies(stored[0], [(stored[d], stored[b]) for d, b in alignment.roles[0]])))
-        found[slot] = Energies(*jax.tree.map(lambda *column: np.sum(column, axis=0, dtype=np.float64), *parts))
-    return found
+            pairs = [(stored[donor], stored[base]) for donor, base in alignment.roles.pairs]
+            by_chunk.append(jax.device_get(_chunk_energies(stored[VLM_INDEX], pairs)))
+        by_slot[slot] = _sum_energies(by_chunk)
+    return by_slot
 
 
-class Spectrum(NamedTuple):
-    values: Float[np.ndarray, " rank"]
-    """The singular values of the donor's delta."""
-    overlap: float
-    """The mean squared cosine between the leading input subspaces of the donor's delta and the VLM's."""
-    chance: float
-    """The overlap of two random subspaces of that size."""
+def total_energies(by_slot: Mapping[Slot, Energies]) -> Energies:
+    """Returns the squared norms of all the tensors together."""
+    return _sum_energies(list(by_slot.values()))
 
-    def directions_for(self, share: float) -> int:
-        """How many of the largest directions hold this share of the energy."""
-        held = np.cumsum(np.square(self.values, dtype=np.float64))
-        return int(np.searchsorted(held, share * held[-1])) + 1 if held[-1] else 0
+
+def _sum_energies(parts: Sequence[Sequence[np.ndarray]]) -> Energies:
+    return Energies(*(np.sum(field, axis=0, dtype=np.float64) for field in zip(*parts, strict=True)))
 
 
 @jax.jit
-def _overlap(first: Basis, second: Basis) -> Array:
-    count = len(first.values)
-    cosines = jnp.matmul(first.input_directions, second.input_directions[:count].T, precision="highest")
-    return jnp.square(cosines).sum() / count
+def _chunk_energies(
+    weight: Float[Array, "rows columns"], pairs: Sequence[tuple[Array, Array]]
+) -> tuple[Float[Array, ""], Float[Array, " pairs"], Float[Array, " pairs"]]:
+    """Returns the fields of `Energies` for some rows of the VLM, and the same rows of each donor and base."""
+
+    def squared_distance(first: Array, second: Array) -> Float[Array, ""]:
+        return jnp.square(first.astype(jnp.float32) - second.astype(jnp.float32)).sum()
+
+    donor_to_base = jnp.stack([squared_distance(donor, base) for donor, base in pairs])
+    vlm_to_base = jnp.stack([squared_distance(weight, base) for _, base in pairs])
+    return squared_distance(weight, jnp.zeros(())), donor_to_base, vlm_to_base
 
 
-def spectrum(operands: Operands, directions: int) -> Spectrum:
-    own, donor = decompose_compiled(operands.vlm_delta, directions), decompose_compiled(operands.deltas[0], None)
-    return Spectrum(np.asarray(donor.values), float(_overlap(own, donor)), len(own.values) / operands.weight.shape[1])
+class Spectrum(NamedTuple):
+    """The spectrum of the donor's delta in one matrix, and how far it lies in the same subspace as the VLM's delta."""
+
+    values: Float[np.ndarray, " rank"]
+    """The singular values of the donor's delta, largest first."""
+    overlap: float
+    """The mean squared cosine between the leading input subspaces of the two deltas: 1 if they are the same."""
+    overlap_by_chance: float
+    """The expected overlap of two random subspaces of that size."""
+
+    def directions_for(self, fraction: float) -> int:
+        """Returns how many of the largest singular directions it takes to hold this fraction of the squared norm."""
+        cumulative_energy = np.cumsum(np.square(self.values, dtype=np.float64))
+        total_energy = cumulative_energy[-1]
+        if not total_energy:
+            return 0
+        return int(np.searchsorted(cumulative_energy, fraction * total_energy)) + 1
 
 
-def spectra(alignment: Alignment, directions: int) -> dict[Slot, Spectrum]:
+def measure_spectra(alignment: Alignment, directions: int) -> dict[Slot, Spectrum]:
+    """Returns the first donor's `Spectrum` for each selected matrix. `directions` is the size of the subspaces."""
     matrices = [slot for slot in alignment.slots if len(alignment.vlm.spec(slot).shape) == 2]
-    return {
-        slot: spectrum(next(read_operands(alignment, slot, whole=True)), directions)
-        for slot in progress.track(matrices, "Taking spectra")
-    }
+    spectra = {}
+    for slot in progress.track(matrices, "Taking spectra"):
+        (operands,) = read_operands(alignment, slot, whole=True)
+        spectra[slot] = _spectrum(operands, directions)
+    return spectra
+
+
+def _spectrum(operands: Operands, directions: int) -> Spectrum:
+    vlm_basis = decompose_compiled(operands.vlm_delta, directions)
+    donor_basis = decompose_compiled(operands.deltas[0], None)
+    inputs = operands.weight.shape[1]
+    return Spectrum(
+        values=np.asarray(donor_basis.values),
+        overlap=float(_subspace_overlap(vlm_basis, donor_basis)),
+        overlap_by_chance=len(vlm_basis.values) / inputs,
+    )
+
+
+@jax.jit
+def _subspace_overlap(first: Basis, second: Basis) -> Float[Array, ""]:
+    """Returns ‖V₁ᵀ V₂‖² / k, for the k input directions of `first` and the leading k of `second`."""
+    rank = len(first.values)
+    cosines = jnp.matmul(first.input_directions, second.input_directions[:rank].T, precision="highest")
+    return jnp.square(cosines).sum() / rank

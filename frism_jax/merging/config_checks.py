@@ -1,4 +1,4 @@
-"""Whether models can fit together, from their configs alone: before any weights are downloaded."""
+"""Checks whether models can fit together, from their configs and tokenizers. No weights need to be downloaded."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,59 +10,82 @@ from conversion.source import Source
 from conversion.tokens import Clash, token_clashes
 from frism_jax import progress
 
-_SIZES = ("hidden_size", "num_hidden_layers", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-_LISTED_TOKENS = 20
-ADVICE = "The donor and its base must have the architecture of the VLM's language model."
+SAME_ARCHITECTURE_ADVICE = "The donor and its base must have the architecture of the VLM's language model."
 
-
-def _rope_theta(config: dict[str, Any]) -> Any:
-    nested = config.get("rope_parameters")
-    return config.get("rope_theta") or (nested.get("rope_theta") if isinstance(nested, dict) else None)
+_SIZE_KEYS = ("hidden_size", "num_hidden_layers", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+_MAX_LISTED_TOKENS = 20
 
 
 def check_configs(vlm: Source, others: Sequence[Source]) -> None:
-    ours = text_config(vlm.config)
+    """Raises `IncompatibleModels` if a model's config gives its decoder other sizes than the VLM's does.
+
+    A size that either config leaves out is not compared here. `Alignment` compares the tensors themselves.
+    """
+    vlm_config = text_config(vlm.config)
     for other in others:
-        theirs = text_config(other.config)
-        clashes = [
-            f"{key} is {ours[key]} against {theirs[key]}"
-            for key in _SIZES
-            if ours.get(key) and theirs.get(key) and ours[key] != theirs[key]
+        other_config = text_config(other.config)
+        differences = [
+            f"{key} is {vlm_config[key]} against {other_config[key]}"
+            for key in _SIZE_KEYS
+            if vlm_config.get(key) and other_config.get(key) and vlm_config[key] != other_config[key]
         ]
-        if clashes:
-            raise IncompatibleModels(f"{vlm.name} and {other.name} do not fit: {', '.join(clashes)}. {ADVICE}")
+        if differences:
+            raise IncompatibleModels(
+                f"{vlm.name} and {other.name} do not fit: {', '.join(differences)}. {SAME_ARCHITECTURE_ADVICE}"
+            )
 
 
 def note_rope(vlm: Source, donor: Source) -> None:
-    donor_theta, vlm_theta = _rope_theta(text_config(donor.config)), _rope_theta(text_config(vlm.config))
+    """Warns if the donor was trained with another base frequency of the rotary embedding than the VLM's."""
+    donor_theta = _rope_theta(text_config(donor.config))
+    vlm_theta = _rope_theta(text_config(vlm.config))
     if donor_theta and vlm_theta and donor_theta != vlm_theta:
         progress.warn(
             f"{donor.name} uses rope theta {donor_theta} and {vlm.name} {vlm_theta}. The output keeps {vlm_theta}."
         )
 
 
+def _rope_theta(config: dict[str, Any]) -> Any:
+    """Returns `rope_theta`, which transformers 5 stores under `rope_parameters`, or None if the config has none."""
+    if config.get("rope_theta"):
+        return config["rope_theta"]
+    rope_parameters = config.get("rope_parameters")
+    return rope_parameters.get("rope_theta") if isinstance(rope_parameters, dict) else None
+
+
 def has_vision_tower(source: Source) -> bool:
+    """Returns whether the model's config describes an image encoder."""
     return "vision_config" in source.config or "visual" in source.config
 
 
 def reported_clashes(vlm: Checkpoint, other: Checkpoint) -> list[Clash] | None:
-    """As `token_clashes`. It warns of ids that the two use differently, and of tokens that the VLM lacks."""
+    """Returns the token ids that mean different things in the two models, or None if their files do not tell.
+
+    It warns of ids that the two use for different tokens, and of tokens that only the other model has.
+    """
     clashes = token_clashes(vlm.source, other.source)
-    tokens_of_other = [clash for clash in clashes or () if clash.second is not None]
-    if used := [clash for clash in tokens_of_other if clash.first is not None]:
+    if clashes is None:
+        return None
+    used_by_other = [clash for clash in clashes if clash.second is not None]
+    used_by_both = [clash for clash in used_by_other if clash.first is not None]
+    if used_by_both:
+        example = used_by_both[0]
         progress.warn(
-            f"The tokenizers of {vlm.name} and {other.name} disagree on {len(used)} ids, such as {used[0].id} "
-            f"({used[0].first!r} against {used[0].second!r}). Those rows are not merged."
+            f"The tokenizers of {vlm.name} and {other.name} disagree on {len(used_by_both)} ids, such as {example.id} "
+            f"({example.first!r} against {example.second!r}). Those rows are not merged."
         )
-    if added := [f"{clash.second!r} ({clash.id})" for clash in tokens_of_other if clash.first is None]:
+    added_tokens = [f"{clash.second!r} ({clash.id})" for clash in used_by_other if clash.first is None]
+    if added_tokens:
         progress.warn(
-            f"{other.name} has tokens at ids that {vlm.name} does not use: {list_first(added, _LISTED_TOKENS)}. "
+            f"{other.name} has tokens at ids that {vlm.name} does not use: "
+            f"{list_first(added_tokens, _MAX_LISTED_TOKENS)}. "
             "The output keeps the VLM's tokenizer, so it lacks these tokens, and their rows are not merged."
         )
     return clashes
 
 
 def nothing_to_inject(donor: str, base: str) -> InputError:
+    """Returns the error for a donor whose delta is zero."""
     return InputError(
         f"The donor {donor} equals its base {base} in every merged matrix, so there is nothing "
         "to inject. Give as --base the model that the donor was fine-tuned from."

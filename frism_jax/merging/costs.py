@@ -1,4 +1,4 @@
-"""Estimates of the memory and disk that a merge needs, from shapes alone."""
+"""Estimates of the memory and the disk space that a merge needs, from the tensors' shapes alone."""
 
 import math
 
@@ -7,36 +7,57 @@ from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.streaming import job_bytes
 from frism_jax.nn.matmul import flipped_bytes
 
-_PROCESS = 450 * 10**6
-"""Python, JAX and the compiled programs."""
-_SPECTRAL = 650 * 10**6
-"""The same with the libraries and programs that decompose."""
-_TRAINER = 1200 * 10**6
-"""The same with Flax and transformers, and a batch of a few short examples."""
+_FLOAT32_BYTES = 4
+_STREAMING_PROCESS_BYTES = 450 * 10**6
+"""The memory of Python, JAX and the compiled programs."""
+_SPECTRAL_PROCESS_BYTES = 650 * 10**6
+"""The same, with the libraries and programs that decompose matrices."""
+_TRAINING_PROCESS_BYTES = 1200 * 10**6
+"""The same, with Flax, transformers and a batch of a few short examples."""
 
 
 def basis_bytes(alignment: Alignment, rank: int | None) -> int:
-    """Of the vectors that stand in the cache and beside the gates."""
-    sides = [min(alignment.vlm.spec(slot).matrix) for slot in alignment.slots]
-    return 4 * len(alignment.pairs) * sum(side * min(side, rank or side) for side in sides)
+    """Returns the size of all the deltas' singular vectors, which are stored in the cache and beside the gates."""
+    entries = sum(side * min(side, rank or side) for side in _smaller_sides(alignment))
+    return _FLOAT32_BYTES * len(alignment.pairs) * entries
 
 
-def costs(alignment: Alignment) -> dict[str, dict[str, int]]:
-    """In bytes, on a CPU. docs/inspect.md sets them beside measurements."""
-    specs = alignment.vlm.checkpoint.specs.values()
-    shapes = [alignment.vlm.spec(slot).matrix for slot in alignment.slots]
-    merged, vectors = sum(map(math.prod, shapes)), basis_bytes(alignment, None)
-    donors, parameters = len(alignment.pairs), sum(math.prod(spec.shape) for spec in specs)
-    chunked, whole = (job_bytes(alignment, whole) for whole in (False, True))
+def estimate_costs(alignment: Alignment) -> dict[str, dict[str, int]]:
+    """Returns the `costs` of `frism inspect`: bytes of disk, and of memory on a CPU, for each kind of merge.
+
+    docs/inspect.md compares these estimates with measurements.
+    """
+    model_bytes = sum(spec.nbytes for spec in alignment.vlm.checkpoint.specs.values())
+    # Each singular direction has a gate and a singular value, besides its vector.
+    directions = len(alignment.pairs) * sum(_smaller_sides(alignment))
+    gates_bytes = basis_bytes(alignment, None) + 2 * _FLOAT32_BYTES * directions
     return {
-        "disk": {
-            "model": sum(spec.nbytes for spec in specs),
-            "gates": vectors + 4 * donors * 2 * sum(map(min, shapes)),
-        },
+        "disk": {"model": model_bytes, "gates": gates_bytes},
         "memory": {
-            "chunked": _PROCESS + chunked * thread_count(chunked),
-            "whole_matrix": _SPECTRAL + whole * thread_count(whole),
-            # The VLM in float32, with the bases in training, and afterwards with the merged copy that generates.
-            "frism": _TRAINER + 4 * parameters + max(4 * donors * merged + vectors, 4 * merged + flipped_bytes(merged)),
+            "chunked": _STREAMING_PROCESS_BYTES + _executor_bytes(alignment, whole=False),
+            "whole_matrix": _SPECTRAL_PROCESS_BYTES + _executor_bytes(alignment, whole=True),
+            "frism": _TRAINING_PROCESS_BYTES + _gate_training_bytes(alignment),
         },
     }
+
+
+def _smaller_sides(alignment: Alignment) -> list[int]:
+    """Returns the number of singular directions of each selected matrix."""
+    return [min(alignment.vlm.spec(slot).matrix) for slot in alignment.slots]
+
+
+def _executor_bytes(alignment: Alignment, whole: bool) -> int:
+    bytes_per_thread = job_bytes(alignment, whole)
+    return bytes_per_thread * thread_count(bytes_per_thread)
+
+
+def _gate_training_bytes(alignment: Alignment) -> int:
+    """Returns the size of the VLM in float32, plus the larger of the two things that are held beside it in turn.
+
+    Those are the deltas' bases during training, and afterwards the merged matrices, which generate text as a check.
+    """
+    vlm_entries = sum(math.prod(spec.shape) for spec in alignment.vlm.checkpoint.specs.values())
+    merged_entries = sum(math.prod(alignment.vlm.spec(slot).matrix) for slot in alignment.slots)
+    training_bytes = _FLOAT32_BYTES * len(alignment.pairs) * merged_entries + basis_bytes(alignment, None)
+    generation_bytes = _FLOAT32_BYTES * merged_entries + flipped_bytes(merged_entries)
+    return _FLOAT32_BYTES * vlm_entries + max(training_bytes, generation_bytes)

@@ -1,4 +1,4 @@
-"""Deltas between parameter trees."""
+"""The delta between two models' parameter trees, and access to the projections in such a tree."""
 
 from collections.abc import Mapping
 
@@ -10,24 +10,29 @@ from frism_jax.models.decoder import PROJECTIONS
 
 
 def in_projections(leaves: Tree) -> Tree:
-    """Puts a value for each projection, such as `{"q_proj": x}`, at its kernel's place in a parameter tree."""
+    """Returns a parameter tree that has each value of `leaves`, such as `{"q_proj": x}`, in place of that kernel."""
     return {"decoder": {"layers": {name: {"kernel": leaf} for name, leaf in leaves.items()}}}
 
 
 def projections(tree: Tree) -> Tree:
-    """The inverse of `in_projections`."""
+    """Returns the decoder's projection kernels by name, such as `{"q_proj": x}`. It inverts `in_projections`."""
     return {name: leaves["kernel"] for name, leaves in tree["decoder"]["layers"].items() if name in PROJECTIONS}
 
 
 def delta(donor: Tree, base: Tree) -> Tree:
-    """`donor - base` in float32 for the seven projections of each decoder block.
+    """Returns `donor - base` in float32, for the seven projections of each decoder block.
 
-    The result is a subtree of a model's parameters, with leaves of shape [layers, inputs, outputs].
+    Both arguments are `Model.params`. The result is a subtree of those, with leaves of [layers, inputs, outputs].
     """
     if not isinstance(donor, Mapping) or not isinstance(base, Mapping):
         raise InputError("delta takes parameter trees. Pass donor.params and base.params.")
-    new, old = projections(donor), projections(base)
+    donor_kernels = projections(donor)
+    base_kernels = projections(base)
+    deltas = {}
     for name in PROJECTIONS:
-        if new[name].shape != old[name].shape:
-            raise InputError(f"{name} is {new[name].shape} in the donor and {old[name].shape} in the base.")
-    return in_projections({name: jnp.subtract(new[name].astype(jnp.float32), old[name]) for name in PROJECTIONS})
+        donor_kernel = donor_kernels[name]
+        base_kernel = base_kernels[name]
+        if donor_kernel.shape != base_kernel.shape:
+            raise InputError(f"{name} is {donor_kernel.shape} in the donor and {base_kernel.shape} in the base.")
+        deltas[name] = jnp.subtract(donor_kernel.astype(jnp.float32), base_kernel)
+    return in_projections(deltas)

@@ -1,4 +1,7 @@
-"""A changed checkpoint, computed as it is asked for. It is measured and written through this one path."""
+"""A changed checkpoint whose tensors are computed when they are read.
+
+The writer and every measurement read from the same `Export`, so a reported KL is that of the bytes on disk.
+"""
 
 import dataclasses
 import functools
@@ -15,132 +18,144 @@ from conversion.reader import BUFFERS, FLOAT_DTYPES, Checkpoint, TensorSpec
 from conversion.shard_cache import ShardCache
 from conversion.source import Source
 from frism_jax import progress
-from frism_jax.merging.streaming import CHUNK_ENTRIES, SquaredNorms, StreamingMerger
+from frism_jax.merging.streaming import CHUNK_ENTRIES, StreamingMerger
+from frism_jax.merging.update import SquaredNorms
 from frism_jax.recipes.schedules import Schedule
 
 if TYPE_CHECKING:
     from frism_jax.models.model import Model
 
 LEAST_SURVIVING = 0.5
-"""The share of a change's squared norm that must outlive rounding to the output's dtype."""
-_DTYPES = {dtype.name: dtype for dtype in FLOAT_DTYPES.values()}
+"""The fraction of a change's squared norm that must survive rounding to the output's dtype."""
+_DTYPES_BY_NAME = {dtype.name: dtype for dtype in FLOAT_DTYPES.values()}
+_MAX_LISTED_FILES = 20
 
-Change = Callable[[str, np.dtype], Iterable[tuple[np.ndarray, SquaredNorms]]]
-"""From a tensor's name and its output dtype to its new rows, in pieces."""
-
-
-def squared_norm(value: np.ndarray) -> float:
-    return float(np.square(value).sum(dtype=np.float64))
-
-
-def _specs(original: Checkpoint, out_dtype: str | None) -> dict[str, TensorSpec]:
-    if out_dtype and out_dtype not in _DTYPES:
-        raise InputError(f"Unknown out_dtype '{out_dtype}'. {suggestion(out_dtype, _DTYPES)}")
-    return {
-        name: dataclasses.replace(spec, dtype=_DTYPES[out_dtype]) if out_dtype and spec.is_float else spec
-        for name, spec in original.specs.items()
-    }
-
-
-def stored_bytes(original: Checkpoint, out_dtype: str | None = None) -> int:
-    return sum(spec.nbytes for spec in _specs(original, out_dtype).values())
+Pieces = Iterable[tuple[np.ndarray, SquaredNorms]]
+"""A tensor as consecutive runs of rows, each with its squared norms."""
 
 
 class Export:
-    """The tensors of `original`, with those in `names` replaced. The others pass through as bytes."""
+    """The tensors of a checkpoint, with some replaced. The others are copied, and at most rounded to `out_dtype`.
+
+    Attributes:
+        specs: The shape and the output dtype of every tensor.
+        size: The bytes of all tensors.
+        memory: About how many bytes it takes to compute one tensor. The writer limits its threads by this.
+        changed: The names of the tensors that may differ from the original's, in value or in dtype.
+        totals: The squared norms of each replaced tensor that has been read or written so far.
+    """
 
     def __init__(
-        self, original: Checkpoint, names: Collection[str], change: Change, out_dtype: str | None, memory: int
+        self,
+        original: Checkpoint,
+        replaced: Collection[str],
+        compute: Callable[[str, np.dtype], Pieces],
+        out_dtype: str | None,
+        memory: int,
     ) -> None:
-        self._original, self._names, self._change, self._out_dtype = original, names, change, out_dtype
-        self.memory, self.specs = memory, _specs(original, out_dtype)
+        """`compute(name, dtype)` gives each of the `replaced` tensors. With no `out_dtype`, each keeps its dtype."""
+        self._original = original
+        self._replaced = replaced
+        self._compute = compute
+        self._out_dtype = out_dtype
+        self.specs = _output_specs(original, out_dtype)
         self.size = sum(spec.nbytes for spec in self.specs.values())
-        self.changed = {name for name, spec in self.specs.items() if name in names or spec != original.specs[name]}
-        """The names of the tensors that may differ from the original's."""
+        self.memory = memory
+        self.changed = {name for name, spec in self.specs.items() if name in replaced or spec != original.specs[name]}
         self.totals: dict[str, SquaredNorms] = {}
-        """Of each replaced tensor that has been read or written."""
 
     def pieces(self, name: str) -> Iterator[np.ndarray]:
+        """Yields a tensor in its output dtype, a few rows at a time."""
+        return self._computed_pieces(name) if name in self._replaced else self._copied_pieces(name)
+
+    def _computed_pieces(self, name: str) -> Iterator[np.ndarray]:
+        tensor_norms = SquaredNorms()
+        for piece, piece_norms in self._compute(name, self.specs[name].dtype):
+            tensor_norms = tensor_norms.plus(piece_norms)
+            yield piece
+        self.totals[name] = tensor_norms
+
+    def _copied_pieces(self, name: str) -> Iterator[np.ndarray]:
         spec = self.specs[name]
-        if name in self._names:
-            totals = SquaredNorms()
-            for piece, part in self._change(name, spec.dtype):
-                totals = totals.plus(part)
-                yield piece
-            self.totals[name] = totals
-            return
+        # `round_to` refuses infinity, which a buffer such as an attention mask may rightly hold.
+        is_weight = spec.is_float and not name.endswith(BUFFERS)
         for rows in spec.chunks(CHUNK_ENTRIES):
             stored = self._original.read_rows(name, rows)
-            is_weight = spec.is_float and not name.endswith(BUFFERS)  # A stored mask may hold infinity.
             yield writer.round_to(name, stored, spec.dtype) if is_weight else stored.astype(spec.dtype, copy=False)
 
     def read(self, name: str) -> np.ndarray:
+        """Returns a whole tensor, in its shape and its output dtype."""
         return np.concatenate(list(self.pieces(name))).reshape(self.specs[name].shape)
 
     @property
     def total(self) -> SquaredNorms:
-        return functools.reduce(SquaredNorms.plus, (self.totals[name] for name in self._names), SquaredNorms())
+        """The squared norms over all replaced tensors. Each must have been read or written."""
+        return functools.reduce(SquaredNorms.plus, (self.totals[name] for name in self._replaced), SquaredNorms())
 
     def share_totals(self) -> None:
-        """Each host knows only of the tensors that it made."""
-        self.totals = {name: SquaredNorms(*own) for part in hosts.gather(self.totals) for name, own in part.items()}
+        """Completes `totals` with the tensors that other hosts computed. Every host must call it."""
+        all_totals = {}
+        for host_totals in hosts.gather(self.totals):
+            all_totals |= {name: SquaredNorms(*norms) for name, norms in host_totals.items()}
+        self.totals = all_totals
 
-    def write(self, folder: Path, shelf: ShardCache | None = None) -> dict[str, Any]:
-        """Writes a Hugging Face folder, all but its card. Returns what there is to report of it."""
+    def write(self, folder: Path, shard_cache: ShardCache | None = None) -> dict[str, Any]:
+        """Writes a Hugging Face folder, without its model card, and returns any fields to add to the job's result.
+
+        Every host must call it. Shards that an interrupted run left in `shard_cache` are not computed again.
+        """
         self.totals.clear()
         with progress.task("Writing weights", self.size // hosts.count()) as advance:
-            writer.write_weights(folder, self, on_bytes=advance, shelf=shelf, notes=self.totals)
+            writer.write_weights(folder, self, on_bytes=advance, shelf=shard_cache, notes=self.totals)
         hosts.from_leader(lambda: copy_side_files(self._original.source, folder, self._out_dtype))
         hosts.from_leader(lambda: forget_weights_file(folder))
         self.share_totals()
         return {}
 
 
-def copy_side_files(source: Source, folder: Path, out_dtype: str | None = None) -> None:
-    """Copies the files that the model needs beside its weights, and names those that are left out."""
-    copy_model_files(source, folder, out_dtype)
-    if left_out := files_left_out(source):
-        progress.warn(
-            f"These files of {source.name} are no part of a model, and are not copied: {list_first(left_out, 20)}."
-        )
-
-
 def export_merge(merger: StreamingMerger, scale: Schedule, out_dtype: str | None = None) -> Export:
-    """The VLM plus the method's update."""
-    alignment, slots = merger.alignment, merger.alignment.targets
+    """Returns the VLM's checkpoint with the method's update, at `scale`, added to each selected tensor."""
+    alignment = merger.alignment
 
-    def change(name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, SquaredNorms]]:
-        return merger.pieces(slots[name], alignment.value("scale", scale, slots[name]), dtype)
+    def merge_tensor(name: str, dtype: np.dtype) -> Pieces:
+        slot = alignment.targets[name]
+        return merger.pieces(slot, alignment.value("scale", scale, slot), dtype)
 
-    return Export(alignment.vlm.checkpoint, slots, change, out_dtype, merger.memory)
+    return Export(alignment.vlm.checkpoint, alignment.targets, merge_tensor, out_dtype, merger.memory)
 
 
 def export_model(model: "Model", out_dtype: str | None = None, only: Collection[str] | None = None) -> Export:
-    """The model's parameters under the names and layouts of the checkpoint that it was loaded from.
+    """Returns the model's parameters under the names and in the layouts of the checkpoint that it was loaded from.
 
-    With `only`, the paths of some leaves, the others' tensors are copied from the checkpoint.
+    `only` lists the paths of the leaves that may have changed. The other tensors are then copied from the checkpoint.
     """
     readers = model.table.from_tree(model.params)
-    readers = {name: read for name, read in readers.items() if only is None or model.table.slots[name][0].path in only}
+    if only is not None:
+        readers = {name: read for name, read in readers.items() if model.table.slots[name][0].path in only}
 
-    def change(name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, SquaredNorms]]:
-        old, exact = model.checkpoint.read(name).astype(np.float32), readers[name]()
-        rounded, update = writer.round_to(name, exact, dtype), exact - old
-        return [
-            (rounded, SquaredNorms(squared_norm(update), squared_norm(update * (rounded.astype(np.float32) != old))))
-        ]
+    def round_tensor(name: str, dtype: np.dtype) -> Pieces:
+        original = model.checkpoint.read(name).astype(np.float32)
+        current = readers[name]()
+        rounded = writer.round_to(name, current, dtype)
+        update = current - original
+        survives_rounding = rounded.astype(np.float32) != original
+        norms = SquaredNorms(update=squared_norm(update), surviving=squared_norm(update * survives_rounding))
+        return [(rounded, norms)]
 
-    return Export(model.checkpoint, readers, change, out_dtype, writer.MEMORY_BYTES)
+    return Export(model.checkpoint, readers, round_tensor, out_dtype, writer.MEMORY_BYTES)
 
 
 def export_keeping_change(model: "Model", out_dtype: str | None = None, only: Collection[str] | None = None) -> Export:
-    """As `export_model`. With no `out_dtype`, it is float32 if rounding would erase most of the change."""
+    """Returns `export_model`'s result, but in float32 if the checkpoint's dtype would round away most of the change.
+
+    An explicit `out_dtype` is always used.
+    """
     export = export_model(model, out_dtype, only)
-    is_float32 = all(spec.dtype.itemsize >= 4 for spec in export.specs.values() if spec.is_float)
-    if out_dtype or is_float32:
+    has_16_bit_tensors = any(spec.is_float and spec.dtype.itemsize < 4 for spec in export.specs.values())
+    if out_dtype or not has_16_bit_tensors:
         return export
     for name in export.changed:
-        export.read(name)
+        export.read(name)  # This measures the tensor.
     total = export.total
     if total.surviving >= LEAST_SURVIVING * total.update:
         return export
@@ -149,3 +164,36 @@ def export_keeping_change(model: "Model", out_dtype: str | None = None, only: Co
         "the model is written in float32. Set out_dtype to choose another."
     )
     return export_model(model, "float32", only)
+
+
+def copy_side_files(source: Source, folder: Path, out_dtype: str | None = None) -> None:
+    """Copies the files that the model needs beside its weights, and warns of those that are left out."""
+    copy_model_files(source, folder, out_dtype)
+    left_out = files_left_out(source)
+    if left_out:
+        progress.warn(
+            f"These files of {source.name} are no part of a model, and are not copied: "
+            f"{list_first(left_out, _MAX_LISTED_FILES)}."
+        )
+
+
+def stored_bytes(original: Checkpoint, out_dtype: str | None = None) -> int:
+    """Returns the size of the checkpoint's tensors when they are written in `out_dtype`."""
+    return sum(spec.nbytes for spec in _output_specs(original, out_dtype).values())
+
+
+def squared_norm(tensor: np.ndarray) -> float:
+    """Returns the sum of the squared entries, added up in float64."""
+    return float(np.square(tensor).sum(dtype=np.float64))
+
+
+def _output_specs(original: Checkpoint, out_dtype: str | None) -> dict[str, TensorSpec]:
+    """Returns the checkpoint's shapes and dtypes, with `out_dtype` for every floating-point tensor."""
+    if not out_dtype:
+        return dict(original.specs)
+    if out_dtype not in _DTYPES_BY_NAME:
+        raise InputError(f"Unknown out_dtype '{out_dtype}'. {suggestion(out_dtype, _DTYPES_BY_NAME)}")
+    return {
+        name: dataclasses.replace(spec, dtype=_DTYPES_BY_NAME[out_dtype]) if spec.is_float else spec
+        for name, spec in original.specs.items()
+    }

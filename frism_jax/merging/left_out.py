@@ -13,12 +13,15 @@ from conversion.reader import split_range
 from conversion.workers import run_in_threads
 from frism_jax import progress
 from frism_jax.merging.alignment import AlignedCheckpoint, Alignment
-from frism_jax.merging.streaming import SquaredNorms
+from frism_jax.merging.update import SquaredNorms
 
 _CHUNK_ENTRIES = 1 << 17
 """Small enough for a chunk's float32 copies to stay in the processor's cache."""
+_BYTES_PER_THREAD = 16 * _CHUNK_ENTRIES
+"""A thread holds about four float32 copies of a chunk."""
 
-Pair = tuple[AlignedCheckpoint, AlignedCheckpoint]
+_Pair = tuple[AlignedCheckpoint, AlignedCheckpoint]
+"""A donor and its base."""
 
 
 class _Unselected(NamedTuple):
@@ -26,25 +29,26 @@ class _Unselected(NamedTuple):
 
     name: str
     slot: Slot
-    pairs: list[Pair]
+    pairs: list[_Pair]
 
 
 def whole_delta_report(alignment: Alignment, totals: Mapping[str, SquaredNorms]) -> dict[str, Any]:
     """Returns the `energy` and `left_out` fields of a merge's result. Every host must call it.
 
     `totals` holds the squared norms of each merged tensor, by its name in the VLM. The whole delta is the sum of the
-    donors' deltas over all their tensors, selected or not.
+    donors' deltas over all their tensors, selected or not. `energy` is the squared norm of what the merge added, and
+    `left_out["energy"]` that of the unselected tensors' deltas, each as a fraction of the whole delta's.
     """
     # A stored copy of a tied head is written too, but it is counted once.
-    merged = [totals[alignment.vlm.names[slot]] for slot in alignment.slots]
-    unselected = _unselected(alignment, alignment.pairs)
-    energies = hosts.map_over_hosts(_measure_side_by_side, unselected)
+    merged_norms = [totals[alignment.vlm.names[slot]] for slot in alignment.slots]
+    unselected = _find_unselected(alignment, alignment.pairs)
+    energies = hosts.map_over_hosts(_measure_in_threads, unselected)
 
     by_name = {tensor.name: energy for tensor, energy in zip(unselected, energies, strict=True)}
     changed = {name: energy for name, energy in by_name.items() if energy}
     left_out_energy = math.fsum(changed.values())
-    whole_energy = math.fsum(part.delta for part in merged) + left_out_energy
-    added_energy = math.fsum(part.update for part in merged)
+    whole_energy = math.fsum(norms.delta for norms in merged_norms) + left_out_energy
+    added_energy = math.fsum(norms.update for norms in merged_norms)
     return {
         "energy": added_energy / whole_energy if whole_energy else None,
         "left_out": {
@@ -57,40 +61,48 @@ def whole_delta_report(alignment: Alignment, totals: Mapping[str, SquaredNorms])
 
 def changed_but_unselected(alignment: Alignment, donor: AlignedCheckpoint, base: AlignedCheckpoint) -> list[str]:
     """Returns the names of the tensors that are not merged, and in which the donor differs from its base."""
-    return [tensor.name for tensor in _unselected(alignment, [(donor, base)]) if _delta_energy(tensor)]
+    return [tensor.name for tensor in _find_unselected(alignment, [(donor, base)]) if _delta_energy(tensor)]
 
 
-def _identity(slot: Slot) -> str:
+def _common_key(slot: Slot) -> str:
     """Returns a key that is the same for one tensor in all models, however they spell its name."""
     return f"/{plain_name(slot.key.removeprefix('/'))}" if slot.kind == "rest" else slot.key
 
 
-def _unselected(alignment: Alignment, pairs: Sequence[Pair]) -> list[_Unselected]:
-    selected = {_identity(slot) for slot in alignment.slots}
-    found: dict[str, _Unselected] = {}
+def _find_unselected(alignment: Alignment, pairs: Sequence[_Pair]) -> list[_Unselected]:
+    """Returns the donors' tensors that are not merged, without those that are known to have no delta."""
+    selected = {_common_key(slot) for slot in alignment.slots}
+    unselected: dict[str, _Unselected] = {}
     for donor, base in pairs:
         if donor is base:
             continue
         for slot, name in donor.names.items():
-            if _identity(slot) in selected or not donor.spec(slot).is_float:
-                continue
-            if isinstance(donor.checkpoint, AdaptedCheckpoint) and donor.checkpoint.leaves_unchanged(
-                name, base.checkpoint
-            ):
-                continue
-            if slot == HEAD_SLOT and donor.is_tied:
-                continue
-            found.setdefault(_identity(slot), _Unselected(name, slot, [])).pairs.append((donor, base))
-    return list(found.values())
+            key = _common_key(slot)
+            if key not in selected and _may_have_delta(donor, base, slot):
+                tensor = unselected.setdefault(key, _Unselected(name, slot, pairs=[]))
+                tensor.pairs.append((donor, base))
+    return list(unselected.values())
 
 
-def _measure_side_by_side(tensors: Sequence[_Unselected]) -> list[float | None]:
+def _may_have_delta(donor: AlignedCheckpoint, base: AlignedCheckpoint, slot: Slot) -> bool:
+    """Returns False for integers, for tensors that an adapter does not touch, and for a copy of the embedding."""
+    if not donor.spec(slot).is_float:
+        return False
+    checkpoint = donor.checkpoint
+    if isinstance(checkpoint, AdaptedCheckpoint) and checkpoint.leaves_unchanged(donor.names[slot], base.checkpoint):
+        return False
+    return not (slot == HEAD_SLOT and donor.is_tied)
+
+
+def _measure_in_threads(tensors: Sequence[_Unselected]) -> list[float | None]:
+    """Returns `_delta_energy` of each tensor, in order."""
+
     def measure(position: int) -> Iterator[tuple[int, float | None]]:
         yield position, _delta_energy(tensors[position])
 
     energies: list[float | None] = [None] * len(tensors)
     with progress.task("Measuring what was left out", len(tensors)) as advance:
-        for position, energy in run_in_threads(measure, range(len(tensors)), 16 * _CHUNK_ENTRIES):
+        for position, energy in run_in_threads(measure, range(len(tensors)), _BYTES_PER_THREAD):
             energies[position] = energy
             advance(1)
     return energies
@@ -111,7 +123,8 @@ def _delta_energy(tensor: _Unselected) -> float | None:
 
     height, width = min(model.spec(slot).matrix for model in models)
     energy = 0.0
-    for rows in split_range(height, max(1, _CHUNK_ENTRIES // max(1, width))):
+    rows_per_chunk = max(1, _CHUNK_ENTRIES // max(1, width))
+    for rows in split_range(height, rows_per_chunk):
         delta = np.zeros((len(rows), width), np.float32)
         with np.errstate(invalid="ignore", over="ignore"):
             for donor, base in tensor.pairs:

@@ -1,7 +1,6 @@
-"""A merge as a LoRA adapter: each matrix's update, cut to its largest singular directions."""
+"""Exports a merge as a LoRA adapter, by cutting each matrix's update to its largest singular directions."""
 
 import functools
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,60 +11,69 @@ from conversion import hosts, writer
 from conversion.adapter import write_adapter
 from conversion.shard_cache import ShardCache
 from frism_jax import progress
-from frism_jax.merging.export import Export, squared_norm
+from frism_jax.merging.export import Export, Pieces, squared_norm
 from frism_jax.merging.spectra import decompose_compiled
-from frism_jax.merging.streaming import SquaredNorms, StreamingMerger
+from frism_jax.merging.streaming import StreamingMerger
+from frism_jax.merging.update import SquaredNorms
 from frism_jax.recipes.schedules import Schedule
+
+_Factors = tuple[Float[np.ndarray, "outputs rank"], Float[np.ndarray, "rank inputs"]]
+"""LoRA's B and A, whose product is the update."""
 
 
 class AdapterExport(Export):
-    """Reads as the VLM with the adapter folded in, in float32, and writes the adapter alone."""
+    """An export that writes only the adapter. Reading it gives the VLM with that adapter folded in, in float32."""
 
     def __init__(self, merger: StreamingMerger, scale: Schedule, rank: int) -> None:
-        self._merger, self._scale, self._rank = merger, scale, rank
-        self._vlm = merger.alignment.vlm
-        self._slots = merger.alignment.targets
-        self._uncut: dict[str, float] = {}
-        super().__init__(self._vlm.checkpoint, self._slots, self._folded, "float32", writer.MEMORY_BYTES)
+        self._merger = merger
+        self._scale = scale
+        self._rank = rank
+        self._vlm = merger.alignment.vlm.checkpoint
+        self._targets = merger.alignment.targets
+        self._full_rank_energies: dict[str, float] = {}
+        super().__init__(self._vlm, self._targets, self._fold_adapter, "float32", writer.MEMORY_BYTES)
 
-    def _factors(self, name: str) -> tuple[Float[np.ndarray, "rows rank"], Float[np.ndarray, "rank columns"]]:
-        slot = self._slots[name]
+    def _factorize(self, name: str) -> _Factors:
+        """Returns the best approximation of a tensor's update at the adapter's rank, and records both their norms."""
+        slot = self._targets[name]
         scale = self._merger.alignment.value("scale", self._scale, slot)
-        pieces, parts = zip(*self._merger.pieces(slot, scale, None), strict=True)
-        totals = functools.reduce(SquaredNorms.plus, parts)
+        pieces, piece_norms = zip(*self._merger.pieces(slot, scale, dtype=None), strict=True)
         basis = decompose_compiled(np.concatenate(pieces), self._rank)
-        left, right, values = (np.asarray(part) for part in (basis.left, basis.right, basis.values))
-        self._uncut[name] = totals.update
-        self.totals[name] = totals._replace(update=squared_norm(values), surviving=squared_norm(values))
-        # Each factor takes the root of a singular value, so that neither is tiny in a 16-bit runtime.
-        root = np.sqrt(values, where=values > 0, out=np.ones_like(values))
-        return (
-            (left * root, right / root[:, None])
-            if len(left) <= right.shape[1]
-            else (left / root, right * root[:, None])
-        )
+        values = np.asarray(basis.values)
 
-    def _folded(self, name: str, dtype: np.dtype) -> Iterable[tuple[np.ndarray, SquaredNorms]]:
-        left, right = self._factors(name)
-        return [(self._vlm.checkpoint.read(name).astype(dtype) + left @ right, self.totals[name])]
+        norms = functools.reduce(SquaredNorms.plus, piece_norms)
+        self._full_rank_energies[name] = norms.update
+        self.totals[name] = norms._replace(update=squared_norm(values), surviving=squared_norm(values))
 
-    def write(self, folder: Path, shelf: ShardCache | None = None) -> dict[str, Any]:
-        """An adapter is one file, so the first host makes it."""
+        # Each factor takes the root of the singular values, so that neither is tiny in a 16-bit runtime.
+        roots = np.sqrt(values, where=values > 0, out=np.ones_like(values))
+        left, right = np.asarray(basis.left), np.asarray(basis.right)
+        if basis.is_left_orthonormal:
+            return left * roots, right / roots[:, None]
+        return left / roots, right * roots[:, None]
+
+    def _fold_adapter(self, name: str, dtype: np.dtype) -> Pieces:
+        left, right = self._factorize(name)
+        merged = self._vlm.read(name).astype(dtype) + left @ right
+        return [(merged, self.totals[name])]
+
+    def write(self, folder: Path, shard_cache: ShardCache | None = None) -> dict[str, Any]:
+        """Writes a PEFT adapter, and returns the result's `adapter` field. It is one file, so one host computes it."""
         self.totals.clear()
-        written = hosts.from_leader(lambda: self._write(folder))
+        result = hosts.from_leader(lambda: self._write_adapter(folder))
         self.share_totals()
-        return written
+        return result
 
-    def _write(self, folder: Path) -> dict[str, Any]:
-        source = self._vlm.checkpoint.source
-        shapes = {name: self.specs[name].matrix for name in self._slots}
+    def _write_adapter(self, folder: Path) -> dict[str, Any]:
+        shapes = {name: self.specs[name].matrix for name in self._targets}
         with progress.task("Writing the adapter", len(shapes)) as advance:
 
-            def factors(name: str) -> tuple[np.ndarray, np.ndarray]:
-                pair = self._factors(name)
+            def factorize_with_progress(name: str) -> _Factors:
+                factors = self._factorize(name)
                 advance(1)
-                return pair
+                return factors
 
-            write_adapter(folder, source, shapes, self._rank, factors)
-        uncut = sum(self._uncut.values())
-        return {"adapter": {"rank": self._rank, "energy_kept": min(1.0, self.total.update / uncut) if uncut else 1.0}}
+            write_adapter(folder, self._vlm.source, shapes, self._rank, factorize_with_progress)
+        full_rank_energy = sum(self._full_rank_energies.values())
+        energy_kept = min(1.0, self.total.update / full_rank_energy) if full_rank_energy else 1.0
+        return {"adapter": {"rank": self._rank, "energy_kept": energy_kept}}

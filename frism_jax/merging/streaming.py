@@ -1,4 +1,17 @@
-"""The executor: applies a method to one tensor, in chunks of rows, with one compiled program a pass."""
+"""The executor: it applies a merge method to one tensor at a time, in memory that does not grow with the model.
+
+`StreamingMerger.pieces` is the entry point. For one tensor it does this:
+
+1. It splits the tensor's rows into chunks, and reads a chunk's rows from every model.
+2. It pads each chunk to one fixed shape. Compiling a program for each tensor's shape would take longer than merging a
+   small model.
+3. It runs the method over all chunks, once per pass. Each pass but the last finishes a sum over the whole tensor that
+   the method asked for; `merging/algebra/window.py` explains how. Task arithmetic takes one pass, and TIES three.
+4. In the last pass it yields each merged chunk, rounded to the output's dtype and checked to be finite.
+
+A method that needs the whole matrix, such as one that takes an SVD, is called once on all rows instead. Nothing here
+starts threads: the writer calls `pieces` for several tensors at once.
+"""
 
 import collections
 import contextlib
@@ -12,264 +25,271 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from conversion.errors import InputError
 from conversion.layout import Slot
 from conversion.reader import aligned_bytes, split_range
 from conversion.writer import is_finite, not_finite, round_to
-from frism_jax.merging.algebra.combine import add_up
-from frism_jax.merging.algebra.window import Matrix, Window, row_sums
-from frism_jax.merging.alignment import Alignment, Roles
+from frism_jax.merging.algebra.window import Window
+from frism_jax.merging.alignment import VLM_INDEX, Alignment
+from frism_jax.merging.update import (
+    Operands,
+    PassConfig,
+    SquaredNorms,
+    TensorUpdate,
+    apply_update,
+    run_pass,
+    to_operands,
+)
 
 CHUNK_ENTRIES = 1 << 19
-"""Chunks are padded with zeros to one size, at most this, so that tensors of every shape share one program a pass."""
+"""The most entries in a chunk, unless one row has more."""
+_CHUNK_COLUMNS = 1024
+"""A padded chunk is a matrix of this width, whatever the tensor's shape."""
 _CHUNK_OVERHEAD = 1 << 16
-"""A chunk takes as long to start as this many entries take to merge."""
-_ROW_CHUNKS = 8
-"""A method that needs true rows is compiled for each shape. Its chunks are this much larger, to save passes."""
-_HELD_CHUNKS = 16
-"""A tensor of up to this many chunks is held from pass to pass. A larger one is read again."""
-_WORTH_TUNING = 10**8
+"""Starting a chunk takes as long as merging this many entries."""
+_MIN_COST_TO_TUNE = 10**8
+"""A merge that costs fewer entries than this is too short to gain from a chunk size that is tuned to it."""
+_BY_ROW_FACTOR = 8
+"""A method that needs whole rows is compiled for each shape. Its chunks are this many times larger, to save passes."""
+_MAX_CACHED_CHUNKS = 16
+"""A tensor of up to this many chunks stays in memory from pass to pass. A larger one is read again in each pass."""
+_COUNTS_PER_DELTA = 2
+"""How often a method may call `Window.total_before` for each delta: once for each of Breadcrumbs' two thresholds."""
 _FLOAT32 = np.dtype(np.float32)
 
 
-class Operands(NamedTuple):
-    """One tensor of every model, in float32 and in the checkpoints' layout."""
+class _MergedRows(NamedTuple):
+    """Some rows of a merged tensor, before they are checked."""
 
-    weight: Matrix
-    """The VLM's."""
-    deltas: list[Matrix]
-    """Each donor's, less its base's."""
-    vlm_delta: Matrix
-    """The VLM's, less that of its own base."""
-
-
-class TensorUpdate(NamedTuple):
-    update: Callable[[Operands, Float[Array, ""], Any, Window], Matrix]
-    """What to add to the VLM's weight, from the operands, the scale, the tensor's numbers and the window.
-
-    Methods that are equal share compiled programs.
-    """
-    numbers: Callable[[Slot], Any]
-    """The method's parameters for one tensor."""
-    whole: bool = False
-    """Whether `update` needs the whole matrix. It is then called as it is, and its numbers may be anything."""
-    by_row: bool = False
-    """Whether `update` needs the matrix's own rows. Otherwise entries come in any shape, padded with zeros."""
-
-
-class SquaredNorms(NamedTuple):
-    """Squared norms over a tensor or a part of it."""
-
-    update: Any = 0.0
-    surviving: Any = 0.0
-    """Of the update, at the entries that rounding did not put back."""
-    delta: Any = 0.0
-    """Of the sum of the donors' deltas."""
-    weight: Any = 0.0
-
-    def plus(self, other: "SquaredNorms") -> "SquaredNorms":
-        return SquaredNorms(*(float(a) + float(b) for a, b in zip(self, other, strict=True)))
-
-
-def _operands(stored: Sequence[Array], roles: Roles) -> Operands:
-    values = [value.astype(jnp.float32) for value in stored]
-    return Operands(values[0], [values[donor] - values[base] for donor, base in roles[0]], values[0] - values[roles[1]])
-
-
-def _settle(
-    stored: Sequence[Array], update: Matrix, roles: Roles, dtype: np.dtype | None
-) -> tuple[Array, SquaredNorms]:
-    """The new weight, rounded once to `dtype`, or with no dtype the update itself; and its `SquaredNorms`."""
-    weight, deltas, _ = _operands(stored, roles)
-    exact, limits = weight + update, jnp.finfo(_FLOAT32 if dtype is None else dtype)
-    moved = jax.lax.reduce_precision(exact, limits.nexp, limits.nmant) != weight
-    totals = SquaredNorms(
-        *(row_sums(x * x).sum() for x in (update, jnp.where(moved, update, 0), add_up(deltas), weight))
-    )
-    if dtype is None:
-        return update, totals
-    # Where nothing is added the stored bits are kept, since a sum would turn -0.0 into 0.0.
-    return jnp.where(update == 0, stored[0].astype(dtype), exact.astype(dtype)), totals
-
-
-class _Program(NamedTuple):
-    update: Callable[..., Matrix]
-    roles: Roles
-    dtype: np.dtype | None
-    alone: bool
-    """Whether the chunk is the whole tensor, so that one pass will do."""
-
-
-_UNUSED_PASSES = "cpu-parallel-task-assigner,dot-library-rewriter"
-"""Tensors already run side by side, so a CPU does not split each small loop over threads as well. Nor does it hand sums
-to a library, for which every operand would be written out in float32."""
-
-
-@functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_disable_hlo_passes": _UNUSED_PASSES})
-def _pass(
-    program: _Program, stored: Sequence[Array], start: Array, scale: Array, numbers: Any, known: Any, earlier: Array
-) -> tuple[Any, tuple[Array, SquaredNorms] | None, list[Array]]:
-    """Either this chunk's part of the next sums, or its result; and what it counted for the next chunk."""
-    window = Window() if program.alone else Window(start, known, earlier)
-    change = program.update(_operands(stored, program.roles), scale, numbers, window)
-    if not program.alone and (wanted := window.wanted()) is not None:
-        return wanted, None, window.counted
-    return None, _settle(stored, change, program.roles, program.dtype), window.counted
-
-
-_compiling: dict[Hashable, "threading.Lock | None"] = {}
-
-
-@contextlib.contextmanager
-def _first_alone(program: Hashable) -> Iterator[None]:
-    """Holds other threads back until a program has been called once, or each of them would compile it."""
-    with _compiling.setdefault(program, threading.Lock()) or contextlib.nullcontext():
-        yield
-        _compiling[program] = None
-
-
-def _on(device: Any, steps: Iterator[Any]) -> Iterator[Any]:
-    """Computes each of `steps` on `device`, without making that the default of whoever takes them."""
-    while True:
-        with jax.default_device(device):
-            step = next(steps, None)
-        if step is None:
-            return
-        yield step
-
-
-_whole_operands = jax.jit(_operands, static_argnums=1)
-_whole_settle = jax.jit(_settle, static_argnums=(2, 3))
-
-
-def job_bytes(alignment: Alignment, whole: bool) -> int:
-    """About what the largest tensor takes to merge: each model's rows as stored, and float32 intermediates."""
-    largest = max(math.prod(alignment.vlm.spec(slot).shape) for slot in alignment.slots)
-    stored, intermediates = 2 * len(alignment.models), 8 * len(alignment.pairs) + 16
-    if whole:
-        return largest * (stored + intermediates)
-    return min(largest, _HELD_CHUNKS * CHUNK_ENTRIES) * stored + CHUNK_ENTRIES * intermediates
-
-
-def _read(alignment: Alignment, slot: Slot, rows: range) -> list[np.ndarray]:
-    stored = [model.read(slot, rows) for model in alignment.models]
-    if (unshared := alignment.unshared(slot, rows)) is not None:
-        for value in stored:
-            value[unshared] = 0
-    return stored
-
-
-def _block(value: np.ndarray, entries: int) -> np.ndarray:
-    """The entries in a matrix whose shape depends on `entries` alone, followed by zeros."""
-    columns = math.gcd(entries, 1024)
-    block = aligned_bytes(entries * value.itemsize).view(value.dtype)
-    block[: value.size], block[value.size :] = value.reshape(-1), 0
-    return block.reshape(-1, columns)
-
-
-def read_operands(alignment: Alignment, slot: Slot, whole: bool) -> Iterator[Operands]:
-    """A tensor's operands, whole or in chunks, for work that looks at the models without merging them."""
-    spec = alignment.vlm.spec(slot)
-    for rows in [range(spec.matrix[0])] if whole else spec.chunks(CHUNK_ENTRIES):
-        stored = _read(alignment, slot, rows)
-        alignment.check_finite(slot, stored)
-        yield _whole_operands(stored, alignment.roles)
+    rows: range
+    stored: list[np.ndarray]
+    """The inputs that they were made from, one per model."""
+    merged: Array | np.ndarray
+    norms: SquaredNorms
 
 
 @dataclasses.dataclass(frozen=True)
 class StreamingMerger:
+    """Applies `method` to the selected tensors of `alignment`. Several threads may use it at once."""
+
     alignment: Alignment
     method: TensorUpdate
 
     @property
     def memory(self) -> int:
+        """About how many bytes one call of `pieces` needs. The writer limits its threads by this."""
         return job_bytes(self.alignment, self.method.whole)
 
     def pieces(self, slot: Slot, scale: float, dtype: np.dtype | None) -> Iterator[tuple[np.ndarray, SquaredNorms]]:
-        """The merged tensor's rows in `dtype`, a chunk at a time. With no dtype, the update's in float32."""
-        alignment = self.alignment
-        narrow = _FLOAT32 if dtype is not None and dtype.itemsize == 8 else dtype  # JAX has no float64 by default.
-        # The totals show NaN in any model, but for a base of the VLM that has no other role.
-        unseen = {alignment.roles[1]} - {0, *(place for pair in alignment.roles[0] for place in pair)}
-        results = self._whole if self.method.whole else self._chunked
-        for rows, stored, (result, totals) in _on(self._device(slot), results(slot, np.float32(scale), narrow)):
-            piece, totals = np.asarray(result), SquaredNorms(*map(float, totals))
-            if not (math.isfinite(sum(totals)) and is_finite(piece) and all(is_finite(stored[n]) for n in unseen)):
-                alignment.check_finite(slot, stored)
-                if math.isnan(totals.update):
-                    raise InputError(f"The method gives NaN for {alignment.vlm.names[slot]}. Check its settings.")
-                raise not_finite(alignment.vlm.names[slot], piece.dtype, overflow=True)
-            if dtype is not None and (unshared := alignment.unshared(slot, rows)) is not None:
-                own = round_to(alignment.vlm.names[slot], alignment.vlm.read(slot, rows), dtype)
-                piece = np.where(unshared[:, None], own, piece)
-            yield (piece if dtype is None else piece.astype(dtype, copy=False)), totals
+        """Yields the merged tensor in `dtype`, a few rows at a time, each [rows, columns] with its squared norms.
+
+        With no dtype it yields the update alone, in float32. NaN or infinity in an input or in the result raises an
+        `InputError`.
+        """
+        is_float64 = dtype is not None and dtype.itemsize == 8
+        device_dtype = _FLOAT32 if is_float64 else dtype  # JAX has no float64 by default.
+        merge = self._merge_whole if self.method.whole else self._merge_in_chunks
+        for result in _computed_on(self._device(slot), merge(slot, np.float32(scale), device_dtype)):
+            piece = np.asarray(result.merged)
+            norms = SquaredNorms(*map(float, result.norms))
+            self._check_finite(slot, result.stored, piece, norms)
+            if dtype is not None:
+                piece = self._restore_unshared_rows(slot, result.rows, piece, dtype).astype(dtype, copy=False)
+            yield piece, norms
+
+    def _merge_whole(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[_MergedRows]:
+        """Calls the method once, on the whole matrix."""
+        rows = range(self.alignment.vlm.spec(slot).matrix[0])
+        stored = _read_rows(self.alignment, slot, rows)
+        self.alignment.check_finite(slot, stored)
+        operands = to_operands(stored, self.alignment.roles)
+        update = self.method.update(operands, jnp.asarray(scale), self.method.numbers(slot), Window())
+        merged, norms = apply_update(stored, update, self.alignment.roles, dtype)
+        yield _MergedRows(rows, stored, merged, norms)
+
+    def _merge_in_chunks(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[_MergedRows]:
+        """Runs passes over the tensor's chunks until the method has all its sums, and yields the last pass's rows."""
+        columns = self.alignment.vlm.spec(slot).matrix[1]
+        chunks, read_chunk = self._plan_chunks(slot)
+        is_single_chunk = self.method.by_row and len(chunks) == 1
+        config = PassConfig(self.method.update, self.alignment.roles, dtype, is_single_chunk)
+        # Each NumPy scalar would be copied to the device at every call, which takes as long as a small kernel.
+        device_scale, parameters = jax.device_put((scale, self.method.numbers(slot)))
+        device = jax.default_device.value
+        max_deltas = len(self.alignment.pairs) + 1  # The VLM's delta may take part too.
+
+        totals: list[Any] = []
+        while True:
+            running_sums = None
+            earlier_counts = np.zeros(_COUNTS_PER_DELTA * max_deltas, np.int32)
+            for rows in chunks:
+                stored = read_chunk(rows)
+                start = np.int32(rows.start * columns % 2**31)  # Methods that need `start` refuse larger tensors.
+                signature = (config, device, len(totals), *((tensor.shape, tensor.dtype) for tensor in stored))
+                with _compiling_once(signature):
+                    output = run_pass(config, stored, start, device_scale, parameters, totals, earlier_counts)
+                earlier_counts = _add_counts(earlier_counts, output.counts)
+                if output.merged is None:
+                    running_sums = _add_sums(running_sums, output.partial_sums)
+                else:
+                    padded, norms = output.merged
+                    yield _MergedRows(rows, stored, _unpad(padded, len(rows), columns), norms)
+            if running_sums is None:
+                return
+            totals.append(jax.device_put(running_sums))
+
+    def _plan_chunks(self, slot: Slot) -> tuple[Sequence[range], Callable[[range], list[np.ndarray]]]:
+        """Returns the rows of each chunk, and a function that reads a chunk from every model, ready for a pass."""
+        spec = self.alignment.vlm.spec(slot)
+        height, columns = spec.matrix
+        if self.method.by_row:
+            chunks = spec.chunks(_BY_ROW_FACTOR * CHUNK_ENTRIES)
+        else:
+            chunks = split_range(height, _rows_per_chunk(self._chunk_entries, columns))
+
+        def read_chunk(rows: range) -> list[np.ndarray]:
+            stored = _read_rows(self.alignment, slot, rows)
+            if self.method.by_row:
+                return stored
+            return [_pad(tensor, max(self._chunk_entries, columns)) for tensor in stored]
+
+        fits_in_memory = height * columns <= _MAX_CACHED_CHUNKS * CHUNK_ENTRIES
+        return chunks, functools.cache(read_chunk) if fits_in_memory else read_chunk
 
     @functools.cached_property
     def _chunk_entries(self) -> int:
-        """The size that wastes least on padding and on starting chunks."""
+        """The size of all padded chunks: the one that wastes least on padding and on starting chunks."""
         shapes = collections.Counter(self.alignment.vlm.spec(slot).matrix for slot in self.alignment.slots)
 
-        def work(size: int) -> int:
-            chunks = sum(count * -(-rows // max(1, size // columns)) for (rows, columns), count in shapes.items())
-            return chunks * (size + _CHUNK_OVERHEAD)
+        def cost(entries: int) -> int:
+            chunk_count = 0
+            for (rows, columns), tensor_count in shapes.items():
+                chunk_count += tensor_count * math.ceil(rows / _rows_per_chunk(entries, columns))
+            return chunk_count * (entries + _CHUNK_OVERHEAD)
 
-        # A small model takes the one size that every small model shares, and so finds its programs compiled.
-        if work(CHUNK_ENTRIES) < _WORTH_TUNING:
+        # All small models take the same size, and so find their programs in the compilation cache.
+        if cost(CHUNK_ENTRIES) < _MIN_COST_TO_TUNE:
             return CHUNK_ENTRIES
-        return min(range(CHUNK_ENTRIES, CHUNK_ENTRIES // 2, -1024), key=work)
+        return min(range(CHUNK_ENTRIES, CHUNK_ENTRIES // 2, -_CHUNK_COLUMNS), key=cost)
 
     @functools.cached_property
     def _positions(self) -> dict[Slot, int]:
         return {slot: position for position, slot in enumerate(self.alignment.slots)}
 
     def _device(self, slot: Slot) -> Any:
-        """The caller's choice, or the host's devices in turn."""
+        """Returns the device for a tensor: the caller's default device if one is set, or the host's devices in turn."""
         devices = jax.local_devices()
         return jax.default_device.value or devices[self._positions[slot] % len(devices)]
 
-    def _chunked(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[Any]:
-        spec, numbers, by_row = self.alignment.vlm.spec(slot), self.method.numbers(slot), self.method.by_row
-        (height, columns), size = spec.matrix, _ROW_CHUNKS * CHUNK_ENTRIES if by_row else self._chunk_entries
-        chunks = spec.chunks(size) if by_row else split_range(height, max(1, size // columns))
-        program = _Program(self.method.update, self.alignment.roles, dtype, by_row and len(chunks) == 1)
+    def _check_finite(self, slot: Slot, stored: Sequence[np.ndarray], piece: np.ndarray, norms: SquaredNorms) -> None:
+        """Raises an error that names the cause, if the inputs or the merged rows hold NaN or infinity.
 
-        def read(rows: range) -> list[np.ndarray]:
-            stored = _read(self.alignment, slot, rows)
-            return stored if by_row else [_block(value, max(size, columns)) for value in stored]
-
-        held = functools.cache(read) if height * columns <= _HELD_CHUNKS * CHUNK_ENTRIES else read
-        known: list[Any] = []
-        # Each NumPy scalar would be copied to the device at every call, which takes as long as a small kernel.
-        (scale, numbers), device = jax.device_put((scale, numbers)), jax.default_device.value
-        while True:
-            sums, earlier = None, np.zeros(2 * len(self.alignment.pairs) + 2, np.int32)
-            for rows in chunks:
-                stored, start = held(rows), np.int32(rows.start * columns % 2**31)
-                with _first_alone((program, device, len(known), *((x.shape, x.dtype) for x in stored))):
-                    parts, result, counted = _pass(program, stored, start, scale, numbers, known, earlier)
-                earlier = earlier.copy()
-                earlier[: len(counted)] += np.array(jax.device_get(counted), np.int32)
-                if result is not None:
-                    piece = np.asarray(result[0]).reshape(-1)[: len(rows) * columns].reshape(-1, columns)
-                    yield rows, stored, (piece, result[1])
-                else:
-                    parts = jax.tree.map(_widened, parts)
-                    sums = parts if sums is None else jax.tree.map(np.add, sums, parts)
-            if sums is None:
-                return
-            known.append(jax.device_put(sums))
-
-    def _whole(self, slot: Slot, scale: np.float32, dtype: np.dtype | None) -> Iterator[Any]:
-        rows, roles = range(self.alignment.vlm.spec(slot).matrix[0]), self.alignment.roles
-        stored = _read(self.alignment, slot, rows)
+        The norms already show such a value in the VLM, a donor or a base, so these are searched only after a failure.
+        """
+        roles = self.alignment.roles
+        is_vlm_base_in_norms = roles.vlm_base == VLM_INDEX or any(roles.vlm_base in pair for pair in roles.pairs)
+        is_vlm_base_cleared = is_vlm_base_in_norms or is_finite(stored[roles.vlm_base])
+        if math.isfinite(sum(norms)) and is_finite(piece) and is_vlm_base_cleared:
+            return
         self.alignment.check_finite(slot, stored)
-        arguments = jnp.asarray(scale), self.method.numbers(slot), Window()
-        update = self.method.update(_whole_operands(stored, roles), *arguments)
-        yield rows, stored, _whole_settle(stored, update, roles, dtype)
+        name = self.alignment.vlm.names[slot]
+        if math.isnan(norms.update):
+            raise InputError(f"The method gives NaN for {name}. Check its settings.")
+        raise not_finite(name, piece.dtype, overflow=True)
+
+    def _restore_unshared_rows(self, slot: Slot, rows: range, piece: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """Puts the VLM's values back into the rows of an embedding or a head that `_read_rows` set to zero."""
+        is_unshared = self.alignment.unshared_rows(slot, rows)
+        if is_unshared is None:
+            return piece
+        vlm = self.alignment.vlm
+        original = round_to(vlm.names[slot], vlm.read(slot, rows), dtype)
+        return np.where(is_unshared[:, None], original, piece)
 
 
-def _widened(part: Array) -> np.ndarray:
-    """Float sums over many chunks are added up in float64."""
-    return np.asarray(part, np.float64 if part.dtype == _FLOAT32 else None)
+def job_bytes(alignment: Alignment, whole: bool) -> int:
+    """Returns about how many bytes it takes to merge the largest selected tensor, whole or in chunks."""
+    entries = max(math.prod(alignment.vlm.spec(slot).shape) for slot in alignment.slots)
+    # Per entry: a 16-bit copy from each model, and in float32 two intermediates per donor and four more.
+    stored_bytes = 2 * len(alignment.models)
+    intermediate_bytes = _FLOAT32.itemsize * (2 * len(alignment.pairs) + 4)
+    if whole:
+        return entries * (stored_bytes + intermediate_bytes)
+    return min(entries, _MAX_CACHED_CHUNKS * CHUNK_ENTRIES) * stored_bytes + CHUNK_ENTRIES * intermediate_bytes
+
+
+def read_operands(alignment: Alignment, slot: Slot, whole: bool) -> Iterator[Operands]:
+    """Yields a tensor's operands, whole or a few rows at a time, for work that measures the models without merging."""
+    spec = alignment.vlm.spec(slot)
+    chunks = [range(spec.matrix[0])] if whole else spec.chunks(CHUNK_ENTRIES)
+    for rows in chunks:
+        stored = _read_rows(alignment, slot, rows)
+        alignment.check_finite(slot, stored)
+        yield to_operands(stored, alignment.roles)
+
+
+def _read_rows(alignment: Alignment, slot: Slot, rows: range) -> list[np.ndarray]:
+    """Returns the rows from each of `alignment.models`, in their stored dtypes.
+
+    The rows of tokens that the models do not share are set to zero, so that they count in no threshold and no norm.
+    """
+    stored = [model.read(slot, rows) for model in alignment.models]
+    is_unshared = alignment.unshared_rows(slot, rows)
+    if is_unshared is not None:
+        for tensor in stored:
+            tensor[is_unshared] = 0
+    return stored
+
+
+def _rows_per_chunk(entries: int, columns: int) -> int:
+    return max(1, entries // columns)
+
+
+def _pad(tensor: np.ndarray, entries: int) -> np.ndarray:
+    """Returns the tensor's entries followed by zeros, as a matrix whose shape depends only on `entries`."""
+    padded = aligned_bytes(entries * tensor.itemsize).view(tensor.dtype)  # JAX uses aligned memory without a copy.
+    padded[: tensor.size] = tensor.reshape(-1)
+    padded[tensor.size :] = 0
+    return padded.reshape(-1, math.gcd(entries, _CHUNK_COLUMNS))
+
+
+def _unpad(chunk: Array, rows: int, columns: int) -> np.ndarray:
+    return np.asarray(chunk).reshape(-1)[: rows * columns].reshape(-1, columns)
+
+
+def _add_counts(earlier_counts: np.ndarray, counts: Sequence[Array]) -> np.ndarray:
+    """Returns a new array, because the pass that was given the old one may still be reading it."""
+    updated = earlier_counts.copy()
+    updated[: len(counts)] += np.array(jax.device_get(counts), np.int32)
+    return updated
+
+
+def _add_sums(running_sums: Any, partial_sums: Any) -> Any:
+    """Adds a chunk's tree of sums to those so far, which are None at first. Floats are added up in float64."""
+    on_host = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64 if leaf.dtype == _FLOAT32 else None), partial_sums)
+    return on_host if running_sums is None else jax.tree.map(np.add, running_sums, on_host)
+
+
+def _computed_on(device: Any, results: Iterator[_MergedRows]) -> Iterator[_MergedRows]:
+    """Computes each of the lazy `results` on `device`. A `with` around the `yield` would also hold for the caller."""
+    while True:
+        with jax.default_device(device):
+            result = next(results, None)
+        if result is None:
+            return
+        yield result
+
+
+_compilation_locks: dict[Hashable, "threading.Lock | None"] = {}
+"""A lock for each program's signature, which is replaced by None once the program is compiled."""
+
+
+@contextlib.contextmanager
+def _compiling_once(signature: Hashable) -> Iterator[None]:
+    """Holds other threads back until a program has been called once, or each of them would compile it."""
+    lock = _compilation_locks.setdefault(signature, threading.Lock())
+    with contextlib.nullcontext() if lock is None else lock:
+        yield
+        _compilation_locks[signature] = None

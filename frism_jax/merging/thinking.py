@@ -1,4 +1,8 @@
-"""A merged model thinks in its donor's token ids, which the VLM's tokenizer may spell otherwise or not at all."""
+"""Keeps track of the thinking tags, such as `</think>`, that a merged model inherits from its donors.
+
+The model may emit its donor's token id for such a tag. It has the VLM's tokenizer, which may decode that id as another
+token or as none. So a merge records the donors' tags by id, and scoring uses them to find where the reasoning ends.
+"""
 
 from collections.abc import Iterable
 
@@ -10,7 +14,7 @@ from frism_jax import progress
 
 
 def tags_of_donors(donors: Iterable[str]) -> dict[int, str]:
-    """Returns the thinking tags of the named models, by token id."""
+    """Returns the thinking tags of the named models, by token id. A model that cannot be found gets a warning."""
     tags: dict[int, str] = {}
     for donor in donors:
         try:
@@ -23,8 +27,10 @@ def tags_of_donors(donors: Iterable[str]) -> dict[int, str]:
 def tags_merged_into(source: Source) -> dict[int, str]:
     """Returns the thinking tags that earlier merges brought into a model, by token id."""
     tags: dict[int, str] = {}
-    for home in source.homes:
-        record = read_record(home) if (home / RECORD_FILE).is_file() else {}
+    for folder in source.homes:
+        if not (folder / RECORD_FILE).is_file():
+            continue
+        record = read_record(folder)
         stored = record.get("thinking_tokens")
         if isinstance(stored, dict):
             tags |= {int(token_id): str(tag) for token_id, tag in stored.items() if token_id.isdecimal()}
@@ -34,7 +40,7 @@ def tags_merged_into(source: Source) -> dict[int, str]:
 
 
 def tags_to_record(models: Iterable[Source]) -> dict[str, str]:
-    """Returns the record's `thinking_tokens` for a model that is made from `models`."""
+    """Returns the record's `thinking_tokens` for a merge of `models`: their tags, and those they inherited."""
     tags: dict[int, str] = {}
     for source in models:
         try:

@@ -36,8 +36,8 @@ def test_chunks_change_nothing_and_bound_every_read(plain, models, more, tmp_pat
     frism_jax.merge(**keys)
     monkeypatch.setattr(streaming, "CHUNK_ENTRIES", 7 * 48)
     monkeypatch.setattr("conversion.integrity._PIECE", 7 * 48 * 4)  # The same bound in bytes, for reading back.
-    monkeypatch.setattr(streaming, "_ROW_CHUNKS", 1)
-    monkeypatch.setattr(streaming, "_HELD_CHUNKS", 8)
+    monkeypatch.setattr(streaming, "_BY_ROW_FACTOR", 1)
+    monkeypatch.setattr(streaming, "_MAX_CACHED_CHUNKS", 8)
     monkeypatch.setattr("frism_jax.jobs.merge.inputs.check_deltas", lambda alignment: None)
     monkeypatch.setattr(
         AlignedCheckpoint, "is_tied", False

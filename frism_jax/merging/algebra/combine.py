@@ -1,4 +1,4 @@
-"""Ways to combine several models' versions of one matrix."""
+"""Steps that combine several models' versions of one matrix into one."""
 
 import functools
 import itertools
@@ -6,70 +6,94 @@ import operator
 from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from frism_jax.merging.algebra.sparsify import Scalar, safe_ratio
 from frism_jax.merging.algebra.window import Matrix, Window, row_sums
 
-_PARALLEL = 0.9995
+_PARALLEL_COSINE = 0.9995
+"""Above this cosine the angle is too small to divide by its sine, and `slerp` interpolates linearly."""
+_ROUNDING_ERROR = 1e-6
 
 
 def add_up(terms: Iterable[Array]) -> Array:
+    """Returns the sum of the terms from left to right. Unlike `sum`, it does not start by adding a zero."""
     return functools.reduce(operator.add, terms)
 
 
-def _weighted(deltas: Sequence[Matrix], weights: Sequence[Scalar]) -> list[Matrix]:
-    """The minimum keeps XLA from fusing a product into a sum, where terms that should cancel would leave a rest."""
-    return [jnp.minimum(w * d, jnp.finfo(jnp.float32).max) for w, d in zip(weights, deltas, strict=True)]
-
-
 def weighted_sum(deltas: Sequence[Matrix], weights: Sequence[Scalar], normalize: bool) -> Matrix:
+    """Returns Σ weight · delta. With `normalize` it is divided by Σ weight, unless that is zero."""
     total = add_up(_weighted(deltas, weights))
-    return total / _nonzero(add_up(map(jnp.asarray, weights))) if normalize else total
-
-
-def _nonzero(divisor: Array) -> Array:
-    return jnp.where(divisor == 0, 1, divisor)
+    if not normalize:
+        return total
+    return total / _one_if_zero(add_up(map(jnp.asarray, weights)))
 
 
 def elect(
     deltas: Sequence[Matrix], weights: Sequence[Scalar], normalize: bool, voters: Sequence[Matrix] = ()
 ) -> Matrix:
-    """Sums the weighted entries that have the sign of the weighted sum, which is plus in a tie.
+    """Returns TIES's disjoint merge: at each entry, the sum of the weighted deltas that have the elected sign.
 
-    `normalize` divides by the weights of those that agree. `voters` count in the vote but add nothing.
+    The elected sign is that of Σ weight · delta, and plus in a tie. `voters` are further deltas that count in the
+    election but add nothing. With `normalize`, each entry is divided by the sum of the weights of the deltas in it.
     """
     weighted = _weighted(deltas, weights)
-    positive = add_up([*weighted, *voters]) >= 0
-    agrees = [jnp.where(positive, entries > 0, entries < 0) for entries in weighted]
-    total = add_up(jnp.where(mask, entries, 0) for mask, entries in zip(agrees, weighted, strict=True))
+    is_positive = add_up([*weighted, *voters]) >= 0
+    agreements = [jnp.where(is_positive, delta > 0, delta < 0) for delta in weighted]
+    total = add_up(jnp.where(agrees, delta, 0) for agrees, delta in zip(agreements, weighted, strict=True))
     if not normalize:
         return total
-    return total / _nonzero(add_up(jnp.where(mask, w, 0) for mask, w in zip(agrees, weights, strict=True)))
-
-
-def _cosines(matrices: Sequence[Matrix], window: Window) -> list[Array]:
-    """The cosine of each pair; zero where a matrix is."""
-    pairs = list(itertools.combinations(range(len(matrices)), 2))
-    squares, products = window.total(
-        ([row_sums(m * m).sum() for m in matrices], [row_sums(matrices[i] * matrices[j]).sum() for i, j in pairs])
-    )
-    norms = [jnp.sqrt(square) for square in squares]
-    return [safe_ratio(p, norms[i] * norms[j]).clip(-1, 1) for p, (i, j) in zip(products, pairs, strict=True)]
+    total_weight = add_up(jnp.where(agrees, weight, 0) for agrees, weight in zip(agreements, weights, strict=True))
+    return total / _one_if_zero(total_weight)
 
 
 def slerp(first: Matrix, second: Matrix, t: Scalar, window: Window) -> Matrix:
-    """From `first` (t = 0) to `second` along the arc between their directions; along the line if nearly parallel."""
-    (cosine,) = _cosines([first, second], window)
-    straight = jnp.abs(cosine) > _PARALLEL
-    angle = jnp.arccos(jnp.where(straight, 0, cosine))
-    a, b = (jnp.where(straight, share, jnp.sin(share * angle) / jnp.sin(angle)) for share in (1 - t, t))
-    return a * first + b * second
+    """Returns the spherical interpolation from `first`, at t = 0, to `second`, at t = 1.
+
+    That is (sin((1 - t) θ) · first + sin(t θ) · second) / sin θ, where θ is the angle between the flattened matrices.
+    Matrices that are nearly parallel are interpolated linearly.
+    """
+    (cosine,) = _pairwise_cosines([first, second], window)
+    is_parallel = jnp.abs(cosine) > _PARALLEL_COSINE
+    angle = jnp.arccos(jnp.where(is_parallel, 0, cosine))
+
+    def coefficient(fraction: Scalar) -> Float[Array, ""]:
+        return jnp.where(is_parallel, fraction, jnp.sin(fraction * angle) / jnp.sin(angle))
+
+    return coefficient(1 - t) * first + coefficient(t) * second
 
 
 def model_stock(deltas: Sequence[Matrix], window: Window) -> Matrix:
-    """The mean of N deltas times N c / (1 + (N - 1) c), where c is their mean cosine."""
-    count, cosine = len(deltas), jnp.stack(_cosines(deltas, window)).mean()
-    divisor = 1 + (count - 1) * cosine
-    # Deltas that cancel give a divisor of zero, up to rounding.
-    return safe_ratio(cosine, jnp.where(jnp.abs(divisor) < 1e-6, 0, divisor)) * add_up(deltas)
+    """Returns the mean of the N deltas times N c / (1 + (N - 1) c), where c is their mean pairwise cosine."""
+    cosine = jnp.stack(_pairwise_cosines(deltas, window)).mean()
+    divisor = 1 + (len(deltas) - 1) * cosine
+    # Deltas that cancel give a divisor of zero, up to rounding, and then nothing is added.
+    divisor = jnp.where(jnp.abs(divisor) < _ROUNDING_ERROR, 0, divisor)
+    return safe_ratio(cosine, divisor) * add_up(deltas)
+
+
+def _weighted(deltas: Sequence[Matrix], weights: Sequence[Scalar]) -> list[Matrix]:
+    """Returns each delta times its weight, rounded to float32.
+
+    The minimum changes no finite number. It stops XLA from fusing a product with the sum that follows, which would
+    skip the rounding of one term, so that terms that should cancel would leave a remainder.
+    """
+    largest_float = jnp.finfo(jnp.float32).max
+    return [jnp.minimum(weight * delta, largest_float) for weight, delta in zip(weights, deltas, strict=True)]
+
+
+def _one_if_zero(divisor: Array) -> Array:
+    return jnp.where(divisor == 0, 1, divisor)
+
+
+def _pairwise_cosines(matrices: Sequence[Matrix], window: Window) -> list[Float[Array, ""]]:
+    """Returns the cosine between each pair of the flattened matrices, and zero for a pair with a zero matrix."""
+    pairs = list(itertools.combinations(range(len(matrices)), 2))
+    squared_norms = [row_sums(matrix * matrix).sum() for matrix in matrices]
+    inner_products = [row_sums(matrices[i] * matrices[j]).sum() for i, j in pairs]
+    squared_norms, inner_products = window.total((squared_norms, inner_products))
+    norms = [jnp.sqrt(squared_norm) for squared_norm in squared_norms]
+    return [
+        safe_ratio(inner_product, norms[i] * norms[j]).clip(-1, 1)
+        for inner_product, (i, j) in zip(inner_products, pairs, strict=True)
+    ]

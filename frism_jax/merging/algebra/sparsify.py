@@ -1,4 +1,7 @@
-"""Ways to make one matrix's delta sparse. Each gives the same entries whole and in chunks."""
+"""Steps that make a delta sparse: masks that choose its entries, and the rescaling of those that remain.
+
+A matrix gets the same mask whether it is whole or in chunks.
+"""
 
 import math
 from typing import Literal
@@ -9,112 +12,162 @@ import numpy as np
 import xxhash
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from frism_jax.merging.algebra.window import Matrix, Window, indices, row_sums
+from frism_jax.merging.algebra.window import Count, Matrix, Window, flat_indices, row_sums
 
 Rescale = Literal["l1", "density", "off"]
 Mask = Bool[Array, "rows columns"]
 Scalar = Float[Array, ""] | float
 Key = UInt32[Array | np.ndarray, " 2"]
 
-_LOW_BITS = 16
-_SHORT = 256
+_MAGNITUDE_BITS = 0x7FFFFFFF
+"""All bits of a float32 but its sign."""
+_DIGIT_BITS = 16
+_DIGIT_VALUES = 1 << _DIGIT_BITS
+_BINS_PER_GROUP = 256
+_FLOAT32_PRECISION = 24
+"""A float32 holds every whole number of up to this many bits."""
 
 
 def trim_counts(entries: int, density: float, gamma: float) -> tuple[int, int]:
-    """How many of the largest entries to drop, and how many to keep after them.
+    """Returns how many of a matrix's largest entries to drop, and how many of the next largest to keep.
 
-    `density` has the first claim. Plain trimming, with no `gamma`, keeps at least one entry.
+    The fractions are `gamma` and `density`, and `gamma` gives way if they add up to more than 1. Plain trimming, with
+    no `gamma`, keeps at least one entry.
     """
-    kept = max(math.floor(density * entries), int(density > 0 and not gamma))
-    return min(math.floor(gamma * entries), entries - kept), kept
+    keep_count = math.floor(density * entries)
+    if density > 0 and not gamma:
+        keep_count = max(keep_count, 1)
+    drop_count = min(math.floor(gamma * entries), entries - keep_count)
+    return drop_count, keep_count
+
+
+def largest(delta: Matrix, count: Count | int, window: Window) -> Mask:
+    """Returns a mask of exactly `count` entries of largest magnitude. Ties go to the first in row-major order.
+
+    This is a radix select. It sorts nothing, and its histograms add up over chunks.
+    """
+    sort_keys = _MAGNITUDE_BITS - _magnitudes(delta)  # The largest entry has the smallest key.
+    threshold, ties_to_keep = _nth_smallest(sort_keys, jnp.asarray(count), window)
+    end_of_ties = _end_of_ties(sort_keys, threshold, ties_to_keep, window)
+    # This is `(key < threshold) | (key == threshold) & (index < end)`, as one comparison that XLA vectorises.
+    return sort_keys - (flat_indices(delta) < end_of_ties) < threshold
+
+
+def between(delta: Matrix, drop_count: Count | int, keep_count: Count | int, window: Window) -> Mask:
+    """Returns a mask of the `keep_count` entries that follow the `drop_count` largest in magnitude."""
+    counts = (drop_count, drop_count + keep_count)
+    is_outlier, is_outlier_or_kept = window.each(lambda count: largest(delta, count, window), counts)
+    return is_outlier_or_kept & ~is_outlier
 
 
 def _magnitudes(delta: Matrix) -> Int[Array, "rows columns"]:
-    """Integers that sort as the entries' absolute values do."""
-    return jax.lax.bitcast_convert_type(delta, jnp.int32) & 0x7FFFFFFF
+    """Returns integers that sort as the entries' absolute values do: their float32 bits, without the sign."""
+    return jax.lax.bitcast_convert_type(delta, jnp.int32) & _MAGNITUDE_BITS
 
 
-def _find(counts: Int[Array, " bins"], wanted: Int[Array, ""]) -> tuple[Int[Array, ""], Int[Array, ""]]:
-    """The bin in which the running count reaches `wanted`, and how many are still wanted from that bin."""
-    if len(counts) > _SHORT:  # Running counts are slow, so a run of bins is found first.
-        runs = jnp.pad(counts, (0, -len(counts) % _SHORT)).reshape(-1, _SHORT)
-        run, wanted = _find(runs.sum(axis=1), wanted)
-        place, wanted = _find(runs[run], wanted)
-        return run * _SHORT + place, wanted
-    before = jnp.sum(jnp.tri(len(counts), dtype=jnp.int32) * counts, axis=1) < wanted
-    return before.sum(), wanted - jnp.sum(counts, where=before)
+def _nth_smallest(keys: Int[Array, "rows columns"], n: Count, window: Window) -> tuple[Count, Count]:
+    """Returns the whole matrix's n-th smallest key, and how many of its n smallest keys are equal to that one.
 
-
-def largest(delta: Matrix, count: Int[Array, ""] | int, window: Window) -> Mask:
-    """Exactly `count` entries of largest magnitude; among equals, the first in reading order.
-
-    Nothing is sorted. Two histograms, of the magnitudes' high bits and then of the low ones, give the threshold.
+    A key has two digits of 16 bits. One histogram finds the high digit. A second, of only the keys that have that high
+    digit, finds the low one.
     """
-    ranks, bins = 0x7FFFFFFF - _magnitudes(delta), 1 << _LOW_BITS  # The largest entry comes first.
 
-    def histogram(digits: Array) -> Array:
-        counts = jnp.zeros(bins, jnp.int32).at[digits.ravel()].add(1, mode="drop", wrap_negative_indices=False)
-        return window.total(counts)
+    def histogram(digits: Int[Array, "rows columns"]) -> Int[Array, " bins"]:
+        """Counts each digit's occurrences. Numbers outside the range of a digit are not counted."""
+        empty = jnp.zeros(_DIGIT_VALUES, jnp.int32)
+        return window.total(empty.at[digits.ravel()].add(1, mode="drop", wrap_negative_indices=False))
 
-    high, wanted = _find(histogram(ranks >> _LOW_BITS), jnp.asarray(count))
-    low, wanted = _find(histogram(ranks - high * bins), wanted)
-    threshold = high * bins + low
-
-    # Sums of floats are faster, and exact up to 2²⁴.
-    by_row = row_sums((ranks == threshold).astype(jnp.float32 if delta.shape[1] <= 2**24 else int)).astype(int)
-    wanted -= window.before(by_row.sum())
-    last_row, in_row = _find(by_row, wanted)
-    last_column, _ = _find((ranks[jnp.minimum(last_row, len(delta) - 1)] == threshold).astype(int), in_row)
-    end = jnp.where(wanted > by_row.sum(), delta.size, last_row * delta.shape[1] + last_column + (wanted > 0))
-    return ranks - (indices(delta) < end) < threshold  # One comparison an entry, which XLA vectorises.
+    high_digit, remaining = _find_bin(histogram(keys >> _DIGIT_BITS), n)
+    low_digit, remaining = _find_bin(histogram(keys - high_digit * _DIGIT_VALUES), remaining)
+    return high_digit * _DIGIT_VALUES + low_digit, remaining
 
 
-def between(delta: Matrix, dropped: Int[Array, ""] | int, kept: Int[Array, ""] | int, window: Window) -> Mask:
-    """The `kept` entries that follow the `dropped` largest."""
-    top, both = window.each(lambda count: largest(delta, count, window), (dropped, dropped + kept))
-    return both & ~top
+def _end_of_ties(keys: Int[Array, "rows columns"], threshold: Count, ties_to_keep: Count, window: Window) -> Count:
+    """Returns the index in this chunk before which the entries whose key is `threshold` are kept.
+
+    `ties_to_keep` counts over the whole matrix, so earlier chunks may have used up some or all of it.
+    """
+    rows, columns = keys.shape
+    count_dtype = jnp.float32 if columns <= 2**_FLOAT32_PRECISION else int  # Sums of floats are faster.
+    ties_per_row = row_sums((keys == threshold).astype(count_dtype)).astype(int)
+    remaining = ties_to_keep - window.total_before(ties_per_row.sum())
+
+    last_row, remaining_in_row = _find_bin(ties_per_row, remaining)
+    is_tie_in_last_row = keys[jnp.minimum(last_row, rows - 1)] == threshold
+    last_column, _ = _find_bin(is_tie_in_last_row.astype(int), remaining_in_row)
+    after_last_tie = last_row * columns + last_column + (remaining > 0)
+    return jnp.where(remaining > ties_per_row.sum(), keys.size, after_last_tie)
+
+
+def _find_bin(counts: Int[Array, " bins"], target: Count) -> tuple[Count, Count]:
+    """Returns the first bin at which the running count reaches `target`, and how much of `target` falls in that bin."""
+    if len(counts) > _BINS_PER_GROUP:  # Running counts are slow, so the right group of bins is found first.
+        padding = -len(counts) % _BINS_PER_GROUP
+        groups = jnp.pad(counts, (0, padding)).reshape(-1, _BINS_PER_GROUP)
+        group, target = _find_bin(groups.sum(axis=1), target)
+        bin_in_group, target = _find_bin(groups[group], target)
+        return group * _BINS_PER_GROUP + bin_in_group, target
+    running_counts = jnp.sum(jnp.tri(len(counts), dtype=jnp.int32) * counts, axis=1)
+    is_before = running_counts < target
+    return is_before.sum(), target - jnp.sum(counts, where=is_before)
 
 
 def random_key(seed: int, name: str, donor: int) -> Key:
+    """Returns the key for `at_random` of one donor's delta of the tensor `name`."""
     return np.frombuffer(xxhash.xxh3_64_digest(f"{seed}/{donor}/{name}".encode()), "<u4")
 
 
-def _mix(x: Array) -> Array:
-    """MurmurHash3's finaliser: every bit of the input reaches every bit of the output."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+def at_random(delta: Matrix, probability: Matrix | Scalar, key: Key, window: Window) -> Mask:
+    """Returns a mask that has each entry with the given probability.
+
+    An entry's random number is a hash of the key and of its index in the whole matrix, so chunks do not change it.
+    """
+    index = (window.start + flat_indices(delta)).astype(jnp.uint32)
+    random_bits = _hash(_hash(index + key[0]) ^ key[1]) >> (32 - _FLOAT32_PRECISION)
+    uniform = random_bits.astype(jnp.int32).astype(jnp.float32) * 2.0**-_FLOAT32_PRECISION
+    return uniform < probability
 
 
-def at_random(delta: Matrix, chance: Matrix | Scalar, key: Key, window: Window) -> Mask:
-    """Each entry with its `chance`. A draw is a hash of the key and the entry's index, so chunks do not matter."""
-    index = (window.start + indices(delta)).astype(jnp.uint32)
-    draws = _mix(_mix(index + key[0]) ^ key[1]) >> 8
-    return draws.astype(jnp.int32).astype(jnp.float32) * 2.0**-24 < chance
+def _hash(bits: UInt32[Array, "rows columns"]) -> UInt32[Array, "rows columns"]:
+    """Applies MurmurHash3's finaliser, in which every bit of the input affects every bit of the output."""
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
 
 
 def chance_by_rank(delta: Matrix, density: Scalar, epsilon: Scalar) -> Matrix:
-    """DELLA's chances: from `density - epsilon` for a row's smallest entry to `density + epsilon` for its largest."""
+    """Returns DELLA's probability of keeping each entry. `delta` must consist of whole rows of the matrix.
+
+    It rises linearly with an entry's rank by magnitude in its row, from `density - epsilon` to `density + epsilon`.
+    """
     rows, columns = delta.shape
-    # A sort of one operand is several times faster than argsort, so the column takes the magnitude's last bits.
-    place = (1 << (columns - 1).bit_length()) - 1
-    order = jnp.sort((_magnitudes(delta) & ~place) | jnp.arange(columns), axis=1, stable=False) & place
-    steps = jnp.broadcast_to(jnp.linspace(-1, 1, columns) if columns > 1 else jnp.zeros(1), delta.shape)
-    ranked = jnp.zeros_like(delta).at[jnp.arange(rows)[:, None], order].set(steps, mode="promise_in_bounds")
-    return density + epsilon * ranked
+    # Sorting one array is several times faster than argsort, so each magnitude's last bits are replaced by its column.
+    column_bits = (1 << (columns - 1).bit_length()) - 1
+    tagged_magnitudes = (_magnitudes(delta) & ~column_bits) | jnp.arange(columns)
+    columns_by_rank = jnp.sort(tagged_magnitudes, axis=1, stable=False) & column_bits
+
+    ramp = jnp.linspace(-1, 1, columns) if columns > 1 else jnp.zeros(1)
+    entries_by_rank = jnp.zeros_like(delta).at[jnp.arange(rows)[:, None], columns_by_rank]
+    centered_ranks = entries_by_rank.set(jnp.broadcast_to(ramp, delta.shape), mode="promise_in_bounds")
+    return density + epsilon * centered_ranks
 
 
-def keep(delta: Matrix, mask: Mask, rescale: Rescale, chance: Matrix | Scalar, window: Window) -> Matrix:
-    """The masked entries, scaled to the delta's L1 norm (`l1`), divided by their chance (`density`) or as they are."""
-    kept = jnp.where(mask, delta, 0)
-    if rescale == "off":
-        return kept
+def keep(delta: Matrix, mask: Mask, rescale: Rescale, probability: Matrix | Scalar, window: Window) -> Matrix:
+    """Returns the delta with zeros outside `mask`, and the remaining entries rescaled.
+
+    `l1` restores the whole matrix's L1 norm. `density` divides each entry by its `probability` of being kept, which
+    keeps its expected value. `off` leaves the entries as they are.
+    """
     if rescale == "density":
-        return jnp.where(mask, delta / chance, 0)
-    before, after = window.total((row_sums(jnp.abs(delta)).sum(), row_sums(jnp.abs(kept)).sum()))
-    return kept * safe_ratio(before, after)
+        return jnp.where(mask, delta / probability, 0)
+    sparse = jnp.where(mask, delta, 0)
+    if rescale == "off":
+        return sparse
+    dense_norm, sparse_norm = window.total((row_sums(jnp.abs(delta)).sum(), row_sums(jnp.abs(sparse)).sum()))
+    return sparse * safe_ratio(dense_norm, sparse_norm)
 
 
-def safe_ratio(top: Array, bottom: Array) -> Array:
-    """Zero where `bottom` is."""
-    return jnp.where(bottom != 0, top / jnp.where(bottom != 0, bottom, 1), 0)
+def safe_ratio(numerator: Array, denominator: Array) -> Array:
+    """Returns `numerator / denominator`, and zero where the denominator is zero. Its gradient is finite there too."""
+    is_defined = denominator != 0
+    return jnp.where(is_defined, numerator / jnp.where(is_defined, denominator, 1), 0)
