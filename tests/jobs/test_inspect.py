@@ -19,16 +19,16 @@ def test_it_finds_the_base_and_measures_as_float64_does(models, more, tmp_path):
     assert [base["fits"] for base in result["bases"]] == [True, False, True, True]
     assert any("equals the donor" in warning for warning in result["warnings"])
 
-    deltas, own = reference.deltas(models.donor, models.base), reference.deltas(models.vlm, more.vlm_base)
+    deltas, vlm_deltas = reference.deltas(models.donor, models.base), reference.deltas(models.vlm, more.vlm_base)
     vlm = reference.arrays(models.vlm)
     distance = (sum(np.sum(d**2) for d in deltas.values()) / sum(np.sum(vlm[name] ** 2) for name in deltas)) ** 0.5
     assert result["bases"][-1]["donor_distance"] == pytest.approx(distance, rel=1e-5)
     assert len(result["matrices"]) == 21
     for row in result["matrices"]:
         name = row["name"].replace("text_model.", "")
-        norms = [np.linalg.norm(delta[name]) / np.linalg.norm(vlm[name]) for delta in (deltas, own)]
+        norms = [np.linalg.norm(delta[name]) / np.linalg.norm(vlm[name]) for delta in (deltas, vlm_deltas)]
         assert [row["delta_norm"], row["vlm_delta_norm"]] == pytest.approx(norms, rel=1e-5)
-        (_, values, theirs), (_, _, ours) = np.linalg.svd(deltas[name]), np.linalg.svd(own[name])
+        (_, values, theirs), (_, _, ours) = np.linalg.svd(deltas[name]), np.linalg.svd(vlm_deltas[name])
         assert row["overlap"] == pytest.approx(np.sum((ours[:4] @ theirs[:4].T) ** 2) / 4, abs=1e-4)
         count = row["directions_90"]
         assert np.sum(values[: count - 1] ** 2) < 0.9 * np.sum(values**2) <= np.sum(values[:count] ** 2)

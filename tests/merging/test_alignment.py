@@ -28,7 +28,7 @@ def merge(tmp_path):
 
 @pytest.fixture(scope="module")
 def untied(tmp_path_factory):
-    """A donor and its base, with heads of their own, in float32."""
+    """A donor and its base, with untied heads, in float32."""
     root = tmp_path_factory.mktemp("untied")
     built = tiny.build_llm(root / "built", tie_word_embeddings=False)
     base = tiny.edited(built, root / "base", lambda t: t.update({name: value.float() for name, value in t.items()}))

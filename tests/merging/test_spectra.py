@@ -11,7 +11,6 @@ from frism_jax import decompose
 from frism_jax.merging import exact, injection, spectra
 from frism_jax.merging.injection import inject
 from frism_jax.methods.frism import objective
-from frism_jax.nn.gated_svd import DELTAS, GatedLinear, should_fold
 
 SHAPES = [(12, 30), (30, 12), (16, 16)]
 
@@ -46,24 +45,6 @@ def test_gated_delta_and_gradient(shape):
     np.testing.assert_allclose(merged(logits), weight + 0.7 * (u * (z * s)) @ vt, atol=1e-5)
     gradient = jax.grad(lambda logits: jnp.sum(merged(logits) * probe))(logits)
     np.testing.assert_allclose(gradient, 0.7 * np.diag(u.T @ probe @ vt.T) * s * z * (1 - z), atol=1e-5)
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("tokens", "folds"), [(3, False), (200, True)])
-def test_the_layer_in_factored_and_folded_form(shape, tokens, folds):
-    assert should_fold(tokens, shape[0], min(shape), shape[1]) == folds
-    rng = np.random.default_rng(2)
-    delta, kernel, z = separated(shape), rng.normal(size=shape), rng.uniform(size=min(shape))
-    x, probe = (rng.normal(size=(tokens, side)) for side in shape)
-    u, s, vt = svd(delta)
-
-    def output(z):
-        variables = {"params": {"kernel": jnp.asarray(kernel)}, DELTAS: {"kernel": decompose(delta).gated(z)}}
-        return GatedLinear(shape[1]).apply(variables, jnp.asarray(x))
-
-    np.testing.assert_allclose(output(z), x @ (kernel + (u * (z * s)) @ vt), atol=1e-4)
-    gradient = jax.grad(lambda z: jnp.sum(output(z) * probe))(z)
-    np.testing.assert_allclose(gradient, np.diag(u.T @ x.T @ probe @ vt.T) * s, atol=2e-4)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

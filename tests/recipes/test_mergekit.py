@@ -1,6 +1,6 @@
 """Recipes in mergekit's format, against what mergekit 0.1.5 wrote for them.
 
-`python -m tests.test_mergekit PATH/TO/mergekit-yaml` records its outputs again.
+`python -m tests.recipes.test_mergekit PATH/TO/mergekit-yaml` records its outputs again.
 """
 
 import contextlib
@@ -83,7 +83,7 @@ def test_dtypes(merge, tmp_path, keys, dtype):
 
 def sliced(*spans):
     sources = [[{"model": model, "layer_range": span} for model in ("a", "base")] for span in spans]
-    return {"models": None, "slices": [{"sources": own} for own in sources]}
+    return {"models": None, "slices": [{"sources": entries} for entries in sources]}
 
 
 @pytest.mark.parametrize(
