@@ -8,7 +8,7 @@ from conversion.model_files import copy_model_files
 from conversion.source import ADAPTER_CONFIG, Source
 from frism_jax import progress
 from frism_jax.models.loading import identify
-from frism_jax.processing.chat import load_processor
+from frism_jax.processing.processor import load_processor
 from frism_jax.recipes import ImageOptions
 
 
@@ -33,6 +33,7 @@ def store_image_options(folder: Path, source: Source, options: ImageOptions) -> 
 
 
 def _update(path: Path, changes: dict[str, Any], section: str | None = None) -> None:
+    """Applies `changes` to a JSON file, or to the object under the key `section`, if that exists."""
     if not changes or not path.is_file():
         return
     content = read_json(path)

@@ -1,4 +1,4 @@
-"""From a checkpoint to a `Model`."""
+"""Builds a `Model` from a checkpoint: first its architecture and shapes, and then its weights."""
 
 import dataclasses
 import functools
@@ -24,24 +24,26 @@ from frism_jax.parallel.device_memory import bytes_per_device, check_devices
 from frism_jax.parallel.mesh import AnyMesh, make_mesh, platform
 from frism_jax.parallel.sharding import shardings
 
+_CUDNN_MAX_HEAD_SIZE = 128
+_AMPERE_COMPUTE_CAPABILITY = 8
+
 
 def identify(source: Source) -> tuple[Family, ModelConfig]:
-    """The family and config of a model that we can run, without its weights."""
-    kind = str(source.config.get("model_type"))
-    if kind not in FAMILIES:
-        experts = " (a mixture of experts)" if "moe" in kind or kind == "mixtral" else ""
+    """Returns the family and the config of a model, or raises an InputError if we cannot run it. Reads no weights."""
+    model_type = str(source.config.get("model_type"))
+    if model_type not in FAMILIES:
+        experts = " (a mixture of experts)" if "moe" in model_type or model_type == "mixtral" else ""
         raise InputError(
-            f"{source.name} is of the family '{kind}'{experts}, which frism-jax cannot run. "
+            f"{source.name} is of the family '{model_type}'{experts}, which frism-jax cannot run. "
             f"It runs: {', '.join(FAMILIES)}. A merge that needs no data, such as ties, may still apply."
         )
     import transformers
 
-    family = FAMILIES[kind]
+    family = FAMILIES[model_type]
     try:
-        parsed = (
-            source if family.remote else transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-        )
-        return family, family.config(parsed)
+        if family.remote:
+            return family, family.config(source)
+        return family, family.config(transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False))
     except InputError as error:
         raise InputError(f"Cannot run {source.name}: {error}.") from error
     except KeyError as error:
@@ -52,24 +54,24 @@ def identify(source: Source) -> tuple[Family, ModelConfig]:
 
 @functools.cache
 def parameter_shapes(module: LanguageModel) -> Tree:
-    """The tree of the parameters' shapes. Nothing is allocated."""
+    """Returns the module's parameter tree with a `ShapeDtypeStruct` at each leaf. Nothing is allocated."""
     return jax.eval_shape(lambda: module.init(jax.random.key(0), method="touch_all"))["params"]
 
 
 def name_table(family: Family, module: LanguageModel, checkpoint: Checkpoint) -> NameTable:
-    return NameTable(
-        rules_for_checkpoint(family.rules, family.older, checkpoint.specs), parameter_shapes(module), family.unused
-    )
+    """Returns the mapping between the checkpoint's tensor names and the module's parameters."""
+    rules = rules_for_checkpoint(family.rules, family.older, checkpoint.specs)
+    return NameTable(rules, parameter_shapes(module), family.unused)
 
 
 def loaded_names(model: Model) -> dict[str, str]:
-    """For each stored tensor, the name of its parameter in the model that transformers loads."""
-    names = {rule.path: rule.name for rule in model.family.rules}
-    return {name: names[rule.path].format(layer) for name, (rule, layer) in model.table.slots.items()}
+    """Maps the name of each stored tensor to the name that its parameter has once transformers has loaded it."""
+    name_by_path = {rule.path: rule.name for rule in model.family.rules}
+    return {name: name_by_path[rule.path].format(layer) for name, (rule, layer) in model.table.slots.items()}
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
-    """With the source's PEFT adapter, if it has one, folded in."""
+    """Opens a model's weights. If the source has a PEFT adapter, that is folded in as tensors are read."""
     base = Checkpoint(source)
     return AdaptedCheckpoint(source.adapter, base) if source.adapter else base
 
@@ -77,23 +79,31 @@ def open_checkpoint(source: Source) -> Checkpoint:
 def configure_module(
     family: Family, config: ModelConfig, dtype: str, kernel: Kernel | None
 ) -> tuple[LanguageModel, Tree]:
-    """The module that runs with this attention kernel, and its parameters' shapes in `dtype`."""
-    vision = config.vision and dataclasses.replace(config.vision, kernel=kernel, mixed=dtype == MIXED)
-    decoder = dataclasses.replace(config.decoder, kernel=kernel, mixed=dtype == MIXED)
-    shapes = parameter_shapes(family.module(config))
+    """Returns the Flax module that computes in `dtype` with this attention kernel, and its parameters' shapes."""
+    settings: dict[str, Any] = {"kernel": kernel, "mixed": dtype == MIXED}
+    decoder = dataclasses.replace(config.decoder, **settings)
+    vision = dataclasses.replace(config.vision, **settings) if config.vision else None
     module = family.module(dataclasses.replace(config, decoder=decoder, vision=vision))
+    shapes = parameter_shapes(family.module(config))
     return module, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, stored_dtype(dtype)), shapes)
 
 
 def choose_kernel(config: ModelConfig, mesh: AnyMesh, dtype: str, fused: bool | None) -> Kernel | None:
-    """By default attention is fused wherever an accelerator can do that in bfloat16."""
-    if fused is False or (fused is None and (dtype != "bfloat16" or platform(mesh) == "cpu")):
+    """Returns the fused attention kernel to use, or None for plain attention.
+
+    Args:
+        fused: True demands a fused kernel and False forbids one. With None, attention is fused wherever an
+            accelerator can do that in bfloat16.
+    """
+    if fused is False:
         return None
+    if fused is None and (dtype != "bfloat16" or platform(mesh) == "cpu"):
+        return None
+    if platform(mesh) == "tpu":
+        return "splash"
     if platform(mesh) != "gpu":
-        return "splash" if platform(mesh) == "tpu" else "interpreted splash"
-    sizes = [config.decoder.head_size, *([config.vision.width // config.vision.heads] if config.vision else [])]
-    is_recent = not isinstance(mesh, Mesh) or _is_ampere_or_later(mesh.local_devices[0])
-    if is_recent and dtype == "bfloat16" and all(size % 8 == 0 and size <= 128 for size in sizes):
+        return "interpreted splash"
+    if dtype == "bfloat16" and _cudnn_supports(config, mesh):
         return "cudnn"
     if fused:
         raise InputError(
@@ -103,9 +113,18 @@ def choose_kernel(config: ModelConfig, mesh: AnyMesh, dtype: str, fused: bool | 
     return None
 
 
+def _cudnn_supports(config: ModelConfig, mesh: AnyMesh) -> bool:
+    head_sizes = [config.decoder.head_size]
+    if config.vision:
+        head_sizes.append(config.vision.width // config.vision.heads)
+    # An abstract mesh describes GPUs that `frism plan` knows, and those are all recent enough.
+    is_recent = not isinstance(mesh, Mesh) or _is_ampere_or_later(mesh.local_devices[0])
+    return is_recent and all(size % 8 == 0 and size <= _CUDNN_MAX_HEAD_SIZE for size in head_sizes)
+
+
 def _is_ampere_or_later(device: Any) -> bool:
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return major.isdecimal() and int(major) >= 8
+    return major.isdecimal() and int(major) >= _AMPERE_COMPUTE_CAPABILITY
 
 
 def plan_model(
@@ -115,34 +134,34 @@ def plan_model(
     fused: bool | None = None,
     with_decoder: bool = True,
 ) -> Model:
-    """A model whose parameters are only shapes. Every name and shape is checked against the headers."""
+    """Returns a model whose parameters are only shapes. Every name and shape is checked against the files' headers."""
     family, config = identify(checkpoint.source)
     rules = rules_for_checkpoint(family.rules, family.older, checkpoint.specs)
     if any(rule.path == "decoder/head/kernel" and rule.name in checkpoint.specs for rule in rules):
-        # A stored head is used whatever the config says; if it is a copy of the embedding, that is the same.
+        # A stored head is used even if the config ties it. If it is a copy of the embedding, the result is the same.
         config = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied=False))
     mesh = mesh or make_mesh()
     module, shapes = configure_module(family, config, dtype, choose_kernel(config, mesh, dtype, fused))
-    shapes = {name: part for name, part in shapes.items() if with_decoder or name != "decoder"}
+    if not with_decoder:
+        shapes = {name: subtree for name, subtree in shapes.items() if name != "decoder"}
     table = NameTable(rules, shapes, family.unused)
     table.check(checkpoint, checkpoint.source.name)
     return Model(shapes, module, family, checkpoint, table, mesh)
 
 
-def load_plain_model(
-    checkpoint: Checkpoint, mesh: Mesh | None = None, dtype: str = "float32", fused: bool | None = None
-) -> Model:
-    """Checks the checkpoint, then reads its weights into their shards, as `dtype`."""
-    plan = plan_model(checkpoint, mesh, dtype, fused)
-    fix = "Use more devices, or compute in bfloat16."
-    hosts.run_on_all(lambda: check_devices(plan.mesh, bytes_per_device(plan.params, plan.mesh), checkpoint.name, fix))
-    placed, sizes = shardings(plan.params, plan.mesh), plan.mesh.shape
-    kernel = placed["decoder"]["layers"]["down_proj"]["kernel"]
-    if sizes["fsdp"] * sizes["tensor"] > 1 and kernel.is_fully_replicated:
-        progress.warn(f"The weights do not divide over {plan.mesh.size} devices, so each holds them all. Use fewer.")
-    soft = read_soft_prompt(checkpoint.source, plan.config.decoder.width)
-    return read_weights(plan).replace(soft=soft)
+def load_weights(plan: Model) -> Model:
+    """Checks that the devices can hold a model from `plan_model`, and then reads its weights and its soft prompt."""
+    mesh = plan.mesh
+    advice = "Use more devices, or compute in bfloat16."
+    hosts.run_on_all(lambda: check_devices(mesh, bytes_per_device(plan.params, mesh), plan.checkpoint.name, advice))
+    largest_kernel = shardings(plan.params, mesh)["decoder"]["layers"]["down_proj"]["kernel"]
+    if mesh.shape["fsdp"] * mesh.shape["tensor"] > 1 and largest_kernel.is_fully_replicated:
+        progress.warn(f"The weights do not divide over {mesh.size} devices, so each holds them all. Use fewer.")
+    soft = read_soft_prompt(plan.checkpoint.source, plan.config.decoder.width)
+    return read_params(plan.replace(soft=soft))
 
 
-def read_weights(plan: Model) -> Model:
-    return plan.replace(params=plan.table.to_tree(plan.checkpoint, shardings(plan.params, plan.mesh)))
+def read_params(plan: Model) -> Model:
+    """Reads the parameters of a model from `plan_model` straight into their shards."""
+    params = plan.table.to_tree(plan.checkpoint, shardings(plan.params, plan.mesh))
+    return plan.replace(params=params).marked_as_loaded()

@@ -1,4 +1,4 @@
-"""From a recipe's `DeviceOptions` to where and how a model runs."""
+"""Decides on which mesh, in which dtype and with which attention a model runs, from a recipe's `DeviceOptions`."""
 
 from typing import NamedTuple
 
@@ -11,27 +11,39 @@ from frism_jax.recipes import DeviceOptions
 
 
 class Placement(NamedTuple):
+    """Where and how a model runs. Its fields are the arguments of `load_model` after the checkpoint."""
+
     mesh: Mesh
     dtype: str
     fused: bool | None
+    """Whether attention uses a fused kernel. None leaves that to `choose_kernel`."""
 
 
 def mesh_shape(
-    options: DeviceOptions, config: ModelConfig, devices: int, batch_size: int | None = None, parts: int = 1
+    options: DeviceOptions, config: ModelConfig, devices: int, batch_size: int | None = None, microbatches: int = 1
 ) -> Shape:
-    """Without a `batch_size` nothing is trained, and by default the heads are split as far as they go."""
+    """Returns the sizes of the data, fsdp and tensor axes: the recipe's if it names a mesh, and otherwise our choice.
+
+    Without a `batch_size` nothing is trained, and the default splits the attention heads as far as it can.
+    """
     if options.mesh:
-        return checked_shape(options.mesh, devices, batch_size, parts)
-    return default_shape(devices, batch_size // parts if batch_size else 1, config.decoder.kv_heads)
+        return checked_shape(options.mesh, devices, batch_size, microbatches)
+    rows = batch_size // microbatches if batch_size else 1
+    return default_shape(devices, rows, config.decoder.kv_heads)
 
 
 def compute_dtype(options: DeviceOptions, platform: str) -> str:
-    return options.compute_dtype or ("float32" if platform == "cpu" else "bfloat16")
+    """Returns the recipe's `compute_dtype`. The default is float32 on a CPU, and bfloat16 on an accelerator."""
+    if options.compute_dtype:
+        return options.compute_dtype
+    return "float32" if platform == "cpu" else "bfloat16"
 
 
-def place(options: DeviceOptions, config: ModelConfig, batch_size: int | None = None, parts: int = 1) -> Placement:
-    """Refuses what the devices cannot do. No weights are needed."""
-    mesh = make_mesh(mesh_shape(options, config, len(all_devices()), batch_size, parts))
+def place(
+    options: DeviceOptions, config: ModelConfig, batch_size: int | None = None, microbatches: int = 1
+) -> Placement:
+    """Returns a model's placement on this run's devices, or raises an InputError if they cannot do what is asked."""
+    mesh = make_mesh(mesh_shape(options, config, len(all_devices()), batch_size, microbatches))
     dtype = compute_dtype(options, platform(mesh))
-    choose_kernel(config, mesh, dtype, options.fused_attention)
+    choose_kernel(config, mesh, dtype, options.fused_attention)  # This refuses a kernel that cannot run here.
     return Placement(mesh, dtype, options.fused_attention)

@@ -1,4 +1,4 @@
-"""Trained vectors that stand before and after every prompt, and their file."""
+"""Soft prompts: trained vectors that stand before and after every prompt, and the file that stores them."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -15,83 +15,97 @@ from conversion.record import check_version
 from conversion.source import SOFT_PROMPT_FOLDER, Source
 from frism_jax.processing.batching import SOFT, DecoderInputs
 
-SOFT_VERSION = 1
+SOFT_PROMPT_VERSION = 1
 _FILE = f"{SOFT_PROMPT_FOLDER}/vectors.safetensors"
 _COMMON_TOKENS = 5000
-"""A tokenizer's first ids are mostly its most frequent tokens."""
+"""New vectors are drawn from this many of the first token ids, which are mostly a tokenizer's most frequent."""
 
 
 class SoftPrompt(NamedTuple):
+    """Embeddings that stand before the prompt, and between the prompt and the answer."""
+
     prefix: Float[Array | np.ndarray, "before width"]
     postfix: Float[Array | np.ndarray, "after width"]
 
     @classmethod
     def of(cls, vectors: Float[Array | np.ndarray, "count width"], before: int) -> "SoftPrompt":
+        """Takes the first `before` vectors as the prefix, and the others as the postfix."""
         return cls(vectors[:before], vectors[before:])
 
     @classmethod
     def drawn(cls, checkpoint: Checkpoint, table: NameTable, before: int, after: int, seed: int) -> "SoftPrompt | None":
-        """The embeddings of random tokens."""
-        if not before + after:
+        """Returns a soft prompt made of random tokens' embeddings, or None if both lengths are 0."""
+        if before + after == 0:
             return None
         name = next(name for name, (rule, _) in table.slots.items() if rule.path == "decoder/embed/embedding")
-        rows = checkpoint.read_rows(name, range(min(_COMMON_TOKENS, checkpoint.specs[name].shape[0])))
-        return cls.of(np.random.default_rng(seed).choice(rows.astype(np.float32), before + after), before)
+        embeddings = checkpoint.read_rows(name, range(min(_COMMON_TOKENS, checkpoint.specs[name].shape[0])))
+        return cls.of(np.random.default_rng(seed).choice(embeddings.astype(np.float32), before + after), before)
 
     @property
     def counts(self) -> tuple[int, int]:
+        """The lengths of the prefix and the postfix."""
         return len(self.prefix), len(self.postfix)
 
     def widened(self, feature_width: int) -> "SoftPrompt":
-        """As image features, which add nothing after the first layers."""
-        return SoftPrompt(*(jnp.pad(x, [(0, 0), (0, feature_width - x.shape[1])]) for x in self))
+        """Pads the vectors with zeros to the width of image features, which in Qwen3-VL exceeds the embeddings'."""
+        padding = [(0, 0), (0, feature_width - self.prefix.shape[1])]
+        return SoftPrompt(jnp.pad(self.prefix, padding), jnp.pad(self.postfix, padding))
 
     def among(
-        self, features: Float[Array, "batch length features"], owners: Int[Array | np.ndarray, "batch length"]
+        self, features: Float[Array, "batch length features"], image_indices: Int[Array | np.ndarray, "batch length"]
     ) -> Float[Array, "batch length features"]:
-        vectors, is_soft = jnp.concatenate(self.widened(features.shape[-1])), jnp.asarray(owners == SOFT)
+        """Writes the vectors into `features`, at the positions that `image_indices` marks as `SOFT`."""
+        vectors = jnp.concatenate(self.widened(features.shape[-1]))
+        is_soft = jnp.asarray(image_indices == SOFT)
         return jnp.where(is_soft[..., None], vectors[jnp.cumsum(is_soft, axis=1) - 1], features)
 
     def around(self, inputs: DecoderInputs) -> DecoderInputs:
-        """The positions count as if the rows had no padding."""
-        (before, after), shown = self.counts, inputs.visible[..., None]
-        first = jnp.min(inputs.positions, (1, 2), keepdims=True, where=shown, initial=inputs.visible.shape[1])
-        middle = inputs.positions - first + before
-        last = jnp.max(middle, (1, 2), keepdims=True, where=shown, initial=0)
+        """Makes each row longer by the prefix and the postfix. The positions count as if the rows had no padding."""
+        before, after = self.counts
+        visible = inputs.visible[..., None]
+        first_position = jnp.min(inputs.positions, (1, 2), keepdims=True, where=visible, initial=visible.shape[1])
+        positions = inputs.positions - first_position + before
+        last_position = jnp.max(positions, (1, 2), keepdims=True, where=visible, initial=0)
 
-        def joined(start: Array | int, x: Array, end: Array | int) -> Array:
-            sides, x = ((start, before), (end, after)), jnp.asarray(x)
-            ends = [jnp.broadcast_to(own, (len(x), count, *x.shape[2:])).astype(x.dtype) for own, count in sides]
-            return jnp.concatenate([ends[0], x, ends[1]], axis=1)
+        def surround(start: Array | np.ndarray | int, middle: Array, end: Array | np.ndarray | int) -> Array:
+            middle = jnp.asarray(middle)
+            rows, _, *rest = middle.shape
+            left = jnp.broadcast_to(start, (rows, before, *rest)).astype(middle.dtype)
+            right = jnp.broadcast_to(end, (rows, after, *rest)).astype(middle.dtype)
+            return jnp.concatenate([left, middle, right], axis=1)
 
-        prefix, postfix = map(jnp.asarray, self.widened(inputs.image_features.shape[-1]))
+        prefix, postfix = self.widened(inputs.image_features.shape[-1])
         return DecoderInputs(
-            joined(0, inputs.token_ids, 0),
-            joined(True, inputs.visible, True),
-            joined(True, inputs.is_image, True),
-            joined(prefix, inputs.image_features, postfix),
-            joined(jnp.arange(before)[:, None], middle, last + 1 + jnp.arange(after)[:, None]),
+            token_ids=surround(0, inputs.token_ids, 0),
+            visible=surround(True, inputs.visible, True),
+            is_image=surround(True, inputs.is_image, True),
+            image_features=surround(prefix, inputs.image_features, postfix),
+            positions=surround(jnp.arange(before)[:, None], positions, last_position + 1 + jnp.arange(after)[:, None]),
         )
 
 
 def read_soft_prompt(source: Source, width: int) -> SoftPrompt | None:
+    """Returns the soft prompt in a model's folder, or None if it has none."""
     if SOFT_PROMPT_FOLDER not in source.attached:
         return None
     file = TensorFile(source.folder / _FILE)
-    check_version(file.path, file.metadata.get("format_version"), SOFT_VERSION)
-    before, shapes = file.metadata.get("prefix", ""), {name: spec.shape[1:] for name, spec in file.specs.items()}
-    if shapes != {"vectors": (width,)} or not before.isdecimal():
+    check_version(file.path, file.metadata.get("format_version"), SOFT_PROMPT_VERSION)
+    prefix_length = file.metadata.get("prefix", "")
+    row_shapes = {name: spec.shape[1:] for name, spec in file.specs.items()}
+    if row_shapes != {"vectors": (width,)} or not prefix_length.isdecimal():
         raise InputError(
             f"{file.path} holds no soft prompt of width {width}. Use it with the model that it was made for."
         )
-    return SoftPrompt.of(writer.round_to("vectors", file.read("vectors"), np.dtype("f4")), int(before))
+    return SoftPrompt.of(writer.round_to("vectors", file.read("vectors"), np.dtype(np.float32)), int(prefix_length))
 
 
 def write_soft_prompt(folder: Path, soft: SoftPrompt | None) -> None:
+    """Stores `soft` in a model's folder, in place of any soft prompt that was copied there. None only removes that."""
     storage.remove(folder / SOFT_PROMPT_FOLDER)
-    if soft:
-        (folder / SOFT_PROMPT_FOLDER).mkdir()
-        vectors = np.concatenate(soft, dtype=np.float32)
-        tensors = writer.LazyTensors({"vectors": TensorSpec(vectors.shape, vectors.dtype)}, lambda name: vectors)
-        metadata = {"format_version": str(SOFT_VERSION), "prefix": str(len(soft.prefix))}
-        writer.write_tensor_file(folder / _FILE, tensors, metadata)
+    if soft is None:
+        return
+    (folder / SOFT_PROMPT_FOLDER).mkdir()
+    vectors = np.concatenate(soft, dtype=np.float32)
+    tensors = writer.LazyTensors({"vectors": TensorSpec(vectors.shape, vectors.dtype)}, lambda name: vectors)
+    metadata = {"format_version": str(SOFT_PROMPT_VERSION), "prefix": str(len(soft.prefix))}
+    writer.write_tensor_file(folder / _FILE, tensors, metadata)

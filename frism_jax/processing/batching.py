@@ -1,5 +1,6 @@
-"""Pads prompts and answers to a few fixed shapes, so that a data set costs few compilations."""
+"""Pads prompts and answers into batches of a few fixed shapes, so that a data set needs few compilations."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Container, Sequence
@@ -8,29 +9,39 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-T = TypeVar("T")
-_FORWARD_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
-"""A forward pass compiles faster than a training step, so it can afford another length."""
+from frism_jax.processing.positions import sequential_positions
 
-TEXT, SOFT = -1, -2
-"""The owners of tokens that belong to no image: text, and a soft prompt's vectors."""
+T = TypeVar("T")
+
+_LENGTH_MULTIPLE = 8
+_TRAINING_BUCKETS = (1 / 8, 1 / 4, 1 / 2, 1)
+"""The padded lengths of training batches, as fractions of the longest row."""
+_FORWARD_BUCKETS = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
+"""A forward pass compiles faster than a training step, so it can afford one more length."""
+
+TEXT = -1
+"""The image index of a text token."""
+SOFT = -2
+"""The image index of a soft prompt's vector."""
 
 LazyArray = Callable[[], Float[np.ndarray, "tokens width"]]
-"""Reads an array from the cache when a batch needs it, so that memory does not grow with the data."""
+"""Reads an array from the cache when a batch needs it, so that memory does not grow with the data set."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prompt:
+    """One tokenized prompt, with the features of its images."""
+
     token_ids: Int[np.ndarray, " length"]
     is_image: Bool[np.ndarray, " length"]
-    """Where a row of `images` stands in place of the token's embedding. A soft prompt enters that way too."""
+    """Where a row of `images` replaces the token's embedding. A soft prompt's vectors enter in that way too."""
     images: tuple[LazyArray, ...] = ()
     key: str = ""
-    """A digest of the tokens and the images."""
+    """A digest of the tokens and the images, for cache keys."""
     positions: Int[np.ndarray, "length 3"] | None = None
-    """Rope's coordinates, where they are not the tokens' indices."""
+    """The rope coordinates, or None if they are the tokens' indices."""
     owners: Int[np.ndarray, " length"] | None = None
-    """For each token the number of its image, or `TEXT` or `SOFT`."""
+    """For each token, the index of the image that it belongs to, or `TEXT` or `SOFT`."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -38,101 +49,124 @@ class Prompt:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AnsweredPrompt:
-    """A prompt and an answer. With `teacher` states it is distilled; without, the answer is imitated."""
+    """A prompt and the token ids of an answer to it."""
 
     prompt: Prompt
     answer: Sequence[int]
     teacher: LazyArray | None = None
+    """A teacher's final hidden states for the answer. With them the row has a KL loss, and without, a cross-entropy."""
 
     def __len__(self) -> int:
-        """The tokens that the model reads: the answer's last is only predicted."""
+        """Returns how many tokens the model reads. The answer's last token is only predicted."""
         return len(self.prompt) + len(self.answer) - 1
 
 
 class DecoderInputs(NamedTuple):
+    """What the decoder reads: token ids, and the features that replace the embeddings of the image tokens."""
+
     token_ids: Int[Array, "batch length"]
     visible: Bool[Array, "batch length"]
+    """The attention mask, which is False for padding."""
     is_image: Bool[Array, "batch length"]
     image_features: Float[Array, "batch length features"]
     positions: Int[Array, "batch length 3"]
+    """The rope coordinates of each token: time, row and column."""
 
 
 class EpisodeLabels(NamedTuple):
-    """What a soft prompt and a contrastive loss need to know of each row."""
+    """What a soft prompt and a contrastive loss need to know about each row."""
 
     owners: Int[Array | np.ndarray, "batch length"]
+    """For each token, the index of the image that it belongs to, or `TEXT` or `SOFT`."""
     sides: Int[Array | np.ndarray, "batch images"]
-    """As in `Example`, padded with zeros."""
+    """Each image's `Side` in its episode, padded with zeros."""
     progress: Float[Array | np.ndarray, " batch"]
-    """The share of the training that is done."""
+    """The fraction of the training that is done."""
 
 
 class Batch(NamedTuple):
-    """Right-padded rows. The state at `positions[b, i]` predicts `labels[b, i]`."""
+    """Answered prompts, padded on the right. The hidden state at `positions[b, i]` predicts `labels[b, i]`."""
 
     inputs: DecoderInputs
     positions: Int[Array, "batch answer"]
     labels: Int[Array, "batch answer"]
     distilled: Bool[Array, "batch answer"]
+    """The answer positions that have a KL loss against the teacher."""
     imitated: Bool[Array, "batch answer"]
+    """The answer positions that have a cross-entropy loss against `labels`."""
     teacher: Float[Array, "batch answer width"]
+    """The teacher's final hidden states."""
     tokens: Float[Array, " 2"] | None = None
-    """In a part of a batch: how many positions are distilled, and how many imitated, in its average part."""
+    """In a microbatch, the numbers of distilled and of imitated positions, averaged over the step's microbatches."""
     sights: Any = None
-    """Where image features are made within the step: a tree of what they are made from, by row."""
+    """If image features are computed inside the training step, a pytree of their inputs, with one row per example."""
     marks: EpisodeLabels | None = None
 
 
-def bucket(length: int, longest: int, shares: Sequence[float] = (1 / 8, 1 / 4, 1 / 2, 1)) -> int:
-    """The padded length: `longest`, or the least of these `shares` of it that is enough, in steps of 8."""
-    sizes = [math.ceil(longest * share / 8) * 8 for share in shares]
+def bucket(length: int, longest: int, fractions: Sequence[float] = _TRAINING_BUCKETS) -> int:
+    """Returns the padded length for a row: the smallest of these `fractions` of `longest` that holds it."""
+    sizes = [math.ceil(longest * fraction / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE for fraction in fractions]
     return next(size for size in sizes if size >= length)
 
 
 def batches_by_length(
     lengths: Sequence[int], tokens: int, most_rows: int | None = None
 ) -> list[tuple[list[int], int, int]]:
-    """Batches of at most `tokens`, as (indices, rows, padded length), with one shape a bucket."""
+    """Groups rows of similar length into batches of at most `tokens` tokens and `most_rows` rows.
+
+    Returns:
+        For each batch, the indices of its rows, and the number of rows and the length to pad it to. All batches of
+        one length have the same number of rows, so that they share a compiled program.
+    """
     longest = max(lengths, default=0)
-    buckets: dict[int, list[int]] = {}
+    buckets = collections.defaultdict(list)
     for index, length in enumerate(lengths):
-        buckets.setdefault(bucket(length, longest, _FORWARD_SHARES), []).append(index)
+        buckets[bucket(length, longest, _FORWARD_BUCKETS)].append(index)
+
     batches = []
-    for length, members in buckets.items():
-        count = -(-len(members) // max(1, min(tokens // length, most_rows or tokens)))
-        rows = -(-len(members) // count)
-        batches += [(members[start : start + rows], rows, length) for start in range(0, len(members), rows)]
+    for length, indices in buckets.items():
+        row_limit = max(1, min(tokens // length, most_rows or tokens))
+        batch_count = math.ceil(len(indices) / row_limit)
+        rows = math.ceil(len(indices) / batch_count)
+        batches += [(indices[start : start + rows], rows, length) for start in range(0, len(indices), rows)]
     return batches
 
 
 def stack_prompts(
-    prompts: Sequence[Prompt], rows: int, length: int, feature_width: int, own: Container[int] | None = None
+    prompts: Sequence[Prompt], rows: int, length: int, feature_width: int, local_rows: Container[int] | None = None
 ) -> DecoderInputs:
-    """Pads on the right, where the positions count on. Rows past the prompts are empty.
+    """Pads prompts on the right to [rows, length], as NumPy arrays. Rows beyond the prompts are empty.
 
-    Stored arrays are read only for the rows in `own`, by default all.
+    The positions go on counting through the padding, where an answer may be written later.
+
+    Args:
+        local_rows: The rows that this host puts on its devices. Only their image features are read. None means all.
     """
     token_ids = np.zeros((rows, length), np.int32)
-    visible, is_image = np.zeros((2, rows, length), bool)
+    visible = np.zeros((rows, length), bool)
+    is_image = np.zeros((rows, length), bool)
     features = np.zeros((rows, length, feature_width), np.float32)
-    positions = np.tile(np.arange(length, dtype=np.int32)[:, None], (rows, 1, 3))
+    positions = sequential_positions(rows, length)
     for row, prompt in enumerate(prompts):
         end = len(prompt)
-        token_ids[row, :end], visible[row, :end], is_image[row, :end] = prompt.token_ids, True, prompt.is_image
-        if prompt.images and (own is None or row in own):
+        token_ids[row, :end] = prompt.token_ids
+        visible[row, :end] = True
+        is_image[row, :end] = prompt.is_image
+        if prompt.images and (local_rows is None or row in local_rows):
             features[row, is_image[row]] = np.concatenate([read() for read in prompt.images])
         if prompt.positions is not None:
             positions[row, :end] = prompt.positions
             positions[row, end:] += prompt.positions.max() + 1 - end
-    return DecoderInputs(token_ids, visible, is_image, features, positions)  # type: ignore[arg-type]
+    return DecoderInputs._make([token_ids, visible, is_image, features, positions])
 
 
 def stack_image_indices(prompts: Sequence[Prompt], rows: int, length: int) -> Int[np.ndarray, "rows length"]:
-    owners = np.full((rows, length), TEXT, np.int32)
+    """Returns the index of the image that each token belongs to. Padding counts as `TEXT`."""
+    image_indices = np.full((rows, length), TEXT, np.int32)
     for row, prompt in enumerate(prompts):
-        assert prompt.owners is not None
-        owners[row, : len(prompt)] = prompt.owners
-    return owners
+        if prompt.owners is not None:
+            image_indices[row, : len(prompt)] = prompt.owners
+    return image_indices
 
 
 def stack_answered(
@@ -142,31 +176,39 @@ def stack_answered(
     answer_length: int,
     width: int,
     feature_width: int,
-    own: Container[int] | None = None,
+    local_rows: Container[int] | None = None,
 ) -> Batch:
-    inputs = stack_prompts([item.prompt for item in items], rows, length, feature_width, own)
-    positions, labels = np.zeros((2, rows, answer_length), np.int32)
-    distilled, imitated = np.zeros((2, rows, answer_length), bool)
+    """Pads prompts, each followed by its answer, into a `Batch`. `width` is that of the teacher's hidden states."""
+    inputs = stack_prompts([item.prompt for item in items], rows, length, feature_width, local_rows)
+    positions = np.zeros((rows, answer_length), np.int32)
+    labels = np.zeros((rows, answer_length), np.int32)
+    distilled = np.zeros((rows, answer_length), bool)
+    imitated = np.zeros((rows, answer_length), bool)
     teacher = np.zeros((rows, answer_length, width), np.float32)
     for row, item in enumerate(items):
-        start, count = len(item.prompt), len(item.answer)
-        inputs.token_ids[row, start : len(item)] = item.answer[:-1]
-        inputs.visible[row, start : len(item)] = True
-        positions[row, :count], labels[row, :count] = np.arange(start - 1, len(item)), item.answer
-        (distilled if item.teacher else imitated)[row, :count] = True
-        if item.teacher and (own is None or row in own):
+        answer_span = slice(len(item.prompt), len(item))
+        inputs.token_ids[row, answer_span] = item.answer[:-1]
+        inputs.visible[row, answer_span] = True
+
+        count = len(item.answer)
+        positions[row, :count] = np.arange(len(item.prompt) - 1, len(item))
+        labels[row, :count] = item.answer
+        distilled[row, :count] = item.teacher is not None
+        imitated[row, :count] = item.teacher is None
+        if item.teacher and (local_rows is None or row in local_rows):
             teacher[row, :count] = item.teacher()
     return Batch(inputs, positions, labels, distilled, imitated, teacher)  # type: ignore[arg-type]
 
 
 def sample_batch(items: Sequence[T], count: int, step: int, seed: int) -> list[T]:
-    """The `count` items of a training step, from shuffled epochs. A resumed run draws the same ones."""
-    places = [divmod(step * count + offset, len(items)) for offset in range(count)]
-    orders = {epoch: np.random.default_rng([seed, epoch]).permutation(len(items)) for epoch in dict(places)}
-    return [items[orders[epoch][index]] for epoch, index in places]
+    """Returns the `count` items of a training step. Each epoch is shuffled anew, and a resumed run gets the same."""
+    epochs_and_offsets = [divmod(step * count + index, len(items)) for index in range(count)]
+    epochs = {epoch for epoch, _ in epochs_and_offsets}
+    permutations = {epoch: np.random.default_rng([seed, epoch]).permutation(len(items)) for epoch in epochs}
+    return [items[permutations[epoch][offset]] for epoch, offset in epochs_and_offsets]
 
 
 def sample_contiguous_batch(items: Sequence[T], count: int, step: int, seed: int) -> list[T]:
-    """As `sample_batch`, but neighbours stay together: the items are cut into runs of `count`, and those are shuffled."""
+    """Returns `count` consecutive items. The items are cut into such batches once, and each epoch shuffles those."""
     (start,) = sample_batch(range(0, len(items), count), 1, step, seed)
     return [items[(start + offset) % len(items)] for offset in range(count)]

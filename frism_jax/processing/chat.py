@@ -1,4 +1,4 @@
-"""Text to tokens and back, in a model's own chat template."""
+"""Converts conversations to token ids and back, in a model's chat template."""
 
 import functools
 import itertools
@@ -15,69 +15,64 @@ from conversion.files import read_json
 from conversion.source import Source
 from frism_jax import progress
 from frism_jax.data.example import Example
-from frism_jax.models.family import Family, ModelConfig
-from frism_jax.processing.processor import read_tokenizer
+from frism_jax.processing.processor import ConfigWithImageToken, FamilyWithProcessor, load_processor
 
-_GROUNDING = re.compile(r"</?(ref|box|quad)>|<\|(object_ref|box|quad)_(start|end)\|>")
-"""Special tokens that users write themselves, to point at things."""
+_GROUNDING_TOKEN = re.compile(r"</?(ref|box|quad)>|<\|(object_ref|box|quad)_(start|end)\|>")
+"""Special tokens that users may write themselves, to point at things in an image."""
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_PROBE = "probe"
+"""A question that is rendered to find out what the template writes around it."""
+
 History = Sequence[tuple[str, str]]
-
-
-def load_processor(source: Source, family: Family, config: ModelConfig) -> Any:
-    import transformers
-
-    source = with_adapter_settings(source)
-    try:
-        if not family.vision:
-            return read_tokenizer(source)
-        if family.vision.processor:
-            return family.vision.processor(source, config)
-        return transformers.AutoProcessor.from_pretrained(source.folder, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises bare Exceptions.
-        raise InputError(
-            f"Cannot load the tokenizer or processor of {source.name} ({first_line(error)}). "
-            "Copy those files from the original model."
-        ) from error
+"""The earlier questions of a conversation, each with its answer."""
 
 
 def generation_settings(source: Source) -> dict[str, Any]:
-    """generation_config.json or, as in transformers, config.json where there is none."""
+    """Returns the content of generation_config.json. Without that file, transformers reads config.json, as we do."""
     path = with_adapter_settings(source).folder / "generation_config.json"
     if path.exists():
         return read_json(path)
-    top = {key: value for key, value in source.config.items() if value is not None}
-    return (source.config.get("text_config") or {}) | top
+    top_level = {key: value for key, value in source.config.items() if value is not None}
+    return (source.config.get("text_config") or {}) | top_level
 
 
 def shared_start(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of their common beginning."""
-    pairs = list(zip(first, second, strict=False))
-    return next((place for place, (one, two) in enumerate(pairs) if one != two), len(pairs))
+    """Returns the length of the two sequences' common prefix."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
 
 
 class Chat:
-    """A user's turn and its answer. A language model without a template gets the bare text."""
+    """A model's chat template, tokenizer and stop tokens. A language model without a template gets the bare text.
 
-    def __init__(self, source: Source, family: Family, config: ModelConfig, system: str | None = None) -> None:
-        sees_images, self._system = family.vision is not None, system
+    Attributes:
+        stop_tokens: The ids that end an answer.
+        one_at_a_time: A lock for callers with threads, since a tokenizer cannot be called from two at once.
+    """
+
+    def __init__(
+        self, source: Source, family: FamilyWithProcessor, config: ConfigWithImageToken, system: str | None = None
+    ) -> None:
+        """Loads the processor and checks its template. A `system` prompt replaces that of every conversation."""
+        self._name = source.name
+        self._reads_images = family.vision is not None
+        self._system = system
         self.processor = load_processor(source, family, config)
-        self.tokenizer = self.processor.tokenizer if sees_images else self.processor
+        self.tokenizer = self.processor.tokenizer if self._reads_images else self.processor
         self.one_at_a_time = threading.Lock()
-        """For callers with threads: a tokenizer cannot be called from two at once."""
-        self._name, self._sees_images = source.name, sees_images
-        if sees_images and not self.processor.chat_template:
+        if self._reads_images and not self.processor.chat_template:
             raise InputError(f"{source.name} has no chat template. Use the model's Instruct variant.")
-        stop = generation_settings(source).get("eos_token_id")
-        self.stop_tokens: tuple[int, ...] = () if stop is None else (stop,) if isinstance(stop, int) else tuple(stop)
-        if end_of_turn := getattr(self.processor, "end_of_turn", None):
-            self.stop_tokens = (self.tokenizer.convert_tokens_to_ids(end_of_turn), *self.stop_tokens)
-        if not self.stop_tokens and self.tokenizer.eos_token_id is not None:
-            progress.warn(f"The configs of {source.name} name no stop token. The tokenizer's is used.")
-            self.stop_tokens = (self.tokenizer.eos_token_id,)
-        added = self.tokenizer.added_tokens_decoder.items()
-        self._markers = [token.content for id, token in added if token.special or id == config.image_token_id]
-        self._markers = [marker for marker in self._markers if not _GROUNDING.fullmatch(marker)]
-        if "probe" not in (probe := self._render("probe")) or "'probe'" in probe:
+        self.stop_tokens = self._find_stop_tokens(source)
+        self._control_tokens = [
+            token.content
+            for token_id, token in self.tokenizer.added_tokens_decoder.items()
+            if (token.special or token_id == config.image_token_id) and not _GROUNDING_TOKEN.fullmatch(token.content)
+        ]
+
+        rendered = self._render(_PROBE)
+        if _PROBE not in rendered or f"'{_PROBE}'" in rendered:  # A text-only template prints the list of parts.
             raise InputError(
                 f"The chat template of {source.name} does not write a question out. Use the model's Instruct variant, "
                 "with its chat_template.json or chat_template.jinja."
@@ -87,18 +82,29 @@ class Chat:
             if not self._has_system_turn:
                 raise InputError(f"The chat template of {source.name} has no system prompt. Put it in the question.")
 
+    def _find_stop_tokens(self, source: Source) -> tuple[int, ...]:
+        configured = generation_settings(source).get("eos_token_id")
+        stop_tokens = [configured] if isinstance(configured, int) else list(configured or ())
+        end_of_turn = getattr(self.processor, "end_of_turn", None)
+        if end_of_turn:
+            stop_tokens.insert(0, self.tokenizer.convert_tokens_to_ids(end_of_turn))
+        if not stop_tokens and self.tokenizer.eos_token_id is not None:
+            progress.warn(f"The configs of {source.name} name no stop token. The tokenizer's is used.")
+            stop_tokens = [self.tokenizer.eos_token_id]
+        return tuple(stop_tokens)
+
     def check(self, example: Example) -> None:
-        """Refuses what the model would misread."""
-        if example.images and not self._sees_images:
+        """Raises an InputError for an example that the model would misread, such as one with a control token."""
+        if example.images and not self._reads_images:
             raise InputError(f"{self._name} is a language model and reads no images. Leave them out.")
         earlier = [example.system or "", *example.leads, *itertools.chain(*example.history)]
         text = "\n".join([*earlier, example.question, example.answer or ""])
-        if re.search("[\ud800-\udfff]", text):
+        if _LONE_SURROGATE.search(text):
             raise InputError(f"{example.origin}: the text has half an emoji, or a byte that is not UTF-8. Remove it.")
-        for marker in self._markers:
-            if marker in text:
+        for token in self._control_tokens:
+            if token in text:
                 raise InputError(
-                    f"{example.origin}: the text contains {marker}, a control token of {self._name}. "
+                    f"{example.origin}: the text contains {token}, a control token of {self._name}. "
                     "Remove it; images and chat markers are added for you."
                 )
 
@@ -109,90 +115,120 @@ class Chat:
         history: History = (),
         leads: Sequence[str] = (),
         system: str | None = None,
+        images_per_turn: Sequence[int] = (),
     ) -> list[int]:
-        """Returns the prompt, with one image token for each image.
+        """Returns the token ids of a conversation up to where the model answers, with one image token per image.
 
         Args:
-            leads: If given, the text before each image.
+            images: The number of images. By default they all stand before the first question.
+            leads: If given, the text before each image. The images then stand in the last question.
             system: The conversation's system turn. A system prompt that was set for the whole run replaces it.
+            images_per_turn: If given, how many of the images stand before each question, the earliest first.
         """
-        if leads:  # Some templates move all images to the front, so they are written into the text.
-            question, images = self._image_mark.join([*leads, question]), 0
-        text = self._render(question, images, history=history, system=system)
-        if self._sees_images:
-            needs_start = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        if leads:  # Some templates move all images to the front, so their placeholders are written into the text.
+            question = self._image_placeholder.join([*leads, question])
+            images = 0
+        text = self._render(question, images_per_turn or [images], history=history, system=system)
+        if self._reads_images:
+            has_special_tokens = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         else:
-            needs_start = not self.processor.chat_template
-        return self.tokenizer.encode(text, add_special_tokens=needs_start)
+            has_special_tokens = bool(self.processor.chat_template)
+        return self.tokenizer.encode(text, add_special_tokens=not has_special_tokens)
+
+    def answer_ids(self, question: str, answer: str, finished: bool = True) -> list[int]:
+        """Returns the tokens of `answer` as the model would write it, with a stop token if it is `finished`."""
+        prompt = self._render(question)
+        conversation = self._render(question, answer=answer)
+        answer_turn = conversation.removeprefix(prompt) if conversation.startswith(prompt) else answer
+        if answer and answer in answer_turn:
+            before, _, after = answer_turn.partition(answer)
+        else:
+            before, after = "", answer_turn
+
+        # The answer is tokenized after the prompt. Alone, SentencePiece would give it a leading space.
+        prompt_ids = self._encode(prompt)
+        all_ids = self._encode(prompt + before + answer)
+        ids = all_ids[len(prompt_ids) :] if all_ids[: len(prompt_ids)] == prompt_ids else self._encode(before + answer)
+        ids = list(itertools.takewhile(lambda token: token not in self.stop_tokens, ids))
+        if not finished:
+            return ids
+        template_stops = [token for token in self._encode(after) if token in self.stop_tokens]
+        return ids + [*template_stops, *self.stop_tokens][:1]
+
+    def question_in(self, token_ids: Sequence[int]) -> str:
+        """Returns the one question in the tokens that follow a prompt's images, without any answer."""
+        after_question = self._render(_PROBE).rpartition(_PROBE)[2]
+        after_answered_question = self._render(_PROBE, answer="reply").rpartition(_PROBE)[2]
+        end_of_question = after_question[: shared_start(after_question, after_answered_question)].strip()
+        pieces = self.tokenizer.decode(token_ids).split(end_of_question) if end_of_question else [""]
+        question = pieces[0]
+        for token in self._control_tokens:
+            question = question.replace(token, "")
+        if len(pieces) != 2 or not question.strip():
+            raise InputError("A row does not have exactly one question after its images. Pass instructions.")
+        return question.strip()
+
+    def decode(self, token_ids: Sequence[int], keep_special: bool = False) -> str:
+        """Returns the text of an answer. With `keep_special`, special tokens other than the stop tokens are shown."""
+        if keep_special:
+            token_ids = [token for token in token_ids if token not in self.stop_tokens]
+        return self.tokenizer.decode(list(token_ids), skip_special_tokens=not keep_special)
 
     @functools.cached_property
     def _has_system_turn(self) -> bool:
         """Whether the template writes a system turn out. Some drop it, and some raise an error."""
-        turns = [self._turn("system", "a system probe"), self._turn("user", "probe")]
+        if not self.processor.chat_template:
+            return False
+        turns = [self._turn("system", "a system probe"), self._turn("user", _PROBE)]
         try:
-            return bool(self.processor.chat_template) and "a system probe" in self._apply_template(turns, True)
+            return "a system probe" in self._apply_template(turns, add_generation_prompt=True)
         except InputError:
             return False
 
     @functools.cached_property
-    def _image_mark(self) -> str:
-        one, two = (self._render("probe", images) for images in (1, 2))
-        start = shared_start(one, two)
-        return two[start : start + len(two) - len(one)]
-
-    def answer_ids(self, question: str, answer: str, finished: bool = True) -> list[int]:
-        """`answer` as this model would write it after the prompt. Only a finished one gets a stop token."""
-        prompt, whole = self._render(question), self._render(question, answer=answer)
-        written = whole.removeprefix(prompt) if whole.startswith(prompt) else answer
-        lead, _, after = written.partition(answer) if answer and answer in written else ("", "", written)
-        # Alone, a SentencePiece answer would get a space of its own.
-        start, ids = self._encode(prompt), self._encode(prompt + lead + answer)
-        ids = ids[len(start) :] if ids[: len(start)] == start else self._encode(lead + answer)
-        ids = list(itertools.takewhile(lambda token: token not in self.stop_tokens, ids))
-        stops = [token for token in self._encode(after) if token in self.stop_tokens] + list(self.stop_tokens)
-        return ids + stops[:1] if finished else ids
-
-    def question_in(self, token_ids: Sequence[int]) -> str:
-        """The one question that these tokens, which follow the images, hold. Its answer is left out."""
-        ends = [self._render("probe", answer=answer).rpartition("probe")[2] for answer in (None, "reply")]
-        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*ends, strict=False))
-        closing = "".join(pair[0] for pair in shared).strip()
-        question, *after = self.tokenizer.decode(token_ids).split(closing) if closing else [""]
-        for marker in self._markers:
-            question = question.replace(marker, "")
-        if len(after) != 1 or not question.strip():
-            raise InputError("A row does not have exactly one question after its images. Pass instructions.")
-        return question.strip()
+    def _image_placeholder(self) -> str:
+        """The text that the template writes for one image."""
+        with_one = self._render(_PROBE, [1])
+        with_two = self._render(_PROBE, [2])
+        start = shared_start(with_one, with_two)
+        return with_two[start : start + len(with_two) - len(with_one)]
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def decode(self, token_ids: Sequence[int], keep_special: bool = False) -> str:
-        shown = [token for token in token_ids if not keep_special or token not in self.stop_tokens]
-        return self.tokenizer.decode(shown, skip_special_tokens=not keep_special)
-
     def _render(
         self,
         question: str,
-        images: int = 0,
+        images_per_turn: Sequence[int] = (),
         answer: str | None = None,
         history: History = (),
         system: str | None = None,
     ) -> str:
-        said = [*itertools.chain(*history), question, *([] if answer is None else [answer])]
+        """Returns a conversation as text. Without an `answer`, it ends where the model starts to write."""
+        texts = [*itertools.chain(*history), question]
         system = self._system or system
-        if system and not self._has_system_turn:  # It opens the first question instead, as Gemma's template has it.
-            said[0], system = f"{system}\n\n{said[0]}", None
+        if system and not self._has_system_turn:  # It opens the first question instead, as in Gemma's template.
+            texts[0] = f"{system}\n\n{texts[0]}"
+            system = None
         if not self.processor.chat_template:
-            return "\n".join(said[: 2 * len(history) + 1]) + (answer or "")
-        turns = [self._turn("assistant" if n % 2 else "user", text, 0 if n else images) for n, text in enumerate(said)]
-        if system:
-            turns.insert(0, self._turn("system", system))
+            return "\n".join(texts) + (answer or "")
+
+        turns = [self._turn("system", system)] if system else []
+        image_counts = iter(images_per_turn)
+        for index, text in enumerate(texts):
+            is_question = index % 2 == 0
+            turns.append(
+                self._turn("user", text, next(image_counts, 0)) if is_question else self._turn("assistant", text)
+            )
+        if answer is not None:
+            turns.append(self._turn("assistant", answer))
         return self._apply_template(turns, add_generation_prompt=answer is None)
 
     def _turn(self, role: str, text: str, images: int = 0) -> dict[str, Any]:
-        parts = [*[{"type": "image"}] * images, {"type": "text", "text": text}]
-        return {"role": role, "content": parts if self._sees_images else text}
+        if not self._reads_images:
+            return {"role": role, "content": text}
+        image_parts = [{"type": "image"} for _ in range(images)]
+        return {"role": role, "content": [*image_parts, {"type": "text", "text": text}]}
 
     def _apply_template(self, turns: Sequence[dict[str, Any]], add_generation_prompt: bool) -> str:
         try:

@@ -1,48 +1,85 @@
-"""A tokenizer with an image processor, for the families whose processor in transformers needs torchvision."""
+"""Loads a model's tokenizer or processor, and replaces transformers' processor where that needs torchvision."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
-from conversion.adapter_files import stored_templates
-from conversion.errors import InputError
+from conversion.adapter_files import stored_templates, with_adapter_settings
+from conversion.errors import InputError, first_line
 from conversion.source import Source
 from frism_jax.data.images import as_pictures
-from frism_jax.models.family import ImageInputs, ModelConfig
 from frism_jax.recipes import ImageOptions
+
+ImageInputs = dict[str, Any]
+"""A processor's outputs for images, such as `pixel_values`."""
+
+
+class FamilyWithProcessor(Protocol):
+    """The part of a model's `Family` that says which processor it has."""
+
+    @property
+    def vision(self) -> Any:
+        """None for a language model. Otherwise its `processor` is None, or builds a `Processor`."""
+
+
+class ConfigWithImageToken(Protocol):
+    """The part of a `ModelConfig` that text processing reads."""
+
+    @property
+    def image_token_id(self) -> int | None:
+        """The token that stands for an image, or None for a language model."""
+
+
+def load_processor(source: Source, family: FamilyWithProcessor, config: ConfigWithImageToken) -> Any:
+    """Returns the processor of a VLM, or the tokenizer of a language model. A checkpoint's code is never run."""
+    import transformers
+
+    source = with_adapter_settings(source)
+    try:
+        if not family.vision:
+            return read_tokenizer(source)
+        if family.vision.processor:
+            return family.vision.processor(source, config)
+        return transformers.AutoProcessor.from_pretrained(source.folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        raise InputError(
+            f"Cannot load the tokenizer or processor of {source.name} ({first_line(error)}). "
+            "Copy those files from the original model."
+        ) from error
 
 
 def read_tokenizer(source: Source) -> Any:
+    """Returns a model's tokenizer, also if transformers does not know the model's architecture."""
     import transformers
 
-    # With no config of its own, transformers would read the checkpoint's, and offer to run its code.
-    is_foreign = "auto_map" in source.config and source.config.get("model_type") not in transformers.CONFIG_MAPPING
-    config = {"config": transformers.PreTrainedConfig()} if is_foreign else {}
-    return transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False, **config)
+    options = {}
+    if "auto_map" in source.config and source.config.get("model_type") not in transformers.CONFIG_MAPPING:
+        # Unless it is given a config, transformers reads the checkpoint's, and offers to run the checkpoint's code.
+        options["config"] = transformers.PreTrainedConfig()
+    return transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False, **options)
 
 
-def read_template(source: Source, tokenizer: Any = None) -> str | None:
-    """The processor's chat template, which knows of images where the tokenizer's may not. In transformers' order."""
-    if templates := stored_templates(source):
-        return templates[0]
-    return None if tokenizer is None else tokenizer.chat_template
+def read_template(source: Source, tokenizer: Any) -> str | None:
+    """Returns the chat template that transformers' processor would use. The tokenizer's may know nothing of images."""
+    templates = stored_templates(source)
+    return templates[0] if templates else tokenizer.chat_template
 
 
 @dataclasses.dataclass
 class Processor:
-    """Is called as transformers' processors are, and returns NumPy arrays."""
+    """A tokenizer and an image processor. It is called as transformers' processors are, and returns NumPy arrays."""
 
     tokenizer: Any
     image_processor: Any
     chat_template: str | None
     image_token: str
     expand: Callable[["Processor", Image.Image, ImageOptions], tuple[str, ImageInputs]]
-    """The text that replaces an image's token, and the image's inputs."""
-    marks_images: bool = False
-    """Whether transformers' model wants `mm_token_type_ids`."""
+    """Preprocesses one image. Returns the text that replaces its `image_token`, and its image inputs."""
+    returns_token_types: bool = False
+    """Whether transformers' model needs `mm_token_type_ids`."""
     end_of_turn: str | None = None
     """A stop token that the checkpoint's generation config does not name."""
 
@@ -58,36 +95,49 @@ class Processor:
         split_images: bool | None = None,
         **tokenizer_options: Any,
     ) -> Any:
-        """`images` is an image or a path, a list of them or a list for each text."""
+        """Returns the model's inputs. `images` is an image or a path, a list of those, or a list for each text."""
         from transformers import BatchFeature
 
         if videos is not None:
             raise InputError("Video input is not implemented. Pass frames as images.")
         if return_tensors != "np":
             raise InputError("This processor returns NumPy arrays. Pass return_tensors='np'.")
-        texts, options = [text] if isinstance(text, str) else text, ImageOptions(max_pixels, min_pixels, split_images)
-        expanded = [self.expand(self, image, options) for image in _flat(images)]
-        if (marks := sum(text.count(self.image_token) for text in texts)) != len(expanded):
-            raise InputError(f"The text has {marks} of {self.image_token}, but there are {len(expanded)} images.")
-        spans = (span for span, _ in expanded)
-        pieces = [text.split(self.image_token) for text in texts]
-        filled = [first + "".join(next(spans) + piece for piece in rest) for first, *rest in pieces]
-        result = dict(self.tokenizer(filled, return_tensors="np", return_token_type_ids=False, **tokenizer_options))
-        if self.marks_images:
-            is_image = result["input_ids"] == self.tokenizer.convert_tokens_to_ids(self.image_token)
-            result["mm_token_type_ids"] = is_image.astype(np.int64)
-        names = expanded[0][1] if expanded else ()
-        return BatchFeature(result | {name: np.concatenate([inputs[name] for _, inputs in expanded]) for name in names})
+        texts = [text] if isinstance(text, str) else text
+        options = ImageOptions(max_pixels, min_pixels, split_images)
+        expanded = [self.expand(self, image, options) for image in _flatten_images(images)]
+        texts = self._replace_placeholders(texts, [replacement for replacement, _ in expanded])
+
+        inputs = dict(self.tokenizer(texts, return_tensors="np", return_token_type_ids=False, **tokenizer_options))
+        if self.returns_token_types:
+            is_image = inputs["input_ids"] == self.tokenizer.convert_tokens_to_ids(self.image_token)
+            inputs["mm_token_type_ids"] = is_image.astype(np.int64)
+        per_image = [image_inputs for _, image_inputs in expanded]
+        if per_image:
+            inputs |= {name: np.concatenate([image[name] for image in per_image]) for name in per_image[0]}
+        return BatchFeature(inputs)
+
+    def _replace_placeholders(self, texts: Sequence[str], replacements: Sequence[str]) -> list[str]:
+        """Replaces the n-th `image_token` of all the texts by the n-th replacement."""
+        count = sum(text.count(self.image_token) for text in texts)
+        if count != len(replacements):
+            raise InputError(f"The text has {count} of {self.image_token}, but there are {len(replacements)} images.")
+        remaining = iter(replacements)
+        replaced = []
+        for text in texts:
+            first, *rest = text.split(self.image_token)
+            replaced.append(first + "".join(next(remaining) + piece for piece in rest))
+        return replaced
 
     @staticmethod
     def prepare(
-        config: ModelConfig, processor: "Processor", image: Image.Image, options: ImageOptions
+        config: ConfigWithImageToken, processor: "Processor", image: Image.Image, options: ImageOptions
     ) -> tuple[Sequence[int], ImageInputs]:
-        span, inputs = processor.expand(processor, image, options)
-        return processor.tokenizer.encode(span, add_special_tokens=False), inputs
+        """Returns the tokens that stand for one image, and its inputs. It is a family's `ImageProcessing.prepare`."""
+        text, inputs = processor.expand(processor, image, options)
+        return processor.tokenizer.encode(text, add_special_tokens=False), inputs
 
     def apply_chat_template(self, conversation: Any, **options: Any) -> Any:
-        """The conversation as text, with one token for each image."""
+        """Returns the conversation as text, with one `image_token` for each image."""
         if options.pop("tokenize", False):
             raise InputError("This processor's template returns text. Pass that and the images to the processor.")
         return self.tokenizer.apply_chat_template(
@@ -95,15 +145,19 @@ class Processor:
         )
 
     def decode(self, token_ids: Any, **options: Any) -> str:
+        """Calls the tokenizer's `decode`."""
         return self.tokenizer.decode(token_ids, **options)
 
     def batch_decode(self, token_ids: Any, **options: Any) -> list[str]:
+        """Calls the tokenizer's `batch_decode`."""
         return self.tokenizer.batch_decode(token_ids, **options)
 
 
-def _flat(images: Any) -> list[Image.Image]:
+def _flatten_images(images: Any) -> list[Image.Image]:
+    if images is None:
+        return []
     if isinstance(images, list | tuple):
-        return [image for item in images for image in _flat(item)]
+        return [image for item in images for image in _flatten_images(item)]
     if isinstance(images, Image.Image):
         return [images]
-    return [] if images is None else [picture.open() for picture in as_pictures([images])]
+    return [picture.open() for picture in as_pictures([images])]

@@ -8,9 +8,9 @@ import transformers
 
 from conversion.source import locate
 from frism_jax.methods.igvlm.adapter import IGVLMAdapter, encode_instructions, init_adapter_params
+from frism_jax.methods.igvlm.options import IGVLMOptions
 from frism_jax.methods.igvlm.text_encoder import TextModel
 from frism_jax.parallel.mesh import make_mesh
-from frism_jax.recipes import IGVLMOptions
 from tests.helpers import families, tiny
 
 

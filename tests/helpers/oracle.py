@@ -5,15 +5,15 @@ import torch
 import transformers
 
 import frism_jax
-from conversion.adapter import locate_runnable
 from frism_jax.cache import Cache
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.inference.generation import generate_all
 from frism_jax.inference.prompts import encode_prompts
-from frism_jax.jobs.candidates import Candidate
+from frism_jax.jobs.measurement import Candidate
 from frism_jax.jobs.merge.examples import gather_examples
+from frism_jax.jobs.runnable import RunnableModel
 from frism_jax.methods.lsc.probing import probe
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import DiagnoseRecipe, ImageOptions, MergeRecipe, make_recipe
@@ -118,9 +118,8 @@ def deltas(donor, base):
 def probed(model, **keys):
     """The outcomes behind `diagnose`."""
     settings = make_recipe(DiagnoseRecipe, keys)
-    return probe(
-        Candidate(locate_runnable(model), settings, [], []).examiner(Cache()), read_episodes(settings, 0), settings, ""
-    )
+    evaluator = Candidate(RunnableModel(model), settings).evaluator(Cache())
+    return probe(evaluator, read_episodes(settings, 0), settings, "")
 
 
 @torch.no_grad()

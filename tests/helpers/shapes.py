@@ -15,6 +15,7 @@ CHECKED_PACKAGES = [
     "frism_jax.algebra",
     "frism_jax.inference",
     "frism_jax.merging.algebra",
+    "frism_jax.merging.injection",
     "frism_jax.merging.spectra",
     "frism_jax.methods",
     "frism_jax.models",

@@ -98,9 +98,8 @@ def test_the_instruction_is_the_question_alone(vlms, encoders):
 def test_several_questions_share_the_plain_branch(vlms, encoders, monkeypatch):
     ours, calls = igvlm_reference.wrapped(frism_jax.load(vlms("llava")), encoders("clip"), 0.1), collections.Counter()
     for name in ("run_static_branch", "project_branches"):
-        monkeypatch.setattr(
-            model, name, lambda *given, name=name: calls.update([name]) or getattr(adapter, name)(*given)
-        )
+        real = getattr(adapter, name)
+        monkeypatch.setattr(adapter, name, lambda *given, name=name, real=real: calls.update([name]) or real(*given))
     prompts = oracle.our_prompts(ours, [(question, [tiny.noise_image(77)]) for question in ("A?", "B?", "C?")])
     assert calls == {"run_static_branch": 1, "project_branches": 3}
     assert len({prompt.images[0]().tobytes() for prompt in prompts}) == 3

@@ -13,9 +13,9 @@ from PIL import Image
 import frism_jax
 from conversion.source import locate
 from frism_jax.methods.igvlm.adapter import IGVLMAdapter, init_adapter_params
+from frism_jax.methods.igvlm.options import IGVLMOptions
 from frism_jax.methods.igvlm.text_encoder import TextModel
 from frism_jax.methods.plain import PLAIN
-from frism_jax.recipes import IGVLMOptions
 from tests.helpers import igvlm_reference, oracle
 from tests.helpers.tiny import mostly_slow
 

@@ -1,13 +1,13 @@
-"""A trained guide, in the folder `igvlm` beside its model's weights."""
+"""Reads and writes a trained iGVLM adapter, which lies in the folder `igvlm` beside its model's weights."""
 
 import dataclasses
 import json
 from pathlib import Path
+from typing import Protocol
 
 import jax
 import numpy as np
 from flax import traverse_util
-from jax.sharding import Mesh
 from jaxtyping import Float
 
 from conversion import storage, writer
@@ -17,71 +17,88 @@ from conversion.names import NameTable, Tree
 from conversion.reader import SINGLE_FILE, Checkpoint, TensorFile, TensorSpec
 from conversion.record import check_version
 from conversion.source import IGVLM_FOLDER, Source
-from frism_jax.methods.igvlm.adapter import IGVLMAdapter, init_adapter_params
+from frism_jax.methods.igvlm.layers import init_adapter_params
+from frism_jax.methods.igvlm.options import IGVLMOptions
 from frism_jax.methods.igvlm.text_encoder import TextModel
 from frism_jax.models.family import LanguageModel
-from frism_jax.parallel.sharding import shard
-from frism_jax.recipes import IGVLMOptions, make_recipe
+from frism_jax.recipes import make_recipe
 
 ADAPTER_VERSION = 1
-_FILE, _TEXT = f"{IGVLM_FOLDER}/guide.safetensors", f"{IGVLM_FOLDER}/text_encoder"
-_SAMPLE = "tower_sample"
+_ADAPTER_FILE = f"{IGVLM_FOLDER}/guide.safetensors"
+_TEXT_ENCODER_FOLDER = f"{IGVLM_FOLDER}/text_encoder"
+_TOWER_SAMPLE = "tower_sample"
 _SAMPLED_ENTRIES = 32
-_ROUNDING = 0.01
-"""A tower that was only stored in another dtype is within this of its sample."""
+_ROUNDING_TOLERANCE = 0.01
+"""A tower that was only saved in another dtype is within this relative distance of its sample."""
 
 
 def _tower_sample(checkpoint: Checkpoint, table: NameTable) -> Float[np.ndarray, "tensors entries"]:
-    """The first entries of each tensor of the tower and the projector. Merges change none of them."""
-    slots = sorted((rule.path, layer or 0, name) for name, (rule, layer) in table.slots.items())
-    firsts = (checkpoint.read_rows(name, range(1)) for path, _, name in slots if not path.startswith("decoder/"))
-    return np.stack([np.resize(row.astype(np.float32), _SAMPLED_ENTRIES) for row in firsts])
+    """Returns the first entries of each tensor of the tower and the projector, which no merge changes."""
+    tensors = sorted((rule.path, layer or 0, name) for name, (rule, layer) in table.slots.items())
+    first_rows = [checkpoint.read_rows(name, range(1)) for path, _, name in tensors if not path.startswith("decoder/")]
+    return np.stack([np.resize(row.astype(np.float32), _SAMPLED_ENTRIES) for row in first_rows])
 
 
 class StoredAdapter:
-    """Opening it reads only headers."""
+    """The files of an adapter. Opening them reads only headers and configs."""
 
     def __init__(self, source: Source) -> None:
         if not (source.folder / IGVLM_FOLDER).is_dir():
             raise InputError(f"{source.name} has no folder {IGVLM_FOLDER}. Name the output of an iGVLM training.")
-        self._name, self._file = source.name, TensorFile(source.folder / _FILE)
+        self._name = source.name
+        self._file = TensorFile(source.folder / _ADAPTER_FILE)
         check_version(self._file.path, self._file.metadata.get("format_version"), ADAPTER_VERSION)
         self.options = make_recipe(IGVLMOptions, json.loads(self._file.metadata["options"]))
-        self.text = TextModel.at(Source(f"{source.name}/{_TEXT}", source.folder / _TEXT))
+        self.text = TextModel.at(Source(f"{source.name}/{_TEXT_ENCODER_FOLDER}", source.folder / _TEXT_ENCODER_FOLDER))
 
     def check_fit(self, checkpoint: Checkpoint, table: NameTable) -> None:
-        kept, found = self._file.read(_SAMPLE), _tower_sample(checkpoint, table)
-        sizes = _ROUNDING * np.linalg.norm(kept, axis=1) + 1e-6
-        if kept.shape != found.shape or (np.linalg.norm(kept - found, axis=1) > sizes).any():
+        """Raises an InputError unless `checkpoint` has the tower and projector that the adapter was trained with."""
+        expected = self._file.read(_TOWER_SAMPLE)
+        actual = _tower_sample(checkpoint, table)
+        tolerances = _ROUNDING_TOLERANCE * np.linalg.norm(expected, axis=1) + 1e-6
+        if expected.shape != actual.shape or (np.linalg.norm(expected - actual, axis=1) > tolerances).any():
             raise InputError(
                 f"The iGVLM adapter in {self._name} was trained with another vision tower or projector than that of "
                 f"{checkpoint.name}. Use it with the model that it was trained on, or a merge of that."
             )
 
     def read(self, module: LanguageModel) -> Tree:
-        """The trained parameters, on the host."""
-        like = init_adapter_params.eval_shape(module, self.options, self.text.module.blocks.width, jax.random.key(0))
-        shapes = {name: leaf.shape for name, leaf in traverse_util.flatten_dict(like, sep="/").items()}
-        if shapes != {name: spec.shape for name, spec in self._file.specs.items() if name != _SAMPLE}:
+        """Returns the trained parameters as float32 arrays on the host."""
+        text_width = self.text.module.blocks.width
+        abstract = init_adapter_params.eval_shape(module, self.options, text_width, jax.random.key(0))
+        expected = {name: leaf.shape for name, leaf in traverse_util.flatten_dict(abstract, sep="/").items()}
+        stored = {name: spec.shape for name, spec in self._file.specs.items() if name != _TOWER_SAMPLE}
+        if stored != expected:
             raise InputError(f"The tensors of {self._file.path} do not fit its options and its model. Restore it.")
-        tensors = {name: writer.round_to(name, self._file.read(name), np.dtype("f4")) for name in shapes}
+        tensors = {name: writer.round_to(name, self._file.read(name), np.dtype(np.float32)) for name in expected}
         return traverse_util.unflatten_dict(tensors, sep="/")
 
-    def load(self, module: LanguageModel, mesh: Mesh, dtype: str) -> IGVLMAdapter:
-        params = jax.tree.map(lambda x: x.astype(dtype), shard(self.read(module), mesh))
-        return IGVLMAdapter(params, self.text.load(mesh, dtype), self.text, self.options)
+
+class _Adapter(Protocol):
+    """The parts of an `IGVLMAdapter` that are stored."""
+
+    params: Tree
+    text: TextModel
+    options: IGVLMOptions
 
 
-def write_igvlm_adapter(folder: Path, guide: IGVLMAdapter, model: Checkpoint, table: NameTable) -> None:
-    """`guide.params` must be on this host. `model` is what `folder` holds. The text tower is copied, to stand alone."""
+def write_igvlm_adapter(folder: Path, adapter: _Adapter, checkpoint: Checkpoint, table: NameTable) -> None:
+    """Writes an adapter whose parameters are on this host. `checkpoint` is the model that `folder` holds.
+
+    The text encoder is copied too, without its vision tower, so that the folder needs no other download.
+    """
     storage.remove(folder / IGVLM_FOLDER)
-    (folder / _TEXT).mkdir(parents=True, exist_ok=True)
-    own = {name: np.asarray(x, np.float32) for name, x in traverse_util.flatten_dict(guide.params, sep="/").items()}
-    own[_SAMPLE] = _tower_sample(model, table)
-    tensors = writer.LazyTensors({name: TensorSpec(x.shape, x.dtype) for name, x in own.items()}, own.__getitem__)
-    metadata = {"format_version": str(ADAPTER_VERSION), "options": json.dumps(dataclasses.asdict(guide.options))}
-    writer.write_tensor_file(folder / _FILE, tensors, metadata)
-    text = guide.text.checkpoint
-    kept = writer.LazyTensors({name: text.specs[name] for name in guide.text.table().slots}, text.read)
-    writer.write_tensor_file(folder / _TEXT / SINGLE_FILE, kept, {"format": "pt"})
-    copy_model_files(text.source, folder / _TEXT)
+    (folder / _TEXT_ENCODER_FOLDER).mkdir(parents=True, exist_ok=True)
+
+    flat_params = traverse_util.flatten_dict(adapter.params, sep="/")
+    arrays = {name: np.asarray(array, np.float32) for name, array in flat_params.items()}
+    arrays[_TOWER_SAMPLE] = _tower_sample(checkpoint, table)
+    specs = {name: TensorSpec(array.shape, array.dtype) for name, array in arrays.items()}
+    metadata = {"format_version": str(ADAPTER_VERSION), "options": json.dumps(dataclasses.asdict(adapter.options))}
+    writer.write_tensor_file(folder / _ADAPTER_FILE, writer.LazyTensors(specs, arrays.__getitem__), metadata)
+
+    text_checkpoint = adapter.text.checkpoint
+    text_specs = {name: text_checkpoint.specs[name] for name in adapter.text.table().slots}
+    text_tensors = writer.LazyTensors(text_specs, text_checkpoint.read)
+    writer.write_tensor_file(folder / _TEXT_ENCODER_FOLDER / SINGLE_FILE, text_tensors, {"format": "pt"})
+    copy_model_files(text_checkpoint.source, folder / _TEXT_ENCODER_FOLDER)

@@ -1,6 +1,6 @@
-"""The families that can be run, a small file each. docs/families.md says how to add one."""
+"""The model families that can be run, each in a small file. docs/families.md says how to add one."""
 
-from frism_jax.models.families import internvl, llava, qwen_vl, smolvlm, text
+from frism_jax.models.families import internvl, internvl_chat, llava, llava_next, qwen_vl, smolvlm, text
 
 FAMILIES = {
     **dict.fromkeys(text.LANGUAGE_MODELS, text.FAMILY),
@@ -9,8 +9,8 @@ FAMILIES = {
     "qwen2_5_vl": qwen_vl.QWEN2_5,
     "qwen3_vl": qwen_vl.QWEN3,
     "internvl": internvl.FAMILY,
-    "internvl_chat": internvl.ORIGINAL,
+    "internvl_chat": internvl_chat.FAMILY,
     "llava": llava.FAMILY,
-    "llava_next": llava.NEXT,
+    "llava_next": llava_next.FAMILY,
 }
-"""By the `model_type` of config.json."""
+"""Maps the `model_type` of config.json to its family."""

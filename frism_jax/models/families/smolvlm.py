@@ -1,12 +1,13 @@
-"""SmolVLM (Idefics3): a SigLIP tower, a pixel shuffle and a Llama decoder."""
+"""SmolVLM (Idefics3): a SigLIP tower, a pixel shuffle with one linear layer, and a Llama decoder."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Shaped
 from PIL import Image
 
 from conversion import names
@@ -14,84 +15,106 @@ from conversion.errors import InputError
 from frism_jax.models import family
 from frism_jax.models.decoder import decoder_rules
 from frism_jax.models.families.text import decoder_config
-from frism_jax.models.families.towers import plain_tower, tower_rules
-from frism_jax.models.family import ImageInputs, ModelConfig, TowerInputs
-from frism_jax.models.vit import States
+from frism_jax.models.families.towers import tower_config, tower_rules
+from frism_jax.models.family import ModelConfig, TowerInputs
+from frism_jax.nn.conditioning import States
+from frism_jax.processing.model_batch import is_traced
+from frism_jax.processing.processor import ImageInputs
 from frism_jax.recipes import ImageOptions
 
 _ORIGINAL_EDGE = "original_longest_edge"
-"""The key that keeps the longest edge of a model whose pixel limits were stored, so that other limits still apply."""
+"""Where a model whose pixel limits were stored keeps its former longest edge, from which other limits start."""
 
 
 class SmolVLM(family.LanguageModel):
+    """The Flax module of SmolVLM."""
+
     def setup(self) -> None:
+        """Adds the projector."""
         super().setup()
         self.projector = nn.Dense(self.config.decoder.width, use_bias=False)
 
     def project(self, outputs: list[States]) -> Float[Array, "tiles tokens width"]:
+        """Joins squares of patches into tokens, and maps them to the decoder's width."""
         return self.projector(family.pixel_shuffle(outputs[0], self.config.projector.shuffle))
 
 
 def _config(config: Any) -> ModelConfig:
-    decoder = decoder_config(config.text_config, config.tie_word_embeddings)
-    projector = family.ProjectorConfig(config.scale_factor)
-    return ModelConfig(decoder, plain_tower(config.vision_config), config.image_token_id, projector)
+    return ModelConfig(
+        decoder=decoder_config(config.text_config, config.tie_word_embeddings),
+        vision=tower_config(config.vision_config),
+        image_token_id=config.image_token_id,
+        projector=family.ProjectorConfig(shuffle=config.scale_factor),
+    )
 
 
-def _longest_edge(edge: int, aspect: float, options: ImageOptions) -> int:
+def _longest_edge(image_processor: Any, aspect_ratio: float, options: ImageOptions) -> int:
+    """Returns the length that an image's longer side is scaled to, so that its area is within the pixel limits."""
+    edge = image_processor.size["longest_edge"]
+    if options.min_pixels or options.max_pixels:
+        edge = getattr(image_processor, _ORIGINAL_EDGE, edge)
     if options.min_pixels:
-        edge = max(edge, math.ceil(math.sqrt(options.min_pixels * aspect)))
+        edge = max(edge, math.ceil(math.sqrt(options.min_pixels * aspect_ratio)))
     if options.max_pixels:
-        edge = min(edge, math.floor(math.sqrt(options.max_pixels * aspect)))
+        edge = min(edge, math.floor(math.sqrt(options.max_pixels * aspect_ratio)))
     return edge
 
 
 def _prepare(
     config: ModelConfig, processor: Any, image: Image.Image, options: ImageOptions
 ) -> tuple[Sequence[int], ImageInputs]:
-    """The processor scales every image to one longest edge, so the pixel limits move that edge."""
-    edge = processor.image_processor.size["longest_edge"]
-    if options.min_pixels or options.max_pixels:
-        edge = getattr(processor.image_processor, _ORIGINAL_EDGE, edge)
-    edge = _longest_edge(edge, max(image.size) / min(image.size), options)
-    settings: dict[str, Any] = {"size": {"longest_edge": edge}, "input_data_format": "channels_first"}
-    if options.split_images is not None:
-        settings["do_image_splitting"] = options.split_images
-    settings |= {"add_special_tokens": False, "return_tensors": "np"}
-    inputs = processor(text=[processor.image_token], images=[[image]], **settings)
+    """Runs transformers' processor on one image, with the longest edge that the pixel limits give it."""
+    edge = _longest_edge(processor.image_processor, max(image.size) / min(image.size), options)
+    splitting = {} if options.split_images is None else {"do_image_splitting": options.split_images}
+    inputs = processor(
+        text=[processor.image_token],
+        images=[[image]],
+        size={"longest_edge": edge},
+        input_data_format="channels_first",
+        add_special_tokens=False,
+        return_tensors="np",
+        **splitting,
+    )
     return inputs["input_ids"][0], {"pixel_values": inputs["pixel_values"]}
 
 
 def _stored_options(config: ModelConfig, image_processor: Any, options: ImageOptions) -> family.StoredOptions:
-    """transformers has one longest edge for all images, so the pixel limits are stored as they apply to a square."""
+    """Stores the pixel limits as they apply to a square, since transformers has one longest edge for all images."""
     settings: dict[str, Any] = {}
     if options.split_images is not None:
         settings["do_image_splitting"] = options.split_images
     if options.min_pixels or options.max_pixels:
-        original = getattr(image_processor, _ORIGINAL_EDGE, image_processor.size["longest_edge"])
-        settings |= {"size": {"longest_edge": _longest_edge(original, 1, options)}, _ORIGINAL_EDGE: original}
-    return family.StoredOptions(settings, {})
+        settings["size"] = {"longest_edge": _longest_edge(image_processor, 1, options)}
+        settings[_ORIGINAL_EDGE] = getattr(image_processor, _ORIGINAL_EDGE, image_processor.size["longest_edge"])
+    return family.StoredOptions(image_processor=settings, config={})
 
 
 def _views(
     config: ModelConfig,
-    pixel_values: Float[np.ndarray, "batch tiles 3 size size"],
-    pixel_attention_mask: Int[np.ndarray, "batch tiles size size"] | None = None,
+    pixel_values: Float[np.ndarray | Array, "batch tiles 3 height width"],
+    pixel_attention_mask: Shaped[np.ndarray | Array, "batch tiles height width"] | None = None,
 ) -> list[TowerInputs]:
-    """Drops the all-zero tiles with which the processor pads a batch."""
-    real = np.asarray(pixel_values).any(axis=(-1, -2, -3))
-    if pixel_attention_mask is not None and not np.asarray(pixel_attention_mask)[real].all():
-        raise InputError("Tiles must be whole, with no masked pixels. Use the model's own processor.")
-    return [TowerInputs(family.whole_tiles(config, np.asarray(pixel_values)[real]))]
+    """Returns the batch's tiles, without the all-zero tiles that the processor pads a batch with."""
+    if is_traced(pixel_values):
+        # Shapes are fixed inside jit, so the padding tiles go to the end, where no image token reads their features.
+        tiles = jnp.reshape(pixel_values, (-1, *pixel_values.shape[2:]))
+        is_padding = ~tiles.any(axis=(1, 2, 3))
+        return [TowerInputs(family.whole_tiles(config, tiles[jnp.argsort(is_padding, stable=True)]))]
+
+    pixels = np.asarray(pixel_values)
+    is_real = pixels.any(axis=(-1, -2, -3))
+    if pixel_attention_mask is not None and not np.asarray(pixel_attention_mask)[is_real].all():
+        raise InputError("Tiles must be whole, with no masked pixels. Use the model's processor.")
+    return [TowerInputs(family.whole_tiles(config, pixels[is_real]))]
 
 
 FAMILY = family.Family(
-    SmolVLM,
-    _config,
-    [
+    module=SmolVLM,
+    config=_config,
+    rules=[
         *decoder_rules("model.text_model."),
         *tower_rules("model.vision_model."),
         *names.linear("model.connector.modality_projection.proj", "projector"),
     ],
-    family.ImageProcessing(_prepare, _views, stored_options=_stored_options),
+    vision=family.ImageProcessing(_prepare, _views, stored_options=_stored_options),
 )

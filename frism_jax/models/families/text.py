@@ -1,8 +1,9 @@
-"""Llama, Mistral, Qwen2 and Qwen3: as language models, and as the decoders of the VLMs."""
+"""Llama, Mistral, Qwen2 and Qwen3, both as language models and as the decoders of VLMs."""
 
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from conversion.errors import InputError
 from frism_jax.models.decoder import DecoderConfig, decoder_rules
@@ -10,14 +11,26 @@ from frism_jax.models.family import Family, LanguageModel, ModelConfig
 from frism_jax.nn import rope
 
 LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
-_KINDS = {kind: kind for kind in LANGUAGE_MODELS}
-_KINDS |= {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
-_SECTIONS = {"qwen2_vl_text": (16, 24, 24), "qwen2_5_vl_text": (16, 24, 24), "qwen3_vl_text": (24, 20, 20)}
-"""The models with multimodal rope, and by default how many frequencies follow time, height and width."""
+
+_VLM_DECODERS = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+"""Maps the `model_type` of a VLM's text config to the language model that it equals, apart from its rope."""
+_DEFAULT_MROPE_SECTIONS = {
+    "qwen2_vl_text": (16, 24, 24),
+    "qwen2_5_vl_text": (16, 24, 24),
+    "qwen3_vl_text": (24, 20, 20),
+}
+"""For the models with multimodal rope, how many frequencies follow the time, the row and the column."""
 
 
 def decoder_config(config: Any, tied: bool = False, deep_layers: int = 0) -> DecoderConfig:
-    if not (kind := _KINDS.get(config.model_type)):
+    """Converts transformers' config of a language model.
+
+    Args:
+        tied: Whether the enclosing VLM's config ties the head to the embeddings.
+        deep_layers: After how many of the first layers further image features are added, as in Qwen3-VL.
+    """
+    architecture = _VLM_DECODERS.get(config.model_type, config.model_type)
+    if architecture not in LANGUAGE_MODELS:
         experts = " (a mixture of experts)" if "moe" in config.model_type or config.model_type == "mixtral" else ""
         raise InputError(
             f"the language model '{config.model_type}'{experts} is not implemented; {', '.join(LANGUAGE_MODELS)} are"
@@ -25,7 +38,7 @@ def decoder_config(config: Any, tied: bool = False, deep_layers: int = 0) -> Dec
     if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
         raise InputError("sliding attention in some of the layers (use_sliding_window, layer_types) is not implemented")
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    biased = kind in ("llama", "qwen3") and config.attention_bias
+    has_attention_bias = architecture in ("llama", "qwen3") and config.attention_bias
     return DecoderConfig(
         vocab_size=config.vocab_size,
         width=config.hidden_size,
@@ -38,42 +51,57 @@ def decoder_config(config: Any, tied: bool = False, deep_layers: int = 0) -> Dec
         rope=_rope(config, head_size),
         norm_epsilon=config.rms_norm_eps,
         activation=config.hidden_act,
-        qkv_bias=biased or kind == "qwen2",
-        output_bias=biased,
-        mlp_bias=kind == "llama" and config.mlp_bias,
-        head_norms=kind == "qwen3",
-        window=config.sliding_window if kind == "mistral" else None,
+        qkv_bias=has_attention_bias or architecture == "qwen2",
+        output_bias=has_attention_bias,
+        mlp_bias=architecture == "llama" and config.mlp_bias,
+        head_norms=architecture == "qwen3",
+        window=config.sliding_window if architecture == "mistral" else None,
         deep_layers=deep_layers,
         tied=bool(tied or getattr(config, "tie_word_embeddings", False)),
     )
 
 
 def _rope(config: Any, head_size: int) -> rope.Rope:
-    settings = config.rope_parameters
-    if settings.get("partial_rotary_factor", 1) not in (1, None):
-        raise InputError("partial_rotary_factor is not implemented")
-    frequencies = rope.frequencies(head_size, float(settings["rope_theta"]))
-    if settings["rope_type"] == "llama3":
-        keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-        frequencies = rope.llama3_scaled(frequencies, *(settings[key] for key in keys))
-    elif settings["rope_type"] == "linear":
-        frequencies = frequencies / settings["factor"]
-    elif settings["rope_type"] not in ("default", "dynamic"):  # Dynamic rope differs only past max_length.
-        raise InputError(
-            f"the rope type '{settings['rope_type']}' is not implemented; default, linear, dynamic and llama3 are"
-        )
-    if config.model_type not in _SECTIONS:
+    """Returns the rope's frequencies and, for multimodal rope, the coordinate that each of them follows."""
+    frequencies = _rope_frequencies(config.rope_parameters, head_size)
+    if config.model_type not in _DEFAULT_MROPE_SECTIONS:
         return rope.Rope(tuple(frequencies.tolist()))
-    sections = np.array(settings.get("mrope_section", _SECTIONS[config.model_type]))
+
+    sections = np.array(config.rope_parameters.get("mrope_section", _DEFAULT_MROPE_SECTIONS[config.model_type]))
     if sections.shape != (3,) or sections.sum() != len(frequencies):
         raise InputError(f"mrope_section must be three numbers that add up to {len(frequencies)}")
-    axes = np.repeat(np.arange(3), sections)
-    if config.model_type == "qwen3_vl_text":  # The coordinates take turns, and time has what is left.
-        turn, axes = np.divmod(np.arange(len(frequencies)), 3)
-        axes = np.where(turn < sections[axes], axes, 0)
-    return rope.Rope(tuple(frequencies.tolist()), tuple(axes.tolist()))
+    if config.model_type == "qwen3_vl_text":
+        # The three coordinates are interleaved. Once one has its number of frequencies, time takes its place.
+        cycle, coordinates = np.divmod(np.arange(len(frequencies)), 3)
+        coordinates = np.where(cycle < sections[coordinates], coordinates, 0)
+    else:
+        coordinates = np.repeat(np.arange(3), sections)
+    return rope.Rope(tuple(frequencies.tolist()), tuple(coordinates.tolist()))
+
+
+def _rope_frequencies(parameters: dict[str, Any], head_size: int) -> Float[np.ndarray, " half"]:
+    if parameters.get("partial_rotary_factor", 1) not in (1, None):
+        raise InputError("partial_rotary_factor is not implemented")
+    frequencies = rope.frequencies(head_size, float(parameters["rope_theta"]))
+    rope_type = parameters["rope_type"]
+    if rope_type in ("default", "dynamic"):  # Dynamic rope differs only beyond the longest sequence that we accept.
+        return frequencies
+    if rope_type == "linear":
+        return frequencies / parameters["factor"]
+    if rope_type == "llama3":
+        return rope.llama3_scaled(
+            frequencies,
+            parameters["factor"],
+            parameters["low_freq_factor"],
+            parameters["high_freq_factor"],
+            parameters["original_max_position_embeddings"],
+        )
+    raise InputError(f"the rope type '{rope_type}' is not implemented; default, linear, dynamic and llama3 are")
 
 
 FAMILY = Family(
-    LanguageModel, lambda config: ModelConfig(decoder_config(config)), decoder_rules("model."), older={"model.": ("",)}
+    module=LanguageModel,
+    config=lambda config: ModelConfig(decoder_config(config)),
+    rules=decoder_rules("model."),
+    older={"model.": ("",)},
 )
