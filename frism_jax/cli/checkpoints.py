@@ -27,7 +27,7 @@ from frism_jax.cli.running import running
 def convert(
     source: Model,
     out: Annotated[str, Argument(help="The folder to write.")],
-    to: Annotated[str, Option(help="orbax or hf.")],
+    to: Annotated[str, Option(help="The format to write: orbax or hf.")],
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
@@ -43,21 +43,28 @@ def verify(
     model: Model,
     prompt: Annotated[str | None, Option(help="The question. Default: a built-in one.")] = None,
     image: Images = None,
-    blockwise: Annotated[bool | None, Option("--blockwise/--whole", help="Default: by the model's size.")] = None,
-    files_only: Annotated[bool, Option("--files-only", help="Run no model.")] = False,
+    blockwise: Annotated[
+        bool | None, Option("--blockwise/--whole", help="Load one block at a time. Default: for large models.")
+    ] = None,
+    files_only: Annotated[bool, Option("--files-only", help="Check the files' checksums, and run no model.")] = False,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a folder against its record and, with torch, our logits against transformers'. Exits with 1 on a fault."""
+    """Check a folder's checksums and, if torch is installed, compare our logits with transformers'.
+
+    The exit code is 1 if either check fails.
+    """
     with running(None):
         keys = recipe_keys(settings, blockwise=blockwise, files_only=files_only or None)
-        keys |= {"prompt": prompt} if prompt else {}
+        if prompt:
+            keys["prompt"] = prompt
         from frism_jax.jobs.verify import verify
         from frism_jax.report.verification import verification_summary
 
         result = verify(model, image or (), **keys)
     show_result(result, verification_summary(result), as_json)
-    raise typer.Exit(1 if False in (result["intact"], result["agrees"]) else 0)
+    has_failed = result["intact"] is False or result["agrees"] is False  # None is a check that was not made.
+    raise typer.Exit(1 if has_failed else 0)
 
 
 def generate(
@@ -66,10 +73,12 @@ def generate(
     image: Images = None,
     data: Annotated[str | None, Option(help="Answer every row of this file, folder or data set instead.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    max_new_tokens: Annotated[int | None, Option(help="The longest answer. Default: the model's, or 256.")] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(help="The most tokens in the answer. Default: the model's, or 256.")
+    ] = None,
     sample: Annotated[bool, Option("--sample", help="Sample, as the model's generation config says.")] = False,
     temperature: Annotated[float | None, Option(help="Sample at this temperature.")] = None,
-    seed: Annotated[int | None, Option(help="Seeds the sampling. Default: 0.")] = None,
+    seed: Annotated[int | None, Option(help="The random seed for sampling. Default: 0.")] = None,
     mesh: MeshShape = None,
     distributed: Distributed = False,
     settings: Settings = None,
@@ -77,13 +86,13 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Answer a prompt, greedily by default. The answer is printed as it comes."""
-    began = False
+    has_printed = False
 
     def show(text: str) -> None:
-        nonlocal began
-        text = text if began else text.lstrip()
+        nonlocal has_printed
+        text = text if has_printed else text.lstrip()
         print(printable(text), end="", file=stdout, flush=True)
-        began = began or bool(text)
+        has_printed = has_printed or bool(text)
 
     with running(cache_dir, distributed) as stdout:
         flags = {"max_new_tokens": max_new_tokens, "sample": sample or None, "temperature": temperature, "seed": seed}

@@ -15,7 +15,7 @@ from rich.console import Console
 from conversion.errors import printable
 from frism_jax.progress import Advance
 
-_LINE_SECONDS = 20
+_SECONDS_BETWEEN_LINES = 20
 
 
 def show_result(result: Mapping[str, Any], lines: Sequence[str], as_json: bool) -> None:
@@ -35,7 +35,7 @@ def model_locations(result: Mapping[str, Any]) -> list[str]:
 
 
 class Terminal(logging.Handler):
-    """Bars with the time left on a terminal; in a log file, a line now and then."""
+    """Shows log messages and progress on stderr: as bars on a terminal, and as an occasional line in a log file."""
 
     def __init__(self, before_task: Callable[[], None] = lambda: None) -> None:
         super().__init__()
@@ -43,15 +43,18 @@ class Terminal(logging.Handler):
         self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def say(self, text: str, style: str | None = None) -> None:
+        """Prints a message, with any control characters escaped."""
         self.console.print(printable(text), style=style)
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Prints a log record."""
         if record.levelno >= logging.WARNING:
             self.say(f"Warning: {record.getMessage()}", style="yellow")
         else:
             self.say(record.getMessage())
 
     def task(self, label: str, total: int) -> contextlib.AbstractContextManager[Advance]:
+        """Shows a task of `total` units. The context yields the function that reports finished units."""
         self._before_task()
         label = printable(label)
         return self._bar(label, total) if self.console.is_terminal else self._lines(label, total)
@@ -72,23 +75,26 @@ class Terminal(logging.Handler):
 
     @contextlib.contextmanager
     def _lines(self, label: str, total: int) -> Iterator[Advance]:
-        """The time left is reckoned from the first line on, since what comes before it includes compiling."""
-        began = shown = time.monotonic()
+        """Prints the progress now and then. The rate counts from the first line on, which leaves compiling out."""
+        started_at = time.monotonic()
+        printed_at = started_at
         done = 0
-        since: float | None = None
-        done_before = 0
+        first_line: tuple[float, int] | None = None  # Its time, and the units that were done by then.
 
         def advance(units: int) -> None:
-            nonlocal done, shown, since, done_before
+            nonlocal done, printed_at, first_line
             done += units
-            if done < total and (now := time.monotonic()) - shown >= _LINE_SECONDS:
-                shown, line = now, f"{label}: {done / total:.0%}"
-                if since is None:
-                    since, done_before = now, done
-                elif done > done_before:
-                    seconds = (now - since) * (total - done) / (done - done_before)
-                    line += f", {datetime.timedelta(seconds=round(seconds))} left"
-                self.console.print(line)
+            now = time.monotonic()
+            if done >= total or now - printed_at < _SECONDS_BETWEEN_LINES:
+                return
+            printed_at = now
+            first_line = first_line or (now, done)
+            first_time, first_done = first_line
+            line = f"{label}: {done / total:.0%}"
+            if done > first_done:
+                seconds_left = (now - first_time) * (total - done) / (done - first_done)
+                line += f", {datetime.timedelta(seconds=round(seconds_left))} left"
+            self.console.print(line)
 
         yield advance
-        self.console.print(f"{label}: done in {time.monotonic() - began:.0f} s")
+        self.console.print(f"{label}: done in {time.monotonic() - started_at:.0f} s")

@@ -28,11 +28,14 @@ def evaluate(
     ] = None,
     data: Annotated[str | None, Option(help="Questions with answers: a file or a Hub data set.")] = None,
     benchmark: Annotated[
-        list[str] | None, Option(help="A recipe, or a name such as mathvista, reasoning or perception. May repeat.")
+        list[str] | None,
+        Option(help="A recipe, or a name such as mathvista, reasoning or perception. Can be repeated."),
     ] = None,
     against: Annotated[str | None, Option(help="A model to compare with, or with --predictions other replies.")] = None,
-    max_new_tokens: Annotated[int | None, Option(help="The longest reply. Default: the model's, or 2048.")] = None,
-    limit: Annotated[int | None, Option(help="Ask only so many questions of each benchmark, drawn at random.")] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(help="The most tokens in a reply. Default: the model's, or 2048.")
+    ] = None,
+    limit: Annotated[int | None, Option(help="Ask only this many random questions of each benchmark.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     mesh: MeshShape = None,
     distributed: Distributed = False,
@@ -42,7 +45,7 @@ def evaluate(
     cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model, or its saved replies, on benchmarks, with intervals."""
+    """Score a model, or its saved replies, on benchmarks, with confidence intervals."""
     with running(cache_dir, distributed):
         keys = recipe_keys(
             settings, ["images"], data=data, max_new_tokens=max_new_tokens, limit=limit, system=system, mesh=mesh
@@ -50,20 +53,23 @@ def evaluate(
         from frism_jax.jobs.eval import eval
         from frism_jax.report.evaluation import evaluation_summary
 
-        places: dict[str, Any] = {"out": out, "overwrite": overwrite, "cache_dir": cache_dir}
-        result = eval(model, predictions=predictions, benchmark=benchmark or (), against=against, **places | keys)
-    last = f"Report: {result['report']}" if out else "Pass --out DIR for a report and every prediction."
-    show_result(result, [*evaluation_summary(result), last], as_json)
+        output_options: dict[str, Any] = {"out": out, "overwrite": overwrite, "cache_dir": cache_dir}
+        result = eval(
+            model, predictions=predictions, benchmark=benchmark or (), against=against, **output_options | keys
+        )
+    last_line = f"Report: {result['report']}" if out else "Pass --out DIR for a report and every prediction."
+    show_result(result, [*evaluation_summary(result), last_line], as_json)
 
 
 def diagnose(
     model: Model,
     data: Annotated[str | None, Option(help="Episodes: a file, a folder of class folders, or bongard:test.")] = None,
     against: Annotated[str | None, Option(help="A model to compare with, on the same episodes.")] = None,
-    episodes: Annotated[int | None, Option(help="How many to draw. Default: all of a file, or 500.")] = None,
-    shots: Annotated[int | None, Option(help="Examples a side. Default: all of a file's, or 6.")] = None,
+    episodes: Annotated[int | None, Option(help="The number of episodes. Default: all in a file, or 500.")] = None,
+    shots: Annotated[int | None, Option(help="Example images per class. Default: all in a file, or 6.")] = None,
     max_new_tokens: Annotated[
-        int | None, Option(help="The longest reply. Default: 16; 512 step by step; 2048 for a thinking model.")
+        int | None,
+        Option(help="The most tokens in a reply. Default: 16, 512 with step_by_step, or 2048 for a thinking model."),
     ] = None,
     mesh: MeshShape = None,
     distributed: Distributed = False,
@@ -81,12 +87,12 @@ def diagnose(
         from frism_jax.methods.lsc.report import diagnosis_summary
 
         result = diagnose(model, against=against, out=out, overwrite=overwrite, cache_dir=cache_dir, **keys)
-    last = f"Report: {result['report']}" if out else "Pass --out DIR for the plots and every outcome."
-    show_result(result, [*diagnosis_summary(result), last], as_json)
+    last_line = f"Report: {result['report']}" if out else "Pass --out DIR for the plots and every outcome."
+    show_result(result, [*diagnosis_summary(result), last_line], as_json)
 
 
 def search(
-    recipe: Annotated[str, Argument(help="A YAML file with merge keys, a space and benchmarks.")],
+    recipe: Annotated[str, Argument(help="A YAML file with merge keys, a search space and benchmarks.")],
     force: Force = False,
     out: Out = "searched",
     mesh: MeshShape = None,

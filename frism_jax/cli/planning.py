@@ -20,10 +20,12 @@ from frism_jax.cli.running import running
 
 def plan(
     recipe: Annotated[str, Argument(help="A YAML file, or a name such as qwen2.5-vl-32b.")],
-    topology: Annotated[str, Option(help="Such as v5p:2x2x2, v6e:4x4, h100:8 or 80gb.")],
+    topology: Annotated[str, Option(help="The accelerators, such as v5p:2x2x2, v6e:4x4, h100:8 or 80gb.")],
     data: Annotated[str | None, Option(help="Take the sequence length from this calibration data.")] = None,
     mesh: MeshShape = None,
-    estimate: Annotated[bool, Option("--estimate", help="Do not compile, even if the TPU library is there.")] = False,
+    estimate: Annotated[
+        bool, Option("--estimate", help="Estimate from shapes, without compiling for the TPU.")
+    ] = False,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
@@ -42,9 +44,9 @@ def plan(
 def inspect(
     vlm: Annotated[str, Option(help="The vision-language model: a Hub id or a folder.")],
     donor: Annotated[str, Option(help="The reasoning LLM, or a LoRA adapter.")],
-    base: Annotated[list[str] | None, Option(help="A model that may be the donor's base. May repeat.")] = None,
+    base: Annotated[list[str] | None, Option(help="A model that may be the donor's base. Can be repeated.")] = None,
     vlm_base: VlmBase = None,
-    layers: Annotated[str | None, Option(help="The layers whose spectra to take, such as 0-3,20.")] = None,
+    layers: Annotated[str | None, Option(help="The layers whose deltas to decompose, such as 0-3,20.")] = None,
     out: Annotated[str | None, Option(help="A folder for a report with plots.", metavar="DIR")] = None,
     overwrite: Overwrite = False,
     settings: Settings = None,
@@ -58,5 +60,5 @@ def inspect(
         from frism_jax.report.inspection import inspection_summary
 
         result = inspect(out=out, overwrite=overwrite, **keys)
-    last = f"Report: {result['report']}" if out else "Pass --out DIR for a report with plots by layer."
-    show_result(result, [*inspection_summary(result), last], as_json)
+    last_line = f"Report: {result['report']}" if out else "Pass --out DIR for a report with plots by layer."
+    show_result(result, [*inspection_summary(result), last_line], as_json)

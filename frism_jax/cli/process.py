@@ -6,39 +6,46 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+# The parameter numbers of `mallopt`, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 
 def compute_in_place() -> None:
-    """A merge's threads wait for each small result at once, so handing the work to yet another thread only costs."""
+    """Has JAX compute on the calling thread. A merge's threads wait for each result, so a hand-over only costs time."""
     import jax
 
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def _glibc(name: str) -> Callable[..., int] | None:
+    """Returns a function of the C library, or None where there is no such function."""
     return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
 
 
 def reuse_freed_memory() -> None:
-    """glibc hands blocks of a few megabytes back to the kernel, which then faults in each page of the next one."""
-    if mallopt := _glibc("mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 128 << 20)
+    """Has glibc keep freed blocks of a few megabytes. Otherwise every new array of that size causes page faults."""
+    mallopt = _glibc("mallopt")
+    if mallopt:
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def return_freed_memory() -> None:
-    """Between a job's stages: the next one has blocks of other sizes, and would not reuse what the last one freed."""
-    if trim := _glibc("malloc_trim"):
-        trim(0)
+    """Returns freed memory to the system. A job's next stage has arrays of other sizes, and would not reuse it."""
+    malloc_trim = _glibc("malloc_trim")
+    if malloc_trim:
+        malloc_trim(0)
 
 
 def set_defaults(cache: Path, is_terminal: bool) -> None:
-    """The libraries read these when they are imported. The user's own settings win."""
+    """Sets the environment variables that libraries read when they are imported, unless the user has set them."""
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
     # JAX would take three quarters of a GPU. It knows this setting under two names, and refuses both at once.
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # Or it scans every installed package for plugins.
     if not is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

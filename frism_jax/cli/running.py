@@ -17,14 +17,20 @@ from frism_jax import progress
 from frism_jax.cli.display import Terminal
 from frism_jax.cli.process import return_freed_memory, reuse_freed_memory, set_defaults
 
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_ERRORS = (*_DISK_FULL, errno.EACCES, errno.EROFS, errno.EIO)
 
 
 @contextlib.contextmanager
 def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO]:
-    """Exit 2 is bad input, 1 a failure of the machine, 130 and 143 interruptions. Yields stdout, which is for results.
+    """Wraps a job: it shows progress and warnings on stderr, and turns errors into one message and an exit code.
 
-    Of several processes only the first shows progress and goes on to print. Errors are shown where they occur.
+    The exit code is 2 for bad input, 1 for a failure of the machine such as a full disk, and 130 or 143 after an
+    interruption. On several hosts, only the first shows progress and gets past the `with` block to print the result.
+    An error is shown on the host where it occurs.
+
+    Yields:
+        The real stdout, which is for results. Inside the block, `sys.stdout` points to stderr.
     """
     from frism_jax.cache import Cache
 
@@ -42,7 +48,7 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
         if distributed:
             from frism_jax.parallel.launch import initialize_distributed
 
-            _shield_stdout()
+            _redirect_native_stdout()
             initialize_distributed()
         if not hosts.is_leader():
             terminal.setLevel(logging.ERROR)
@@ -55,12 +61,13 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
     except Terminated as error:
         if hosts.is_leader():
             terminal.say(f"{error} Run the same command again to go on.")
-        raise typer.Exit(143) from error  # All hosts are here, so they can part in good order.
+        raise typer.Exit(143) from error  # Every host has stopped at this step, so JAX can shut down.
     except KeyboardInterrupt:
         terminal.say("Interrupted. Run the same command again to go on.")
         _exit(130)
     except Exception as error:
-        if not (fault := _machine_fault(error)):
+        fault = _machine_fault(error)
+        if fault is None:
             _crash(error)
         terminal.say(f"Error: {fault}. Put that right and run the same command again.", style="red")
         _exit(1)
@@ -72,26 +79,28 @@ def running(cache_dir: str | None, distributed: bool = False) -> Iterator[TextIO
 
 
 def _machine_fault(error: Exception) -> str | None:
-    """Orbax and XLA pass a full disk or memory on in errors of their own."""
+    """Describes an error that comes from the disk or from a lack of memory. Returns None for any other."""
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
         return str(error)
-    if told := next((text for code in _DISK_ERRORS[:3] if (text := os.strerror(code)) in str(error)), None):
-        return told
+    for code in _DISK_FULL:  # Orbax reports these inside other exceptions.
+        if os.strerror(code) in str(error):
+            return os.strerror(code)
     if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
         return f"Out of memory ({first_line(error)})"
     return None
 
 
-def _shield_stdout() -> None:
-    """Gloo and NCCL print from C. Their descriptor is pointed at stderr, and Python's stdout gets another."""
-    if (own := sys.__stdout__) and sys.stdout is own:
-        own.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", encoding=own.encoding, errors="backslashreplace")
+def _redirect_native_stdout() -> None:
+    """Points file descriptor 1 at stderr, since Gloo and NCCL print to it from C. `sys.stdout` gets a duplicate."""
+    original = sys.__stdout__
+    if original is not None and sys.stdout is original:
+        original.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=original.encoding, errors="backslashreplace")
         os.dup2(2, 1)
 
 
 def _exit(code: int) -> NoReturn:
-    """One of several processes leaves at once. JAX would wait at exit for the others, which are waiting for it."""
+    """Exits with `code`. On several hosts it skips JAX's shutdown, which would wait for the others for ever."""
     if hosts.count() == 1:
         raise typer.Exit(code)
     sys.stderr.flush()
@@ -99,6 +108,7 @@ def _exit(code: int) -> NoReturn:
 
 
 def _crash(error: Exception) -> NoReturn:
+    """Ends the process with the traceback of an unexpected error."""
     if hosts.count() == 1:
         raise error
     traceback.print_exception(error)

@@ -17,14 +17,16 @@ def train(
     adapter: Annotated[str | None, Option(help="Start from this model's iGVLM adapter.", metavar="DIR")] = None,
     mesh: MeshShape = None,
     distributed: Distributed = False,
-    profile: Annotated[bool, Option("--profile", help="Trace a few steps, for XProf or Perfetto.")] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Record a profile of a few steps, for XProf or Perfetto.")
+    ] = False,
     out: Out = "trained",
     overwrite: Overwrite = False,
     settings: Settings = None,
     cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Train iGVLM's question-guided vision, align a model on episodes, or fine-tune it."""
+    """Train iGVLM's question-guided vision, train on few-shot episodes, or fine-tune a model."""
     with running(cache_dir, distributed):
         keys = recipe_keys(
             settings, ["images"], vlm=vlm, data=data, adapter=adapter, mesh=mesh, profile=profile or None
