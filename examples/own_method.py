@@ -9,7 +9,7 @@ import frism_jax
 
 
 def agreeing(tensor: frism_jax.Tensor) -> Float[Array, "*shape"]:
-    """Only the entries that the VLM has already moved the same way."""
+    """Keeps only the entries that the VLM has already moved the same way."""
     (delta,) = tensor.deltas
     return jnp.where(delta * tensor.vlm_delta > 0, delta, 0)
 

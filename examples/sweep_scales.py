@@ -14,7 +14,7 @@ SCALES = (0.0, 0.1, 0.3, 1.0)
 
 
 def sweep(vlm: str, donor: str, base: str) -> Float[Array, " scales"]:
-    """KL(VLM || merged) a token. A merged copy of the projections is in memory for each scale."""
+    """Returns KL(VLM || merged) per token. A merged copy of the projections is in memory for each scale."""
     model = frism_jax.load(vlm)
     delta = frism_jax.delta(frism_jax.load(donor).params, frism_jax.load(base).params)
     ids = model.processor.tokenizer(TEXT, return_tensors="np")["input_ids"]

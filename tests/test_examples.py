@@ -1,6 +1,7 @@
 """The examples on tiny models, and the model card."""
 
 import json
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -41,6 +42,34 @@ def test_sweep_scales(models, monkeypatch, capsys):
         theirs.get_parameter(name).add_(delta)
     expected = (before.exp() * (before - theirs(ids).logits.log_softmax(-1))).sum(-1).mean()
     assert found[0] == 0 and (np.diff(found) > 0).all() and found[-1] == pytest.approx(float(expected), abs=2e-4)
+
+
+def test_train_gates(models, monkeypatch, capsys):
+    run("train_gates.py", monkeypatch, *models)
+    steps = [line.split() for line in capsys.readouterr().out.splitlines()]
+    losses, kls = ([float(words[index]) for words in steps] for index in (3, 5))
+    assert len(steps) == 10 and losses[-1] < losses[0] and kls[-1] < kls[0]
+
+
+@torch.no_grad()
+def test_probe_layers(models, monkeypatch, capsys):
+    names = run("probe_layers.py", monkeypatch, models.vlm)
+    printed = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+
+    images, labels = names["make_images"]()
+    cases = [(names["QUESTION"], [image]) for image in images]
+    inputs = oracle.as_torch(oracle.process(frism_jax.load(models.vlm).processor, cases, do_image_splitting=False))
+    layers = oracle.load_vlm(models.vlm)(**inputs, output_hidden_states=True).hidden_states
+    assert printed == pytest.approx([names["probe_accuracy"](x[:, -1].numpy(), labels) for x in layers], abs=0.01)
+    assert printed[0] == 0.5 < max(printed)
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+def test_an_example_is_short_and_uses_the_public_api_alone(path):
+    text = path.read_text()
+    assert len(text.splitlines()) < 60
+    assert set(re.findall(r"\bfrism_jax\.(\w+)", text)) <= set(frism_jax.__all__)
+    assert "conversion" not in text
 
 
 def test_the_notebook(keys, tmp_path):
