@@ -1,8 +1,8 @@
 import functools
 import gc
 import importlib.metadata
+import io
 import os
-import sys
 
 # Set before JAX is imported, and inherited by subprocesses: no test may look for a TPU's metadata server.
 os.environ["JAX_PLATFORMS"] = os.environ.get("FRISM_TEST_PLATFORMS", "cpu")
@@ -10,7 +10,8 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 # Tiny models spend their time in the compiler, whose older code generator takes a third as long. XLA stops at a flag
-# that it does not know, so this is for the release that it was tried on.
+# that it does not know, so this is for the release that it was tried on. With XLA_FLAGS set, even to nothing, the
+# tests compile as users' programs do.
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
@@ -22,7 +23,7 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 import jax
 import jaxtyping
 import pytest
-from jax._src import compiler
+from PIL import Image
 
 from tests.helpers import shapes
 
@@ -44,18 +45,13 @@ def _private_caches(tmp_path_factory, worker_id):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _plots_drawn_once():
-    """A tiny merge would spend half its time on two plots. In each file they are built each time, and drawn once."""
-    finish, drawn = plots._finish, {}
-
-    def finish_once(canvas, caption):
-        if (kind := sys._getframe(1).f_code.co_name) not in ("gate_maps", "curves"):
-            return finish(canvas, caption)
-        return drawn.get(kind) or drawn.setdefault(kind, finish(canvas, caption))
-
+@pytest.fixture(scope="session", autouse=True)
+def _plots_are_not_rasterized():
+    """Figures are built but not drawn, which would take half of a tiny merge's time. test_plots.py draws each kind."""
+    blank = io.BytesIO()
+    Image.new("RGB", (1, 1)).save(blank, "PNG")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plots, "_finish", finish_once)
+        patch.setattr(plots, "rasterize", lambda canvas: blank.getvalue())
         yield
 
 
@@ -66,23 +62,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("real"))
 
 
-def _as_users_compile(make, *arguments, **more):
-    options = make(*arguments, **more)
-    options.env_option_overrides = [*options.env_option_overrides, ("xla_cpu_use_fusion_emitters", True)]
-    return options
-
-
 @pytest.fixture(scope="module")
 def optimised():
     """For real models, and for tests of rounding that the compiler could change. The others mostly compile."""
     jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", False)
-    with pytest.MonkeyPatch.context() as patch:
-        if "fusion_emitters" in os.environ["XLA_FLAGS"]:
-            patch.setattr(
-                compiler, "get_compile_options", functools.partial(_as_users_compile, compiler.get_compile_options)
-            )
-        yield
+    yield
     jax.config.update("jax_disable_most_optimizations", True)
     jax.clear_caches()
 

@@ -24,23 +24,21 @@ TUNING = {"method": "finetune", "vlm": "base", "llm_tuning": "lora", "lora_rank"
 TUNING |= {"steps": 4, "batch_size": 2, "learning_rate": 0.01}
 
 
-def logits(name):
-    """A sample of them, for one picture and question."""
-    model, image = frism_jax.load(name), Path("picture.png")
+def inputs_for(model):
+    """One question about one picture or, for a language model, a few token ids."""
+    image = Path("picture.png")
     text = "<|im_start|>User: <image>Why?<end_of_utterance>\nAssistant:"
-    if model.fusion:
-        inputs = {
-            "input_ids": np.array([model.processor.tokenizer.encode(text)]),
-            "images": [image],
-            "split_images": False,
-        }
-    elif model.family.vision:
-        inputs = model.processor(
-            text=[text], images=[[Image.open(image)]], do_image_splitting=False, return_tensors="np"
-        )
-    else:
-        inputs = {"input_ids": np.arange(9)[None]}
-    return np.asarray(model.logits(**inputs))[0, -1, :32]
+    if model.members:
+        return {"input_ids": [model.processor.tokenizer.encode(text)], "images": [image], "split_images": False}
+    if model.config.vision:
+        return model.processor(text=[text], images=[[Image.open(image)]], do_image_splitting=False, return_tensors="np")
+    return {"input_ids": np.arange(9)[None]}
+
+
+def logits(name):
+    """The first 32 logits of the last position."""
+    model = frism_jax.load(name)
+    return np.asarray(model.logits(**inputs_for(model)))[0, -1, :32]
 
 
 def _stop_at_3(logs, step, metrics):

@@ -1,6 +1,5 @@
 """What earlier releases wrote still opens, and means the same. The archives are never made again."""
 
-import itertools
 import json
 import shutil
 from pathlib import Path
@@ -11,13 +10,14 @@ import torch
 
 import frism_jax
 from conversion.record import read_record
-from frism_jax.methods.visionfuse import tokens
 from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
-from tests.helpers import tiny
+from tests.helpers import oracle, tiny
 from tests.stored import make
 
+ARCHIVES = sorted(Path(make.__file__).parent.glob("*.zip"))
 
-@pytest.fixture(params=sorted(Path(make.__file__).parent.glob("*.zip")), ids=lambda path: path.stem)
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem)
 def expected(request, tmp_path, monkeypatch):
     shutil.unpack_archive(request.param, tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -29,18 +29,21 @@ def test_a_model_gives_the_logits_that_it_gave(expected, name):
     np.testing.assert_allclose(make.logits(name), expected["logits"][name], atol=1e-4)
 
 
-def test_a_fused_model_gives_the_logits_that_it_gave(expected, monkeypatch):
-    """Its members share a tower, so all copies of a token tie, and rounding chose the two that were dropped."""
+@pytest.mark.parametrize(("expected", "dropped"), [(ARCHIVES[0], [4, 7]), (ARCHIVES[1], [4, 5])], indirect=["expected"])
+def test_a_fused_model_gives_the_logits_that_it_gave(expected, dropped):
+    """Its two members share a tower, so the second's four tokens repeat the first's, and two of them are dropped.
 
-    def error(gone):
-        def without(tokens, count):
-            np.testing.assert_array_equal(tokens[:4], tokens[4:])
-            return np.delete(np.arange(count + 2), gone)
+    Today those are the first two. Format 1 was written when rounding chose them.
+    """
+    model = frism_jax.load("fused")
+    batch = model.batch(**make.inputs_for(model))
+    features = batch["prepared_images"].encoder_inputs
+    all_features = np.tile(features[:4], (2, 1))
+    np.testing.assert_array_equal(features, np.delete(all_features, [4, 5], axis=0))
 
-        monkeypatch.setattr(tokens, "least_redundant", without)
-        return np.abs(make.logits("fused") - expected["logits"]["fused"]).max()
-
-    assert sum(error(gone) < 1e-4 for gone in itertools.combinations(range(4, 8), 2)) == 1
+    images = batch["prepared_images"]._replace(encoder_inputs=np.delete(all_features, dropped, axis=0))
+    logits = model.logits(**batch | {"prepared_images": images})
+    np.testing.assert_allclose(logits[0, -1, :32], expected["logits"]["fused"], atol=1e-4)
 
 
 def test_gates_give_the_weights_that_they_gave(expected):
@@ -54,9 +57,12 @@ def test_a_converted_folder_gives_its_files_back(expected):
     assert all(Path("again", path.name).read_bytes() == path.read_bytes() for path in Path("base").iterdir())
 
 
-def test_a_search_is_read(expected):
-    assert read_record(Path("search"))["recipe"]["scale"] == 0.5
-    assert json.loads(Path("search/frism/search.json").read_text())["winner"]["keys"]["scale"] == 0.5
+def test_the_recipe_of_a_search_repeats_its_winner(expected):
+    scale = json.loads(Path("search/frism/search.json").read_text())["winner"]["keys"]["scale"]
+    frism_jax.merge("search/frism/recipe.yaml", out="again")
+    vlm, merged = tiny.tensors_of("vlm"), tiny.tensors_of("again")
+    for name, delta in oracle.deltas("donor", "base").items():
+        torch.testing.assert_close(merged[name], (vlm[name].float() + scale * delta).bfloat16(), rtol=0, atol=0)
 
 
 def test_an_interrupted_training_goes_on(expected, caplog):
