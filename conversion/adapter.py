@@ -1,4 +1,4 @@
-"""PEFT LoRA adapters: their config and their base, and how one is written from factors."""
+"""PEFT LoRA adapters: checks an adapter's config, finds its base model, and writes an adapter from factors."""
 
 import dataclasses
 import functools
@@ -9,19 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from conversion.errors import InputError, list_first
+from conversion.filenames import ADAPTER_CONFIG, ADAPTER_FILE
 from conversion.files import read_json, write_json
 from conversion.layout import loaded_name
 from conversion.private import local_name, restore_paths
-from conversion.reader import TensorSpec
-from conversion.source import ADAPTER_CONFIG, Source, locate
+from conversion.source import Source, locate
+from conversion.tensors import TensorSpec
 from conversion.writer import LazyTensors, write_tensor_file
 
-ADAPTER_FILE = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
-_FLOAT32 = np.dtype(np.float32)
+"""What peft puts before the name of every tensor in an adapter's file."""
 FOLD_WITH_PEFT = "Fold it into its base with peft's merge_and_unload, and use that model."
+"""The fix that every refusal of an unsupported adapter gives."""
 
 _SUPPORTED_KEYS = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
@@ -31,21 +33,26 @@ _SUPPORTED_KEYS = {
     *("modules_to_save", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
     *("use_dora", "lora_bias", "trainable_token_indices"),
 }
-"""Keys that `conversion.folding` applies, or that do not change the folded weights. Any other must be off."""
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
-"""Other ways to start an adapter, such as PiSSA and LoftQ, change the base's weights too."""
+"""The keys that `conversion.folding` applies, or that do not change the folded weights. Any other must be off."""
+_SUPPORTED_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
+"""The values of `init_lora_weights` that leave the base alone. Others, such as PiSSA and LoftQ, change its weights."""
+
+Factors = tuple[Float[np.ndarray, "rows rank"], Float[np.ndarray, "rank columns"]]
+"""The matrices `left` and `right`, whose product is added to a weight as it is stored."""
 
 
 def adapter_config(source: Source) -> dict[str, Any]:
-    """The checked adapter_config.json."""
+    """Returns the content of adapter_config.json, and refuses an adapter that cannot be folded into its base."""
     config = read_json(source.folder / ADAPTER_CONFIG)
     if config.get("peft_type") != "LORA":
         raise InputError(f"{source.name} is a {config.get('peft_type')} adapter, not LoRA. {FOLD_WITH_PEFT}")
-    used = [key for key, value in config.items() if value and key not in _SUPPORTED_KEYS]
-    if config.get("init_lora_weights") not in _PLAIN_STARTS:
-        used.append(f"init_lora_weights={config['init_lora_weights']}")
-    if used:
-        raise InputError(f"The adapter {source.name} uses {list_first(used)}, which is not supported. {FOLD_WITH_PEFT}")
+    unsupported = [key for key, value in config.items() if value and key not in _SUPPORTED_KEYS]
+    if config.get("init_lora_weights") not in _SUPPORTED_INITIALISATIONS:
+        unsupported.append(f"init_lora_weights={config['init_lora_weights']}")
+    if unsupported:
+        raise InputError(
+            f"The adapter {source.name} uses {list_first(unsupported)}, which is not supported. {FOLD_WITH_PEFT}"
+        )
     if config.get("lora_alpha") == 0 and not config.get("alpha_pattern"):
         raise InputError(
             f"The adapter {source.name} has lora_alpha 0, which multiplies its update by zero. "
@@ -55,74 +62,89 @@ def adapter_config(source: Source) -> dict[str, Any]:
 
 
 def adapter_base(source: Source) -> str:
-    """The model that the adapter says it was trained on."""
+    """Returns the name of the model that the adapter says it was trained on, in a form that `locate` takes."""
     config = adapter_config(source)
-    if not (name := config.get("base_model_name_or_path")):
+    name = config.get("base_model_name_or_path")
+    if not name:
         raise InputError(f"The adapter {source.name} does not name its base. Pass --base.")
-    return f"{name}@{config['revision']}" if config.get("revision") else restore_paths(str(name), source.home)
+    if config.get("revision"):
+        return f"{name}@{config['revision']}"
+    return restore_paths(str(name), source.home)
 
 
 def locate_runnable(model: str | os.PathLike[str]) -> Source:
-    """As `locate`. For a PEFT adapter, the base that it names, with the `adapter` noted."""
-    if not (source := locate(model, adapters=True)).is_adapter:
+    """Finds a model as `locate` does. For a PEFT adapter, it returns the adapter's base with `adapter` set."""
+    source = locate(model, adapters=True)
+    if not source.is_adapter:
         return source
     try:
-        return dataclasses.replace(locate(adapter_base(source)), adapter=source)
+        base = locate(adapter_base(source))
     except InputError as error:
-        fix = f"The adapter {source.name} needs its base, base_model_name_or_path in its {ADAPTER_CONFIG}."
-        raise InputError(f"{error} {fix}") from error
+        raise InputError(
+            f"{error} The adapter {source.name} needs its base, base_model_name_or_path in its {ADAPTER_CONFIG}."
+        ) from error
+    return dataclasses.replace(base, adapter=source)
 
 
-def is_transposed(base: Source) -> bool:
-    """Whether the blocks store [inputs, outputs]. peft goes by the kind of layer, whatever `fan_in_fan_out` says."""
+def has_transposed_weights(base: Source) -> bool:
+    """Returns whether the blocks store their weights as [inputs, outputs], as GPT-2's `Conv1D` does.
+
+    peft goes by the kind of layer, whatever the adapter's `fan_in_fan_out` says.
+    """
     return base.config.get("model_type") == "gpt2"
 
 
-def _public_name(base: Source) -> str:
-    return base.name if base.revision or base.in_memory else local_name(base.home)
-
-
 def write_adapter(
-    folder: Path,
-    base: Source,
-    shapes: Mapping[str, tuple[int, int]],
-    rank: int,
-    factors: Callable[[str], tuple[np.ndarray, np.ndarray]],
+    folder: Path, base: Source, shapes: Mapping[str, tuple[int, int]], rank: int, factors: Callable[[str], Factors]
 ) -> None:
-    """Writes an adapter that adds `left @ right`, from `factors(name)`, to each named weight of the base.
+    """Writes a LoRA adapter in float32 that adds `left @ right` to some weights of `base`.
 
-    A matrix whose smaller side is below `rank` gets that side as its rank.
+    Args:
+        shapes: The stored shape of each of those weights, by its name.
+        rank: The rank of the factors. A matrix whose smaller side is below it has that side as its rank.
+        factors: Takes a weight's name, and computes `left` and `right`.
     """
-    transposed = is_transposed(base)
-    specs, sides, ranks = {}, {}, {}
+    is_transposed = has_transposed_weights(base)
+    specs = {}
+    weight_by_key = {}
+    rank_by_module = {}
     for name, shape in shapes.items():
         module = loaded_name(name, base.config.get("model_type")).removesuffix(".weight")
-        outputs, inputs = shape[:: -1 if transposed else 1]
-        ranks[module] = min(rank, *shape)
-        for side, size in (("B", (outputs, ranks[module])), ("A", (ranks[module], inputs))):
-            specs[f"{PEFT_PREFIX}{module}.lora_{side}.weight"] = TensorSpec(size, _FLOAT32)
-            sides[f"{PEFT_PREFIX}{module}.lora_{side}.weight"] = name, side
-    latest = functools.lru_cache(1)(factors)
+        outputs, inputs = shape[::-1] if is_transposed else shape
+        module_rank = min(rank, outputs, inputs)
+        rank_by_module[module] = module_rank
+        for factor, factor_shape in (("lora_B", (outputs, module_rank)), ("lora_A", (module_rank, inputs))):
+            key = f"{PEFT_PREFIX}{module}.{factor}.weight"
+            specs[key] = TensorSpec(factor_shape, np.dtype(np.float32))
+            weight_by_key[key] = name
 
-    def read(key: str) -> np.ndarray:
-        name, side = sides[key]
-        left, right = latest(name)
-        return {"B": right.T, "A": left.T}[side] if transposed else {"B": left, "A": right}[side]
+    # A weight's two factors are written one after the other, so remembering the last call computes them once.
+    cached_factors = functools.lru_cache(maxsize=1)(factors)
 
-    write_tensor_file(folder / ADAPTER_FILE, LazyTensors(specs, read), {"format": "pt"})
-    most = max(ranks.values())
-    lower = {module: own for module, own in ranks.items() if own != most}
-    config = {
+    def read_factor(key: str) -> np.ndarray:
+        left, right = cached_factors(weight_by_key[key])
+        lora_b, lora_a = (right.T, left.T) if is_transposed else (left, right)
+        return lora_b if key.endswith(".lora_B.weight") else lora_a
+
+    write_tensor_file(folder / ADAPTER_FILE, LazyTensors(specs, read_factor), {"format": "pt"})
+    write_json(folder / ADAPTER_CONFIG, _new_config(base, rank_by_module))
+
+
+def _new_config(base: Source, rank_by_module: Mapping[str, int]) -> dict[str, Any]:
+    """Returns an adapter's config. Each module's alpha equals its rank, so that peft scales the update by 1."""
+    highest_rank = max(rank_by_module.values())
+    lower_ranks = {module: rank for module, rank in rank_by_module.items() if rank != highest_rank}
+    has_public_name = base.revision or base.in_memory
+    return {
         "peft_type": "LORA",
-        "base_model_name_or_path": _public_name(base),
+        "base_model_name_or_path": base.name if has_public_name else local_name(base.home),
         "revision": base.revision,
-        # A pattern, since peft reads a list as endings of names, which a vision tower's layers may share.
-        "target_modules": "|".join(map(re.escape, ranks)),
-        "r": most,
-        "lora_alpha": most,
-        "rank_pattern": lower,
-        "alpha_pattern": lower,
-        "fan_in_fan_out": transposed,
+        # This is a pattern, since peft reads a list as endings of names, which a vision tower's layers may share.
+        "target_modules": "|".join(map(re.escape, rank_by_module)),
+        "r": highest_rank,
+        "lora_alpha": highest_rank,
+        "rank_pattern": lower_ranks,
+        "alpha_pattern": lower_ranks,
+        "fan_in_fan_out": has_transposed_weights(base),
         "inference_mode": True,
     }
-    write_json(folder / ADAPTER_CONFIG, config)

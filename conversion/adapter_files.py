@@ -1,6 +1,6 @@
-"""The config, tokenizer, processor and chat template of a base model with an adapter on it.
+"""Puts together the config, tokenizer, processor and chat template of a base model with an adapter on it.
 
-Trainers save these beside the adapter. Where the adapter has them they are what it was trained with, so they rule.
+Trainers save these files beside the adapter. It was trained with them, so they take the place of the base's.
 """
 
 import dataclasses
@@ -10,12 +10,11 @@ from typing import Any
 from conversion.files import read_json, read_text, write_json
 from conversion.layout import TEXT_CONFIG_KEYS
 from conversion.source import Source, scratch_folder
-from conversion.tokens import end_of_sequence_id
+from conversion.tokens import VOCABULARY_FILES, end_of_sequence_id
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_TOKENIZER_FILES = (*_VOCABULARY_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json")
+_TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json")
 _TEMPLATE_FILES = ("processor_config.json", "chat_template.json", "chat_template.jinja", "tokenizer_config.json")
-"""In the order in which transformers' processors look for a template."""
+"""The files that may hold a chat template, in the order in which transformers' processors look for one."""
 _OTHER_FILES = ("generation_config.json", "preprocessor_config.json")
 
 
@@ -44,25 +43,26 @@ def with_adapter_settings(source: Source) -> Source:
 
 
 def with_adapter_files(base: Source, adapter: Source, vocab_size: int | None = None, untie: bool = False) -> Source:
-    """Returns `base` with a temporary folder, in which the adapter's files take the place of its own.
+    """Returns `base` with a temporary folder of links, in which the adapter's files take the place of the base's.
 
     `vocab_size` and `untie` change the config, for an adapter that resized the embedding or untied the head.
     """
     adapter_files = {path.name: path for path in adapter_side_files(adapter)}
-    if not adapter_files and vocab_size is None and not untie:
+    changes_config = vocab_size is not None or untie
+    if not adapter_files and not changes_config:
         return base
 
-    files = {path.name: path for path in base.folder.iterdir()}
-    if adapter_files.keys() & _VOCABULARY_FILES:  # The files of two tokenizers must not be mixed.
-        files = {name: path for name, path in files.items() if name not in _TOKENIZER_FILES}
+    base_files = {path.name: path for path in base.folder.iterdir()}
+    if any(name in adapter_files for name in VOCABULARY_FILES):  # The files of two tokenizers must not be mixed.
+        base_files = {name: path for name, path in base_files.items() if name not in _TOKENIZER_FILES}
     folder = scratch_folder()
-    for name, path in (files | adapter_files).items():
+    for name, path in (base_files | adapter_files).items():
         (folder / name).symlink_to(path)
-    combined = dataclasses.replace(base, folder=folder, bucket=base.home)
+    combined = dataclasses.replace(base, folder=folder, separate_weights=base.home)
 
-    if vocab_size is not None or untie:
+    if changes_config:
         _replace_json(folder / "config.json", _changed_config(base.config, vocab_size, untie))
-    _settle_template(combined, base, adapter)
+    _choose_template(combined, base, adapter)
     _add_stop_token(combined, base)
     return combined
 
@@ -73,30 +73,37 @@ def _replace_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def _changed_config(config: dict[str, Any], vocab_size: int | None, untie: bool) -> dict[str, Any]:
-    changes: dict[str, Any] = {} if vocab_size is None else {"vocab_size": vocab_size}
+    """Returns the config with the changes made at its top level and in the language model's nested config."""
+    changes: dict[str, Any] = {}
+    if vocab_size is not None:
+        changes["vocab_size"] = vocab_size
     if untie:
         changes["tie_word_embeddings"] = False
-    nested = {key: config[key] | changes for key in TEXT_CONFIG_KEYS if isinstance(config.get(key), dict)}
-    if nested and "vocab_size" not in config:
+    nested_configs = {key: config[key] | changes for key in TEXT_CONFIG_KEYS if isinstance(config.get(key), dict)}
+    if nested_configs and "vocab_size" not in config:
         changes.pop("vocab_size", None)
-    return config | changes | nested
+    return config | changes | nested_configs
 
 
-def _settle_template(combined: Source, base: Source, adapter: Source) -> None:
+def _choose_template(combined: Source, base: Source, adapter: Source) -> None:
     """Leaves one chat template in force: the adapter's if it has a new one, and otherwise the base's.
 
     A VLM's tokenizer may have a template for text alone. An adapter's copy of that is no new template, and must not
     displace the processor's, which knows of images.
     """
     base_templates = stored_templates(base)
-    new_templates = [template for template in stored_templates(adapter)[:1] if template not in base_templates]
-    wanted = (new_templates or base_templates)[:1]
-    if not wanted or (not new_templates and stored_templates(combined)[:1] == wanted):
-        return
-    folder = combined.folder
+    adapter_templates = stored_templates(adapter)
+    if adapter_templates and adapter_templates[0] not in base_templates:
+        _replace_template(combined.folder, adapter_templates[0])
+    elif base_templates and stored_templates(combined)[:1] != base_templates[:1]:
+        _replace_template(combined.folder, base_templates[0])
+
+
+def _replace_template(folder: Path, template: str) -> None:
+    """Writes chat_template.jinja, and removes the templates that a processor would prefer to it."""
     for name in ("chat_template.json", "chat_template.jinja"):
         (folder / name).unlink(missing_ok=True)
-    (folder / "chat_template.jinja").write_text(wanted[0], encoding="utf-8")
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     processor_config = folder / "processor_config.json"
     if processor_config.is_file():
         content = read_json(processor_config)
@@ -105,13 +112,13 @@ def _settle_template(combined: Source, base: Source, adapter: Source) -> None:
 
 
 def _add_stop_token(combined: Source, base: Source) -> None:
-    """If the adapter's tokenizer ends a sequence with another token than the base's, generation must stop there."""
+    """Makes generation also stop at the end-of-sequence token of the adapter's tokenizer, if the base has another."""
     stop_id = end_of_sequence_id(combined)
     if stop_id is None or stop_id == end_of_sequence_id(base):
         return
     path = combined.folder / "generation_config.json"
-    settings = read_json(path) if path.is_file() else {}
-    known = settings.get("eos_token_id", base.config.get("eos_token_id"))
-    known_ids = known if isinstance(known, list) else [known]
-    others = [id for id in known_ids if id not in (None, stop_id)]
-    _replace_json(path, settings | {"eos_token_id": [stop_id, *others]})
+    generation_config = read_json(path) if path.is_file() else {}
+    declared = generation_config.get("eos_token_id", base.config.get("eos_token_id"))
+    declared_ids = declared if isinstance(declared, list) else [declared]
+    other_ids = [token_id for token_id in declared_ids if token_id not in (None, stop_id)]
+    _replace_json(path, generation_config | {"eos_token_id": [stop_id, *other_ids]})

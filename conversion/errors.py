@@ -1,4 +1,4 @@
-"""The error for a fault in what the user supplied."""
+"""The errors for bad input, and helpers that word their messages."""
 
 import difflib
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 USE_FULL_PRECISION = "Use the full-precision model that it was made from."
 """The fix that every refusal of a quantised model gives."""
+_MAX_QUOTED_CHARACTERS = 300
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 """Control characters but tab and newline, those that reverse the text's direction, and lone surrogates."""
 
@@ -27,24 +28,24 @@ class Terminated(KeyboardInterrupt):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`, or all of them when none is near."""
+    """Returns a sentence that offers the word in `known` that is nearest to `word`, or all of them if none is near."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 def list_first(names: Sequence[str], limit: int = 3) -> str:
-    """The first few names, and how many more there are."""
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
+    """Returns the first few names and the number of the others, as in "a, b, c and 4 more"."""
+    listed = ", ".join(names[:limit])
+    return f"{listed} and {len(names) - limit} more" if len(names) > limit else listed
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote."""
+    """Returns the start of a library's error message, short enough to quote."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return lines[0][:_MAX_QUOTED_CHARACTERS] if lines else type(error).__name__
 
 
 def printable(text: str) -> str:
     r"""Returns `text` with the characters that a terminal would act on written out as escapes, such as `\x1b`."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0]).strip("'"), text)

@@ -1,37 +1,48 @@
-"""Small file operations that every reader and writer shares."""
+"""Reads users' text and JSON files within limits, writes JSON, and hashes files."""
 
+import hashlib
 import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
 from conversion import storage
 from conversion.errors import InputError, first_line
 
-DEEPEST = 64
-_LARGEST_JSON = 256 * 10**6
+_MAX_DEPTH = 64
+_MAX_TEXT_BYTES = 256 * 10**6
 
 
 def check_nesting(value: Any, where: object, most: float = math.inf) -> None:
-    """Refuses lists and mappings that are nested too deeply, or have over `most` entries with shared ones repeated."""
-    level, count = [value], 0
-    for _ in range(DEEPEST + 1):
-        if not (level := [own for own in level if isinstance(own, list | dict)]):
+    """Refuses lists and dictionaries that are nested too deeply, or that have over `most` entries in all.
+
+    An object that occurs several times, as YAML's aliases allow, counts each time. The walk goes level by level, so
+    that it needs no recursion and ends on a value that holds itself.
+    """
+    level = [value]
+    entry_count = 0
+    for _ in range(_MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, list | dict)]
+        if not containers:
             return
-        if (count := count + sum(map(len, level))) > most:
+        entry_count += sum(map(len, containers))
+        if entry_count > most:
             raise InputError(f"{where} has over {most:,} entries, counting what aliases repeat. Write fewer.")
-        level = [inner for own in level for inner in (own.values() if isinstance(own, dict) else own)]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
     raise too_deep(where)
 
 
 def too_deep(where: object) -> InputError:
-    return InputError(f"{where} is nested more than {DEEPEST} levels deep. Check that it is the right file.")
+    """Returns the error for a file or a row that is nested too deeply."""
+    return InputError(f"{where} is nested more than {_MAX_DEPTH} levels deep. Check that it is the right file.")
 
 
-def read_text(path: Path, limit: float = _LARGEST_JSON) -> str:
+def read_text(path: Path, limit: float = _MAX_TEXT_BYTES) -> str:
     """Returns the text of a user's file of at most `limit` bytes, with a line feed at the end of each line.
 
     The file may be in UTF-8, in the encoding that its byte order mark names, or in Excel's Windows-1252.
@@ -41,14 +52,15 @@ def read_text(path: Path, limit: float = _LARGEST_JSON) -> str:
     try:
         if path.stat().st_size > limit:
             raise InputError(f"{path} is over the limit of {limit / 1e6:g} MB. Check that it is the right file.")
-        text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or 'no such file'}. Check the path.") from error
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
+    """Returns the JSON object in a file, and refuses a file that holds anything else."""
     text = read_text(path)
     try:
         value = json.loads(text)
@@ -63,18 +75,26 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes a value as indented JSON."""
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
 def hash_files(paths: Iterable[Path]) -> str:
-    """A digest of the files' names and contents, or remote files' versions. It detects change; it is no signature."""
-    digest = xxhash.xxh3_128()
+    """Returns one digest of the files' names and contents. It detects a change, but it is no signature.
+
+    A file in a bucket is represented by its version, so it is not downloaded.
+    """
+    hasher = xxhash.xxh3_128()
     for path in paths:
-        digest.update(f"{path.name}:{path.stat().st_size}:".encode())
+        hasher.update(f"{path.name}:{path.stat().st_size}:".encode())
         if storage.is_remote(path):
-            digest.update(storage.version(path).encode())
-            continue
-        with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                digest.update(block)
-    return digest.hexdigest()
+            hasher.update(storage.object_version(path).encode())
+        else:
+            hash_content(path, hasher)
+    return hasher.hexdigest()
+
+
+def hash_content(path: Path, hasher: xxhash.xxh3_128) -> None:
+    """Feeds a file's content to `hasher`, a block at a time."""
+    with path.open("rb") as file:
+        hashlib.file_digest(file, lambda: cast(Any, hasher))

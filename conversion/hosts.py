@@ -1,6 +1,7 @@
-"""The processes of a run on `jax.distributed`. One process is the same code with nobody to wait for.
+"""Coordinates the processes of a run on `jax.distributed`. Single-host and multi-host runs use the same code.
 
-Every process must make the same calls to the functions that wait, in the same order, from one thread.
+Process 0 is the leader. `gather`, and every function here that is built on it, waits for all processes. So every
+process must make the same calls to them, in the same order, from one thread.
 """
 
 import contextlib
@@ -18,83 +19,104 @@ import numpy as np
 from conversion.errors import InputError
 
 T = TypeVar("T")
-_LEAST_BYTES = 1 << 12
-_SAME = "Give every host the same command, files and release."
+_MIN_MESSAGE_BYTES = 1 << 12
+_MAX_QUOTED_CHARACTERS = 200
+_GIVE_SAME_INPUTS = "Give every host the same command, files and release."
 
 
-def _joined() -> Any:
-    """JAX, if this process is one of several. A job that needs no JAX does not import it."""
+def _distributed_jax() -> Any:
+    """Returns the module `jax` if `jax.distributed` is initialised, and otherwise None. It never imports JAX."""
     jax = sys.modules.get("jax")
-    return jax if hasattr(jax, "distributed") and jax and jax.distributed.is_initialized() else None
+    if jax is None or not hasattr(jax, "distributed"):  # Another thread may be part way through importing it.
+        return None
+    return jax if jax.distributed.is_initialized() else None
 
 
 def count() -> int:
-    return jax.process_count() if (jax := _joined()) else 1
+    """Returns the number of processes in the run."""
+    jax = _distributed_jax()
+    return jax.process_count() if jax else 1
 
 
 def index() -> int:
-    return jax.process_index() if (jax := _joined()) else 0
+    """Returns the number of this process, counting from 0."""
+    jax = _distributed_jax()
+    return jax.process_index() if jax else 0
 
 
 def is_leader() -> bool:
+    """Returns whether this is process 0, which does whatever must be done only once."""
     return index() == 0
 
 
 def local_share(items: Sequence[T]) -> Sequence[T]:
-    """This process's part of `items`."""
+    """Returns the items that this process works on. They are dealt out to the processes in turn."""
     return items[index() :: count()]
 
 
 def gather(value: Any) -> list[Any]:
-    """Each process's JSON value, in their order."""
+    """Sends a JSON value to all processes, and returns the values of all of them, in their order."""
     if count() == 1:
         return [value]
     from jax.experimental.multihost_utils import process_allgather
 
-    text = json.dumps(value).encode()
-    longest = int(process_allgather(np.int32(len(text))).max())
-    padded = text.ljust(max(_LEAST_BYTES, 1 << longest.bit_length()))  # Each length is compiled for.
-    return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(padded, np.uint8))]
+    message = json.dumps(value).encode()
+    longest = int(process_allgather(np.int32(len(message))).max())
+    # The exchange is compiled for each length, so messages are padded with spaces to a power of two.
+    padded = message.ljust(max(_MIN_MESSAGE_BYTES, 1 << longest.bit_length()))
+    messages = process_allgather(np.frombuffer(padded, np.uint8))
+    return [json.loads(row.tobytes()) for row in messages]
 
 
 def run_on_all(work: Callable[[], T]) -> T:
-    """Runs this process's `work` and waits for the others'. Bad input that one finds is raised in all."""
+    """Runs `work` in every process, waits for all of them, and returns this process's result.
+
+    An `InputError` in one process is raised in all, so that none is left waiting.
+    """
     try:
         result = work()
     except InputError as error:
         gather(str(error))
         raise
-    if faults := [fault for fault in gather(None) if fault is not None]:
-        raise InputError(faults[0])
+    for message in gather(None):
+        if message is not None:
+            raise InputError(message)
     return result
 
 
 def from_leader(work: Callable[[], T]) -> T:
-    """Runs `work` in the first process alone, and gives all its result, a JSON value."""
-    return gather(run_on_all(work if is_leader() else lambda: None))[0]
+    """Runs `work` in the leader alone, and returns its result, a JSON value, in every process."""
+    result = run_on_all(lambda: work() if is_leader() else None)
+    return gather(result)[0]
 
 
 def map_over_hosts(work: Callable[[Sequence[T]], list[Any]], items: Sequence[T]) -> list[Any]:
-    """A JSON value for each item. `work` makes those of this process's share."""
-    counts, parts = zip(*gather([len(items), run_on_all(lambda: work(local_share(items)))]), strict=True)
-    if len(set(counts)) > 1:
-        raise InputError(f"The hosts have unlike inputs: {min(counts)} and {max(counts)} items. {_SAME}")
-    return [parts[place % len(parts)][place // len(parts)] for place in range(len(items))]
+    """Returns a JSON value for each of `items`, in every process. `work` computes those of this process's items."""
+    local_results = run_on_all(lambda: work(local_share(items)))
+    item_counts, results_by_process = zip(*gather([len(items), local_results]), strict=True)
+    if len(set(item_counts)) > 1:
+        raise InputError(
+            f"The hosts have unlike inputs: {min(item_counts)} and {max(item_counts)} items. {_GIVE_SAME_INPUTS}"
+        )
+    process_count = len(results_by_process)
+    return [results_by_process[item % process_count][item // process_count] for item in range(len(items))]
 
 
 def check_same(**facts: Any) -> None:
-    """Refuses hosts that would each do a share of another job."""
+    """Refuses processes that differ in one of `facts` or in their release, and so would work on different jobs."""
     if count() == 1:
         return
-    own = {name: json.dumps(value, default=str) for name, value in facts.items()}
-    first, *others = gather(own | {"release": version("frism-jax")})
+    encoded = {name: json.dumps(value, default=str) for name, value in facts.items()}
+    leader, *others = gather(encoded | {"release": installed_version("frism-jax")})
     for number, other in enumerate(others, 1):
-        if name := next((name for name in first | other if first.get(name) != other.get(name)), None):
-            values = " and ".join(str(side.get(name))[:200] for side in (first, other))
-            raise InputError(f"Processes 0 and {number} differ in {name}: {values}. {_SAME}")
+        for name in leader | other:
+            if leader.get(name) != other.get(name):
+                values = " and ".join(str(side.get(name))[:_MAX_QUOTED_CHARACTERS] for side in (leader, other))
+                raise InputError(f"Processes 0 and {number} differ in {name}: {values}. {_GIVE_SAME_INPUTS}")
 
 
-def version(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
+    """Returns the version of a package on this host, or None if it is not installed."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -102,25 +124,29 @@ def version(package: str) -> str | None:
 
 
 def require_one(job: str) -> None:
+    """Refuses a run of several processes. `job` begins the message."""
     if count() > 1:
         raise InputError(f"{job} runs in one process, and this is one of {count()}. Start it on one host.")
 
 
-def check_shared(folder: Path, fault: str) -> None:
-    """Refuses a folder in which some process does not see what the first one writes."""
+def check_shared(folder: Path, fix: str) -> None:
+    """Refuses a folder in which some process does not see a file that the leader writes."""
     if count() == 1:
         return
 
-    def leave_mark() -> str:
+    def write_marker() -> str:
+        name = f".{uuid.uuid4().hex}"
         folder.mkdir(parents=True, exist_ok=True)
-        (mark := folder / f".{uuid.uuid4().hex}").write_bytes(b"")
-        return mark.name
+        (folder / name).write_bytes(b"")
+        return name
 
-    mark = folder / from_leader(leave_mark)
-    for parent in reversed(mark.parents) if isinstance(mark, Path) else ():
-        with contextlib.suppress(OSError):  # NFS remembers that a name was absent, until its folder is opened.
-            os.scandir(parent).close()
-    seen = gather(mark.exists())
-    from_leader(mark.unlink)
-    if not all(seen):
-        raise InputError(f"Process {seen.index(False)} does not see the first one's files in {folder}. {fault}")
+    marker = folder / from_leader(write_marker)
+    if isinstance(marker, Path):  # A path in a bucket is no real `Path`.
+        # NFS remembers that a name was absent, until its folder is opened.
+        for parent in reversed(marker.parents):
+            with contextlib.suppress(OSError):
+                os.scandir(parent).close()
+    sees_marker = gather(marker.exists())
+    from_leader(marker.unlink)
+    if not all(sees_marker):
+        raise InputError(f"Process {sees_marker.index(False)} does not see the first one's files in {folder}. {fix}")

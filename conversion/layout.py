@@ -8,49 +8,58 @@ from typing import Any
 from conversion.errors import InputError
 from conversion.tensors import BUFFERS, TensorSpec
 
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
 KINDS = ("projections", "biases", "norms", "embedding", "head", "rest")
+"""The kinds of tensor. Projections are the blocks' matrices, and the rest is what lies outside the decoder."""
 TEXT_CONFIG_KEYS = ("text_config", "llm_config")
-"""Where a VLM's config holds that of its language model."""
+"""The keys under which a VLM's config holds that of its language model."""
 
-_EMBEDDINGS = ("embed_tokens", "tok_embeddings", "word_embeddings", "embed_in", "wte", "embeddings")
-_BLOCK = r"(?:layers|h|blocks)\.(\d+)\.(.+)"
-_LLAVA_LIKE = (
+_EMBEDDING_MODULES = ("embed_tokens", "tok_embeddings", "word_embeddings", "embed_in", "wte", "embeddings")
+_LLAVA_LIKE_MODEL_TYPES = (
     *("llava", "llava_next", "llava_next_video", "llava_onevision", "video_llava", "vipllava"),
     *("aya_vision", "fuyu", "gemma3", "got_ocr2", "internvl", "mistral3", "mllama", "paligemma"),
 )
-_HEAD = re.compile(r"(?P<parent>(?:.+\.)?)(?:lm_head|embed_out|output)\.(?P<part>weight|bias)")
+_HEAD_NAME = re.compile(r"(?P<parent>(?:.+\.)?)(?:lm_head|embed_out|output)\.(?P<parameter>weight|bias)")
 _WRAPPERS = re.compile(r"^(?:module\.)+|(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _CONTAINERS = re.compile(r"^(?:(?:model|language_model|text_model|transformer)\.)+")
+"""Matches the modules at the start of a name that only hold other modules."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """A tensor's place, whatever prefix its checkpoint puts before it."""
+    """The role of a tensor in a model, whatever prefix its checkpoint gives it. Equal slots are merged together.
+
+    Attributes:
+        key: The name within the decoder, such as `layers.3.mlp.up_proj.weight`, `norm.weight` or `lm_head.weight`.
+            For a tensor outside the decoder it is a slash and then the stored name.
+        kind: One of `KINDS`.
+        layer: The index of the tensor's block, or None if it is in none.
+    """
 
     key: str
-    """Such as `layers.3.mlp.up_proj.weight`, `norm.weight` or `lm_head.weight`."""
     kind: str = dataclasses.field(compare=False)
-    """One of `KINDS`. Projections are the blocks' matrices, and the rest is what lies outside the decoder."""
     layer: int | None = dataclasses.field(default=None, compare=False)
 
     @property
     def module(self) -> str:
-        """Such as `up_proj`."""
+        """The name of the innermost module, such as `up_proj`."""
         return self.key.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
 
     @property
     def has_token_rows(self) -> bool:
+        """Whether the tensor has a row per token of the vocabulary."""
         return self.key in (EMBEDDING, HEAD)
 
 
-EMBEDDING_SLOT, HEAD_SLOT = Slot(EMBEDDING, "embedding"), Slot(HEAD, "head")
+EMBEDDING_SLOT = Slot(EMBEDDING, "embedding")
+HEAD_SLOT = Slot(HEAD, "head")
 
 
 def without_wrappers(name: str) -> str:
     """Removes what torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to a name."""
-    while (shorter := _WRAPPERS.sub("", name)) != name:
-        name = shorter
+    while _WRAPPERS.search(name):
+        name = _WRAPPERS.sub("", name)
     return name
 
 
@@ -65,6 +74,20 @@ def plain_name(name: str) -> str:
     return name.replace(".vision_model.", ".", 1)
 
 
+def loaded_name(name: str, model_type: object) -> str:
+    """Returns the name that a stored decoder tensor has once transformers has loaded the model for generation."""
+    if model_type in _LLAVA_LIKE_MODEL_TYPES and name.startswith("language_model.model."):
+        return name.replace("language_model.model.", "model.language_model.", 1)
+    if model_type in ("qwen2_vl", "qwen2_5_vl") and name.startswith("model.layers."):
+        return name.replace("model.", "model.language_model.", 1)
+    # A model that was saved without its head lacks the outermost module.
+    if name.startswith("h."):
+        return f"transformer.{name}"
+    if name.startswith("layers."):
+        return f"model.{name}"
+    return name
+
+
 def is_head_name(name: str) -> bool:
     """Returns whether this is the weight of the language modelling head, in any spelling."""
     return plain_name(name) in ("lm_head.weight", "embed_out.weight", "output.weight")
@@ -74,22 +97,24 @@ class NameIndex:
     """Finds the tensors of a checkpoint by their names in any spelling."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self._spellings: dict[str, list[str]] = {}
+        self._by_plain_name: dict[str, list[str]] = {}
         for name in names:
-            self._spellings.setdefault(plain_name(name), []).append(name)
+            self._by_plain_name.setdefault(plain_name(name), []).append(name)
 
     def find(self, name: str) -> str | None:
         """Returns the stored name, or None if there is no such tensor or the name could mean several."""
-        found = self._spellings.get(plain_name(name), [])
-        if name in found:
+        candidates = self._by_plain_name.get(plain_name(name), [])
+        if name in candidates:
             return name
-        return found[0] if len(found) == 1 else None
+        return candidates[0] if len(candidates) == 1 else None
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the config of the language model, which a VLM's config holds under a key."""
-    nested = (config[key] for key in TEXT_CONFIG_KEYS if isinstance(config.get(key), dict) and config[key])
-    return next(nested, config)
+    """Returns the config of the language model: the one nested in a VLM's config, or else `config` itself."""
+    for key in TEXT_CONFIG_KEYS:
+        if isinstance(config.get(key), dict) and config[key]:
+            return config[key]
+    return config
 
 
 def declared_tying(config: dict[str, Any]) -> bool | None:
@@ -100,55 +125,74 @@ def declared_tying(config: dict[str, Any]) -> bool | None:
 
 
 def find_slots(specs: Mapping[str, TensorSpec], label: str) -> dict[Slot, str]:
-    """The name of each tensor by its slot, in the order of the layers."""
-    embedding, prefix = _find_decoder([without_wrappers(name) for name in specs], label)
-    block = re.compile(re.escape(prefix) + _BLOCK)
-    slots = {}
-    for stored_name, spec in specs.items():
-        name = without_wrappers(stored_name)
-        if name.endswith(BUFFERS):
-            continue
-        vector = "biases" if name.endswith("bias") else "norms"
-        head = _HEAD.fullmatch(name)
-        if name == embedding:
-            slot = EMBEDDING_SLOT
-        elif head and (prefix.startswith(head["parent"]) or not _CONTAINERS.sub("", head["parent"])):
-            slot = Slot(f"lm_head.{head['part']}", "head")
-        elif match := block.fullmatch(name):
-            kind = "projections" if len(spec.shape) > 1 and vector == "norms" else vector
-            slot = Slot(f"layers.{match[1]}.{match[2]}", kind, int(match[1]))
-        elif name.startswith(prefix) and name.count(".") == embedding.count("."):
-            slot = Slot(name.removeprefix(prefix), "embedding" if len(spec.shape) > 1 else vector)
-        else:
-            slot = Slot(f"/{stored_name}", "rest")
-        slots[slot] = stored_name
-    return dict(sorted(slots.items(), key=lambda item: (-1 if item[0].layer is None else item[0].layer, item[0].key)))
+    """Returns the stored name of each slot. Slots outside the blocks come first, and then the blocks' in order.
+
+    Buffers have no slot. `label` names the model in errors.
+    """
+    decoder = _find_decoder([without_wrappers(name) for name in specs], label)
+    names = {
+        _slot_of(name, spec, decoder): name
+        for name, spec in specs.items()
+        if not without_wrappers(name).endswith(BUFFERS)
+    }
+    ordered_slots = sorted(names, key=lambda slot: (-1 if slot.layer is None else slot.layer, slot.key))
+    return {slot: names[slot] for slot in ordered_slots}
 
 
-def _find_decoder(names: Sequence[str], label: str) -> tuple[str, str]:
-    """The token embedding's name, and the prefix that it shares with numbered blocks."""
-    for word in _EMBEDDINGS:
-        found = [
-            (name, prefix)
-            for name in names
-            if f".{name}".endswith(f".{word}.weight")
-            for prefix in [name.removesuffix(f"{word}.weight")]
-            if any(re.fullmatch(re.escape(prefix) + _BLOCK, other) for other in names)
-        ]
-        if len(found) > 1:
-            raise InputError(f"{label} has several stacks of layers ({found[0][1]}, {found[1][1]}). Use a decoder.")
-        if found:
-            return found[0]
+@dataclasses.dataclass(frozen=True)
+class _DecoderNames:
+    """The name of a decoder's token embedding, and the prefix that it shares with the blocks, such as `model.`."""
+
+    embedding: str
+    prefix: str
+
+    def match_block(self, name: str) -> re.Match[str] | None:
+        """Matches the name of a tensor in one of the blocks, with the groups `layer` and `rest`."""
+        return re.fullmatch(re.escape(self.prefix) + r"(?:layers|h|blocks)\.(?P<layer>\d+)\.(?P<rest>.+)", name)
+
+
+def _find_decoder(names: Sequence[str], label: str) -> _DecoderNames:
+    """Finds the one token embedding that stands beside numbered blocks."""
+    for module in _EMBEDDING_MODULES:
+        ending = f"{module}.weight"
+        embeddings = [name for name in names if name == ending or name.endswith(f".{ending}")]
+        candidates = [_DecoderNames(name, prefix=name.removesuffix(ending)) for name in embeddings]
+        decoders = [candidate for candidate in candidates if any(map(candidate.match_block, names))]
+        if len(decoders) > 1:
+            prefixes = f"{decoders[0].prefix}, {decoders[1].prefix}"
+            raise InputError(f"{label} has several stacks of layers ({prefixes}). Use a decoder.")
+        if decoders:
+            return decoders[0]
     raise InputError(
         f"{label} has no decoder that can be found by name: a token embedding such as embed_tokens, "
         "beside blocks such as layers.0. Use a decoder-only language model, or a VLM built on one."
     )
 
 
-def loaded_name(name: str, model_type: object) -> str:
-    """What transformers calls a decoder's tensor in a model loaded for generation. It renames older files' tensors."""
-    if model_type in _LLAVA_LIKE and name.startswith("language_model.model."):
-        return name.replace("language_model.model.", "model.language_model.", 1)
-    if model_type in ("qwen2_vl", "qwen2_5_vl") and name.startswith("model.layers."):
-        return name.replace("model.", "model.language_model.", 1)
-    return {"h": "transformer.", "layers": "model."}.get(name.partition(".")[0], "") + name
+def _slot_of(stored_name: str, spec: TensorSpec, decoder: _DecoderNames) -> Slot:
+    name = without_wrappers(stored_name)
+    if name == decoder.embedding:
+        return EMBEDDING_SLOT
+
+    head = _HEAD_NAME.fullmatch(name)
+    if head and _can_hold_head(head["parent"], decoder):
+        return Slot(f"lm_head.{head['parameter']}", "head")
+
+    is_matrix = len(spec.shape) > 1
+    is_bias = name.endswith("bias")
+    vector_kind = "biases" if is_bias else "norms"
+    block = decoder.match_block(name)
+    if block:
+        kind = "projections" if is_matrix and not is_bias else vector_kind
+        return Slot(f"layers.{block['layer']}.{block['rest']}", kind, int(block["layer"]))
+
+    # The final norm and any learned position embedding are siblings of the token embedding.
+    if name.startswith(decoder.prefix) and name.count(".") == decoder.embedding.count("."):
+        return Slot(name.removeprefix(decoder.prefix), "embedding" if is_matrix else vector_kind)
+    return Slot(f"/{stored_name}", "rest")
+
+
+def _can_hold_head(parent: str, decoder: _DecoderNames) -> bool:
+    """Tells the parent of the language modelling head from that of another module with a name such as `output`."""
+    is_only_containers = _CONTAINERS.sub("", parent) == ""
+    return decoder.prefix.startswith(parent) or is_only_containers

@@ -1,4 +1,4 @@
-"""Maps PyTorch names and layouts to a Flax tree and back. Every slot is filled exactly once."""
+"""Maps a checkpoint's PyTorch names and layouts to a Flax parameter tree, and back."""
 
 import dataclasses
 import functools
@@ -10,124 +10,174 @@ from flax import traverse_util
 
 from conversion import stacks
 from conversion.errors import InputError, list_first
-from conversion.reader import BUFFERS, Tensors
+from conversion.tensors import BUFFERS, Tensors
 from conversion.writer import round_to
 
 Tree = dict[str, Any]
+"""Nested dictionaries, such as a Flax module's parameters."""
 
 LINEAR = (1, 0)
-"""[out, in] to [in, out]."""
+"""The axes that take a linear layer's weight from [out, in] to [in, out]."""
 CONV = (1, 2, 3, 0)
-"""[out, in, height, width] to [in, height, width, out]."""
+"""The axes that take a convolution's weight from [out, in, height, width] to [in, height, width, out]."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """One leaf of the tree. A `{}` in `name` is the layer, and such tensors are stacked on axis 0."""
+    """Says which of a checkpoint's tensors make up one leaf of the parameter tree.
+
+    Attributes:
+        name: The tensor's name. A `{}` in it stands for the layer, and the layers' tensors are stacked on axis 0.
+        path: The leaf's path in the tree, joined with slashes.
+        axes: The permutation from the checkpoint's axes to Flax's, or None if they are the same.
+        ones: How many leading axes of length 1 the checkpoint has and Flax has not.
+    """
 
     name: str
     path: str
     axes: tuple[int, ...] | None = None
     ones: int = 0
-    """How many axes of length 1 the checkpoint puts first."""
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether the leaf is a stack of one tensor per layer."""
+        return "{}" in self.name
 
     def to_flax(self, value: np.ndarray) -> np.ndarray:
+        """Returns one of the checkpoint's tensors in Flax's layout."""
         value = value.reshape(value.shape[self.ones :])
         return value.transpose(self.axes) if self.axes else value
 
     def to_torch(self, value: np.ndarray) -> np.ndarray:
-        return (value.transpose(np.argsort(self.axes)) if self.axes else value)[(None,) * self.ones]
+        """Returns a leaf, or one layer of a stacked leaf, in the checkpoint's layout."""
+        if self.axes:
+            value = value.transpose(np.argsort(self.axes))
+        return np.expand_dims(value, tuple(range(self.ones)))
 
 
 def linear(name: str, path: str, axes: tuple[int, ...] = LINEAR) -> list[Rule]:
+    """Returns the rules for the weight and the bias of a linear layer, or with `CONV` of a convolution."""
     return [Rule(f"{name}.weight", f"{path}/kernel", axes), Rule(f"{name}.bias", f"{path}/bias")]
 
 
 def norm(name: str, path: str) -> list[Rule]:
+    """Returns the rules for the scale and the bias of a normalisation layer."""
     return [Rule(f"{name}.weight", f"{path}/scale"), Rule(f"{name}.bias", f"{path}/bias")]
 
 
 def rules_for_checkpoint(
-    rules: Sequence[Rule], older: Mapping[str, Sequence[str]], stored: Collection[str]
+    rules: Sequence[Rule], older_prefixes: Mapping[str, Sequence[str]], stored_names: Collection[str]
 ) -> list[Rule]:
-    """The rules under the names that a checkpoint has. `older` gives, for a prefix, others to try."""
+    """Returns the rules, each under the spelling of its name that a checkpoint uses.
 
-    def renamed(rule: Rule) -> Rule:
-        tried = [old + rule.name.removeprefix(new) for new in older if rule.name.startswith(new) for old in older[new]]
-        name = next((name for name in (rule.name, *tried) if name.format(0) in stored), rule.name)
-        return dataclasses.replace(rule, name=name)
+    `older_prefixes` maps a prefix of the rules' names to those that earlier releases of transformers saved in its
+    place. A rule that matches no stored tensor keeps its name.
+    """
 
-    return [renamed(rule) for rule in rules]
+    def with_stored_name(rule: Rule) -> Rule:
+        spellings = [rule.name]
+        for prefix, alternatives in older_prefixes.items():
+            if rule.name.startswith(prefix):
+                spellings += [alternative + rule.name.removeprefix(prefix) for alternative in alternatives]
+        for spelling in spellings:
+            if spelling.format(0) in stored_names:
+                return dataclasses.replace(rule, name=spelling)
+        return rule
 
-
-def _read_layer(tensors: Tensors, rule: Rule, dtype: np.dtype, layer: int) -> np.ndarray:
-    name = rule.name.format(layer)
-    return rule.to_flax(round_to(name, tensors.read(name), dtype))
+    return [with_stored_name(rule) for rule in rules]
 
 
 class NameTable:
-    """Rules bound to one model's tree of shapes. Rules for leaves that the model lacks are dropped."""
+    """The rules of one model, which fill every leaf of its parameter tree exactly once.
+
+    Args:
+        rules: At least one for each leaf. Those for leaves that this model lacks, such as biases, are dropped.
+        shapes: The parameter tree, with a `ShapeDtypeStruct` for each leaf.
+        unused: Parts of names. A checkpoint may hold tensors with these in their names, though the model reads none.
+
+    Attributes:
+        slots: For the name of each tensor that the model reads, its rule and its layer, which is None if not stacked.
+    """
 
     def __init__(self, rules: Sequence[Rule], shapes: Tree, unused: Sequence[str] = ()) -> None:
         self._unused = unused
         self._shapes = traverse_util.flatten_dict(shapes, sep="/")
-        by_path = {rule.path: rule for rule in rules}
-        self._names: dict[Rule, list[str]] = {}
+        self._tensor_names: dict[Rule, list[str]] = {}
         self.slots: dict[str, tuple[Rule, int | None]] = {}
-        """By tensor name: its rule, and its layer."""
+        rule_by_path = {rule.path: rule for rule in rules}
         for path, leaf in self._shapes.items():
-            rule = by_path[path]
-            layers: Sequence[int | None] = range(leaf.shape[0]) if "{}" in rule.name else [None]
-            self._names[rule] = [rule.name.format(layer) for layer in layers]
+            rule = rule_by_path[path]
+            layers: Sequence[int | None] = range(leaf.shape[0]) if rule.is_stacked else [None]
+            self._tensor_names[rule] = [rule.name.format(layer) for layer in layers]
             self.slots |= {rule.name.format(layer): (rule, layer) for layer in layers}
 
     def check(self, tensors: Tensors, label: str) -> None:
-        """Refuses a checkpoint with tensors missing, left over or of the wrong shape."""
-        missing = [name for name in self.slots if name not in tensors.specs]
-        extra = [name for name in tensors.specs if name not in self.slots and not name.endswith(BUFFERS)]
-        extra = [name for name in extra if not any(part in name for part in self._unused)]
-        wrong = [
-            f"{name} is {tensors.specs[name].shape}, not {self.torch_shape(name)}"
-            for name in self.slots
-            if name in tensors.specs and tensors.specs[name].shape != self.torch_shape(name)
-        ]
-        kinds = {"missing": missing, "left over": extra, "wrong shape": wrong}
-        if faults := [f"{kind}: {list_first(names)}" for kind, names in kinds.items() if names]:
+        """Refuses a checkpoint with tensors that are missing, left over or of the wrong shape. `label` names it."""
+        specs = tensors.specs
+        problems = {
+            "missing": [name for name in self.slots if name not in specs],
+            "left over": [name for name in specs if name not in self.slots and not self._may_be_unread(name)],
+            "wrong shape": [
+                f"{name} is {specs[name].shape}, not {self.torch_shape(name)}"
+                for name in self.slots
+                if name in specs and specs[name].shape != self.torch_shape(name)
+            ],
+        }
+        summary = "; ".join(f"{problem}: {list_first(names)}" for problem, names in problems.items() if names)
+        if summary:
             raise InputError(
-                f"The weights of {label} do not match its config.json ({'; '.join(faults)}). "
+                f"The weights of {label} do not match its config.json ({summary}). "
                 "Check that the config and the weights come from the same model."
             )
 
+    def _may_be_unread(self, name: str) -> bool:
+        return name.endswith(BUFFERS) or any(part in name for part in self._unused)
+
     def torch_shape(self, name: str) -> tuple[int, ...]:
-        rule, layer = self.slots[name]
-        shape = self._shapes[rule.path].shape[0 if layer is None else 1 :]
-        return rule.to_torch(np.broadcast_to(0, shape)).shape
+        """Returns the shape that the named tensor must have in a checkpoint."""
+        rule, _ = self.slots[name]
+        leaf_shape = self._shapes[rule.path].shape
+        flax_shape = leaf_shape[1:] if rule.is_stacked else leaf_shape
+        placeholder = np.broadcast_to(0, flax_shape)  # This has the shape, and takes no memory.
+        return rule.to_torch(placeholder).shape
 
     def to_tree(self, tensors: Tensors, shardings: Tree, only: Collection[str] | None = None) -> Tree:
-        """Reads the tree onto `shardings`, a leaf at a time. `only` keeps the leaves that hold those tensors."""
-        placements = traverse_util.flatten_dict(shardings, sep="/")
+        """Reads the parameter tree onto `shardings`, a leaf at a time.
+
+        With `only`, the tree has just the leaves that hold at least one of those tensors.
+        """
+        sharding_by_path = traverse_util.flatten_dict(shardings, sep="/")
         leaves = {}
-        for rule, names in self._names.items():
+        for rule, names in self._tensor_names.items():
             if only is not None and not any(name in only for name in names):
                 continue
-            like = self._shapes[rule.path]
-            read = functools.partial(_read_layer, tensors, rule, like.dtype)
-            if "{}" in rule.name:
-                leaves[rule.path] = stacks.stack(read, like, placements[rule.path])
+            shape = self._shapes[rule.path]
+            sharding = sharding_by_path[rule.path]
+            read_layer = functools.partial(_read_in_flax_layout, tensors, rule, shape.dtype)
+            if rule.is_stacked:
+                leaves[rule.path] = stacks.stack(read_layer, shape, sharding)
             else:
-                leaves[rule.path] = stacks.place(read(0), placements[rule.path]).block_until_ready()
+                # Waiting for the transfer lets the host free its copy before it reads the next tensor.
+                leaves[rule.path] = stacks.place(read_layer(None), sharding).block_until_ready()
         return traverse_util.unflatten_dict(leaves, sep="/")
 
     def from_tree(self, tree: Tree) -> dict[str, Callable[[], np.ndarray]]:
-        """For each PyTorch name, a function that fetches that tensor from the tree, in float32."""
+        """Returns, for each tensor's name, a function that fetches it from `tree` in float32 and PyTorch's layout."""
         leaves = traverse_util.flatten_dict(tree, sep="/")
-        found = {path: np.shape(leaf) for path, leaf in leaves.items()}
-        wanted = {path: leaf.shape for path, leaf in self._shapes.items()}
-        if differing := sorted(path for path in found | wanted if found.get(path) != wanted.get(path)):
+        actual = {path: np.shape(leaf) for path, leaf in leaves.items()}
+        expected = {path: leaf.shape for path, leaf in self._shapes.items()}
+        differing = sorted(path for path in actual | expected if actual.get(path) != expected.get(path))
+        if differing:
             raise InputError(f"The parameters differ from the model's in name or shape: {list_first(differing)}.")
 
         def fetch(rule: Rule, layer: int | None) -> np.ndarray:
             leaf = leaves[rule.path]
-            return rule.to_torch(np.asarray(leaf if layer is None else leaf[layer], np.float32))
+            value = leaf if layer is None else leaf[layer]
+            return rule.to_torch(np.asarray(value, np.float32))
 
-        return {name: functools.partial(fetch, *slot) for name, slot in self.slots.items()}
+        return {name: functools.partial(fetch, rule, layer) for name, (rule, layer) in self.slots.items()}
+
+
+def _read_in_flax_layout(tensors: Tensors, rule: Rule, dtype: np.dtype, layer: int | None) -> np.ndarray:
+    name = rule.name.format(layer)
+    return rule.to_flax(round_to(name, tensors.read(name), dtype))

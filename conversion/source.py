@@ -57,7 +57,7 @@ class Source:
         name: The Hub repository, or the folder as the user spelt it.
         folder: A local folder with the side files. Different models have different folders.
         revision: The commit, for a model on the Hub.
-        bucket: Where the weights are, if `folder` holds only copies of the side files or links to them.
+        separate_weights: Where the weights are, if `folder` holds only copies of the side files or links to them.
         adapter: A PEFT adapter that is to be folded into this model as it is read.
         in_memory: The weights, for a model that `in_memory` has named.
     """
@@ -65,7 +65,7 @@ class Source:
     name: str
     folder: Path
     revision: str | None = None
-    bucket: Path | None = None
+    separate_weights: Path | None = None
     adapter: "Source | None" = None
     in_memory: InMemoryWeights | None = dataclasses.field(default=None, compare=False, repr=False)
 
@@ -77,7 +77,7 @@ class Source:
     @property
     def home(self) -> Path:
         """The folder with the weights, which may be in a bucket."""
-        return self.bucket or self.folder
+        return self.separate_weights or self.folder
 
     @property
     def homes(self) -> list[Path]:
@@ -227,7 +227,7 @@ def _source_in_bucket(bucket: Path) -> Source:
             storage.copy_file(path, folder / str(path.relative_to(bucket)))
     for name in ATTACHED_FOLDERS:
         storage.copy_folder(bucket / name, folder / name)
-    return Source(str(bucket), folder, bucket=bucket)
+    return Source(str(bucket), folder, separate_weights=bucket)
 
 
 _sources_in_memory: list[Source] = []

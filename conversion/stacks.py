@@ -1,6 +1,7 @@
-"""Puts host arrays on a mesh. Of a stack of layers, each layer is made once, for one device of one host."""
+"""Puts host arrays on a mesh. In a stack of layers, each layer is read or computed once, for one device of one host."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,58 +14,91 @@ from conversion.workers import on_devices
 
 
 def place(value: Any, sharding: NamedSharding) -> jax.Array:
-    """Each host takes its own shards of `value`, so the rest of it need not be filled in."""
+    """Puts an array on `sharding`. Each host reads only its devices' shards, so the rest need not be filled in."""
     if isinstance(value, jax.Array):
         return jax.device_put(value, sharding)
-    value = np.asarray(value)
-    return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+    host_array = np.asarray(value)
+    return jax.make_array_from_callback(host_array.shape, sharding, host_array.__getitem__)
 
 
-def stack(make: Callable[[int], Any], like: Any, shardings: Any) -> Any:
-    """The tree `like`, on `shardings`, where `make(n)` gives row n of each leaf, or None for zeros.
+def stack(make_layer: Callable[[int], Any], shapes: Any, shardings: Any) -> Any:
+    """Builds a tree of arrays that are stacked by layer on axis 0. Every host must call it.
 
-    The devices first hold whole layers, and then trade parts of them. Axis 0 must not be sharded.
+    The layers are first divided among the devices, and each device gets its layers whole. The devices then exchange
+    parts of them, to arrive at `shardings`.
+
+    Args:
+        make_layer: Takes a layer's index, and returns a tree with that layer of every leaf, or None for zeros.
+        shapes: The tree to build, with the shape `[layers, ...]` and the dtype of each leaf.
+        shardings: A tree with each leaf's sharding. All are on one mesh, and none splits axis 0.
     """
-    leaves, structure = jax.tree.flatten(like)
-    targets, count = jax.tree.leaves(shardings), len(leaves[0])
+    leaves, structure = jax.tree.flatten(shapes)
+    targets = jax.tree.leaves(shardings)
+    layer_count = len(leaves[0])
     mesh = targets[0].mesh
-    assert all(len(leaf) == count for leaf in leaves), "Every leaf must have one row per layer."
+    assert all(len(leaf) == layer_count for leaf in leaves), "Every leaf must have one row per layer."
     assert all(target.mesh == mesh for target in targets), "Every leaf must lie on the same mesh."
-    by_layer, each = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), -(-count // mesh.size)
-    owned: Any = by_layer.addressable_devices_indices_map((each * mesh.size,))
 
-    def fill(device: Any) -> list[jax.Array]:
-        parts = [np.zeros((each, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
-        for row, layer in enumerate(range(count)[owned[device][0]]):
-            for part, value in zip(parts, jax.tree.leaves(make(layer)), strict=False):
-                part[row] = value
-        return jax.block_until_ready(jax.device_put(parts, device))
+    layers_per_device = math.ceil(layer_count / mesh.size)
+    padded_count = layers_per_device * mesh.size
+    by_layer = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    index_by_device: Any = by_layer.addressable_devices_indices_map((padded_count,))
+    local_devices = list(index_by_device)
 
-    filled = hosts.run_on_all(lambda: on_devices(fill, list(owned), list(owned)))
-    stacks = []
-    for leaf, target, *parts in zip(leaves, targets, *filled, strict=True):
-        sharding = target if mesh.size == 1 else by_layer
-        whole = jax.make_array_from_single_device_arrays((each * mesh.size, *leaf.shape[1:]), sharding, parts)
-        stacks.append(whole if mesh.size == 1 else jax.block_until_ready(trade(count, target)(whole)))
-    return jax.tree.unflatten(structure, stacks)
+    def fill_device(device: Any) -> list[jax.Array]:
+        """Returns, for each leaf, the device's layers of it."""
+        (layer_slice,) = index_by_device[device]
+        blocks = [np.zeros((layers_per_device, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+        for row, layer in enumerate(range(layer_count)[layer_slice]):
+            # None has no leaves, so it leaves the zeros as they are.
+            for block, value in zip(blocks, jax.tree.leaves(make_layer(layer)), strict=False):
+                block[row] = value
+        return jax.block_until_ready(jax.device_put(blocks, device))
+
+    blocks_by_device = hosts.run_on_all(lambda: on_devices(fill_device, local_devices, local_devices))
+    stacked_leaves = []
+    for leaf, target, *blocks in zip(leaves, targets, *blocks_by_device, strict=True):
+        padded_shape = (padded_count, *leaf.shape[1:])
+        if mesh.size == 1:
+            stacked_leaves.append(jax.make_array_from_single_device_arrays(padded_shape, target, blocks))
+        else:
+            padded = jax.make_array_from_single_device_arrays(padded_shape, by_layer, blocks)
+            stacked_leaves.append(jax.block_until_ready(trade(layer_count, target)(padded)))
+    return jax.tree.unflatten(structure, stacked_leaves)
 
 
 @functools.cache
-def trade(count: int, target: NamedSharding) -> Any:
-    """From whole layers on each device to `target`. Left to itself, XLA would gather the whole stack everywhere."""
+def trade(layer_count: int, target: NamedSharding) -> Any:
+    """Returns a jitted function that reshards a padded stack from whole layers on each device to `target`.
+
+    The collectives are written out because XLA, left to itself, would gather the whole stack on every device.
+    """
     assert not target.spec or not target.spec[0], f"A stack cannot be split by layer, as in {target.spec}."
     mesh = target.mesh
-    last_first = mesh.axis_names[::-1]
-    axes = [tuple(a for a in last_first if a in (e if isinstance(e, tuple) else (e,))) for e in target.spec]
-    dimension = {axis: place for place, own in enumerate(axes) for axis in own}
+    # Neighbouring layers lie along the last mesh axis, so going through the axes backwards keeps the layers in order.
+    reversed_axes = mesh.axis_names[::-1]
 
-    def exchange(x: jax.Array) -> jax.Array:
-        for axis in last_first:
-            if axis in dimension:
-                x = jax.lax.all_to_all(x, axis, dimension[axis], 0, tiled=True)
+    axes_by_dimension = []
+    dimension_by_axis: dict[str, int] = {}
+    for dimension, entry in enumerate(target.spec):
+        named_axes = entry if isinstance(entry, tuple) else (entry,)
+        splitting_axes = tuple(axis for axis in reversed_axes if axis in named_axes)
+        axes_by_dimension.append(splitting_axes)
+        dimension_by_axis |= dict.fromkeys(splitting_axes, dimension)
+
+    def exchange(block: jax.Array) -> jax.Array:
+        for axis in reversed_axes:
+            if axis in dimension_by_axis:
+                block = jax.lax.all_to_all(block, axis, split_axis=dimension_by_axis[axis], concat_axis=0, tiled=True)
             else:
-                x = jax.lax.all_gather(x, axis, tiled=True)
-        return x[:count]
+                block = jax.lax.all_gather(block, axis, tiled=True)
+        return block[:layer_count]
 
-    specs: dict[str, Any] = {"in_specs": PartitionSpec(mesh.axis_names), "out_specs": PartitionSpec(*axes)}
-    return jax.jit(jax.shard_map(exchange, mesh=mesh, check_vma=False, **specs), out_shardings=target)
+    sharded_exchange = jax.shard_map(
+        exchange,
+        mesh=mesh,
+        in_specs=PartitionSpec(mesh.axis_names),
+        out_specs=PartitionSpec(*axes_by_dimension),
+        check_vma=False,
+    )
+    return jax.jit(sharded_exchange, out_shardings=target)

@@ -1,4 +1,8 @@
-"""Paths on a disk or in a bucket, such as `gs://bucket/folder`. A bucket cannot rename, append or seek to write."""
+"""File operations that work alike on a disk and in a bucket, such as `gs://bucket/folder`.
+
+A path in a bucket is a `upath.UPath`, which has the methods of `pathlib.Path` and is annotated as one. A bucket has no
+real folders, and it cannot rename a file, append to one, or write to the middle of one.
+"""
 
 import contextlib
 import errno
@@ -15,104 +19,171 @@ from conversion.errors import InputError, first_line
 LOCAL_PREFIX = "local:"
 """Marks a name that stands for a local path in a model's public files."""
 _ADDRESS = re.compile(r"[a-z][a-z0-9]+://")
-_FLATTENED = re.compile(r"^(gs|gcs|s3):/(?!/)")
-"""What `pathlib.Path` makes of an address."""
+_COLLAPSED_ADDRESS = re.compile(r"^(gs|gcs|s3):/(?!/)")
+"""An address that has passed through `pathlib.Path`, which turns its two slashes into one."""
+_MAX_PATH_BYTES = 4095
+_MAX_NAME_BYTES = 255
 
 
-def _text(name: str | os.PathLike[str]) -> str:
-    return _FLATTENED.sub(r"\1://", os.fspath(name) if isinstance(name, os.PathLike) else str(name))
+def _as_text(name: str | os.PathLike[str]) -> str:
+    """Returns a path or an address as a string, with both slashes after an address's scheme."""
+    text = os.fspath(name) if isinstance(name, os.PathLike) else str(name)
+    return _COLLAPSED_ADDRESS.sub(r"\1://", text)
 
 
 def is_remote(name: str | os.PathLike[str]) -> bool:
-    return bool(_ADDRESS.match(_text(name)))
+    """Returns whether `name` is an address, such as `gs://bucket/folder`, and not a local path."""
+    return _ADDRESS.match(_as_text(name)) is not None
 
 
 def can_be_path(text: str) -> bool:
+    """Returns whether the operating system would accept `text` as a path, by its length and its characters."""
     try:
         encoded = os.fsencode(text)
     except UnicodeError:
         return False
-    return b"\0" not in encoded and len(encoded) < 4096 and all(len(part) < 256 for part in encoded.split(b"/"))
+    longest_name = max(map(len, encoded.split(b"/")))
+    return b"\0" not in encoded and len(encoded) <= _MAX_PATH_BYTES and longest_name <= _MAX_NAME_BYTES
 
 
 def as_path(name: str | os.PathLike[str]) -> Path:
-    """A local path, or one with the same methods for an address that fsspec knows and that can be reached."""
-    if not is_remote(name):
-        if not can_be_path(text := os.path.expanduser(name)):
-            raise InputError(f"{text[:80]!r} cannot be a path: it is too long, or has a forbidden character. Mend it.")
-        if text.startswith(LOCAL_PREFIX) and not os.path.exists(text):
-            raise InputError(
-                f"'{text}' stands for a path on the machine that made this model, and the .private folder that has "
-                "the path is not beside the model. Put it there, or give the path in its place."
-            )
-        return Path(text)
+    """Returns the path for a name that a user gave. The path need not exist, but a bucket that it names must."""
+    return _checked_remote_path(name) if is_remote(name) else _checked_local_path(name)
+
+
+def _checked_local_path(name: str | os.PathLike[str]) -> Path:
+    text = os.path.expanduser(name)
+    if not can_be_path(text):
+        raise InputError(f"{text[:80]!r} cannot be a path: it is too long, or has a forbidden character. Mend it.")
+    if text.startswith(LOCAL_PREFIX) and not os.path.exists(text):
+        raise InputError(
+            f"'{text}' stands for a path on the machine that made this model, and the .private folder that has "
+            "the path is not beside the model. Put it there, or give the path in its place."
+        )
+    return Path(text)
+
+
+def _checked_remote_path(name: str | os.PathLike[str]) -> Path:
+    bucket = bucket_of(name)
     try:
-        path, bucket = address(_text(name)), bucket_of(name)
-        has_bucket = path.exists() or bucket.endswith("://") or _remote(path)[0].exists(bucket)
-    except Exception as error:  # Each file system has its own errors for addresses, credentials and networks.
+        path = address(_as_text(name))
+        filesystem, _ = _filesystem_and_key(path)
+        needs_no_bucket = bucket.endswith("://")
+        has_bucket = path.exists() or needs_no_bucket or filesystem.exists(bucket)
+    except Exception as error:  # File systems differ in their errors for addresses, credentials and networks.
         raise InputError(f"Cannot reach {name} ({first_line(error)}). Check the address and credentials.") from error
-    if not has_bucket:  # Making a folder there would create it.
+    if not has_bucket:  # Making a folder there would create the bucket.
         raise InputError(f"There is no bucket {bucket}, or you may not see it. Check {name}.")
     return path
 
 
 def address(text: str) -> Path:
+    """Returns the path for an address, without contacting the bucket."""
     from upath import UPath
 
-    return cast(Path, UPath(text.rstrip("/"), use_listings_cache=False))  # Other hosts write there too.
+    # Listings must not be cached, since other hosts write to the bucket too.
+    return cast(Path, UPath(text.rstrip("/"), use_listings_cache=False))
 
 
 def bucket_of(name: str | os.PathLike[str]) -> str:
-    return "/".join(_text(name).split("/")[:3])
+    """Returns `gs://bucket` for `gs://bucket/folder/file`."""
+    return "/".join(_as_text(name).split("/")[:3])
 
 
 def require_local(name: str | os.PathLike[str], what: str) -> None:
+    """Refuses an address. `what` begins the message, and says what cannot be in a bucket."""
     if is_remote(name):
         raise InputError(f"{what} must be on a local disk, not at {name}. Use a folder, and copy it.")
 
 
-def _remote(path: Path) -> tuple[Any, str]:
+def default_cache() -> Path:
+    """Returns `$FRISM_CACHE`, or else `user_cache()`."""
+    return as_path(os.environ.get("FRISM_CACHE") or user_cache())
+
+
+def user_cache() -> Path:
+    """Returns `frism-jax` in the user's cache folder, which is always local."""
+    return (Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "frism-jax").expanduser()
+
+
+def _filesystem_and_key(path: Path) -> tuple[Any, str]:
+    """Returns the fsspec file system of a remote path, and the name that the path has there."""
     remote = cast(Any, path)
     return remote.fs, remote.path
 
 
 def read_range(path: Path, start: int, end: int) -> bytes:
-    """Bytes of a remote file, in one request."""
-    system, name = _remote(path)
-    return system.cat_file(name, start=start, end=end) if end > start else b""
+    """Returns the bytes from `start` up to `end` of a remote file, in one request."""
+    filesystem, key = _filesystem_and_key(path)
+    return filesystem.cat_file(key, start=start, end=end) if end > start else b""
 
 
-def version(path: Path) -> str:
-    """Changes whenever a remote file is written, and costs no download."""
-    system, name = _remote(path)
-    return system.ukey(name)
+def object_version(path: Path) -> str:
+    """Returns a string that changes whenever a remote file is written. The file is not downloaded."""
+    filesystem, key = _filesystem_and_key(path)
+    return filesystem.ukey(key)
+
+
+def stamp(path: Path) -> str:
+    """Returns a string that changes when the file is written: its version, or its size and its modification time."""
+    if is_remote(path):
+        return object_version(path)
+    status = path.stat()
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def stamps(folder: Path) -> dict[str, str]:
+    """Returns the `stamp` of each file under a folder, by its path."""
+    return {str(path): stamp(path) for path in files_under(folder)}
 
 
 def files_under(folder: Path) -> list[Path]:
+    """Returns the files at any depth under a folder, sorted. The folder need not exist."""
     if not is_remote(folder):
         return sorted(path for path in folder.rglob("*") if path.is_file())
-    system, name = _remote(folder)
-    # Consoles and mounts mark a folder with an object whose name ends in a slash.
-    found = [key for key in sorted(system.find(name)) if key != name and not key.endswith("/")]
-    return [folder / key[len(name) :].lstrip("/") for key in found]
+    filesystem, folder_key = _filesystem_and_key(folder)
+    # Web consoles and mounts mark a folder with an object whose name ends in a slash.
+    keys = [key for key in sorted(filesystem.find(folder_key)) if key != folder_key and not key.endswith("/")]
+    return [folder / key[len(folder_key) :].lstrip("/") for key in keys]
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """Between a disk and a bucket either way, or within one of them."""
-    if not is_remote(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
+    """Copies a file, each end of which may be on a disk or in a bucket. Missing folders are created."""
+    if is_remote(target):
+        filesystem, target_key = _filesystem_and_key(target)
+        if is_remote(source):
+            _, source_key = _filesystem_and_key(source)
+            filesystem.cp_file(source_key, target_key)
+        else:
+            filesystem.put_file(str(source), target_key)
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
     if is_remote(source):
-        system, name = _remote(source)
-        system.cp_file(name, _remote(target)[1]) if is_remote(target) else system.get_file(name, str(target))
-    elif is_remote(target):
-        system, name = _remote(target)
-        system.put_file(str(source), name)
+        filesystem, source_key = _filesystem_and_key(source)
+        filesystem.get_file(source_key, str(target))
     else:
         shutil.copyfile(source, target)
 
 
+def copy_folder(source: Path, target: Path) -> None:
+    """Copies every file under `source`, which need not exist."""
+    for path in files_under(source):
+        copy_file(path, target / str(path.relative_to(source)))
+
+
+def link_file(source: Path, target: Path) -> None:
+    """Gives a file a second name. In a bucket it is copied, and on a disk that has no hard links it is moved."""
+    if is_remote(source):
+        copy_file(source, target)
+        return
+    try:
+        os.link(source, target)
+    except OSError:
+        source.replace(target)
+
+
 def move_file(source: Path, target: Path) -> None:
-    """Within one disk, or within a bucket."""
+    """Moves a file within one disk, or within a bucket."""
     if is_remote(source):
         copy_file(source, target)
         source.unlink()
@@ -122,18 +193,21 @@ def move_file(source: Path, target: Path) -> None:
 
 
 def move_folder(source: Path, target: Path) -> None:
-    """`target` must not exist. On a disk it appears whole, also if it is another disk than that of `source`."""
+    """Moves a folder to `target`, which must not exist. On a disk it appears whole, even if it comes from another."""
     if is_remote(source):
         copy_folder(source, target)
         remove(source)
         return
-    arriving = target.with_name(f".{target.name}.arriving")
     target.parent.mkdir(parents=True, exist_ok=True)
-    if source.parent != target.parent:
-        remove(arriving)
-        source = Path(shutil.move(source, arriving))
-        flush(source)
-    source.rename(target)
+    if source.parent == target.parent:
+        source.rename(target)
+        return
+    # Between disks a move is a copy, which can be interrupted. So it goes to a hidden name first.
+    hidden = target.with_name(f".{target.name}.arriving")
+    remove(hidden)
+    shutil.move(source, hidden)
+    flush(hidden)
+    hidden.rename(target)
 
 
 def cannot_be_renamed(folder: Path) -> bool:
@@ -143,32 +217,15 @@ def cannot_be_renamed(folder: Path) -> bool:
     import psutil
 
     # `ismount` alone misses a folder that is bound to another place on the same disk.
-    mounts = {partition.mountpoint for partition in psutil.disk_partitions(all=True)}
-    return os.path.ismount(folder) or str(folder) in mounts or not os.access(folder.parent, os.W_OK)
-
-
-def default_cache() -> Path:
-    """Returns `$FRISM_CACHE`, or else `frism-jax` in the user's cache folder."""
-    return as_path(os.environ.get("FRISM_CACHE") or user_cache())
-
-
-def user_cache() -> Path:
-    return (Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "frism-jax").expanduser()
-
-
-def link_file(source: Path, target: Path) -> None:
-    """A second name, or in a bucket a copy. On a disk that has no hard links the file is moved."""
-    if is_remote(source):
-        return copy_file(source, target)
-    try:
-        os.link(source, target)
-    except OSError:
-        source.replace(target)
+    mount_points = {partition.mountpoint for partition in psutil.disk_partitions(all=True)}
+    return os.path.ismount(folder) or str(folder) in mount_points or not os.access(folder.parent, os.W_OK)
 
 
 def flush(folder: Path) -> None:
-    """Until all under a local folder is on the disk. A write that the disk cannot take may fail only now."""
-    for path in [*folder.rglob("*"), folder] if os.name == "posix" else ():
+    """Waits until all under a local folder is on the disk. A write that the disk cannot take may fail only now."""
+    if os.name != "posix":
+        return
+    for path in [*folder.rglob("*"), folder]:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -179,24 +236,11 @@ def flush(folder: Path) -> None:
             os.close(descriptor)
 
 
-def stamp(path: Path) -> str:
-    """Changes when the file is written. It is not read."""
-    return version(path) if is_remote(path) else f"{(own := path.stat()).st_size}:{own.st_mtime_ns}"
-
-
-def stamps(folder: Path) -> dict[str, str]:
-    return {str(path): stamp(path) for path in files_under(folder)}
-
-
-def copy_folder(source: Path, target: Path) -> None:
-    for path in files_under(source):
-        copy_file(path, target / str(path.relative_to(source)))
-
-
 def remove(path: Path) -> None:
-    """Removes a file or a folder, if it is there."""
+    """Removes a file or a folder, if it is there. A symbolic link is removed, and not followed."""
     if is_remote(path):
-        for file in [path] if path.is_file() else files_under(path):
+        files = [path] if path.is_file() else files_under(path)
+        for file in files:
             file.unlink()
     elif path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
@@ -213,10 +257,11 @@ def remove_empty_folders(parent: Path, names: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A local file to write `path` through. A remote one is uploaded whole, on success."""
+    """Yields a local path to write `path` through: itself, or a temporary file that is uploaded on success."""
     if not is_remote(path):
         yield path
         return
     with tempfile.TemporaryDirectory(prefix="frism-") as folder:
-        yield Path(folder) / path.name
-        copy_file(Path(folder) / path.name, path)
+        local_path = Path(folder) / path.name
+        yield local_path
+        copy_file(local_path, path)

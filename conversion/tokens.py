@@ -1,17 +1,25 @@
-"""Compares tokenizers by their files, without loading them."""
+"""Reads and compares tokenizers' vocabularies from their files, without importing transformers."""
 
 import filecmp
-from typing import NamedTuple
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from conversion.errors import InputError
 from conversion.files import read_json
 from conversion.source import Source
 
-_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "added_tokens.json", "tokenizer_config.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+"""A tokenizer has its vocabulary in at least one of these files."""
+_ADDED_TOKEN_FILES = ("added_tokens.json", "tokenizer_config.json")
+_THINKING_TAGS = ("<think>", "</think>")
+
+Vocabulary = dict[int, str]
+"""Tokens by their ids."""
 
 
 class Clash(NamedTuple):
-    """An id that means different things in two models. None is an id that a tokenizer does not use."""
+    """An id that is another token in the first model than in the second. None means that a model does not use it."""
 
     id: int
     first: str | None
@@ -19,84 +27,124 @@ class Clash(NamedTuple):
 
 
 def token_clashes(first: Source, second: Source) -> list[Clash] | None:
-    """None if the files do not tell."""
-
-    def same(file: str) -> bool:
-        a, b = first.folder / file, second.folder / file
-        return a.is_file() and b.is_file() and filecmp.cmp(a, b, shallow=False)
-
-    present = [file for file in _FILES if (first.folder / file).exists() or (second.folder / file).exists()]
-    if all(map(same, present)) and any(file in present for file in _FILES[:3]):
+    """Returns the ids on which two models' tokenizers disagree, or None if their files do not tell."""
+    if _have_identical_files(first, second):
         return []
-    ours, theirs = _vocabulary(first), _vocabulary(second)
-    if ours is None or theirs is None:
-        if not same("tokenizer.model"):
+    first_tokens = _read_vocabulary(first)
+    second_tokens = _read_vocabulary(second)
+    if first_tokens is None or second_tokens is None:
+        # A SentencePiece model is not parsed. If both have the same one, only their added tokens can differ.
+        if not _is_same_file(first, second, "tokenizer.model"):
             return None
-        ours, theirs = _added(first), _added(second)
-    return [Clash(id, ours.get(id), theirs.get(id)) for id in sorted(ours | theirs) if ours.get(id) != theirs.get(id)]
+        first_tokens = _read_added_tokens(first)
+        second_tokens = _read_added_tokens(second)
+    return [
+        Clash(token_id, first_tokens.get(token_id), second_tokens.get(token_id))
+        for token_id in sorted(first_tokens | second_tokens)
+        if first_tokens.get(token_id) != second_tokens.get(token_id)
+    ]
 
 
 def share_of_tokens_in_common(first: Source, second: Source) -> float | None:
-    """Of the ids that both tokenizers use, returns the share that mean the same. None if the files do not tell."""
-    ours, theirs = _vocabulary(first) or {}, _vocabulary(second) or {}
-    used_by_both = ours.keys() & theirs.keys()
-    if not used_by_both:
+    """Of the ids that both tokenizers use, returns the fraction that are the same token, or None if that is unknown."""
+    first_tokens = _read_vocabulary(first) or {}
+    second_tokens = _read_vocabulary(second) or {}
+    common_ids = first_tokens.keys() & second_tokens.keys()
+    if not common_ids:
         return None
-    return sum(ours[id] == theirs[id] for id in used_by_both) / len(used_by_both)
+    return sum(first_tokens[token_id] == second_tokens[token_id] for token_id in common_ids) / len(common_ids)
 
 
 def end_of_sequence_id(source: Source) -> int | None:
     """Returns the id of the tokenizer's `eos_token`, if its files name one among the added tokens or the vocabulary."""
-    path = source.folder / "tokenizer_config.json"
-    token = read_json(path).get("eos_token") if path.is_file() else None
-    if isinstance(token, dict):
-        token = token.get("content")
-    if token is None:
+    eos_token = _read_optional_json(source.folder / "tokenizer_config.json").get("eos_token")
+    if isinstance(eos_token, dict):
+        eos_token = eos_token.get("content")
+    if eos_token is None:
         return None
-    words = _added(source)
-    if token not in words.values():
-        words = _vocabulary(source) or {}
-    return next((id for id, word in words.items() if word == token), None)
+    tokens = _read_added_tokens(source)  # These files are far smaller than the vocabulary, and mostly have it.
+    if eos_token not in tokens.values():
+        tokens = _read_vocabulary(source) or {}
+    return next((token_id for token_id, token in tokens.items() if token == eos_token), None)
 
 
-def thinking_tokens(source: Source) -> dict[int, str]:
-    """The ids that open and close this model's thinking, if it has any."""
-    return {id: word for id, word in (_vocabulary(source) or _added(source)).items() if word in ("<think>", "</think>")}
+def thinking_tokens(source: Source) -> Vocabulary:
+    """Returns the tokens that open and close this model's thinking, if it has any."""
+    tokens = _read_vocabulary(source) or _read_added_tokens(source)
+    return {token_id: token for token_id, token in tokens.items() if token in _THINKING_TAGS}
 
 
 def added_ids(source: Source) -> set[int]:
-    """Of the tokens that were added to the vocabulary, such as an image's marker."""
-    listed = read_json(path).get("added_tokens") if (path := source.folder / "tokenizer.json").is_file() else None
-    return {*_added(source), *(token.get("id", -1) for token in listed or () if isinstance(token, dict))}
+    """Returns the ids of the tokens that were added to the vocabulary, such as an image's placeholder."""
+    entries = _read_optional_json(source.folder / "tokenizer.json").get("added_tokens") or []
+    listed_ids = {entry.get("id", -1) for entry in entries if isinstance(entry, dict)}
+    return listed_ids | set(_read_added_tokens(source))
 
 
-def _vocabulary(source: Source) -> dict[int, str] | None:
+def _is_same_file(first: Source, second: Source, name: str) -> bool:
+    first_path = first.folder / name
+    second_path = second.folder / name
+    return first_path.is_file() and second_path.is_file() and filecmp.cmp(first_path, second_path, shallow=False)
+
+
+def _have_identical_files(first: Source, second: Source) -> bool:
+    """Returns whether both models have a vocabulary, and have the same tokenizer files byte for byte."""
+    present = [
+        name
+        for name in (*VOCABULARY_FILES, *_ADDED_TOKEN_FILES)
+        if (first.folder / name).exists() or (second.folder / name).exists()
+    ]
+    has_vocabulary = any(name in VOCABULARY_FILES for name in present)
+    return has_vocabulary and all(_is_same_file(first, second, name) for name in present)
+
+
+def _read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def _by_id(pairs: Iterable[tuple[str, Any]]) -> Vocabulary:
+    return {int(token_id): token for token, token_id in pairs}
+
+
+def _read_vocabulary(source: Source) -> Vocabulary | None:
+    """Returns all tokens, the added ones included, or None if the model has neither tokenizer.json nor vocab.json."""
+    path = source.folder / "tokenizer.json"
+    if not path.is_file():
+        path = source.folder / "vocab.json"
+    if not path.is_file():
+        return None
+    content = read_json(path)
     try:
-        if (path := source.folder / "tokenizer.json").is_file():
-            content = read_json(path)
-            words = content["model"]["vocab"]
-            pairs = words.items() if isinstance(words, dict) else ((w, id) for id, (w, _) in enumerate(words))
-            added = {int(token["id"]): token["content"] for token in content.get("added_tokens") or ()}
-        elif (path := source.folder / "vocab.json").is_file():
-            pairs, added = read_json(path).items(), {}
+        if path.name == "tokenizer.json":
+            tokens = _model_tokens(content["model"]["vocab"])
+            overrides = _by_id((entry["content"], entry["id"]) for entry in content.get("added_tokens") or ())
         else:
-            return None
-        return {int(id): word for word, id in pairs} | _added(source) | added
-    except InputError:
-        raise
+            tokens = _by_id(content.items())
+            overrides = {}
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} holds no vocabulary that can be read. Restore the file.") from error
+    return tokens | _read_added_tokens(source) | overrides
 
 
-def _added(source: Source) -> dict[int, str]:
-    added: dict[int, str] = {}
-    try:
-        if (path := source.folder / "added_tokens.json").is_file():
-            added |= {int(id): word for word, id in read_json(path).items()}
-        if (path := source.folder / "tokenizer_config.json").is_file():
-            added |= {int(id): t["content"] for id, t in (read_json(path).get("added_tokens_decoder") or {}).items()}
-    except InputError:
-        raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"The added tokens in {path} cannot be read. Restore the file.") from error
-    return added
+def _model_tokens(vocab: Any) -> Vocabulary:
+    """Reads `model.vocab` of tokenizer.json, which maps tokens to ids, or for Unigram lists tokens with scores."""
+    if isinstance(vocab, dict):
+        return _by_id(vocab.items())
+    return {token_id: token for token_id, (token, _score) in enumerate(vocab)}
+
+
+def _read_added_tokens(source: Source) -> Vocabulary:
+    """Returns the added tokens that added_tokens.json and tokenizer_config.json list."""
+    tokens: Vocabulary = {}
+    for name in _ADDED_TOKEN_FILES:
+        path = source.folder / name
+        content = _read_optional_json(path)
+        try:
+            if name == "added_tokens.json":
+                tokens |= _by_id(content.items())
+            else:
+                entries = content.get("added_tokens_decoder") or {}
+                tokens |= _by_id((entry["content"], token_id) for token_id, entry in entries.items())
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"The added tokens in {path} cannot be read. Restore the file.") from error
+    return tokens

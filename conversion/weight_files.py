@@ -6,7 +6,7 @@ from conversion import storage
 from conversion.errors import USE_FULL_PRECISION, InputError, list_first
 from conversion.filenames import INDEX_FILE, NOT_FOR_TRANSFORMERS, ORBAX_MANIFEST, SINGLE_FILE
 from conversion.files import read_json
-from conversion.orbax import OrbaxFolder
+from conversion.orbax_folder import OrbaxFolder
 from conversion.source import Source
 from conversion.tensor_file import TensorFile
 from conversion.tensors import Rows, TensorSpec

@@ -1,10 +1,10 @@
-"""Runs jobs on a few threads within a budget of memory. File access, NumPy and JAX all release the GIL."""
+"""Runs jobs on a few threads within a memory budget. File access, NumPy and JAX all release the GIL."""
 
 import os
 import queue
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -12,19 +12,33 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 MEMORY_BYTES = 1 << 30
-"""What the running jobs may need together. Jobs that need more run one at a time."""
-_MOST_THREADS = 12
+"""The memory that the running jobs may need together. Jobs that need more run one at a time."""
+_MAX_THREADS = 12
 
 
 def thread_count(job_bytes: int) -> int:
-    """One more than the cores, which then stay busy while a thread waits for the disk, if memory allows.
+    """Returns how many jobs to run at once, if each needs `job_bytes` of memory.
 
-    Each accelerator of the host has a thread in any case.
+    If memory allows, that is one more than there are cores, so that they stay busy while a thread waits for the disk.
+    Each of the host's accelerators gets a thread in any case.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    jobs_in_budget = MEMORY_BYTES // max(1, job_bytes)
+    return max(_min_thread_count(), min(_core_count() + 1, _MAX_THREADS, jobs_in_budget))
+
+
+def _core_count() -> int:
+    """Returns the number of cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _min_thread_count() -> int:
+    """Returns the number of the host's accelerators, or 1 if it has none. It never imports JAX."""
     jax = sys.modules.get("jax")
-    accelerators = jax.local_device_count() if jax and jax.default_backend() != "cpu" else 1
-    return max(accelerators, min(cores + 1, _MOST_THREADS, MEMORY_BYTES // max(1, job_bytes)))
+    if jax is None or jax.default_backend() == "cpu":
+        return 1
+    return jax.local_device_count()
 
 
 def on_devices(
@@ -33,45 +47,57 @@ def on_devices(
     devices: Sequence[Any],
     on_done: Callable[[int], None] = lambda count: None,
 ) -> list[Result]:
-    """The jobs' results. Job n computes on device n modulo their number, and the devices work side by side."""
+    """Returns `[work(job) for job in jobs]`, computed on the devices side by side.
+
+    Job n has device `n % len(devices)` as its default device. `on_done(1)` is called as each job finishes.
+    """
     import jax
 
-    def run(first: int) -> Iterable[tuple[int, Result]]:
-        for place in range(first, len(jobs), len(devices)):
-            with jax.default_device(devices[first]):
-                result = work(jobs[place])
-            yield place, result
+    def run_jobs_of(device_index: int) -> Iterator[tuple[int, Result]]:
+        for job_index in range(device_index, len(jobs), len(devices)):
+            with jax.default_device(devices[device_index]):
+                result = work(jobs[job_index])
+            yield job_index, result
 
+    finished = run_jobs_of(0) if len(devices) == 1 else run_in_threads(run_jobs_of, range(len(devices)), job_bytes=1)
     results = {}
-    for place, result in run(0) if len(devices) == 1 else run_in_threads(run, range(len(devices)), 1):
-        results[place] = result
+    for job_index, result in finished:
+        results[job_index] = result
         on_done(1)
-    return [results[place] for place in range(len(jobs))]
+    return [results[job_index] for job_index in range(len(jobs))]
 
 
 def run_in_threads(
     work: Callable[[Job], Iterable[Result]], jobs: Sequence[Job], job_bytes: int
 ) -> Generator[Result, None, None]:
-    """Starts the jobs in order and yields what they yield, as it comes. Results should be small.
+    """Starts the jobs in order, and yields whatever `work(job)` yields, as it comes.
 
-    After an error, or when the generator is closed, each running job stops at its next yield.
+    Results wait in an unbounded queue, so they should be small. After an error, or when the generator is closed, each
+    running job stops at its next yield, and no other job starts.
     """
+    # The queue gets each result, and then the job's future when the job has ended.
     events: queue.SimpleQueue[Any] = queue.SimpleQueue()
     stop = threading.Event()
 
     def run(job: Job) -> None:
-        for result in () if stop.is_set() else work(job):
+        if stop.is_set():
+            return
+        for result in work(job):
             events.put(result)
             if stop.is_set():
                 return
 
-    with ThreadPoolExecutor(thread_count(job_bytes)) as pool:
+    with ThreadPoolExecutor(thread_count(job_bytes)) as executor:
         try:
             for job in jobs:
-                pool.submit(run, job).add_done_callback(events.put)
-            for _ in jobs:
-                while not isinstance(event := events.get(), Future):
+                executor.submit(run, job).add_done_callback(events.put)
+            unfinished = len(jobs)
+            while unfinished:
+                event = events.get()
+                if isinstance(event, Future):
+                    event.result()  # This raises the job's error, if it had one.
+                    unfinished -= 1
+                else:
                     yield event
-                event.result()
         finally:
             stop.set()

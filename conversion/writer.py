@@ -1,11 +1,11 @@
-"""Writes Hugging Face folders, holding a few tensors at a time."""
+"""Writes safetensors files and sharded checkpoints, holding only a few tensors in memory at a time."""
 
 import contextlib
 import dataclasses
 import errno
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,42 +13,48 @@ import numpy as np
 
 from conversion import hosts, storage
 from conversion.errors import InputError
+from conversion.filenames import INDEX_FILE, SINGLE_FILE
 from conversion.files import write_json
-from conversion.reader import DTYPE_NAMES, INDEX_FILE, SINGLE_FILE, TensorFile, TensorSpec
 from conversion.shard_cache import SHARD_BYTES, ShardCache
+from conversion.tensor_file import LENGTH_BYTES, TensorFile
+from conversion.tensors import DTYPE_NAMES, TensorSpec, raw_bytes
 from conversion.workers import MEMORY_BYTES, run_in_threads
 
-_SYNC_BYTES = 1 << 26
+_SYNC_INTERVAL_BYTES = 1 << 26
+_HEADER_ALIGNMENT_BYTES = 8
+_SIGN_BIT_OF_16 = 0x8000
 
 
-class Stream(Protocol):
-    """Named tensors that arrive in pieces. Several may be asked for at once, from different threads."""
+class TensorStream(Protocol):
+    """Named tensors that are computed in pieces. Several may be asked for at once, from different threads."""
 
     @property
-    def specs(self) -> Mapping[str, TensorSpec]: ...
+    def specs(self) -> Mapping[str, TensorSpec]:
+        """The shape and the dtype of each tensor, which are known before it is computed."""
 
     def pieces(self, name: str) -> Iterable[np.ndarray]:
-        """Arrays whose entries, one after another, are the tensor's."""
+        """Returns arrays whose entries, one after another, are those of the tensor."""
 
     @property
     def memory(self) -> int:
-        """About how many bytes it takes to make one tensor, at most."""
+        """About how many bytes it takes to compute one tensor, at most. It decides the number of threads."""
 
 
 @dataclasses.dataclass(frozen=True)
 class LazyTensors:
-    """A `Stream` of tensors that are made whole, one at a time and in order."""
+    """A `TensorStream` whose tensors `read(name)` computes whole. On a CPU they are by default read one at a time."""
 
     specs: Mapping[str, TensorSpec]
     read: Callable[[str], np.ndarray]
     memory: int = MEMORY_BYTES
 
     def pieces(self, name: str) -> Iterable[np.ndarray]:
+        """Returns the tensor as a single piece."""
         return [self.read(name)]
 
 
 def round_to(name: str, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`value` in `dtype`. Refuses a result that is not finite."""
+    """Returns the tensor `value` in `dtype`, and refuses a result that is not finite."""
     with np.errstate(over="ignore"):
         rounded = value.astype(dtype, copy=False)
     if not is_finite(rounded):
@@ -57,125 +63,162 @@ def round_to(name: str, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def not_finite(name: str, dtype: np.dtype, overflow: bool) -> InputError:
+    """Returns the error for a tensor that is not finite. `overflow` says that it was, until it was rounded."""
     if overflow:
         return InputError(f"{name} overflows {dtype.name}. Use a smaller scale or a wider out_dtype.")
     return InputError(f"{name} holds NaN or infinity. Check the weights that it comes from.")
 
 
 def is_finite(value: np.ndarray) -> bool:
+    """Returns whether an array of floats holds neither NaN nor infinity."""
     if value.dtype.itemsize != 2:
         return bool(np.isfinite(value).all())
-    # NumPy has no fast test for 16-bit floats. Within a sign, their bits sort as their magnitudes do.
-    infinity = int(np.array(np.inf, value.dtype).view(np.uint16))
-    return bool(
-        value.view(np.int16).max(initial=0) < infinity and value.view(np.uint16).max(initial=0) < infinity + 0x8000
-    )
+    # NumPy has no fast test for 16-bit floats. Within a sign, their bits sort as their magnitudes do, and NaN comes
+    # after infinity. Positive floats are the largest as signed integers, and negative ones as unsigned integers.
+    infinity_bits = int(np.array(np.inf, value.dtype).view(np.uint16))
+    positives_are_finite = value.view(np.int16).max(initial=0) < infinity_bits
+    negatives_are_finite = value.view(np.uint16).max(initial=0) < infinity_bits + _SIGN_BIT_OF_16
+    return bool(positives_are_finite and negatives_are_finite)
 
 
 def write_tensor_file(
     path: Path,
-    tensors: Stream,
+    tensors: TensorStream,
     metadata: Mapping[str, str],
     names: Iterable[str] | None = None,
     on_bytes: Callable[[int], None] = lambda count: None,
 ) -> None:
-    """Streams one safetensors file. The library's own writer needs every tensor in memory at once.
+    """Streams the tensors, or only those in `names`, into one safetensors file.
 
-    Each tensor's place is known from the header, so several are read, computed and written side by side.
+    The safetensors library would need every tensor in memory at once. Here the header is written first. It gives each
+    tensor's offset, so several threads can each compute a tensor and write it in place. `on_bytes` is called with the
+    size of each piece that was written.
     """
-    specs = {name: tensors.specs[name] for name in (tensors.specs if names is None else names)}
-    header: dict[str, Any] = {"__metadata__": dict(metadata)}
-    offset = 0
-    for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):  # Keeps each tensor aligned.
-        spec = specs[name]
-        span = [offset, offset + spec.nbytes]
-        header[name] = {"dtype": DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": span}
-        offset += spec.nbytes
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
+    if names is None:
+        names = tensors.specs
+    specs = {name: tensors.specs[name] for name in names}
+    header, offsets = _build_header(specs, metadata)
 
-    def write(name: str) -> Iterator[int]:
-        start, end = (8 + len(encoded) + place for place in header[name]["data_offsets"])
-        with local.open("r+b") as file:
-            file.seek(start)
-            for piece in tensors.pieces(name):
-                if piece.dtype != specs[name].dtype or file.tell() + piece.nbytes > end:
-                    raise ValueError(f"{name} has a piece {piece.dtype}{piece.shape}, but is {specs[name]}")
-                yield file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
-            if file.tell() != end:
-                raise ValueError(f"{name} has fewer entries than {specs[name]}")
-
-    with storage.staged(path) as local, local.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+    with storage.staged(path) as local_path, local_path.open("wb") as file:
+        file.write(header)
         file.flush()
-        unsynced = 0
-        with contextlib.closing(run_in_threads(write, list(specs), tensors.memory)) as written:
-            for count in written:
-                on_bytes(count)
-                if (unsynced := unsynced + count) >= _SYNC_BYTES:
+
+        def write_tensor(name: str) -> Iterator[int]:
+            return _write_pieces(local_path, offsets[name], name, specs[name], tensors.pieces(name))
+
+        unsynced_bytes = 0
+        with contextlib.closing(run_in_threads(write_tensor, list(specs), tensors.memory)) as byte_counts:
+            for byte_count in byte_counts:
+                on_bytes(byte_count)
+                unsynced_bytes += byte_count
+                if unsynced_bytes >= _SYNC_INTERVAL_BYTES:
                     os.fsync(file.fileno())  # The disk works while the other threads compute.
-                    unsynced = 0
+                    unsynced_bytes = 0
         os.fsync(file.fileno())
-        if TensorFile(local).specs != specs:
+        if TensorFile(local_path).specs != specs:
             raise OSError(errno.EIO, "The names or shapes that were read back are not those written", str(path))
+
+
+def _build_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """Returns the bytes that begin a safetensors file, and the offset of each tensor from the start of the file."""
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)}
+    data_bytes = 0
+    for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):  # Widest first keeps each one aligned.
+        spec = specs[name]
+        span = [data_bytes, data_bytes + spec.nbytes]
+        entries[name] = {"dtype": DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": span}
+        data_bytes += spec.nbytes
+    encoded = json.dumps(entries, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % _HEADER_ALIGNMENT_BYTES)
+    header = len(encoded).to_bytes(LENGTH_BYTES, "little") + encoded
+    offsets = {name: len(header) + entries[name]["data_offsets"][0] for name in specs}
+    return header, offsets
+
+
+def _write_pieces(path: Path, offset: int, name: str, spec: TensorSpec, pieces: Iterable[np.ndarray]) -> Iterator[int]:
+    """Writes a tensor's pieces into an existing file from `offset` on, and yields the size of each."""
+    end = offset + spec.nbytes
+    with path.open("r+b") as file:
+        file.seek(offset)
+        for piece in pieces:
+            if piece.dtype != spec.dtype or file.tell() + piece.nbytes > end:
+                raise ValueError(f"{name} has a piece {piece.dtype}{piece.shape}, but is {spec}")
+            yield file.write(raw_bytes(piece))
+        if file.tell() != end:
+            raise ValueError(f"{name} has fewer entries than {spec}")
 
 
 def write_weights(
     folder: Path,
-    tensors: Stream,
+    tensors: TensorStream,
     shard_bytes: int | None = None,
     on_bytes: Callable[[int], None] = lambda count: None,
-    shelf: ShardCache | None = None,
+    shard_cache: ShardCache | None = None,
     notes: dict[str, Any] | None = None,
+    shelf: ShardCache | None = None,  # moved
 ) -> None:
-    """Writes `model.safetensors`, or numbered shards and their index. Each shard is made by one host.
+    """Writes `model.safetensors`, or numbered shards and their index. Every host must call it, and writes some shards.
 
-    Shards are made on the `shelf`, and those that it holds are not made again. `notes` is where
-    `tensors` keeps a JSON value for each tensor that it makes. They are shelved and restored with their shard.
+    Args:
+        shard_bytes: The size at which a new shard begins, by default `SHARD_BYTES`.
+        on_bytes: Is called with the size of each piece that this host has written.
+        shard_cache: Where shards are written first. Those that it holds already are not computed again.
+        notes: The dictionary in which `tensors` stores a JSON value, such as a norm, for each tensor that it computes.
+            These values are cached with their shard, and are put back here when the shard is reused.
     """
-    shards = _split(tensors.specs, shard_bytes or SHARD_BYTES)
-    files = {
-        SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors": names
-        for number, names in enumerate(shards, 1)
-    }
+    shard_cache = shard_cache or shelf  # moved
+    shards = _assign_shards(tensors.specs, shard_bytes or SHARD_BYTES)
+    local_shards = {shard: shards[shard] for shard in hosts.local_share(list(shards))}
+    is_sharded = len(shards) > 1
 
-    shelf, noted, own = (
-        shelf if len(files) > 1 else None,
-        {} if notes is None else notes,
-        hosts.local_share(list(files)),
-    )
+    def write_local_shards() -> None:
+        for shard, names in local_shards.items():
+            write_tensor_file(folder / shard, tensors, {"format": "pt"}, names, on_bytes)
 
-    def write_own() -> None:
-        for file in own:
-            inputs = shelf.digest_inputs(files[file]) if shelf else ""
-            if shelf and (earlier := shelf.notes(file, inputs)) is not None:
-                noted.update(earlier)
-                on_bytes(sum(tensors.specs[name].nbytes for name in files[file]))
-                continue
-            path = shelf.begin(file) if shelf else folder / file
-            write_tensor_file(path, tensors, {"format": "pt"}, files[file], on_bytes)
-            if shelf:
-                shelf.finish(file, inputs, {name: noted[name] for name in files[file] if name in noted})
+    if shard_cache and is_sharded:
+        shard_cache.prepare()
+        tensor_notes = {} if notes is None else notes
+        hosts.run_on_all(lambda: _fill_cache(shard_cache, local_shards, tensors, tensor_notes, on_bytes))
+        for shard in local_shards:
+            storage.link_file(shard_cache.folder / shard, folder / shard)
+    else:
+        hosts.run_on_all(write_local_shards)
 
-    if shelf:
-        shelf.prepare()
-    hosts.run_on_all(write_own)
-    if shelf:
-        for file in own:
-            storage.link_file(shelf.folder / file, folder / file)
-    if len(shards) > 1 and hosts.is_leader():
-        weight_map = {name: file for file, names in files.items() for name in names}
-        total = sum(spec.nbytes for spec in tensors.specs.values())
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    if is_sharded and hosts.is_leader():
+        weight_map = {name: shard for shard, names in shards.items() for name in names}
+        total_size = sum(spec.nbytes for spec in tensors.specs.values())
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
 
 
-def _split(specs: Mapping[str, TensorSpec], shard_bytes: int) -> Sequence[list[str]]:
-    shards: list[list[str]] = [[]]
-    used = 0
+def _fill_cache(
+    cache: ShardCache,
+    shards: Mapping[str, list[str]],
+    tensors: TensorStream,
+    notes: dict[str, Any],
+    on_bytes: Callable[[int], None],
+) -> None:
+    """Writes the shards that the cache lacks, and restores the notes of those that it holds."""
+    for shard, names in shards.items():
+        inputs_digest = cache.digest_inputs(names)
+        cached_notes = cache.lookup(shard, inputs_digest)
+        if cached_notes is None:
+            write_tensor_file(cache.begin(shard), tensors, {"format": "pt"}, names, on_bytes)
+            cache.finish(shard, inputs_digest, {name: notes[name] for name in names if name in notes})
+        else:
+            notes.update(cached_notes)
+            on_bytes(sum(tensors.specs[name].nbytes for name in names))
+
+
+def _assign_shards(specs: Mapping[str, TensorSpec], shard_bytes: int) -> dict[str, list[str]]:
+    """Fills shards with the tensors in order. Returns the names of each shard's tensors, by the shard's file name."""
+    groups: list[list[str]] = [[]]
+    used_bytes = 0
     for name, spec in specs.items():
-        if shards[-1] and used + spec.nbytes > shard_bytes:
-            shards.append([])
-            used = 0
-        shards[-1].append(name)
-        used += spec.nbytes
-    return shards
+        if groups[-1] and used_bytes + spec.nbytes > shard_bytes:
+            groups.append([])
+            used_bytes = 0
+        groups[-1].append(name)
+        used_bytes += spec.nbytes
+    if len(groups) == 1:
+        return {SINGLE_FILE: groups[0]}
+    return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": names for number, names in enumerate(groups, 1)}

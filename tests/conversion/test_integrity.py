@@ -10,7 +10,7 @@ import pytest
 import xxhash
 
 import frism_jax
-from conversion import disk_space, shard_cache, writer
+from conversion import host_memory, shard_cache, writer
 from conversion.output import Output
 from conversion.reader import TensorSpec
 from conversion.record import write_record
@@ -108,19 +108,19 @@ def test_too_little_disk_is_said_before_the_work(models, tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("name", ["merge", "frism", "generate", "eval", "diagnose", "train"])
 def test_too_little_memory_is_said_before_the_work(models, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(disk_space, "free_memory", lambda: 50_000)
+    monkeypatch.setattr(host_memory, "free_memory", lambda: 50_000)
     done = frism(*command(name, models.vlm, models, tmp_path / "out"))
     assert done.exit_code == 2 and "of memory, and 0.05 MB is free" in " ".join(done.stderr.split())
     assert "Encoding" not in done.stderr and not list(tmp_path.iterdir())
 
 
 def test_a_containers_limit_and_an_accelerators_count_and_the_check_can_be_skipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_space, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr("psutil.swap_memory", lambda: types.SimpleNamespace(free=0))
     (tmp_path / "memory.max").write_text("max\n")
-    assert disk_space.free_memory() > 10**6
+    assert host_memory.free_memory() > 10**6
     (tmp_path / "memory.max").write_text("1000\n")
-    assert disk_space.free_memory() == 0
+    assert host_memory.free_memory() == 0
     chip = types.SimpleNamespace(platform="tpu", memory_stats=lambda: {"bytes_limit": 9 * 10**9, "bytes_in_use": 10**9})
     mesh = types.SimpleNamespace(local_devices=[chip] * 4)
     check_devices(mesh, 8 * 10**9, "It", "")

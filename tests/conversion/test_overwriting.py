@@ -84,7 +84,7 @@ def _retrain_in_place(path):
     ],
 )
 def test_a_folder_with_anything_else_is_refused_by_name(quick, earlier, monkeypatch, name, change):
-    monkeypatch.setattr(overwriting, "_QUICK_BYTES", 50_000)  # The weights count as a large file.
+    monkeypatch.setattr(overwriting, "_LARGE_FILE_BYTES", 50_000)  # The weights count as a large file.
     change(earlier / name)
     before = contents(earlier)
     with pytest.raises(frism_jax.InputError, match=f"changed since: {name}"):

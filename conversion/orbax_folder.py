@@ -1,0 +1,70 @@
+"""Reads a folder that `conversion.orbax` wrote, under the tensors' original names and in their original layouts."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from conversion import storage
+from conversion.errors import InputError, first_line
+from conversion.filenames import ORBAX_MANIFEST
+from conversion.tensors import TensorSpec, WholeTensorStore, raw_bytes
+
+
+class OrbaxFolder(WholeTensorStore):
+    """A converted model, as a `TensorStore`."""
+
+    def __init__(self, folder: Path) -> None:
+        from conversion.orbax_manifest import read_manifest
+
+        self._manifest = read_manifest(folder / ORBAX_MANIFEST)
+        self._root = (folder / ORBAX_MANIFEST).parent
+        super().__init__({name: entry.spec for name, entry in self._manifest.tensors.items()}, self._read_array)
+
+    def paths(self) -> list[Path]:
+        """Returns the files that hold the tensors, and the manifest."""
+        return storage.files_under(self._root)
+
+    @property
+    def largest_file(self) -> int:
+        """The bytes of tensors in the largest file that `restore_files` writes."""
+        sizes = [sum(self.specs[name].nbytes for name in file.tensors) for file in self._manifest.files.values()]
+        return max(sizes, default=0)
+
+    def restore_files(self, folder: Path, on_bytes: Callable[[int], None]) -> None:
+        """Writes the weight files and the index that were converted into `folder`, byte for byte."""
+        for filename, entry in self._manifest.files.items():
+            with storage.staged(folder / filename) as local_path, local_path.open("wb") as file:
+                file.write(entry.start)
+                for name in entry.tensors:
+                    on_bytes(file.write(raw_bytes(self._read_array(name))))
+                file.flush()
+                os.fsync(file.fileno())
+
+    def _read_array(self, name: str) -> np.ndarray:
+        """Returns a tensor in its original layout. It is read from its Zarr folder, as Orbax would restore a layer."""
+        import tensorstore
+
+        entry = self._manifest.tensors[name]
+        spec = entry.spec
+        if spec.nbytes == 0:  # Empty tensors are not stored.
+            return np.empty(spec.shape, spec.dtype)
+        array_folder = self._root.joinpath(*entry.folder_names)
+        options = {
+            "driver": "zarr",
+            "kvstore": {"driver": "file", "path": str(array_folder)},
+            "fill_missing_data_reads": False,  # Otherwise a lost chunk would be read as zeros.
+        }
+        try:
+            array = tensorstore.open(options, read=True).result()
+            value = np.asarray(array.read().result())
+            if entry.axes:
+                value = value.transpose(np.argsort(entry.axes))
+            if TensorSpec((1,) * entry.ones + value.shape, value.dtype) != spec:
+                raise ValueError(f"it is {value.dtype}{value.shape}")
+        except ValueError as error:
+            raise InputError(
+                f"{array_folder} is missing or damaged ({first_line(error)}). Convert the model again."
+            ) from error
+        return value.reshape(spec.shape)
