@@ -1,4 +1,4 @@
-"""Recipes: YAML, checked against frozen dataclasses."""
+"""Reads recipes, which are YAML files or keyword arguments, and checks them against frozen dataclasses."""
 
 from frism_jax.recipes.files import parse_setting, read_recipe, shipped_recipes, to_yaml
 from frism_jax.recipes.keys import (
@@ -15,11 +15,13 @@ from frism_jax.recipes.keys import (
     SearchRecipe,
     VerifyRecipe,
 )
+from frism_jax.recipes.merging import CalibrationOptions, MergeOptions
 from frism_jax.recipes.training import IGVLMOptions, TrainRecipe
 from frism_jax.recipes.values import make_recipe
 
 __all__ = [
     "Benchmark",
+    "CalibrationOptions",
     "DemoRecipe",
     "DeviceOptions",
     "DiagnoseRecipe",
@@ -29,6 +31,7 @@ __all__ = [
     "IGVLMOptions",
     "ImageOptions",
     "InspectRecipe",
+    "MergeOptions",
     "MergeRecipe",
     "SearchRecipe",
     "TrainRecipe",

@@ -1,4 +1,4 @@
-"""Each command's keys, with their types and defaults."""
+"""Each command's keys, with their types and defaults. Those of `frism merge` are in `recipes.merging`."""
 
 import dataclasses
 from typing import Any, Literal
@@ -46,11 +46,17 @@ MethodName = Literal[
 
 @dataclasses.dataclass(frozen=True)
 class ImageOptions:
-    """How images are read. None leaves the choice to the model's processor."""
+    """How images are read. None leaves the choice to the model's processor.
+
+    The docstring under a key is its description in docs/recipes.md.
+    """
 
     max_pixels: PositiveInt | None = None
+    """The largest area that an image is scaled to before it is tiled."""
     min_pixels: PositiveInt | None = None
+    """The smallest area that an image is scaled to."""
     split_images: bool | None = None
+    """Whether an image becomes several tiles or one."""
 
     def __post_init__(self) -> None:
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
@@ -58,17 +64,23 @@ class ImageOptions:
 
     @property
     def image_options(self) -> "ImageOptions":
-        """These keys alone, from a recipe that has more."""
+        """The three image keys alone, for a subclass that has further keys."""
         return ImageOptions(self.max_pixels, self.min_pixels, self.split_images)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeviceOptions:
-    """How a model is run. None leaves the choice to us; docs/scaling.md explains each."""
+    """Where and in which precision a model runs. None gives the default for the devices, as in docs/scaling.md.
+
+    The docstring under a key is its description in docs/recipes.md.
+    """
 
     mesh: MeshShape | None = None
+    """The sizes of the data, FSDP and tensor axes, such as `1x8x2`."""
     compute_dtype: Literal["bfloat16", "float32", "mixed"] | None = None
+    """`bfloat16`, `float32` or `mixed`."""
     fused_attention: bool | None = None
+    """Use a Splash or cuDNN kernel, which never forms the matrix of attention scores."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +103,7 @@ class GenerateRecipe(ImageOptions, DeviceOptions):
 
 
 Kind = Literal["choice", "math", "vqa", "yes_no", "text"]
+"""How the answers to a benchmark's questions are scored."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +128,7 @@ class Benchmark:
 
 @dataclasses.dataclass(frozen=True)
 class EvalRecipe(ImageOptions, DeviceOptions):
-    """The keys of `frism eval` that hold for all its benchmarks."""
+    """The keys of `frism eval` that hold for all its benchmarks; docs/evaluation.md explains each."""
 
     system: str | None = None
     repetition_penalty: PositiveFloat | None = None
@@ -138,6 +151,8 @@ class EpisodeOptions:
 
 @dataclasses.dataclass(frozen=True)
 class DiagnoseRecipe(EvalRecipe, EpisodeOptions):
+    """The keys of `frism diagnose`; docs/diagnose.md explains each."""
+
     step_by_step: bool = False
     max_new_tokens: PositiveInt | None = None
     seed: Seed = 0
@@ -145,7 +160,7 @@ class DiagnoseRecipe(EvalRecipe, EpisodeOptions):
 
 @dataclasses.dataclass(frozen=True)
 class SearchRecipe:
-    """The plain keys of `frism search`; docs/search.md explains them, and the others."""
+    """The keys of `frism search`, except for its space, its benchmarks and its merge; docs/search.md explains each."""
 
     trials: PositiveInt | None = None
     validation_share: Fraction = 0.5

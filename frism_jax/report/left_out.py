@@ -8,32 +8,32 @@ from conversion.errors import list_first
 from conversion.layout import plain_name
 
 _LISTED_GROUPS = 12
+_INDEX_IN_NAME = re.compile(r"\.\d+(?=\.)")
 
 
 def left_out_summary(left_out: Mapping[str, Any]) -> list[str]:
-    """Returns no sentence if the merge took every tensor that the donor changed."""
+    """Returns sentences on a result's entry "left_out". There are none if the merge took all that the donor changed."""
+    changed, not_compared = left_out["tensors"], left_out["not_compared"]
     lines = []
-    if names := left_out["tensors"]:
-        share = f"{100 * left_out['energy']:.3g}%"
+    if changed:
         lines.append(
-            f"Left out, with {share} of the delta's energy, are {len(names)} tensors that the donor changed: "
-            f"{_grouped(names)}. The keys modules and layers select tensors."
+            f"Left out, with {100 * left_out['energy']:.3g}% of the delta's energy, are {len(changed)} tensors that "
+            f"the donor changed: {_list_groups(changed)}. The keys modules and layers select tensors."
         )
-    if names := left_out["not_compared"]:
+    if not_compared:
         lines.append(
-            f"Also left out are {len(names)} tensors that cannot be compared with the base's: {_grouped(names)}."
+            f"Also left out are {len(not_compared)} tensors that cannot be compared with the base's: "
+            f"{_list_groups(not_compared)}."
         )
     return lines
 
 
-def _grouped(names: Sequence[str]) -> str:
+def _list_groups(names: Sequence[str]) -> str:
     """Names each module of the decoder once for all layers and experts, and each other part of the model once."""
     groups = []
     for name in names:
         short_name = plain_name(name).removesuffix(".weight")
-        outermost, _, inside = short_name.partition(".")
-        if inside[:1].isdigit() or "." not in inside:
-            groups.append(re.sub(r"\.\d+(?=\.)", ".*", short_name))
-        else:
-            groups.append(f"{outermost}.*")
+        outermost, _, rest = short_name.partition(".")
+        is_in_decoder = rest[:1].isdigit() or "." not in rest  # Such as "layers.3.mlp.up_proj" or "norm".
+        groups.append(_INDEX_IN_NAME.sub(".*", short_name) if is_in_decoder else f"{outermost}.*")
     return list_first(list(dict.fromkeys(groups)), _LISTED_GROUPS)

@@ -226,15 +226,15 @@ def test_the_donor_objective_lowers_the_cross_entropy_on_the_donors_answers(keys
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({"scale": 1}, (None, 2, 0)),
+        ({"scale": 1}, (None, 1.5, 0.5)),
         ({"donor_prompts": "p"}, (0, 1.5, 0.5)),
         ({"donor_prompts": "p", "kl_budget": 0.05}, (None, 1.5, 0.5)),
         ({"donor_prompts": "p", "alpha": "null", "beta": "2", "donor_pictured": "0"}, (None, 2, 0)),
     ],
 )
-def test_donor_prompts_bring_their_own_defaults(given, expected):
-    settings = resolve_recipe(None, {"vlm": "v", "donor": "d", **given}, ())
-    assert (settings.alpha, settings.beta, settings.donor_pictured) == expected
+def test_the_defaults_of_the_donor_objective(given, expected):
+    frism = resolve_recipe(None, {"vlm": "v", "donor": "d", **given}, ()).merge_method
+    assert (frism.alpha, frism.beta, frism.donor_pictured) == expected
 
 
 def test_a_users_own_gate_and_loss(keys, tmp_path):

@@ -39,7 +39,7 @@ def test_a_scale_of_200_is_refused(keys, tmp_path, data):
 def test_a_merge_that_drifts_far_is_refused_and_its_training_is_kept(keys, tmp_path, caplog):
     caplog.set_level("INFO", "frism_jax")
     result = refused_then_forced(tmp_path / "out", "The held-out KL is", **keys | {"scale": 2, "alpha": 50})
-    assert result["held_out_kl"]["value"] > faults.MOST_KL
+    assert result["held_out_kl"]["value"] > faults.MAX_KL
     assert "Resuming after step 6" in caplog.text
 
 

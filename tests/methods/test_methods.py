@@ -7,9 +7,9 @@ import torch
 
 import frism_jax
 from frism_jax.jobs.merge.examples import gather_examples
+from frism_jax.methods import MERGE_METHODS
 from frism_jax.methods.frank import fit_decay
-from frism_jax.methods.plain import PLAIN
-from frism_jax.recipes import MergeRecipe, make_recipe
+from frism_jax.methods.recipe import parse_merge_recipe
 from tests.helpers import oracle, reference, tiny
 from tests.helpers.reference import arrays, elect, trim
 
@@ -140,7 +140,7 @@ def test_frank_fits_its_decay_to_the_attention_that_transformers_pays_to_images(
     theirs, processor = oracle.load_vlm(models.vlm), frism_jax.load(models.vlm).processor
     theirs.set_attn_implementation("eager")
     shares = []
-    for example in gather_examples(make_recipe(MergeRecipe, keys), trains=False).splits.train:
+    for example in gather_examples(parse_merge_recipe(keys)).splits.train:
         inputs = oracle.process(processor, [(example.question, [example.images[0].open()])], do_image_splitting=False)
         (answer,) = oracle.their_tokens(theirs, inputs, 4)
         inputs |= {"input_ids": np.append(inputs["input_ids"], [answer], axis=1)}
@@ -167,7 +167,7 @@ def test_a_users_own_method(run, deltas):
         np.testing.assert_allclose(updates[name], 0.125 * b * (b * v > 0), atol=1e-6)
 
 
-@pytest.mark.parametrize("method", [*PLAIN, "ip_merging", "frank", "spectral_band"])
+@pytest.mark.parametrize("method", sorted(MERGE_METHODS.keys() - {"frism", "custom"}))
 def test_a_zero_delta_gives_no_nan(run, models, tmp_path, method):
     name = "model.layers.1.mlp.up_proj.weight"
     donor = tiny.edited(models.donor, tmp_path / "d", lambda t: t.update({name: tiny.tensors_of(models.base)[name]}))

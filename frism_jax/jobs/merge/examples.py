@@ -1,4 +1,4 @@
-"""Chooses the examples that a merge trains on, sets its scale with, and is checked on."""
+"""Chooses the examples that a merge is trained on, fitted to its budget on, and checked on. No weights are read."""
 
 import dataclasses
 import random
@@ -13,82 +13,98 @@ from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import read_examples
 from frism_jax.data.scenes import DESCRIBE, calibration_scenes
 from frism_jax.evaluate.splits import Splits, split_by_image
-from frism_jax.jobs.merge.settings import fits_decay
-from frism_jax.jobs.merge.settings import trains as is_trained
+from frism_jax.jobs.merge.sources import MergeSources
 from frism_jax.merging.alignment import Alignment
-from frism_jax.methods.frism.objective import frozen_shapes
+from frism_jax.methods.base import MergeMethod, Needs
+from frism_jax.methods.recipe import MergeRecipe
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.placement import Placement, place
 from frism_jax.parallel.device_memory import bytes_per_device, check_devices
 from frism_jax.parallel.mesh import padded_batch_size
 from frism_jax.processing.chat import Chat
-from frism_jax.recipes import MergeRecipe
+from frism_jax.recipes import CalibrationOptions, DeviceOptions, ImageOptions
 
 BUILT_IN = "builtin"
-_DECAY_EXAMPLES = 32
+"""The value of the key `data` that asks for generated scenes."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
+    """The unlabelled examples of one merge."""
+
     splits: Splits
     donor: list[Example]
-    """Text prompts for the donor objective."""
+    """Text prompts for the donors to answer."""
 
     def all(self) -> list[Example]:
+        """Returns the examples of all splits, and then the donor prompts."""
         return [example for part in (*self.splits, self.donor) for example in part]
 
     def files(self) -> list[Path]:
-        return [i.content for example in self.all() for i in example.images if not isinstance(i.content, bytes)]
+        """Returns the image files that the examples refer to."""
+        contents = [image.content for example in self.all() for image in example.images]
+        return [content for content in contents if not isinstance(content, bytes)]
 
     def fingerprint(self) -> str:
+        """Returns a digest of the questions and their images."""
         return digest([(example.question, example.group) for example in self.all()])
 
 
-def gather_examples(settings: MergeRecipe, trains: bool, trained: Set[str] = frozenset()) -> Examples:
-    """`trained` holds the keys of the examples that saved gates were trained on."""
-    rng = random.Random(settings.seed)
-    if settings.data in (None, BUILT_IN):
-        if settings.data is None:
-            progress.warn(
-                "No --data was given, so built-in generated scenes are used. "
-                "Images like the ones that the model will see will protect its perception better."
-            )
-        examples = calibration_scenes(settings.examples, settings.seed)
-    else:
-        read = read_examples(settings.data or "", settings.examples, settings.data_config, settings.data_split)
-        examples = _with_descriptions(_sample(read, settings.examples, rng), settings.describe)
-        if not any(example.images for example in examples):
-            raise InputError(f'No example of {settings.data} has an image. Name each one in a field called "image".')
-        if (blind := sum(not example.images for example in read)) > len(read) / 2:
-            progress.warn(f'{blind} of the {len(read)} examples have no image. Check that the field is called "image".')
-        check_images(examples)
-    validates = settings.kl_budget is not None
-    splits = split_by_image(examples, settings.held_out, validates, settings.seed, trained, settings.force)
-    drawn = settings.steps * settings.batch_size if trains else _DECAY_EXAMPLES * fits_decay(settings)
-    donor = _sample(_donor_prompts(settings), min(drawn, settings.examples), rng) if trains else []
-    return Examples(splits._replace(train=splits.train[:drawn]), donor)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CalibrationInputs:
+    """All that is needed to run the VLM on the examples, checked before its weights are loaded."""
+
+    examples: Examples
+    options: CalibrationOptions
+    image_options: ImageOptions
+    placement: Placement
+    chat: Chat
+    donor_chats: list[Chat]
+    """Each donor's chat template, if there are donor prompts."""
+
+    def check_device_memory(self, alignment: Alignment, method: MergeMethod, is_loaded: bool) -> None:
+        """Refuses devices that cannot hold the method's arrays and, unless it `is_loaded` already, the VLM."""
+        plan = plan_model(alignment.vlm.checkpoint, *self.placement)
+        vlm_bytes = 0 if is_loaded else bytes_per_device(plan.params, plan.mesh)
+        method_bytes = bytes_per_device(method.device_arrays(alignment, plan.params), plan.mesh)
+        fix = "Use more devices, a lower rank, or a method that needs no data; frism plan tells what fits."
+        check_devices(plan.mesh, vlm_bytes + method_bytes, "This merge", fix)
 
 
-def placed(vlm: Source, settings: MergeRecipe, trains: bool) -> Placement:
-    batch_size = settings.batch_size if trains else None
-    placement = place(settings, identify(vlm)[1], batch_size, settings.accumulate)
-    if batch_size and (rows := padded_batch_size(batch_size, placement.mesh, settings.accumulate)) > batch_size:
-        progress.warn(f"batch_size {batch_size} leaves some devices with empty rows. {rows} would take no longer.")
-    return placement
+def open_calibration_inputs(recipe: MergeRecipe, sources: MergeSources, trained: Set[str]) -> CalibrationInputs:
+    """Chooses the devices and the examples, and checks that the models can be asked each example."""
+    placement = _place_vlm(sources.vlm, recipe, recipe.needs)
+    examples = gather_examples(recipe, trained)
+    chat = checked_chat(sources.vlm, examples.all(), needs_vision=True)
+    asked_donors = sources.runnable_donors() if examples.donor else []
+    return CalibrationInputs(
+        examples=examples,
+        options=recipe.calibration_options,
+        image_options=recipe.image_options,
+        placement=placement,
+        chat=chat,
+        donor_chats=[checked_chat(donor, examples.donor, needs_vision=False) for donor in asked_donors],
+    )
 
 
-def check_fit(alignment: Alignment, settings: MergeRecipe, placement: Placement, is_loaded: bool) -> None:
-    """Refuses devices that cannot hold the VLM and, to train, the basis."""
-    plan = plan_model(alignment.vlm.checkpoint, *placement)
-    rows = {slot.module: alignment.vlm.depth * len(alignment.pairs) for slot in alignment.slots if is_trained(settings)}
-    held = 0 if is_loaded else bytes_per_device(plan.params, plan.mesh)
-    held += bytes_per_device(frozen_shapes(plan.params, rows, settings.rank), plan.mesh)
-    fix = "Use more devices, a lower rank, or a method that needs no data; frism plan tells what fits."
-    check_devices(plan.mesh, held, "This merge", fix)
+def gather_examples(recipe: MergeRecipe, trained: Set[str] = frozenset()) -> Examples:
+    """Reads or generates the examples, and splits them by image.
+
+    `trained` holds the keys of the examples that saved state was trained on. They are not held out.
+    """
+    needs = recipe.needs
+    rng = random.Random(recipe.seed)
+    examples = _calibration_examples(recipe.calibration_options, recipe.seed, rng)
+    has_validation = recipe.kl_budget is not None
+    splits = split_by_image(examples, recipe.held_out, has_validation, recipe.seed, trained, recipe.force)
+    # The VLM answers every example, so those that the method would never reach are left out.
+    splits = splits._replace(train=splits.train[: needs.training_examples])
+    donor_prompts = _read_donor_prompts(needs.donor_prompts, recipe.examples) if needs.donor_prompts else []
+    return Examples(splits, _sample(donor_prompts, min(needs.training_examples, recipe.examples), rng))
 
 
 def checked_chat(source: Source, examples: Sequence[Example], needs_vision: bool) -> Chat:
-    """The model's template, once it is known that the model runs and can be asked every example."""
+    """Returns the model's chat template, once it is known that the model runs and can be asked every example."""
     family, config = identify(source)
     if needs_vision and not family.vision:
         raise InputError(
@@ -101,26 +117,63 @@ def checked_chat(source: Source, examples: Sequence[Example], needs_vision: bool
     return chat
 
 
+def _place_vlm(vlm: Source, devices: DeviceOptions, needs: Needs) -> Placement:
+    _, config = identify(vlm)
+    placement = place(devices, config, needs.batch_size, needs.accumulate)
+    if needs.batch_size is not None:
+        padded_size = padded_batch_size(needs.batch_size, placement.mesh, needs.accumulate)
+        if padded_size > needs.batch_size:
+            progress.warn(
+                f"batch_size {needs.batch_size} leaves some devices with empty rows. "
+                f"{padded_size} would take no longer."
+            )
+    return placement
+
+
+def _calibration_examples(options: CalibrationOptions, seed: int, rng: random.Random) -> list[Example]:
+    if options.data is None:
+        progress.warn(
+            "No --data was given, so built-in generated scenes are used. "
+            "Images like the ones that the model will see will protect its perception better."
+        )
+    if options.data is None or options.data == BUILT_IN:
+        return calibration_scenes(options.examples, seed)
+
+    available = read_examples(options.data, options.examples, options.data_config, options.data_split)
+    examples = _with_descriptions(_sample(available, options.examples, rng), options.describe)
+    if not any(example.images for example in examples):
+        raise InputError(f'No example of {options.data} has an image. Name each one in a field called "image".')
+    text_only_count = sum(not example.images for example in available)
+    if text_only_count > len(available) / 2:
+        progress.warn(
+            f'{text_only_count} of the {len(available)} examples have no image. Check that the field is called "image".'
+        )
+    check_images(examples)
+    return examples
+
+
 def _sample(examples: list[Example], count: int, rng: random.Random) -> list[Example]:
     return examples if len(examples) <= count else rng.sample(examples, count)
 
 
-def _with_descriptions(examples: Sequence[Example], share: float) -> list[Example]:
-    """Asks for a description of `share` of the images: short answers alone leave long ones unprotected."""
-    pictured = {example.images: example for example in examples if example.images}
+def _with_descriptions(examples: Sequence[Example], fraction: float) -> list[Example]:
+    """Adds requests for a description until `fraction` of the images have one.
+
+    A merge that is trained on short answers alone may drift on long ones.
+    """
+    by_images = {example.images: example for example in examples if example.images}
     described = {example.images for example in examples if example.images and example.question in DESCRIBE}
-    wanted = max(0, round(share * len(pictured)) - len(described))
-    others = [example for images, example in pictured.items() if images not in described][:wanted]
-    return [
-        *examples,
-        *(dataclasses.replace(e, question=DESCRIBE[n % len(DESCRIBE)]) for n, e in enumerate(others)),
+    missing_count = max(0, round(fraction * len(by_images)) - len(described))
+    undescribed = [example for images, example in by_images.items() if images not in described]
+    requests = [
+        dataclasses.replace(example, question=DESCRIBE[index % len(DESCRIBE)])
+        for index, example in enumerate(undescribed[:missing_count])
     ]
+    return [*examples, *requests]
 
 
-def _donor_prompts(settings: MergeRecipe) -> list[Example]:
-    if not settings.donor_prompts:
-        return []
-    prompts = read_examples(settings.donor_prompts, settings.examples)
+def _read_donor_prompts(data: str, count: int) -> list[Example]:
+    prompts = read_examples(data, count)
     for example in prompts:
         if example.images:
             raise InputError(

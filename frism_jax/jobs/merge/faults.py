@@ -6,40 +6,42 @@ from frism_jax.merging.export import LEAST_SURVIVING
 from frism_jax.merging.streaming import SquaredNorms
 from frism_jax.recipes.schedules import Schedule
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # It imports SciPy's statistics, which a merge that runs no model does without.
     from frism_jax.stats import Estimate
 
-MOST_KL = 0.4
-"""In nats per token. Under a KL budget the limit is twice that budget, if that is more."""
-_MOST_AMPLIFIED = 2
-"""A change may exceed the weights themselves only if its norm is at most this multiple of the deltas'."""
+MAX_KL = 0.4
+"""The largest held-out KL, in nats per token. Under a KL budget the limit is twice that budget, if that is more."""
+_MAX_AMPLIFICATION = 2
+"""A change may exceed the weights themselves only if its norm is at most this multiple of the deltas' norm."""
 
 
 def size_faults(total: SquaredNorms, scale: Schedule) -> list[str]:
     """Returns a fault if the change is absent, is mostly lost in rounding, or swamps the weights."""
-    if not total.update:
-        is_asked_for = scale == 0
-        return [] if is_asked_for else ["The merge adds nothing to any tensor. Check scale, weight and the selection."]
+    if total.update == 0:
+        if scale == 0:  # The user asked for no change.
+            return []
+        return ["The merge adds nothing to any tensor. Check scale, weight and the selection."]
     if total.surviving < LEAST_SURVIVING * total.update:
         return [
             f"Only {total.surviving / total.update:.0%} of the change outlives rounding. "
             "Set out_dtype=float32, or make a larger change."
         ]
-    if total.update > max(total.weight, _MOST_AMPLIFIED**2 * total.delta) and total.weight:
-        times = (total.update / total.weight) ** 0.5
-        return [f"The change is {times:.3g} times as large as the weights that it is added to. Lower scale or weight."]
+    if total.weight > 0 and total.update > max(total.weight, _MAX_AMPLIFICATION**2 * total.delta):
+        ratio = (total.update / total.weight) ** 0.5
+        return [f"The change is {ratio:.3g} times as large as the weights that it is added to. Lower scale or weight."]
     return []
 
 
 def kl_faults(kl: "Estimate", budget: float | None) -> list[str]:
-    """Returns a fault if the whole interval of the held-out KL is over the budget, or the KL is over `MOST_KL`."""
+    """Returns a fault if the whole interval of the held-out KL is over the budget, or the KL is over `MAX_KL`."""
     if budget and kl.low is not None and kl.low > budget:
         return [
             f"The held-out KL is {kl.value:.3g} nats per token, and its whole interval is over the budget of "
             f"{budget:g}. Use more examples, so that the validation split stands for the others."
         ]
-    if kl.value > max(MOST_KL, 2 * (budget or 0)):
-        finding = f"The held-out KL is {kl.value:.3g} nats per token. Above {MOST_KL:g} a model no longer sees well."
+    limit = max(MAX_KL, 2 * budget) if budget else MAX_KL
+    if kl.value > limit:
+        finding = f"The held-out KL is {kl.value:.3g} nats per token. Above {MAX_KL:g} a model no longer sees well."
         if budget:
             return [f"{finding} Lower kl_budget, or use more examples."]
         return [f"{finding} Lower the scale, or pass a --kl-budget such as 0.05."]

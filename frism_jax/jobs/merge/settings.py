@@ -1,154 +1,78 @@
 """Resolves a merge's recipe, and checks all that can be checked without the models."""
 
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from conversion import storage
 from conversion.errors import InputError
-from conversion.private import full_record
 from frism_jax import progress
-from frism_jax.methods.plain import PLAIN, steps_of
-from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
-
-_INHERITED: tuple[str, ...] = ("vlm", "donor", "base", "weight", "layers", "modules", "out_dtype")
-_CALIBRATION: tuple[str, ...] = (
-    "max_pixels",
-    "min_pixels",
-    "split_images",
-    "examples",
-    "held_out",
-    "describe",
-    "max_new_tokens",
-)
-_CALIBRATION += ("max_length",)
-_INHERITED += ("seed", *_CALIBRATION)
-_BY_DONOR = ("weight", "density", "gamma", "epsilon")
-_TRAINING: tuple[str, ...] = (
-    "rank",
-    "alpha",
-    "beta",
-    "gating",
-    "donor_prompts",
-    "steps",
-    "batch_size",
-    "learning_rate",
-)
-_TRAINING += ("donor_pictured", "accumulate", "profile")
-_OWN_KEYS = {
-    "frism": ("weight",),
-    "spectral_band": ("weight", "band"),
-    "frank": ("weight", "vlm_base", "frank_k"),
-    "ip_merging": ("weight", "vlm_base", "ip_threshold", "ip_top", "ip_rank", "ip_temperature", "ip_power"),
-    "custom": ("weight", "vlm_base"),
-}
-_SOME_METHODS = {*_TRAINING, *_BY_DONOR, "normalize", "rescale", "vlm_role"}.union(*_OWN_KEYS.values())
-_WITH_DONOR_PROMPTS = {"beta": 1.5, "donor_pictured": 0.5}
-"""The study's choice. `MergeRecipe`'s own defaults name the saved state of every other run, so they must not change."""
-DEFAULT_KL_BUDGET = 0.05
-"""For FRISM, where the recipe says nothing of how much is to go in."""
-
-
-def trains(settings: MergeRecipe) -> bool:
-    return settings.method == "frism" and not settings.gates
-
-
-def fits_decay(settings: MergeRecipe) -> bool:
-    return settings.method == "frank" and settings.frank_k is None
-
-
-def runs_model(settings: MergeRecipe) -> bool:
-    return trains(settings) or fits_decay(settings) or bool(settings.data or settings.kl_budget)
-
-
-def on_weights(settings: MergeRecipe) -> bool:
-    return settings.method in PLAIN and PLAIN[settings.method].on_weights
-
-
-def idle_keys(settings: MergeRecipe) -> set[str]:
-    """The keys that only other methods read."""
-    own = steps_of(settings).keys if settings.method in PLAIN else _OWN_KEYS[settings.method]
-    idle = _SOME_METHODS - {*own, *(_TRAINING if trains(settings) else ())}
-    idle |= set() if runs_model(settings) or settings.gates else set(_CALIBRATION)
-    idle |= set() if runs_model(settings) else {"mesh", "compute_dtype", "fused_attention"}
-    return idle | ({"ip_threshold"} if settings.ip_top is not None else set())
+from frism_jax.methods.migration import upgrade_saved_recipe
+from frism_jax.methods.recipe import MergeRecipe, parse_merge_recipe
+from frism_jax.recipes import read_recipe
 
 
 def resolve_recipe(
-    recipe: str | os.PathLike[str] | None, keys: Mapping[str, Any], customs: Sequence[str], quiet: bool = False
+    recipe: str | os.PathLike[str] | None, keys: Mapping[str, Any], hook_names: Sequence[str], quiet: bool = False
 ) -> MergeRecipe:
-    """`quiet` is for keys that several methods share, of which each reads only some."""
-    values = {**read_recipe(recipe), **keys}
-    settings = make_recipe(MergeRecipe, values)
-    if settings.gates:
-        settings = make_recipe(MergeRecipe, _inherited(settings) | values)
-    elif trains(settings) and settings.donor_prompts:
-        settings = make_recipe(MergeRecipe, _WITH_DONOR_PROMPTS | ({} if settings.kl_budget else {"alpha": 0}) | values)
-    elif trains(settings) and not customs and values.keys().isdisjoint({"scale", "kl_budget"}):
-        settings = dataclasses.replace(settings, kl_budget=DEFAULT_KL_BUDGET)
-    _check_models(settings)
-    if trains(settings) and (absent := [name for name in settings.custom_functions if name not in customs]):
+    """Returns the recipe with `keys` laid over it and with the method's defaults filled in.
+
+    Args:
+        recipe: A file, the name of a shipped recipe, or None.
+        hook_names: The names of the functions that were passed from Python, from `UserHooks.names`.
+        quiet: Whether to leave out the warning of unused keys. A search gives one set of keys to several methods.
+    """
+    given = upgrade_saved_recipe(read_recipe(recipe)) | dict(keys)
+    as_written = parse_merge_recipe(given)
+    if "gates" in as_written.foreign_keys:
+        raise InputError(f"The method {as_written.method} has no gates. Leave out --gates.")
+
+    given["custom_functions"] = list(hook_names)
+    options = as_written.with_keys(custom_functions=tuple(hook_names)).merge_options
+    defaults = as_written.merge_method.default_keys(options, given.keys())
+    resolved = parse_merge_recipe(defaults | given)
+
+    _check_models(resolved)
+    resolved.merge_method.check(resolved.merge_options, given.keys())
+    _check_hook_names(as_written.custom_functions, hook_names, resolved.needs.trains)
+    if resolved.max_length and resolved.max_length <= resolved.max_new_tokens:
+        raise InputError(f"max_length leaves no room for a prompt. Set it above {resolved.max_new_tokens}.")
+    if not quiet:
+        _warn_of_unused_keys(resolved)
+    # A base that the method does not read is not opened either.
+    return resolved.with_keys(vlm_base=None) if resolved.ignores("vlm_base") else resolved
+
+
+def _check_models(recipe: MergeRecipe) -> None:
+    for key in ("vlm", "donor"):
+        if not getattr(recipe, key):
+            raise InputError(f"No {key} is named. Pass --vlm, --donor and --base, or a recipe such as smolvlm-256m.")
+    donor_count = len(recipe.donor)
+    if recipe.base and len(recipe.base) != donor_count:
+        raise InputError(f"{donor_count} donors and {len(recipe.base)} bases are named. Give each donor its base.")
+    for key, schedules in recipe.donor_schedules().items():
+        if len(schedules) not in (1, donor_count):
+            raise InputError(
+                f"{key} has {len(schedules)} entries, but the number of donors is {donor_count}. Give one for all or "
+                "one for each; a gradient over depth goes in a nested list, as in [[0.2, 0.8]]."
+            )
+
+
+def _check_hook_names(saved_names: Sequence[str], given_names: Sequence[str], trains: bool) -> None:
+    """Refuses a saved recipe without the functions that it was made with, and functions that would not be called."""
+    absent = [name for name in saved_names if name not in given_names]
+    if trains and absent:
         raise InputError(
             f"This recipe was made with a custom {' and '.join(absent)}, which a file cannot hold. Pass it again, as "
             f"in frism_jax.merge(recipe, {absent[0]}=...). For plain FRISM, set custom_functions=[]."
         )
-    settings = dataclasses.replace(settings, custom_functions=tuple(customs))  # type: ignore[arg-type]
-    if settings.method != "frism" and settings.gates:
-        raise InputError(f"The method {settings.method} has no gates. Leave out --gates.")
-    if settings.method == "custom" and "method" not in customs:
-        raise InputError("The method 'custom' stands for a function. Pass it from Python: merge(method=function).")
-    if settings.method == "spectral_band" and not settings.band:
-        raise InputError("spectral_band needs the directions to keep, largest first. Pass --set band=0-15, say.")
-    if not trains(settings) and (trained := [name for name in customs if name != "method"]):
-        raise InputError(f"This merge trains nothing, so it cannot use a custom {' or '.join(trained)}.")
-
-    if trains(settings) and settings.batch_size % (parts := settings.accumulate):
-        even = ", ".join(str(n) for n in range(1, settings.batch_size + 1) if settings.batch_size % n == 0)
-        raise InputError(
-            f"batch_size {settings.batch_size} cannot be taken in {parts} equal parts. Set accumulate to one of "
-            f"{even}, or batch_size to {-(-settings.batch_size // parts) * parts}."
-        )
-    if settings.max_length and settings.max_length <= settings.max_new_tokens:
-        raise InputError(f"max_length leaves no room for a prompt. Set it above {settings.max_new_tokens}.")
-
-    idle = idle_keys(settings) | ({"out_dtype"} if settings.adapter_rank else set())
-    if not quiet and (unused := sorted(key for key in idle if getattr(settings, key) != getattr(MergeRecipe, key))):
-        progress.warn(f"These keys have no effect on this {settings.method} merge: {', '.join(unused)}.")
-    if on_weights(settings) and "scale" not in values and not settings.kl_budget and settings.vlm not in settings.donor:
-        raise InputError(
-            f"{settings.method} needs a scale: at 1 the donor's tensors replace the VLM's. "
-            "Pass one, such as --scale 0.1, or a --kl-budget."
-        )
-    if settings.method in PLAIN and len(settings.donor) == 1 and settings.weight != MergeRecipe.weight:
-        steps = steps_of(settings)
-        if steps.normalize and steps.vlm_role == "anchor":
-            progress.warn(f"{settings.method} divides by the weights, so a lone donor's weight cancels. Use scale.")
-    return dataclasses.replace(settings, vlm_base=None) if "vlm_base" in idle else settings
+    for_training = [name for name in given_names if name != "method"]
+    if for_training and not trains:
+        raise InputError(f"This merge trains nothing, so it cannot use a custom {' or '.join(for_training)}.")
 
 
-def _check_models(settings: MergeRecipe) -> None:
-    for key in ("vlm", "donor"):
-        if not getattr(settings, key):
-            raise InputError(f"No {key} is named. Pass --vlm, --donor and --base, or a recipe such as smolvlm-256m.")
-    donors = len(settings.donor)
-    if settings.base and len(settings.base) != donors:
-        raise InputError(f"{donors} donors and {len(settings.base)} bases are named. Give each donor its base.")
-    for key in _BY_DONOR:
-        if (count := len(getattr(settings, key))) not in (1, donors):
-            raise InputError(
-                f"{key} has {count} entries, but the number of donors is {donors}. Give one for all or one for each; "
-                "a gradient over depth goes in a list of its own, as in [[0.2, 0.8]]."
-            )
-
-
-def _inherited(settings: MergeRecipe) -> dict[str, Any]:
-    """What exporting saved gates takes from the merge that trained them."""
-    folder = storage.as_path(settings.gates or "")
-    record = full_record(folder)
-    if record.get("command") != "merge" or record["recipe"]["method"] != "frism":
-        raise InputError(f"{folder} holds no gates. Name the output folder of a FRISM merge.")
-    # Under a new budget the earlier scale is no ceiling, but its shape over depth still holds.
-    scale = record["recipe"]["scale"] if settings.kl_budget else record["result"]["scale"]
-    inherited = {key: record["recipe"][key] for key in _INHERITED if key in record["recipe"]}
-    return inherited | ({} if settings.kl_budget and not isinstance(scale, list) else {"scale": scale})
+def _warn_of_unused_keys(recipe: MergeRecipe) -> None:
+    unused = [key for key in recipe.changed_keys() if recipe.ignores(key)]
+    if recipe.adapter_rank and recipe.out_dtype:  # An adapter is always float32.
+        unused.append("out_dtype")
+    if unused:
+        progress.warn(f"These keys have no effect on this {recipe.method} merge: {', '.join(sorted(unused))}.")

@@ -1,81 +1,94 @@
-"""What the donor objective imitates: the donors' own answers, as rows for the VLM."""
+"""The data of the donor objective: the donors' answers to text prompts, written again for the VLM."""
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from frism_jax import progress
-from frism_jax.cache import Cache
 from frism_jax.data.example import Example
 from frism_jax.data.text_images import can_render, render_as_image
 from frism_jax.inference.prompts import encode_prompts
-from frism_jax.jobs.merge.calibration import Calibration
-from frism_jax.jobs.merge.inputs import MergeInputs
 from frism_jax.merging.refusal import refuse
+from frism_jax.methods.base import MergeContext
+from frism_jax.methods.frism.options import FrismOptions
 from frism_jax.methods.loading import load_model
-from frism_jax.models.model import Model
 from frism_jax.processing.batching import AnsweredPrompt
-from frism_jax.processing.chat import Chat
-from frism_jax.recipes import MergeRecipe
 from frism_jax.training.teacher import greedy_answers
 
 
-def donor_rows(
-    inputs: MergeInputs, settings: MergeRecipe, calibration: Calibration, cache: Cache
-) -> list[AnsweredPrompt]:
-    """The donors' own answers, in the VLM's template. Several donors take the prompts in turn.
+class _Answer(NamedTuple):
+    text: str
+    has_ended: bool
+    """Whether the donor stopped before `donor_max_new_tokens`."""
 
-    Each prompt follows an unrelated calibration image. Without one, the gates can learn to reason only
-    when there is no image. The share `donor_pictured` stands in the image instead.
-    """
-    prompts, count = inputs.examples.donor if inputs.examples else [], len(inputs.donor_chats)
-    pictures = itertools.cycle([example.images[:1] for example in calibration.train.examples if example.images] or [()])
-    assert inputs.placement
+
+def answered_donor_prompts(frism: FrismOptions, context: MergeContext) -> list[AnsweredPrompt]:
+    """Returns the donor prompts with the donors' answers, in the VLM's template. Several donors take them in turn."""
+    calibration = context.calibration
+    vlm, chat = calibration.vlm, calibration.chat
+    first_images = [example.images[:1] for example in calibration.train.examples if example.images]
+    unrelated_images = itertools.cycle(first_images or [()])
+    donor_count = len(calibration.donor_chats)
+
     rows = []
-    for index, donor_chat in enumerate(inputs.donor_chats[: len(prompts)]):
-        examples, checkpoint = prompts[index::count], inputs.alignment.pairs[index][0].checkpoint
-        answers = _answers(load_model(checkpoint, *inputs.placement), donor_chat, examples, settings, cache)
-        wanted = round(settings.donor_pictured * len(examples))
-        shown = set(itertools.islice(filter(can_render, examples), wanted))
-        if len(shown) < wanted:
-            progress.warn(f"Only {len(shown)} donor prompts can be pictured. The others are too long, or not ASCII.")
-        pictured = [
-            render_as_image(example, settings.seed)
-            if example in shown
-            else dataclasses.replace(example, images=next(pictures))
-            for example in examples
-        ]
-        asked = encode_prompts(calibration.vlm, calibration.chat, pictured, settings, cache)
-        rows += [
-            AnsweredPrompt(prompt, calibration.chat.answer_ids(example.question, *answer))
-            for example, prompt, answer in zip(examples, asked, answers, strict=True)
-        ]
-    short = [row for row in rows if len(row) < (settings.max_length or math.inf)]
-    usable = [row for row in short if row.answer]
-    if rows and not usable:
-        needed = min(map(len, rows)) + 1
+    for donor in range(min(donor_count, len(calibration.donor_prompts))):
+        examples = calibration.donor_prompts[donor::donor_count]
+        answers = _ask_donor(donor, examples, frism.donor_max_new_tokens, context)
+        with_images = _with_images(examples, unrelated_images, frism.donor_pictured, context.options.seed)
+        prompts = encode_prompts(vlm, chat, with_images, calibration.image_options, context.cache)
+        for example, prompt, answer in zip(examples, prompts, answers, strict=True):
+            rows.append(AnsweredPrompt(prompt, chat.answer_ids(example.question, answer.text, answer.has_ended)))
+    return _learnable(rows, calibration.options.max_length, context.options.force)
+
+
+def _ask_donor(donor: int, examples: Sequence[Example], max_new_tokens: int, context: MergeContext) -> list[_Answer]:
+    """Loads the donor at index `donor`, and returns its greedy answers, for which it is asked in its chat template."""
+    calibration = context.calibration
+    chat = calibration.donor_chats[donor]
+    aligned_donor, _ = context.alignment.pairs[donor]
+    model = load_model(aligned_donor.checkpoint, *calibration.placement)
+    prompts = encode_prompts(model, chat, examples, calibration.image_options, context.cache)
+    token_ids = greedy_answers(model, prompts, max_new_tokens, chat.stop_tokens, context.cache, "The donor's answers")
+    answers = [_Answer(chat.decode(tokens).strip(), tokens[-1] in chat.stop_tokens) for tokens in token_ids]
+    ended_count = sum(answer.has_ended for answer in answers)
+    if ended_count < len(answers) / 2:
+        progress.warn(f"Only {ended_count} of the donor's {len(answers)} answers ended. Raise donor_max_new_tokens.")
+    return answers
+
+
+def _with_images(
+    examples: Sequence[Example], unrelated_images: Iterator[Any], rendered_fraction: float, seed: int
+) -> list[Example]:
+    """Gives every prompt an image. Without one, the gates could learn to reason only when there is no image.
+
+    `rendered_fraction` of the prompts are written into their image. The others follow an unrelated image.
+    """
+    wanted_count = round(rendered_fraction * len(examples))
+    to_render = set(itertools.islice(filter(can_render, examples), wanted_count))
+    if len(to_render) < wanted_count:
+        progress.warn(f"Only {len(to_render)} donor prompts can be pictured. The others are too long, or not ASCII.")
+    with_images = []
+    for example in examples:
+        if example in to_render:
+            with_images.append(render_as_image(example, seed))
+        else:
+            with_images.append(dataclasses.replace(example, images=next(unrelated_images)))
+    return with_images
+
+
+def _learnable(rows: list[AnsweredPrompt], max_length: int | None, force: bool) -> list[AnsweredPrompt]:
+    """Returns the rows that have an answer and fit in `max_length`. Refuses the merge if that leaves none."""
+    short_rows = [row for row in rows if max_length is None or len(row) < max_length]
+    learnable = [row for row in short_rows if row.answer]
+    if rows and not learnable:
+        needed_length = min(len(row) for row in rows) + 1
         fault = (
             f"None of the donor's {len(rows)} answers can be learned: each is empty or exceeds max_length. "
-            f"Raise max_length to {needed} or more, or lower donor_max_new_tokens."
+            f"Raise max_length to {needed_length} or more, or lower donor_max_new_tokens."
         )
-        refuse([fault], settings.force)
-    elif len(short) < len(rows):
-        progress.warn(
-            f"{len(rows) - len(short)} of the donor's {len(rows)} answers exceed max_length and are left out."
-        )
-    return usable
-
-
-def _answers(
-    donor: Model, chat: Chat, examples: Sequence[Example], settings: MergeRecipe, cache: Cache
-) -> list[tuple[str, bool]]:
-    """Each answer's text, and whether it ended."""
-    asked = encode_prompts(donor, chat, examples, settings, cache)
-    answers = greedy_answers(
-        donor, asked, settings.donor_max_new_tokens, chat.stop_tokens, cache, "The donor's answers"
-    )
-    finished = [answer[-1] in chat.stop_tokens for answer in answers]
-    if sum(finished) < len(finished) / 2:
-        progress.warn(f"Only {sum(finished)} of the donor's {len(finished)} answers ended. Raise donor_max_new_tokens.")
-    return [(chat.decode(answer).strip(), ended) for answer, ended in zip(answers, finished, strict=True)]
+        refuse([fault], force)
+    elif len(short_rows) < len(rows):
+        long_count = len(rows) - len(short_rows)
+        progress.warn(f"{long_count} of the donor's {len(rows)} answers exceed max_length and are left out.")
+    return learnable

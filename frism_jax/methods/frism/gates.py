@@ -1,19 +1,14 @@
-"""Gates together with the basis that they were trained on, and their file."""
+"""Gates together with the singular vectors that they were trained on."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float
 
-from conversion import hosts
-from conversion.errors import InputError
 from conversion.layout import Slot
-from conversion.reader import TensorFile, TensorSpec
-from conversion.record import GATES_FILE, check_version
-from conversion.writer import LazyTensors, write_tensor_file
 from frism_jax.cache import Cache, digest, missing
 from frism_jax.merging.algebra.combine import add_up
 from frism_jax.merging.algebra.window import Matrix, Window
@@ -23,124 +18,132 @@ from frism_jax.merging.spectra import decompose_compiled, fold, project
 from frism_jax.merging.streaming import Operands, TensorUpdate
 from frism_jax.parallel.spread import parallel_map
 
-GATES_VERSION = 1
+_FLOAT32_BYTES = 4
 
-Delta = tuple[Slot, int]
-"""A matrix and the number of a donor. Each donor's delta has its own basis and gates."""
-ByDelta = dict[Delta, Float[np.ndarray, " rank"]]
+
+class DeltaId(NamedTuple):
+    """Names one donor's delta of one matrix. Each delta has separate singular vectors and gates."""
+
+    slot: Slot
+    donor: int
+
+    def stored_name(self, part: str) -> str:
+        """Returns the name of this delta's "gates", "values" or "vectors" in the gates file."""
+        return stored_name(self.slot.layer or 0, self.slot.module, self.donor, part)
+
+
+PerDirection = dict[DeltaId, Float[np.ndarray, " rank"]]
+"""A number for each singular direction of each delta, largest singular value first."""
+
+
+def stored_name(layer: int, module: str, donor: int, part: str) -> str:
+    """Returns a tensor's name in the gates file. The first donor's names have no prefix."""
+    prefix = f"donors.{donor}." if donor > 0 else ""
+    return f"{prefix}layers.{layer}.{module}.{part}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Gates:
-    """Close singular values leave directions arbitrary, so gates mean nothing apart from these vectors."""
+    """A gate for each singular direction of each delta.
 
-    openness: ByDelta
-    values: ByDelta
-    vectors: Callable[[Delta], Float[np.ndarray, "smaller rank"]]
-    delta: str
-    """The fingerprint of the delta that was decomposed."""
-    sides: dict[Delta, int]
-    """How long each one's vectors are."""
+    Directions with close singular values are arbitrary, and differ between machines. So gates mean something only with
+    the vectors that they were trained on, and are never applied to a new decomposition.
+    """
 
-    def method(self, weights: Callable[[Slot], Sequence[float]]) -> TensorUpdate:
-        """The sum of the gated deltas, each times its donor's weight."""
+    openness: PerDirection
+    """The gates, from 0 (closed) to 1 (open)."""
+    values: PerDirection
+    """The singular values."""
+    read_vectors: Callable[[DeltaId], Float[np.ndarray, "smaller rank"]]
+    """Reads the singular vectors on a delta's smaller side. They are too large to hold all at once."""
+    full_ranks: dict[DeltaId, int]
+    """The length of each delta's smaller side."""
+    delta_fingerprint: str
+    """A digest of the deltas that were decomposed."""
+    custom_parameters: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """The trained parameters of a user's gate function, by their paths in the parameter tree."""
 
-        def update(operands: Operands, scale: Array, slot: Slot, window: Window) -> Matrix:
-            return add_up(
-                gated(delta, self.vectors((slot, donor)), self.openness[slot, donor], scale * weight)
-                for donor, (delta, weight) in enumerate(zip(operands.deltas, weights(slot), strict=True))
-            )
+    @property
+    def nbytes(self) -> int:
+        """The size of the singular vectors, which is nearly all of the gates file."""
+        return _FLOAT32_BYTES * sum(self.full_ranks[delta] * len(values) for delta, values in self.values.items())
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether a rank limit dropped any direction."""
+        return any(self.full_ranks[delta] > len(values) for delta, values in self.values.items())
+
+    def tensor_update(self, weights_of: Callable[[Slot], Sequence[float]]) -> TensorUpdate:
+        """Returns the update `scale · Σ weight · U diag(gates · s) Vᵀ`, summed over the donors."""
+
+        def update(operands: Operands, scale: Float[Array, ""], slot: Slot, window: Window) -> Matrix:
+            def gated_delta(donor: int, weight: float) -> Matrix:
+                delta = DeltaId(slot, donor)
+                return gated(operands.deltas[donor], self.read_vectors(delta), self.openness[delta], scale * weight)
+
+            return add_up(gated_delta(donor, weight) for donor, weight in enumerate(weights_of(slot)))
 
         return TensorUpdate(update, lambda slot: slot, whole=True)
 
-    def opened(self, amount: float) -> "Gates":
-        """Every gate moved that share of the way to fully open."""
-        openness = {key: z + np.float32(amount) * (1 - z) for key, z in self.openness.items()}
+    def opened(self, fraction: float) -> "Gates":
+        """Returns a copy in which every gate has moved that fraction of the way to fully open."""
+        openness = {delta: gates + np.float32(fraction) * (1 - gates) for delta, gates in self.openness.items()}
         return dataclasses.replace(self, openness=openness)
 
-    def is_truncated(self) -> bool:
-        """Whether a rank limit dropped any direction."""
-        return any(self.sides[key] > len(values) for key, values in self.values.items())
-
-    def save(self, folder: Path) -> None:
-        readers: dict[str, Callable[[], np.ndarray]] = {}
-        specs, float32 = {}, np.dtype(np.float32)
-        for key in self.values:
-            parts = {
-                "gates": self.openness.__getitem__,
-                "values": self.values.__getitem__,
-                "vectors": self.vectors,
-            }
-            for part, read in parts.items():
-                readers[_name(key, part)] = functools.partial(read, key)
-                side = (self.sides[key],) if part == "vectors" else ()
-                specs[_name(key, part)] = TensorSpec(side + self.values[key].shape, float32)
-        metadata = {"format_version": str(GATES_VERSION), "delta": self.delta, "checksum": self.checksum()}
-        if hosts.is_leader():
-            (folder / GATES_FILE).parent.mkdir(exist_ok=True)
-            write_tensor_file(folder / GATES_FILE, LazyTensors(specs, lambda name: readers[name]()), metadata)
-
     def checksum(self) -> str:
-        """Ties the gates to their basis."""
+        """Returns a digest of the gates and their vectors, which ties the two together."""
         return self._checksum
 
     @functools.cached_property
     def _checksum(self) -> str:
-        return digest(parallel_map(lambda key: digest(self.openness[key], self.vectors(key)), list(self.values)))
+        def digest_one(delta: DeltaId) -> str:
+            return digest(self.openness[delta], self.read_vectors(delta))
 
-
-def _name(delta: Delta, part: str) -> str:
-    slot, donor = delta
-    return f"donors.{donor}." * (donor > 0) + f"layers.{slot.layer}.{slot.module}.{part}"
-
-
-def _deltas(alignment: Alignment) -> list[Delta]:
-    return [(slot, donor) for slot in alignment.slots for donor in range(len(alignment.pairs))]
-
-
-def _sides(alignment: Alignment) -> dict[Delta, int]:
-    return {key: min(alignment.vlm.spec(key[0]).shape) for key in _deltas(alignment)}
+        return digest(parallel_map(digest_one, list(self.values)))
 
 
 @exact_jit
-def gated(delta: Matrix, vectors: Float[Array, "smaller rank"], gates: Float[Array, " rank"], scale: Array) -> Matrix:
+def gated(
+    delta: Matrix, vectors: Float[Array, "smaller rank"], gates: Float[Array, " rank"], scale: Float[Array, ""]
+) -> Matrix:
+    """Returns `scale · U diag(gates · s) Vᵀ` for a delta in the checkpoint's layout, [outputs, inputs].
+
+    The vectors belong to the delta in a Flax kernel's layout, which is the transpose.
+    """
     return fold(project(delta.T, vectors), scale * gates).T
 
 
-def read_gates(folder: Path, alignment: Alignment, delta: str) -> Gates:
-    """The gates of an earlier merge. Refuses them for any other delta than their own."""
-    path = folder / GATES_FILE
-    if not path.is_file():
-        raise InputError(f"{folder} has no {GATES_FILE}. Name the output folder of a FRISM merge.")
-    file = TensorFile(path)
-    check_version(path, file.metadata.get("format_version"), GATES_VERSION)
-    if file.metadata.get("delta") != delta:
-        raise InputError(
-            f"The gates in {folder} belong to another donor, base or selection. Use those, or train new gates."
-        )
-    if set(file.specs) == {_name(key, part) for key in _deltas(alignment) for part in ("gates", "values", "vectors")}:
-        openness, values = (
-            {key: file.read(_name(key, part)) for key in _deltas(alignment)} for part in ("gates", "values")
-        )
-        gates = Gates(openness, values, lambda key: file.read(_name(key, "vectors")), delta, _sides(alignment))
-        if gates.checksum() == file.metadata.get("checksum"):
-            return gates
-    raise InputError(f"The gates and basis in {path} were changed after training. Restore the file.")
+def full_ranks(alignment: Alignment) -> dict[DeltaId, int]:
+    """Returns every selected delta, by matrix and then by donor, with the length of its smaller side."""
+    return {
+        DeltaId(slot, donor): min(alignment.vlm.spec(slot).shape)
+        for slot in alignment.slots
+        for donor in range(len(alignment.pairs))
+    }
 
 
-def decompose_deltas(alignment: Alignment, delta: str, rank: int | None, cache: Cache) -> Gates:
-    """Decomposes each matrix's delta, or finds that in the cache, and returns the basis with all gates open."""
-    entries = {key: cache.entry("bases", delta, rank, _name(key, "")) for key in _deltas(alignment)}
+def decompose_deltas(alignment: Alignment, delta_fingerprint: str, rank: int | None, cache: Cache) -> Gates:
+    """Decomposes each delta that the cache lacks, and returns the directions of all with their gates fully open."""
+    ranks = full_ranks(alignment)
+    deltas = list(ranks)
+    entries = {delta: cache.entry("bases", delta_fingerprint, rank, delta.stored_name("")) for delta in deltas}
 
-    def decompose(key: Delta) -> None:
-        basis = decompose_compiled(alignment.delta(*key).T, rank)
-        entries[key].write(vectors=basis.vectors, values=basis.values)
+    def decompose(delta: DeltaId) -> None:
+        basis = decompose_compiled(alignment.delta(delta.slot, delta.donor).T, rank)
+        entries[delta].write(vectors=basis.vectors, values=basis.values)
 
-    keys = list(entries)
-    new, sides = [keys[place] for place in missing(list(entries.values()))], _sides(alignment)
-    cache.check_disk_space(4 * sum(sides[key] * min(sides[key], rank or sides[key]) for key in new))
-    parallel_map(decompose, new, "Decomposing")
-    read = parallel_map(lambda key: entries[key].read("values").tolist(), keys)
-    values = {key: np.array(own, np.float32) for key, own in zip(keys, read, strict=True)}
-    openness = {key: np.ones_like(value) for key, value in values.items()}
-    return Gates(openness, values, lambda key: entries[key].read("vectors"), delta, sides)
+    uncached = [deltas[index] for index in missing(list(entries.values()))]
+    vector_entries = sum(ranks[delta] * min(ranks[delta], rank or ranks[delta]) for delta in uncached)
+    cache.check_disk_space(_FLOAT32_BYTES * vector_entries)
+    parallel_map(decompose, uncached, "Decomposing")
+
+    # The hosts exchange the results of `parallel_map` as JSON, so the values travel as lists.
+    value_lists = parallel_map(lambda delta: entries[delta].read("values").tolist(), deltas)
+    values = {delta: np.array(listed, np.float32) for delta, listed in zip(deltas, value_lists, strict=True)}
+    return Gates(
+        openness={delta: np.ones_like(values[delta]) for delta in deltas},
+        values=values,
+        read_vectors=lambda delta: entries[delta].read("vectors"),
+        full_ranks=ranks,
+        delta_fingerprint=delta_fingerprint,
+    )

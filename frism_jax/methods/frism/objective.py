@@ -1,4 +1,4 @@
-"""FRISM (arXiv 2601.21187): learn a gate for each singular direction of the donor's delta.
+"""FRISM's mathematics, as pure functions. For each matrix whose delta is `U diag(s) Vᵀ`, the logits g are trained:
 
     W = W_vlm + scale · U diag(sigmoid(g) · s) Vᵀ
     loss = KL(VLM ‖ merged) - alpha · energy + beta · donor cross-entropy
@@ -14,45 +14,55 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from conversion.errors import InputError
 from conversion.names import Tree
 from frism_jax.merging.deltas import in_projections, projections
 from frism_jax.merging.spectra import Basis, is_basis
+from frism_jax.methods.frism.options import DEFAULT_ALPHA, FrismOptions
 from frism_jax.models.decoder import Decoder
-from frism_jax.nn.gated_svd import DELTAS
 from frism_jax.processing.batching import Batch
 from frism_jax.training.losses import answer_states, masked_mean, token_losses
 from frism_jax.training.step import Metrics, Objective
 
 NOISE_FLOOR = 1e-3
-"""Directions below this share of the largest singular value are arbitrary, so their gates are held still."""
+"""Directions below this fraction of the largest singular value are arbitrary, so their gates are not trained."""
+_ADAM_EPSILON = 1e-12
+"""One gate's gradient is tiny, and Adam's usual epsilon of 1e-8 would hold most gates still."""
+_SMALLEST_ENERGY = 1e-12
+"""Keeps the logarithm of the energy finite when all gates are closed."""
+_LOOP_METRICS = ("loss", "gradient_norm", "step", "seconds")
+"""The names under which the training loop logs, and which a user's metric would replace."""
 
 Values = Float[Array, "layers rank"]
 Scalar = Float[Array, ""]
 
 
 class Gate(NamedTuple):
-    """How gates are made from trained parameters. Both functions see one projection, all layers stacked.
+    """How gates are made from trained parameters. Both functions see one projection, with all its layers stacked.
 
     With several donors, each layer has a row for each of them.
+
+    >>> Gate(apply=lambda logits, singular_values: jax.nn.sigmoid(logits)).init(jnp.ones((1, 2))).tolist()
+    [[0.0, 0.0]]
     """
 
     apply: Callable[[Any, Values], Values]
-    """From the parameters and the singular values to the gates: 0 is closed and 1 is open."""
+    """Maps the parameters and the singular values to the gates, of which 0 is closed and 1 is open."""
     init: Callable[[Values], Any] = jnp.zeros_like
-    """From the singular values to the first parameters, an array or a tree of arrays."""
+    """Maps the singular values to the initial parameters: an array, or a tree of arrays."""
 
 
 class Terms(NamedTuple):
-    """What a loss is made from, at one step."""
+    """What a loss is computed from, at one training step."""
 
     kl: Scalar
-    """KL(VLM ‖ merged) a token, on the VLM's own answers."""
+    """KL(VLM ‖ merged) per token of the VLM's answers."""
     energy: Scalar
-    """The share of the delta's squared norm that the gates let in, before `scale`."""
+    """The fraction of the delta's squared norm that the gates let in, before `scale`."""
     donor: Scalar
-    """Cross-entropy a token on the donor's answers; zero without donor prompts."""
+    """The cross-entropy per token on the donor's answers. It is zero without donor prompts."""
     gates: Tree
-    """Arrays of [layers, rank], each at its kernel's place in the parameters."""
+    """An array of [layers, rank] at each merged kernel's place in the parameter tree."""
     basis: Tree
     """A `Basis` at each of those places."""
     token_kl: Float[Array, "batch answer"]
@@ -60,100 +70,150 @@ class Terms(NamedTuple):
     batch: Batch
 
 
-Loss = Callable[[Terms], Scalar]
+Loss = Callable[[Terms], Scalar | tuple[Scalar, Metrics]]
+"""Maps the terms to the loss, or to the loss and further scalars to log."""
 
 
-def _sigmoid_gates(logits: Values, values: Values) -> Values:
+def _gate_per_direction(logits: Values, values: Values) -> Values:
     gates = jax.nn.sigmoid(logits)
-    return jnp.where(values > NOISE_FLOOR * values[..., :1], gates, jax.lax.stop_gradient(gates))
+    is_above_noise = values > NOISE_FLOOR * values[..., :1]
+    return jnp.where(is_above_noise, gates, jax.lax.stop_gradient(gates))
 
 
 GATINGS = {
-    "spectral": Gate(_sigmoid_gates),
-    "matrix": Gate(lambda logits, _: jax.nn.sigmoid(logits), lambda values: jnp.zeros_like(values[..., :1])),
+    "spectral": Gate(apply=_gate_per_direction),
+    "matrix": Gate(
+        apply=lambda logits, values: jax.nn.sigmoid(logits), init=lambda values: jnp.zeros_like(values[..., :1])
+    ),
 }
+"""The built-in gates, by the recipe key `gating`."""
 
 
-def frozen_shapes(params: Tree, rows: Mapping[str, int], rank: int | None) -> tuple[Tree, Tree]:
-    """The shapes of the basis and of the scales, for so many `rows` of each projection.
+def frozen_shapes(params: Tree, stack_heights: Mapping[str, int], rank: int | None) -> tuple[Tree, Tree]:
+    """Returns the shapes of the basis and of the scales that training holds beside the model's `params`.
 
-    The basis's factors have the weights' dtype. Its singular values, and so the gates, are float32.
+    `stack_heights` gives, for each merged projection, the number of layers times the number of donors. The factors of
+    the basis have the weights' dtype. Its singular values, and so the gates, are float32.
     """
-    basis, scales = {}, {}
-    for name, count in rows.items():
+    bases = {}
+    scales = {}
+    for name, height in stack_heights.items():
         kernel = projections(params)[name]
-        inputs, outputs = kernel.shape[1:]
-        kept = min(inputs, outputs, rank or inputs)
-        factors = [jax.ShapeDtypeStruct((count, *shape), kernel.dtype) for shape in ((inputs, kept), (kept, outputs))]
-        values, energy, scale = (jax.ShapeDtypeStruct((count, *shape), jnp.float32) for shape in ((kept,), (), (1,)))
-        basis[name], scales[name] = Basis(*factors, values, energy), scale  # type: ignore[arg-type,call-arg]
-    return in_projections(basis), in_projections(scales)
+        _, inputs, outputs = kernel.shape
+        directions = min(inputs, outputs, rank or inputs)
+        fields: dict[str, Any] = {
+            "left": jax.ShapeDtypeStruct((height, inputs, directions), kernel.dtype),
+            "right": jax.ShapeDtypeStruct((height, directions, outputs), kernel.dtype),
+            "values": jax.ShapeDtypeStruct((height, directions), jnp.float32),
+            "energy": jax.ShapeDtypeStruct((height,), jnp.float32),
+        }
+        bases[name] = Basis(**fields)
+        scales[name] = jax.ShapeDtypeStruct((height, 1), jnp.float32)
+    return in_projections(bases), in_projections(scales)
 
 
 def init_gates(gate: Gate, basis: Tree) -> Tree:
-    return jax.tree.map(lambda b: gate.init(b.values), basis, is_leaf=is_basis)
+    """Returns the initial gate parameters, in a tree like `basis`."""
+    return jax.tree.map(lambda leaf: gate.init(leaf.values), basis, is_leaf=is_basis)
 
 
 def gate_values(gate: Gate, params: Tree, basis: Tree) -> Tree:
-    def one(b: Basis, own: Any) -> Values:
-        return b.gated(gate.apply(own, b.values)).gates
+    """Returns the gates that `params` give, as float32 arrays of [layers, rank] in a tree like `basis`."""
 
-    return jax.tree.map(one, basis, params, is_leaf=is_basis)
+    def of_projection(leaf: Basis, leaf_params: Any) -> Values:
+        gates = jnp.asarray(gate.apply(leaf_params, leaf.values), jnp.float32)
+        return jnp.broadcast_to(gates, leaf.values.shape)
+
+    return jax.tree.map(of_projection, basis, params, is_leaf=is_basis)
 
 
 def energy_share(gates: Tree, basis: Tree) -> Scalar:
-    """Σ‖gates · s‖² over Σ‖τ‖²: the paper's injection loss, negated and made independent of size."""
+    """Returns `Σ‖gates · s‖² / Σ‖delta‖²`: the paper's injection loss, negated and made independent of model size."""
     bases = jax.tree.leaves(basis, is_leaf=is_basis)
-    let_in = sum(jnp.square(z * b.values).sum() for z, b in zip(jax.tree.leaves(gates), bases, strict=True))
-    return jnp.asarray(let_in) / sum(b.energy.sum() for b in bases)
+    pairs = zip(jax.tree.leaves(gates), bases, strict=True)
+    gated_energy = sum(jnp.square(leaf_gates * leaf.values).sum() for leaf_gates, leaf in pairs)
+    return jnp.asarray(gated_energy) / sum(leaf.energy.sum() for leaf in bases)
 
 
 def weighted_loss(alpha: float, beta: float) -> Loss:
+    """Returns the paper's loss with the donor objective: `KL - alpha · energy + beta · donor`."""
     return lambda terms: terms.kl - alpha * terms.energy + beta * terms.donor
 
 
 def budget_loss(budget: float, beta: float, batch_tokens: float) -> Loss:
-    """A loss that settles near KL = `budget`, with no controller that could wind up.
+    """Returns the loss `KL - budget · log(energy) + beta · donor`, which settles near KL = `budget`.
 
-    KL and energy both grow as the square of a common factor on the gates, so along that factor
-    KL - budget · log(energy) is least where KL = budget. It acts as alpha = budget / energy.
+    KL and energy both grow as the square of a common factor on the gates, so along that factor the loss is least where
+    KL = budget. It acts as alpha = budget / energy, and needs no controller.
 
-    The KL is divided by `batch_tokens`, the answer tokens of an average batch, and not by the batch's own. So
-    each token weighs as it does in the budget, also in a batch of one-word answers.
+    The summed KL is divided by `batch_tokens`, the answer tokens of an average batch, and not by those of this batch.
+    So each token weighs as it does in the budget, also in a batch of one-word answers.
     """
 
     def loss(terms: Terms) -> Scalar:
         kl = jnp.sum(terms.token_kl, where=terms.batch.distilled) / batch_tokens
-        return kl - budget * jnp.log(terms.energy + 1e-12) + beta * terms.donor
+        return kl - budget * jnp.log(terms.energy + _SMALLEST_ENERGY) + beta * terms.donor
 
     return loss
 
 
-def make_objective(decoder: Decoder, gate: Gate, loss: Loss) -> Objective:
-    """The trainer's objective. Its frozen arrays are the decoder's parameters, the basis and each matrix's scale.
+def built_in_loss(options: FrismOptions, kl_budget: float | None, answer_tokens: float) -> Loss:
+    """Returns the loss that the recipe asks for. `answer_tokens` is the mean length of the VLM's answers."""
+    if options.alpha is not None:
+        return weighted_loss(options.alpha, options.beta)
+    if kl_budget:
+        microbatch_size = options.batch_size // options.accumulate
+        return budget_loss(kl_budget, options.beta, microbatch_size * answer_tokens)
+    return weighted_loss(DEFAULT_ALPHA, options.beta)
 
-    With several donors, a basis stacks each layer's donors before the next layer's.
+
+def make_objective(decoder: Decoder, gate: Gate, loss: Loss) -> Objective:
+    """Returns the function that the training step differentiates by the gate parameters.
+
+    Its frozen arrays are the decoder's parameters, the basis, and each delta's scale. With several donors, a basis
+    stacks all donors of one layer before those of the next.
     """
 
     def objective(params: Tree, frozen: tuple[Tree, Tree, Tree], batch: Batch) -> tuple[Scalar, Metrics]:
         weights, basis, scales = frozen
         gates = gate_values(gate, params, basis)
-        deltas = jax.tree.map(
-            lambda b, z, scale: b.gated(scale * z).summed(decoder.config.depth), basis, gates, scales, is_leaf=is_basis
-        )
-        student = decoder.bind({"params": weights, DELTAS: deltas["decoder"]})
-        kl, cross_entropy = token_losses(student.unembed, answer_states(student, batch), batch.labels, batch.teacher)
-        distilled, imitated = (None, None) if batch.tokens is None else batch.tokens
+
+        def gated_delta(leaf: Basis, leaf_gates: Values, scale: Float[Array, "layers 1"]) -> Any:
+            return leaf.gated(scale * leaf_gates).summed(decoder.config.depth)
+
+        deltas = jax.tree.map(gated_delta, basis, gates, scales, is_leaf=is_basis)
+        student = decoder.bind({"params": weights})
+        states = answer_states(student, batch, deltas["decoder"])
+        token_kl, cross_entropy = token_losses(student.unembed, states, batch.labels, batch.teacher)
+
+        # A microbatch carries its fraction of the whole batch's token counts, so that its means add up to the batch's.
+        distilled_count, imitated_count = (None, None) if batch.tokens is None else batch.tokens
         metrics = {
-            "kl": masked_mean(kl, batch.distilled, distilled),
+            "kl": masked_mean(token_kl, batch.distilled, distilled_count),
             "energy": energy_share(gates, basis),
-            "donor": masked_mean(cross_entropy, batch.imitated, imitated),
+            "donor": masked_mean(cross_entropy, batch.imitated, imitated_count),
         }
-        return loss(Terms(**metrics, gates=gates, basis=basis, token_kl=kl, batch=batch)), metrics
+        returned = loss(Terms(**metrics, gates=gates, basis=basis, token_kl=token_kl, batch=batch))
+        if isinstance(returned, tuple):
+            return _with_user_metrics(returned, metrics)
+        return returned, metrics
 
     return objective
 
 
+def _with_user_metrics(returned: tuple[Any, ...], metrics: Metrics) -> tuple[Scalar, Metrics]:
+    """Checks the `(loss, metrics)` that a user's loss returned, and adds its metrics to the built-in ones."""
+    if len(returned) != 2 or not isinstance(returned[1], Mapping):
+        raise InputError("Your loss must return a scalar, or a scalar and a dictionary of scalars to log.")
+    loss, user_metrics = returned
+    for name, value in user_metrics.items():
+        if name in metrics or name in _LOOP_METRICS:
+            raise InputError(f"Your loss returned the metric '{name}', which is logged already. Rename it.")
+        if jnp.shape(value) != ():
+            raise InputError(f"Your loss returned the metric '{name}' with shape {jnp.shape(value)}. Return a scalar.")
+    return loss, metrics | {name: jnp.asarray(value, jnp.float32) for name, value in user_metrics.items()}
+
+
 def make_optimizer(learning_rate: float) -> optax.GradientTransformation:
-    # One gate's gradient is tiny: Adam's usual epsilon of 1e-8 would hold most gates still.
-    return optax.adam(learning_rate, eps=1e-12)
+    """Returns Adam with an epsilon that suits the gates."""
+    return optax.adam(learning_rate, eps=_ADAM_EPSILON)

@@ -1,128 +1,157 @@
-"""Trains FRISM's gates on the one training loop."""
+"""Trains FRISM's gates on the shared training loop."""
 
 import dataclasses
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from conversion import stacks
+from conversion.names import Tree
 from conversion.output import LOGS
 from frism_jax import progress
-from frism_jax.cache import Cache, digest
-from frism_jax.jobs.merge.calibration import Calibration
-from frism_jax.jobs.merge.inputs import MergeInputs
-from frism_jax.jobs.merge.user_hooks import UserHooks
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.deltas import in_projections, projections
 from frism_jax.merging.exact import exact_jit
 from frism_jax.merging.spectra import Basis, project
+from frism_jax.methods.base import MergeContext, donor_weights
 from frism_jax.methods.frism import objective
-from frism_jax.methods.frism.donor_answers import donor_rows
-from frism_jax.methods.frism.gates import Delta, Gates
+from frism_jax.methods.frism.donor_answers import answered_donor_prompts
+from frism_jax.methods.frism.gates import DeltaId, Gates, PerDirection
+from frism_jax.methods.frism.options import FrismOptions
+from frism_jax.methods.frism.run_state import state_folder
+from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import shardings, to_host
-from frism_jax.recipes import MergeRecipe
 from frism_jax.recipes.schedules import Schedule
 from frism_jax.training.batches import split_into_microbatches, training_batches
 from frism_jax.training.loop import train
 from frism_jax.training.state import History
 
-DEFAULT_ALPHA = 1.0
-_RUN_KEYS = ("weight", "gating", "alpha", "beta", "kl_budget", "steps", "batch_size", "learning_rate", "seed")
-
-
-def learn_gates(
-    gates: Gates,
-    scale: Schedule,
-    inputs: MergeInputs,
-    settings: MergeRecipe,
-    calibration: Calibration,
-    customs: UserHooks,
-    cache: Cache,
-    work: Path,
-) -> tuple[Gates, History, int]:
-    """Trained gates on the basis of `gates`, each step's metrics, and the number of trained parameters."""
-    vlm, alignment = calibration.vlm, inputs.alignment
-
-    def factor(delta: Delta) -> np.ndarray:
-        slot, donor = delta
-        weight = alignment.by_donor("weight", settings.weight, slot)[donor]
-        return np.array([alignment.value("scale", scale, slot) * weight], np.float32)
-
-    sets = [part for part in (calibration.train.items, donor_rows(inputs, settings, calibration, cache)) if part]
-    order = _stack_order(alignment)
-    like = objective.frozen_shapes(vlm.params, {name: len(deltas) for name, deltas in order.items()}, settings.rank)
-    placed = shardings(like, vlm.mesh)
-
-    def rows_of(delta: Delta) -> tuple[Basis, np.ndarray]:
-        return project_compiled(alignment.delta(*delta).T, gates.vectors(delta)), factor(delta)
-
-    made = {
-        name: _stacked(order[name], rows_of, *(tuple(projections(part)[name] for part in t) for t in (like, placed)))
-        for name in progress.track(list(order), "Placing the basis")
-    }
-    basis, scales = (in_projections({name: pair[side] for name, pair in made.items()}) for side in (0, 1))
-    gate = customs.gate or objective.GATINGS[settings.gating]
-    params = objective.init_gates(gate, basis)
-    history: History = []
-    if settings.steps:
-        rows = [(item.prompt.key, item.answer) for part in sets for item in part]
-        keys = [getattr(settings, key) for key in _RUN_KEYS]
-        answer_tokens = sum(len(item.answer) for item in sets[0]) / len(sets[0])
-        weights = vlm.fingerprint, gates.delta, gates.checksum()
-        run = digest(keys, scale, rows, weights, customs.fingerprint())
-        if any(state.name != f"state-{run}" for state in work.glob("state-*")):
-            progress.log.info("An interrupted run with other settings or inputs was found; it is not resumed.")
-        params, history = train(
-            objective.make_objective(vlm.decoder, gate, customs.loss or built_in_loss(settings, answer_tokens)),
-            params,
-            (vlm.params["decoder"], basis, scales),
-            training_batches(vlm, sets, settings.batch_size, settings.seed, settings.accumulate),
-            optimizer=objective.make_optimizer(settings.learning_rate),
-            steps=settings.steps,
-            mesh=vlm.mesh,
-            state_folder=work / f"state-{run}",
-            label="Training gates",
-            split=split_into_microbatches(settings.accumulate),
-            log_folder=work / LOGS,
-            profile=settings.profile,
-        )
-    stacked = to_host(projections(objective.gate_values(gate, params, basis)))
-    openness = {delta: z for name in order for delta, z in zip(order[name], stacked[name], strict=True) if delta}
-    count = sum(
-        leaf[0].size * sum(map(bool, order[name])) if leaf.shape[:1] == (len(order[name]),) else leaf.size
-        for name, own in projections(to_host(params)).items()
-        for leaf in jax.tree.leaves(own)
-    )
-    return dataclasses.replace(gates, openness=openness), history, count
-
-
-def built_in_loss(settings: MergeRecipe, answer_tokens: float) -> objective.Loss:
-    """`answer_tokens` is the mean length of the VLM's answers."""
-    if settings.kl_budget and settings.alpha is None:
-        batch_tokens = settings.batch_size // settings.accumulate * answer_tokens
-        return objective.budget_loss(settings.kl_budget, settings.beta, batch_tokens)
-    return objective.weighted_loss(DEFAULT_ALPHA if settings.alpha is None else settings.alpha, settings.beta)
-
-
-def _stack_order(alignment: Alignment) -> dict[str, list[Delta | None]]:
-    """For each merged projection, its deltas by layer and then by donor. None is a layer that is not selected."""
-    slots = {(slot.module, slot.layer): slot for slot in alignment.slots}
-    return {
-        module: [
-            (slots[module, layer], donor) if (module, layer) in slots else None
-            for layer in range(alignment.vlm.depth)
-            for donor in range(len(alignment.pairs))
-        ]
-        for module in dict.fromkeys(slot.module for slot in alignment.slots)
-    }
-
-
-def _stacked(deltas: list[Delta | None], make: Callable[[Delta], Any], like: Any, placed: Any) -> Any:
-    """`make` of each delta, stacked, with zeros for the layers that are not selected."""
-    return stacks.stack(lambda row: make(delta) if (delta := deltas[row]) else None, like, placed)
-
+StackOrder = dict[str, list[DeltaId | None]]
+"""For each merged projection, the delta in each row of its stack: by layer, and then by donor. A layer that is not
+selected has None."""
 
 project_compiled = exact_jit(project)
+
+
+class TrainedGates(NamedTuple):
+    """The result of `train_gates`."""
+
+    gates: Gates
+    history: History
+    """The metrics of each step."""
+    parameter_count: int
+    """The number of trained parameters, without those of layers that are not selected."""
+
+
+def train_gates(open_gates: Gates, scale: Schedule, frism: FrismOptions, context: MergeContext) -> TrainedGates:
+    """Trains a gate for each direction of `open_gates`, with the gated delta added to the VLM at `scale`."""
+    calibration, hooks, options = context.calibration, context.hooks, context.options
+    vlm = calibration.vlm
+    donor_answers = answered_donor_prompts(frism, context)
+    datasets = [dataset for dataset in (calibration.train.answered, donor_answers) if dataset]
+    order = _stack_order(context.alignment)
+    basis, scales = _place_basis(open_gates, scale, order, frism.rank, vlm, context)
+
+    gate = hooks.gate or objective.GATINGS[frism.gating]
+    params = objective.init_gates(gate, basis)
+    history: History = []
+    if frism.steps:
+        mean_answer_length = sum(len(row.answer) for row in datasets[0]) / len(datasets[0])
+        loss = hooks.loss or objective.built_in_loss(frism, options.kl_budget, mean_answer_length)
+        training_rows = [(row.prompt.key, row.answer) for dataset in datasets for row in dataset]
+        frozen_digests = (vlm.fingerprint, open_gates.delta_fingerprint, open_gates.checksum())
+        training_inputs = (scale, training_rows, frozen_digests, hooks.fingerprint())
+        params, history = train(
+            objective.make_objective(vlm.decoder, gate, loss),
+            params,
+            (vlm.params["decoder"], basis, scales),
+            training_batches(vlm, datasets, frism.batch_size, options.seed, frism.accumulate),
+            optimizer=hooks.optimizer or objective.make_optimizer(frism.learning_rate),
+            steps=frism.steps,
+            mesh=vlm.mesh,
+            state_folder=state_folder(context.work_folder, context.run_key, training_inputs),
+            label="Training gates",
+            split=split_into_microbatches(frism.accumulate),
+            log_folder=context.work_folder / LOGS,
+            profile=frism.profile,
+            on_step=hooks.on_step,
+        )
+
+    openness = _unstack(to_host(objective.gate_values(gate, params, basis)), order)
+    host_params = to_host(params)
+    custom_parameters = _by_path(host_params) if hooks.gate else {}
+    gates = dataclasses.replace(open_gates, openness=openness, custom_parameters=custom_parameters)
+    return TrainedGates(gates, history, _count_parameters(host_params, order))
+
+
+def _stack_order(alignment: Alignment) -> StackOrder:
+    donor_count = len(alignment.pairs)
+    order: StackOrder = {}
+    for slot in alignment.slots:
+        rows = order.setdefault(slot.module, [None] * (alignment.vlm.depth * donor_count))
+        for donor in range(donor_count):
+            rows[(slot.layer or 0) * donor_count + donor] = DeltaId(slot, donor)
+    return order
+
+
+def _place_basis(
+    gates: Gates, scale: Schedule, order: StackOrder, rank: int | None, vlm: Model, context: MergeContext
+) -> tuple[Tree, Tree]:
+    """Returns the deltas' bases, and each delta's scale times its donor's weight, stacked and sharded like the VLM.
+
+    The rows of layers that are not selected are zero.
+    """
+    alignment = context.alignment
+    shapes = objective.frozen_shapes(vlm.params, {name: len(rows) for name, rows in order.items()}, rank)
+    placements = shardings(shapes, vlm.mesh)
+
+    def basis_and_scale(delta: DeltaId | None) -> tuple[Basis, Float[np.ndarray, " 1"]] | None:
+        if delta is None:
+            return None
+        kernel_delta = alignment.delta(delta.slot, delta.donor).T
+        weight = donor_weights(alignment, context.options, delta.slot)[delta.donor]
+        factor = alignment.value("scale", scale, delta.slot) * weight
+        return project_compiled(kernel_delta, gates.read_vectors(delta)), np.array([factor], np.float32)
+
+    def stack_projection(name: str, rows: Sequence[DeltaId | None]) -> tuple[Basis, jax.Array]:
+        shape = tuple(projections(tree)[name] for tree in shapes)
+        placement = tuple(projections(tree)[name] for tree in placements)
+        return stacks.stack(lambda row: basis_and_scale(rows[row]), shape, placement)
+
+    bases = {}
+    scales = {}
+    for name in progress.track(list(order), "Placing the basis"):
+        bases[name], scales[name] = stack_projection(name, order[name])
+    return in_projections(bases), in_projections(scales)
+
+
+def _unstack(stacked_gates: Tree, order: StackOrder) -> PerDirection:
+    """Returns each delta's row of the stacked gates."""
+    rows_by_delta = {}
+    for name, deltas in order.items():
+        for delta, row in zip(deltas, projections(stacked_gates)[name], strict=True):
+            if delta is not None:
+                rows_by_delta[delta] = row
+    return rows_by_delta
+
+
+def _count_parameters(params: Tree, order: StackOrder) -> int:
+    """Counts the gate parameters. Of an array with a row for each row of the stack, only the selected rows count."""
+    count = 0
+    for name, projection_params in projections(params).items():
+        selected_rows = sum(delta is not None for delta in order[name])
+        for leaf in jax.tree.leaves(projection_params):
+            is_stacked = leaf.shape[:1] == (len(order[name]),)
+            count += leaf[0].size * selected_rows if is_stacked else leaf.size
+    return count
+
+
+def _by_path(params: Tree) -> dict[str, np.ndarray]:
+    """Returns a tree's arrays under paths such as "decoder/layers/q_proj/kernel/slope"."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf)
+        for path, leaf in jax.tree.leaves_with_path(params)
+    }

@@ -1,0 +1,120 @@
+"""Describes a finished merge: its result, its record, its saved recipe, its report and its model card.
+
+The private folder gets each in full. The model's folder gets a copy without local paths and without the user's data.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from conversion import storage
+from conversion.card import write_card
+from conversion.output import LOG_FOLDER, LOGS, Output
+from conversion.record import RECIPE_FILE, REPORT_FILE
+from frism_jax.jobs.merge.inputs import MergeInputs
+from frism_jax.merging.export import Export
+from frism_jax.merging.thinking import tags_to_record
+from frism_jax.methods import load_method
+from frism_jax.methods.base import FittedMerge
+from frism_jax.recipes import ImageOptions, MergeOptions, to_yaml
+from frism_jax.recipes.schedules import format_schedule
+from frism_jax.report.calibration import AnswerPair, answers_section, free_running_section
+from frism_jax.report.merge import merge_page, merge_summary
+
+
+def summarize_merge(
+    options: MergeOptions, fitted: FittedMerge, merged: Export, whole_delta_fits: bool | None
+) -> dict[str, Any]:
+    """Returns the entries of the result that every merge has. `merged` must have been written."""
+    total = merged.total
+    return {
+        "method": options.method,
+        "scale": fitted.scale,
+        "selected_energy": total.update / total.delta if total.delta else None,
+        "tensors": len(merged.totals),
+        "kl_budget": options.kl_budget,
+        "whole_delta_fits": whole_delta_fits,
+        "gate_count": fitted.trained_parameters,
+    }
+
+
+def summary_sentences(result: Mapping[str, Any]) -> list[str]:
+    """Returns a merge's result in a few sentences, with its method's findings."""
+    return merge_summary(result, load_method(result["method"]).summary(result))
+
+
+def write_records(
+    output: Output,
+    inputs: MergeInputs,
+    fitted: FittedMerge,
+    merged: Export,
+    result: dict[str, Any],
+    answers: Sequence[AnswerPair],
+    image_options: ImageOptions,
+    work_folder: Path,
+) -> None:
+    """Writes all of the output but the weights and the method's files. Only the first host calls it.
+
+    Args:
+        answers: The held-out answers before and after the merge, which only the private report shows.
+        image_options: How the merged model is to read images from now on.
+    """
+    recipe = inputs.pinned
+    if image_options != ImageOptions():
+        from frism_jax.models.image_settings import store_image_options  # It imports transformers.
+
+        store_image_options(output.partial, inputs.alignment.vlm.checkpoint.source, image_options)
+    if fitted.history:
+        storage.copy_folder(work_folder / LOGS, output.private_partial / LOG_FOLDER)
+
+    keys = recipe.as_dict()
+    parents = inputs.sources.by_role()
+    output.write_records(
+        "merge",
+        recipe=keys,
+        custom=list(recipe.custom_functions),
+        inputs=inputs.fingerprints(),
+        thinking_tokens=tags_to_record(source for role, source in parents if role in ("vlm", "donor")),
+        image_options=dataclasses.asdict(image_options),
+        result=result,
+        history=list(fitted.history),
+    )
+    (output.private_partial / RECIPE_FILE).write_text(to_yaml(keys), encoding="utf-8")
+    (output.partial / RECIPE_FILE).write_text(to_yaml(output.redact(keys)), encoding="utf-8")
+
+    used_keys = {key: value for key, value in keys.items() if not recipe.ignores(key)}
+    _write_reports(output, inputs, fitted, merged, result, answers, used_keys)
+
+    kind = "LoRA adapter" if recipe.adapter_rank else "model"
+    note = (
+        f"This {kind} is a merge made with frism-jax (method `{recipe.method}`, scale "
+        f"{format_schedule(fitted.scale)}). `{RECIPE_FILE}` has its settings, and `{REPORT_FILE}` shows what changed."
+    )
+    write_card(output.partial, note, parents, "adapter" if recipe.adapter_rank else "merge", used_keys)
+
+
+def _write_reports(
+    output: Output,
+    inputs: MergeInputs,
+    fitted: FittedMerge,
+    merged: Export,
+    result: dict[str, Any],
+    answers: Sequence[AnswerPair],
+    used_keys: dict[str, Any],
+) -> None:
+    method, alignment = inputs.pinned.merge_method, inputs.alignment
+    norms = {slot: merged.totals[alignment.vlm.names[slot]] for slot in alignment.slots}
+    shared_sections = fitted.plot_sections()
+    if "free_running" in result:
+        shared_sections.append(free_running_section(result["free_running"], inputs.pinned.max_new_tokens))
+    private_sections = [answers_section(answers)] if answers else []
+
+    versions = [
+        (output.private_partial, used_keys, result, private_sections),
+        (output.partial, output.redact(used_keys), output.redact(result), []),
+    ]
+    for folder, shown_keys, shown_result, data_sections in versions:
+        sections = [*shared_sections, *data_sections, *method.report_sections(shown_result, shown_keys["donor"])]
+        page = merge_page(shown_keys, shown_result, method.summary(shown_result), sections, norms)
+        (folder / REPORT_FILE).write_text(page, encoding="utf-8")

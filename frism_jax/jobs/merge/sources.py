@@ -1,0 +1,101 @@
+"""Finds a merge's models, and checks what their configs can tell. No weights are read."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from conversion.adapter import adapter_base, adapter_config
+from conversion.errors import InputError
+from conversion.source import Source, locate
+from frism_jax import progress
+from frism_jax.merging.config_checks import check_configs, has_vision_tower, note_rope, nothing_to_inject
+from frism_jax.merging.refusal import refuse
+from frism_jax.recipes import MergeOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class MergeSources:
+    """Where each model of a merge is."""
+
+    vlm: Source
+    pairs: list[tuple[Source, Source]]
+    """Each donor, which may be an adapter, with its base."""
+    vlm_base: Source | None
+
+    def by_role(self) -> list[tuple[str, Source]]:
+        """Returns every model with the recipe key that names it, beginning with the VLM."""
+        roles = [("vlm", self.vlm)]
+        for donor, base in self.pairs:
+            roles += [("donor", donor), ("base", base)]
+        if self.vlm_base:
+            roles.append(("vlm_base", self.vlm_base))
+        return roles
+
+    def all(self) -> list[Source]:
+        """Returns every model, beginning with the VLM."""
+        return [source for _, source in self.by_role()]
+
+    def runnable_donors(self) -> list[Source]:
+        """Returns each donor as a whole model. An adapter is put on its base."""
+        return [dataclasses.replace(base, adapter=donor) if donor.is_adapter else donor for donor, base in self.pairs]
+
+    def pinned_keys(self) -> dict[str, Any]:
+        """Returns the recipe keys that name these models by Hub commit or absolute path."""
+        return {
+            "vlm": self.vlm.pinned,
+            "donor": tuple(donor.pinned for donor, _ in self.pairs),
+            "base": tuple(base.pinned for _, base in self.pairs),
+            "vlm_base": self.vlm_base.pinned if self.vlm_base else None,
+        }
+
+
+def locate_sources(options: MergeOptions, needs_base: bool) -> MergeSources:
+    """Finds each model once. With no `base`, an adapter names its base, and a merge that needs none takes the VLM."""
+    locate_once = functools.cache(locate)
+    vlm_name = options.vlm or ""
+
+    def default_base(donor: Source) -> str:
+        if donor.is_adapter:
+            return adapter_base(donor)
+        if not needs_base:
+            return vlm_name
+        raise InputError(f"No base is named for {donor.name}. Pass the model that it was fine-tuned from as --base.")
+
+    vlm = locate_once(vlm_name)
+    donors = [locate_once(name, adapters=True) for name in options.donor]
+    base_names = options.base or [default_base(donor) for donor in donors]
+    bases = [locate_once(name) for name in base_names]
+    vlm_base = locate_once(options.vlm_base) if options.vlm_base else None
+    return MergeSources(vlm, list(zip(donors, bases, strict=True)), vlm_base)
+
+
+def check_sources(sources: MergeSources, needs_base: bool, needs_deltas: bool, force: bool) -> None:
+    """Refuses models whose configs do not fit together. With `needs_deltas`, a donor must differ from its base."""
+    vlm, *others = sources.all()
+    check_configs(vlm, [source for source in others if not source.is_adapter])
+    # In a mean of several models' weights, the VLM may be one of the donors.
+    is_mean_of_weights = not needs_base and len(sources.pairs) > 1
+    for donor, base in sources.pairs:
+        if donor.is_adapter:
+            adapter_config(donor)  # Refuses a kind of adapter that cannot be folded into weights.
+        elif needs_deltas and donor.folder == base.folder and not is_mean_of_weights:
+            raise nothing_to_inject(donor.name, base.name)
+        note_rope(vlm, base if donor.is_adapter else donor)
+    is_llm_merge = any(source.folder == vlm.folder for source in others)
+    if not is_llm_merge and not has_vision_tower(vlm):
+        _check_not_swapped(sources, force)
+
+
+def _check_not_swapped(sources: MergeSources, force: bool) -> None:
+    """For a VLM that has no vision tower: refuses it if a donor has one, and warns otherwise."""
+    vlm = sources.vlm
+    whole_models = [base if donor.is_adapter else donor for donor, base in sources.pairs]
+    faults = [
+        f"{vlm.name} has no vision tower and {source.name} has one, so --vlm and --donor seem to be swapped, and "
+        "the output would not read images. Swap them."
+        for source in whole_models
+        if has_vision_tower(source)
+    ]
+    refuse(faults, force)
+    if not faults:
+        progress.warn(f"{vlm.name} seems to have no vision tower, so the output will be a language model.")

@@ -1,0 +1,266 @@
+"""What a merge method is.
+
+A method is a frozen dataclass, much as a Flax module is. Its fields are its recipe keys, each with a type from
+`recipes.values`, a default, and a docstring that `--help` and docs/recipes.md show. The first paragraph of the class's
+docstring is its line in `--help`. This is a whole method:
+
+    @dataclasses.dataclass(frozen=True)
+    class Clip(DirectMerge):
+        '''Clips each entry of the first donor's delta.'''
+
+        clip_limit: PositiveFloat = 0.01
+        '''The largest magnitude that an entry may keep.'''
+
+        def tensor_update(self, alignment, options):
+            return TensorUpdate(clipped, lambda slot: self.clip_limit)
+
+    def clipped(operands, scale, limit, window):
+        return scale * operands.deltas[0].clip(-limit, limit)
+
+It is registered with one line in `frism_jax.methods.MERGE_METHODS`. A method that first looks at the models or at
+data, or that has findings to report, derives from `MergeMethod` and implements `fit`.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence, Set
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
+
+from conversion.errors import InputError
+from conversion.layout import Slot
+from conversion.names import Tree
+from frism_jax.cache import Cache
+from frism_jax.merging.alignment import Alignment
+from frism_jax.merging.streaming import TensorUpdate
+from frism_jax.methods.hooks import UserHooks
+from frism_jax.recipes import MergeOptions
+from frism_jax.recipes.schedules import Schedule, scale_schedule
+from frism_jax.report.page import Section
+
+if TYPE_CHECKING:  # It imports Flax and transformers, which a merge that runs no model does without.
+    from frism_jax.methods.calibration import Calibration
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a method needs from the job. The job checks and prepares these before the method is fitted."""
+
+    base: bool = True
+    """Whether a delta is a donor minus its base. Otherwise it is a donor minus the VLM."""
+    vlm_delta: bool = False
+    """Whether it reads the VLM's delta, and so the key `vlm_base`."""
+    donor_weights: bool = True
+    """Whether it reads the key `weight`."""
+    tensors: Literal["any", "blocks", "matrices"] = "any"
+    """What it can merge: any tensor, those inside the decoder's blocks, or only the matrices there."""
+    whole_tensors: bool = False
+    """Whether it holds a whole tensor in memory, and not a chunk at a time."""
+    delta_fingerprint: bool = False
+    """Whether the deltas are read once beforehand, to hash them and to find NaN before any long work."""
+    model: bool = False
+    """Whether it runs the VLM on calibration data."""
+    training_examples: int = 0
+    """The most examples that it takes from the training split."""
+    batch_size: int | None = None
+    """The examples per training step, or None if it trains nothing."""
+    accumulate: int = 1
+    """The microbatches per training step."""
+    donor_prompts: str | None = None
+    """The data with text prompts that the donors are to answer."""
+    earlier_merge: str | None = None
+    """The output folder of an earlier merge, from which `MergeMethod.read_saved` takes trained state."""
+
+    @property
+    def trains(self) -> bool:
+        """Whether the method runs the training loop."""
+        return self.batch_size is not None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BudgetSearch:
+    """Tells the search for the KL budget which amounts to pass to `FittedMerge.at`."""
+
+    limit: float = 1
+    """The largest amount."""
+    start: float | None = None
+    """The first amount to try below the limit. If None, it is predicted from the KL at the limit."""
+    limit_is_over_budget: bool = False
+    """Whether the KL at the limit is known to be too high, so that it need not be measured."""
+    limit_is_whole_delta: bool = True
+    """Whether the merge at the limit holds nothing back."""
+    warning_at_limit: str | None = None
+    """What to tell the user if the merge at the limit is within the budget."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FittedMerge:
+    """A method that is ready to be applied: what to add to each tensor, and at which scale."""
+
+    update: TensorUpdate
+    scale: Schedule
+    findings: Callable[[], dict[str, Any]] = dict
+    """Returns the method's entries in the job's result. It is called after the weights are written."""
+    can_resume: bool = True
+    """Whether the shards of an interrupted merge may be kept. They may not if computing one has side effects."""
+    budget_search: BudgetSearch = BudgetSearch()
+    history: Sequence[Mapping[str, float]] = ()
+    """The metrics of each training step."""
+    trained_parameters: int = 0
+    label: str = ""
+    """A word that tells this merge from the method's others in the log."""
+
+    def at(self, amount: float) -> Self:
+        """Returns the merge on the path from the VLM (amount 0) to this merge (amount 1)."""
+        if amount == 1:
+            return self
+        return dataclasses.replace(self, scale=scale_schedule(self.scale, amount))
+
+    def checksum(self) -> str | None:
+        """Returns a digest of the trained state that decides the weights, if there is any."""
+        return None
+
+    def save(self, folder: Path) -> None:
+        """Writes the method's files, if it has any, into the output folder. Every host calls it."""
+
+    def plot_sections(self) -> list[Section]:
+        """Returns the report's sections on the trained state. They must not show the user's data."""
+        return []
+
+
+class SavedState(Protocol):
+    """Trained state that a method has read from an earlier merge."""
+
+    @property
+    def nbytes(self) -> int:
+        """Its size on disk."""
+
+    def checksum(self) -> str:
+        """Returns a digest of its values."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MergeContext:
+    """What the job gives `MergeMethod.fit`."""
+
+    alignment: Alignment
+    options: MergeOptions
+    hooks: UserHooks
+    calibration_or_none: "Calibration | None"
+    validation_kl: Callable[[FittedMerge], float]
+    """Returns a merge's KL from the VLM on the validation split, which exists only under a KL budget."""
+    saved: SavedState | None
+    """What `MergeMethod.read_saved` returned."""
+    cache: Cache
+    work_folder: Path
+    """A folder for run state. It outlives an interruption."""
+    run_key: Mapping[str, Any]
+    """The recipe keys that decide the merged weights."""
+    fingerprints: Mapping[str, Any]
+    """Digests of the inputs, under the keys "vlm", "delta", "data" and "trained_on"."""
+
+    @property
+    def calibration(self) -> "Calibration":
+        """The loaded VLM with its answers on the calibration data. It exists for a method with `Needs.model`."""
+        if self.calibration_or_none is None:
+            raise RuntimeError(f"The method {self.options.method} runs the VLM, but does not declare Needs.model.")
+        return self.calibration_or_none
+
+
+@dataclasses.dataclass(frozen=True)
+class MergeMethod(metaclass=abc.ABCMeta):
+    """The base class of merge methods. Only `fit` must be implemented.
+
+    The methods below stand in the order in which a merge calls them. Their `options` are the recipe keys that all
+    methods share, and `given` holds the names of the keys that the user set.
+    """
+
+    path_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that may name an input file or folder. The output must not replace it."""
+    execution_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that change how the merge is computed, but not its result."""
+    min_fusion_members: ClassVar[int | None] = 2
+    """The fewest models that `frism fuse` may merge with this method, or None if it may not use it."""
+
+    def default_keys(self, options: MergeOptions, given: Set[str]) -> dict[str, Any]:
+        """Returns the defaults that depend on other keys. They may be for any key, and never replace a given one."""
+        return {}
+
+    def check(self, options: MergeOptions, given: Set[str]) -> None:
+        """Raises an `InputError`, or warns, for what is wrong with the recipe. No model has been opened yet."""
+
+    def check_hooks(self, hooks: UserHooks) -> None:
+        """Raises an `InputError` for an argument from Python that has a type which the method cannot use."""
+
+    def needs(self, options: MergeOptions) -> Needs:
+        """Returns what the job must prepare."""
+        return Needs()
+
+    def unused_keys(self) -> Set[str]:
+        """Returns those of the method's keys that its other keys make irrelevant."""
+        return set()
+
+    def read_saved(self, alignment: Alignment, delta_fingerprint: str) -> SavedState | None:
+        """Reads and checks the trained state in `Needs.earlier_merge`."""
+        return None
+
+    def output_bytes(self, alignment: Alignment) -> int:
+        """Returns the size of the new files that `FittedMerge.save` will write."""
+        return 0
+
+    def device_arrays(self, alignment: Alignment, params: Tree) -> Any:
+        """Returns a tree with the shapes of what the method keeps on the devices, beside the VLM's `params`."""
+        return {}
+
+    @abc.abstractmethod
+    def fit(self, context: MergeContext) -> FittedMerge:
+        """Makes whatever pass over the models or the data the method needs, and returns the merge."""
+
+    def warn_about(self, result: Mapping[str, Any]) -> None:
+        """Warns if the job's result, which does not have the findings yet, suggests a mistake."""
+
+    @classmethod
+    def summary(cls, result: Mapping[str, Any]) -> list[str]:
+        """Returns sentences on the findings in `result`, for the terminal and the report."""
+        return []
+
+    @classmethod
+    def report_sections(cls, result: Mapping[str, Any], donor_names: Sequence[str]) -> list[Section]:
+        """Returns the report's sections on the findings in `result`."""
+        return []
+
+    def planner(self) -> ModuleType | None:
+        """Returns the module with which `frism plan` sizes the method's training, or None if it trains nothing."""
+        return None
+
+    def fusion_keys(self, members: Sequence[str], base: str | None, options: MergeOptions) -> dict[str, Any]:
+        """Returns the recipe keys with which `frism fuse` merges the language models of its `members`.
+
+        The user's keys replace these, except for `weight`. By default the first member takes the VLM's place, and the
+        others are donors with a common `base`.
+        """
+        if not base:
+            raise InputError("No base is named. Pass the language model that all members were made from as --base.")
+        first, *others = members
+        if not others:  # A lone member is the donor too, and must count only once.
+            return {"vlm": first, "donor": [first], "base": [base], "weight": 0}
+        return {"vlm": first, "donor": others, "base": [base] * len(others)}
+
+
+@dataclasses.dataclass(frozen=True)
+class DirectMerge(MergeMethod):
+    """A method that computes each tensor from the checkpoints alone, and has nothing to fit or to report."""
+
+    @abc.abstractmethod
+    def tensor_update(self, alignment: Alignment, options: MergeOptions) -> TensorUpdate:
+        """Returns the function that gives what to add to a tensor, with its parameters for each tensor."""
+
+    def fit(self, context: MergeContext) -> FittedMerge:
+        """Returns `tensor_update` at the recipe's scale."""
+        return FittedMerge(self.tensor_update(context.alignment, context.options), context.options.scale)
+
+
+def donor_weights(alignment: Alignment, options: MergeOptions, slot: Slot) -> list[float]:
+    """Returns what the recipe key `weight` gives each donor for one tensor."""
+    return alignment.by_donor("weight", options.weight, slot)

@@ -1,0 +1,94 @@
+"""Writes and reads the gates file, and the file with a custom gate's parameters beside it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from conversion import hosts
+from conversion.errors import InputError
+from conversion.reader import TensorFile, TensorSpec
+from conversion.record import GATES_FILE, check_version
+from conversion.writer import LazyTensors, write_tensor_file
+from frism_jax.merging.alignment import Alignment
+from frism_jax.methods.frism.gates import Gates, full_ranks
+
+GATES_VERSION = 1
+PARAMETERS_FILE = "frism/gate_parameters.safetensors"
+PARAMETERS_VERSION = 1
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def write_gates(folder: Path, gates: Gates) -> None:
+    """Writes the gates into an output folder. Every host must call it, because they compute the checksum together."""
+    checksum = gates.checksum()
+    if not hosts.is_leader():
+        return
+    specs: dict[str, TensorSpec] = {}
+    readers: dict[str, Callable[[], np.ndarray]] = {}
+    for delta, values in gates.values.items():
+        parts = [
+            ("gates", values.shape, gates.openness.__getitem__),
+            ("values", values.shape, gates.values.__getitem__),
+            ("vectors", (gates.full_ranks[delta], *values.shape), gates.read_vectors),
+        ]
+        for part, shape, read in parts:
+            specs[delta.stored_name(part)] = TensorSpec(shape, _FLOAT32)
+            readers[delta.stored_name(part)] = functools.partial(read, delta)
+    metadata = {"format_version": str(GATES_VERSION), "delta": gates.delta_fingerprint, "checksum": checksum}
+    (folder / GATES_FILE).parent.mkdir(exist_ok=True)
+    write_tensor_file(folder / GATES_FILE, LazyTensors(specs, lambda name: readers[name]()), metadata)
+    if gates.custom_parameters:
+        _write_custom_parameters(folder, gates.custom_parameters)
+
+
+def _write_custom_parameters(folder: Path, parameters: Mapping[str, np.ndarray]) -> None:
+    specs = {path: TensorSpec(array.shape, array.dtype) for path, array in parameters.items()}
+    metadata = {"format_version": str(PARAMETERS_VERSION)}
+    write_tensor_file(folder / PARAMETERS_FILE, LazyTensors(specs, parameters.__getitem__), metadata)
+
+
+def open_gates_file(folder: Path) -> TensorFile:
+    """Returns the gates file of a merge's output folder, once its format version is checked."""
+    path = folder / GATES_FILE
+    if not path.is_file():
+        raise InputError(f"{folder} has no {GATES_FILE}. Name the output folder of a FRISM merge.")
+    file = TensorFile(path)
+    check_version(path, file.metadata.get("format_version"), GATES_VERSION)
+    return file
+
+
+def read_custom_parameters(folder: Path) -> dict[str, np.ndarray]:
+    """Returns a custom gate's trained parameters by their paths. It is empty for the built-in gates."""
+    path = folder / PARAMETERS_FILE
+    if not path.is_file():
+        return {}
+    file = TensorFile(path)
+    check_version(path, file.metadata.get("format_version"), PARAMETERS_VERSION)
+    return {name: file.read(name) for name in file.specs}
+
+
+def read_gates(folder: Path, alignment: Alignment, delta_fingerprint: str) -> Gates:
+    """Returns the gates of an earlier merge. Refuses them for any deltas but those that they were trained on."""
+    file = open_gates_file(folder)
+    if file.metadata.get("delta") != delta_fingerprint:
+        raise InputError(
+            f"The gates in {folder} belong to another donor, base or selection. Use those, or train new gates."
+        )
+    changed = InputError(f"The gates and basis in {folder / GATES_FILE} were changed after training. Restore the file.")
+    ranks = full_ranks(alignment)
+    if set(file.specs) != {delta.stored_name(part) for delta in ranks for part in ("gates", "values", "vectors")}:
+        raise changed
+    gates = Gates(
+        openness={delta: file.read(delta.stored_name("gates")) for delta in ranks},
+        values={delta: file.read(delta.stored_name("values")) for delta in ranks},
+        read_vectors=lambda delta: file.read(delta.stored_name("vectors")),
+        full_ranks=ranks,
+        delta_fingerprint=delta_fingerprint,
+        custom_parameters=read_custom_parameters(folder),
+    )
+    if gates.checksum() != file.metadata.get("checksum"):
+        raise changed
+    return gates

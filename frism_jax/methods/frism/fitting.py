@@ -1,0 +1,73 @@
+"""Decides whether the gates are trained, and at which scale. docs/frism.md explains the rule under "The KL budget"."""
+
+import dataclasses
+
+from conversion import hosts
+from frism_jax.cache import missing
+from frism_jax.merging.budget import fit_to_budget
+from frism_jax.methods.base import BudgetSearch, MergeContext
+from frism_jax.methods.frism.gated_merge import FULLY_OPEN, GatedMerge, gated_merge
+from frism_jax.methods.frism.gates import decompose_deltas
+from frism_jax.methods.frism.options import FrismOptions
+from frism_jax.methods.frism.run_state import scale_entry
+from frism_jax.methods.frism.training import train_gates
+from frism_jax.recipes.schedules import scale_schedule
+
+_HEADROOM = 4
+"""Training runs at this multiple of the scale that the budget allows the ungated delta. Gates start half open, so the
+harmless directions can then grow while the harmful ones close."""
+_ROUGH_FIT = 0.5
+"""The ungated delta's scale is found only roughly: its KL may be as low as this fraction of the budget."""
+
+
+def fit_gates(frism: FrismOptions, context: MergeContext, has_user_objective: bool) -> GatedMerge:
+    """Decomposes the deltas and trains their gates. If the whole delta fits the KL budget, nothing is trained.
+
+    With `has_user_objective` the gates are trained in any case, since the user wants more than a low KL.
+    """
+    alignment, options = context.alignment, context.options
+    open_gates = decompose_deltas(alignment, context.fingerprints["delta"], frism.rank, context.cache)
+    ungated = gated_merge(open_gates, alignment, options)
+    ungated = dataclasses.replace(
+        ungated, label="ungated", budget_search=dataclasses.replace(ungated.budget_search, limit=1)
+    )
+
+    def train_at(scale_factor: float, search: BudgetSearch) -> GatedMerge:
+        scale = options.scale if scale_factor == 1 else scale_schedule(options.scale, scale_factor)
+        trained = train_gates(open_gates, scale, frism, context)
+        return dataclasses.replace(
+            gated_merge(trained.gates, alignment, options),
+            history=trained.history,
+            trained_parameters=trained.parameter_count,
+            budget_search=search,
+        )
+
+    if options.kl_budget is None:
+        return train_at(1, BudgetSearch())
+    ungated_kl = context.validation_kl(ungated)
+    if ungated_kl > options.kl_budget:
+        scale_factor = _training_scale_factor(ungated, ungated_kl, options.kl_budget, context)
+        return train_at(scale_factor, BudgetSearch(limit=FULLY_OPEN, limit_is_over_budget=True, start=scale_factor))
+    if has_user_objective:
+        # The gates are not opened afterwards, since that would undo what the user's objective decided.
+        return train_at(1, BudgetSearch(limit=1, start=0.5, limit_is_whole_delta=False))
+    return ungated
+
+
+def _training_scale_factor(ungated: GatedMerge, ungated_kl: float, budget: float, context: MergeContext) -> float:
+    """Returns the factor on the recipe's scale at which to train, which is at most 1.
+
+    It is stored, so that a resumed run finds its state even if another mesh would round the KL differently.
+    """
+    entry = scale_entry(context.work_folder, context.run_key, context.fingerprints)
+    if missing([entry]):
+        allowed = (budget / ungated_kl) ** 0.5  # The KL grows about as the square of the scale.
+        if _HEADROOM * allowed < 1:
+            probed = fit_to_budget(
+                lambda amount: context.validation_kl(ungated.at(amount)), budget, allowed, 1, _ROUGH_FIT
+            )
+            if probed > 0:
+                allowed = probed
+        two_digits = float(f"{_HEADROOM * allowed:.2g}")
+        hosts.from_leader(lambda: entry.write(start=min(1, two_digits)))
+    return hosts.from_leader(lambda: entry.read("start").item())

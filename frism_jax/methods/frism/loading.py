@@ -1,0 +1,172 @@
+"""`load_gates`: the gates of a finished merge as trees, to look at and to inject again."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from conversion import storage
+from conversion.adapter import locate_runnable
+from conversion.errors import InputError
+from conversion.names import Tree
+from conversion.reader import Checkpoint
+from conversion.record import read_record
+from frism_jax.merging.alignment import AlignedCheckpoint
+from frism_jax.merging.deltas import in_projections, projections
+from frism_jax.merging.spectra import project
+from frism_jax.methods.frism.files import open_gates_file, read_custom_parameters
+from frism_jax.methods.frism.gates import stored_name
+from frism_jax.models.decoder import PROJECTIONS
+from frism_jax.models.loading import identify
+from frism_jax.recipes.schedules import Schedule, as_rules, value_at
+from frism_jax.recipes.validation import convert
+from frism_jax.recipes.values import DonorWeights, Scale
+
+_VALUE_TOLERANCE = 0.02
+"""How far a delta's singular values may be from the stored ones, relative to the largest. It allows for bfloat16."""
+
+
+class SavedGates:
+    """One donor's gates from a FRISM merge. `load_gates` returns it.
+
+    The trees have the layout of `decompose`'s result, with an entry at `["decoder"]["layers"][PROJECTION]["kernel"]`
+    for each merged projection. Their arrays are NumPy's, in float32. Layers that were not selected hold zeros.
+
+    Attributes:
+        gates: Arrays of [layers, rank], from 0 (closed) to 1 (open), as they were exported.
+        values: The delta's singular values, as [layers, rank], largest first.
+        parameters: The trained parameters of a custom `Gate`, or None. Dictionaries keep their keys, and other
+            sequences become lists. They are those of all donors, and are as training left them, also if a KL budget
+            opened the gates further afterwards.
+    """
+
+    def __init__(self, folder: Path, donor: int) -> None:
+        self._folder = folder
+        self._donor = donor
+        self._file = open_gates_file(folder)
+        self._record = read_record(folder)
+        donor_count = len(self._record["recipe"]["donor"])
+        if donor not in range(donor_count):
+            raise InputError(f"The merge in {folder} has no donor {donor}. Pass one from 0 to {donor_count - 1}.")
+        self._depth = self._read_depth()
+        self.gates = self._read_stacks("gates")
+        self.values = self._read_stacks("values")
+        self.parameters = _as_tree(read_custom_parameters(folder))
+
+    @functools.cached_property
+    def vectors(self) -> Tree:
+        """The singular vectors on each kernel's smaller side, as [layers, smaller, rank], read on first use."""
+        return self._read_stacks("vectors")
+
+    @functools.cached_property
+    def scales(self) -> Tree:
+        """The factor on each layer's gated delta, as [layers]: the merge's final scale times the donor's weight."""
+        scale = convert("scale", self._record["result"]["scale"], Scale)
+        weights = convert("weight", self._record["recipe"]["weight"], DonorWeights)
+        weight = weights[self._donor] if len(weights) > 1 else weights[0]
+        name_of = self._tensor_names(scale, weight)
+        scales = {}
+        for projection in projections(self.gates):
+            scales[projection] = np.zeros(self._depth, np.float32)
+            for layer in self._selected_layers(projection):
+                place = name_of(layer, projection), layer / max(1, self._depth - 1)
+                scales[projection][layer] = value_at("scale", scale, *place) * value_at("weight", weight, *place)
+        return in_projections(scales)
+
+    @property
+    def scaled_gates(self) -> Tree:
+        """`gates` times `scales`. Injecting these at scale 1 repeats the merge."""
+        return jax.tree.map(lambda gates, scales: gates * scales[:, None], self.gates, self.scales)
+
+    def basis(self, delta: Tree) -> Tree:
+        """Returns the `Basis` of `delta` along the stored vectors, to pass to `inject` with these gates.
+
+        Use it in place of `decompose(delta)`. Directions with close singular values are arbitrary, so a new
+        decomposition would pair the gates with other directions than they were trained on.
+
+        Args:
+            delta: What `frism_jax.delta` returns for the merge's donor and base. Any other delta is refused.
+        """
+        bases = {}
+        for projection, vectors in projections(self.vectors).items():
+            kernel_delta = projections(delta)[projection]
+            stored_values = projections(self.values)[projection]
+            layers, *sides = kernel_delta.shape
+            if (layers, min(sides)) != vectors.shape[:2]:
+                raise self._other_delta(projection)
+            bases[projection] = project(kernel_delta, vectors)
+            if np.abs(bases[projection].values - stored_values).max() > _VALUE_TOLERANCE * stored_values.max():
+                raise self._other_delta(projection)
+        return in_projections(bases)
+
+    def _other_delta(self, projection: str) -> InputError:
+        return InputError(
+            f"The gates in {self._folder} were trained on another delta of {projection}. "
+            "Pass frism_jax.delta of the donor and the base of that merge."
+        )
+
+    def _read_depth(self) -> int:
+        if self._record["recipe"].get("layers"):  # The last layers may have no gates.
+            _, config = identify(locate_runnable(self._folder))
+            return config.decoder.depth
+        return 1 + max(int(name.split(".")[-3]) for name in self._file.specs)
+
+    def _selected_layers(self, projection: str) -> list[int]:
+        layers = range(self._depth)
+        return [layer for layer in layers if stored_name(layer, projection, self._donor, "gates") in self._file.specs]
+
+    def _read_stacks(self, part: str) -> Tree:
+        stacks: dict[str, np.ndarray] = {}
+        for projection in PROJECTIONS:
+            for layer in self._selected_layers(projection):
+                array = self._file.read(stored_name(layer, projection, self._donor, part))
+                if projection not in stacks:
+                    stacks[projection] = np.zeros((self._depth, *array.shape), np.float32)
+                stacks[projection][layer] = array
+        return in_projections(stacks)
+
+    def _tensor_names(self, *schedules: Schedule) -> Callable[[int, str], str]:
+        """Returns a function from a layer and a projection to the tensor's name, which a schedule's filters match.
+
+        The checkpoint is opened only if there are filters.
+        """
+        if all(rule["filter"] == "*" for schedule in schedules for rule in as_rules(schedule)):
+            return lambda layer, projection: ""
+        slots = AlignedCheckpoint(Checkpoint(locate_runnable(self._folder))).names
+        names = {(slot.layer, slot.module): name for slot, name in slots.items() if slot.kind == "projections"}
+        return lambda layer, projection: names[layer, projection]
+
+
+def load_gates(folder: str | os.PathLike[str], donor: int = 0) -> SavedGates:
+    """Returns the gates in the output folder of a FRISM merge, with their singular values and vectors.
+
+    This repeats the merge in memory:
+
+        saved = frism_jax.load_gates("merged")
+        basis = saved.basis(frism_jax.delta(donor.params, base.params))
+        params = frism_jax.inject(vlm.params, basis, saved.scaled_gates)
+
+    Args:
+        donor: For a merge of several donors, the index of one. Inject their gates one after the other.
+    """
+    return SavedGates(storage.as_path(folder), donor)
+
+
+def _as_tree(arrays_by_path: Mapping[str, np.ndarray]) -> Tree | None:
+    if not arrays_by_path:
+        return None
+    return _restore_lists(traverse_util.unflatten_dict(dict(arrays_by_path), sep="/"))
+
+
+def _restore_lists(node: Any) -> Any:
+    """Turns each dictionary with the keys "0", "1", ... back into the list that it was saved from."""
+    if not isinstance(node, dict):
+        return node
+    children = {key: _restore_lists(child) for key, child in node.items()}
+    indices = [str(index) for index in range(len(children))]
+    return [children[index] for index in indices] if children.keys() == set(indices) else children

@@ -1,0 +1,146 @@
+"""FRISM as a merge method: its defaults, its checks, and what it needs from the job.
+
+The other modules of this package import Flax. They are imported when they are needed, so that a recipe is checked
+without waiting for that.
+"""
+
+import dataclasses
+import importlib
+import math
+from collections.abc import Set
+from types import ModuleType
+from typing import Any
+
+from conversion import storage
+from conversion.errors import InputError
+from conversion.names import Tree
+from conversion.private import full_record
+from frism_jax.merging.alignment import Alignment
+from frism_jax.methods.base import FittedMerge, MergeContext, MergeMethod, Needs, SavedState
+from frism_jax.methods.frism.options import DEFAULT_KL_BUDGET, FrismOptions
+from frism_jax.methods.hooks import UserHooks
+from frism_jax.recipes import MergeOptions
+
+_INHERITED_KEYS = (
+    *("vlm", "donor", "base", "weight", "layers", "modules", "out_dtype", "seed"),
+    *("max_pixels", "min_pixels", "split_images"),
+    *("examples", "held_out", "describe", "max_new_tokens", "max_length"),
+)
+"""The keys that an export of saved gates takes from the merge that trained them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Frism(FrismOptions, MergeMethod):
+    """FRISM learns, on unlabelled images, how much of each singular direction of a delta the VLM can take."""
+
+    path_keys = ("donor_prompts", "gates")
+    execution_keys = ("accumulate", "profile")
+    min_fusion_members = None
+
+    def default_keys(self, options: MergeOptions, given: Set[str]) -> dict[str, Any]:
+        """Returns the keys that saved gates bring, or else the default that decides how much of the delta goes in."""
+        if self.gates:
+            return _inherited_keys(self.gates, options)
+        if self.donor_prompts:
+            # The donor objective tells which directions are worth having, so their size need not be rewarded.
+            return {} if options.kl_budget else {"alpha": 0}
+        if self.has_user_objective(options) or "scale" in given:
+            return {}
+        return {"kl_budget": DEFAULT_KL_BUDGET}
+
+    def has_user_objective(self, options: MergeOptions) -> bool:
+        """Returns whether donor prompts, a custom gate or a custom loss say which directions are wanted."""
+        return bool(self.donor_prompts) or "gate" in options.custom_functions or "loss" in options.custom_functions
+
+    def check(self, options: MergeOptions, given: Set[str]) -> None:
+        """Refuses a batch that cannot be split into equal microbatches."""
+        if self.gates or self.batch_size % self.accumulate == 0:
+            return
+        divisors = ", ".join(str(count) for count in range(1, self.batch_size + 1) if self.batch_size % count == 0)
+        next_multiple = math.ceil(self.batch_size / self.accumulate) * self.accumulate
+        raise InputError(
+            f"batch_size {self.batch_size} cannot be taken in {self.accumulate} equal parts. Set accumulate to one of "
+            f"{divisors}, or batch_size to {next_multiple}."
+        )
+
+    def check_hooks(self, hooks: UserHooks) -> None:
+        """Refuses a bare function in place of a `Gate`."""
+        if hooks.gate is None:
+            return
+        from frism_jax.methods.frism.objective import Gate
+
+        if not isinstance(hooks.gate, Gate):
+            raise InputError("gate must be a frism_jax.Gate. Wrap your function: Gate(lambda logits, values: ...).")
+
+    def needs(self, options: MergeOptions) -> Needs:
+        """Asks for whole matrices, and for saved gates or for all that training takes."""
+        needs = Needs(tensors="matrices", whole_tensors=True, delta_fingerprint=True)
+        if self.gates:
+            return dataclasses.replace(needs, earlier_merge=self.gates)
+        return dataclasses.replace(
+            needs,
+            model=True,
+            training_examples=self.steps * self.batch_size,
+            batch_size=self.batch_size,
+            accumulate=self.accumulate,
+            donor_prompts=self.donor_prompts,
+        )
+
+    def unused_keys(self) -> Set[str]:
+        """Returns the keys of training if the gates are already trained."""
+        if self.gates:
+            return {field.name for field in dataclasses.fields(FrismOptions)} - {"gates"}
+        return set()
+
+    def read_saved(self, alignment: Alignment, delta_fingerprint: str) -> SavedState | None:
+        """Returns the gates in the folder that the key `gates` names."""
+        from frism_jax.methods.frism.files import read_gates
+
+        return read_gates(storage.as_path(self.gates), alignment, delta_fingerprint) if self.gates else None
+
+    def output_bytes(self, alignment: Alignment) -> int:
+        """Returns the size of the singular vectors, which are saved with newly trained gates."""
+        from frism_jax.merging.costs import basis_bytes
+
+        return 0 if self.gates else basis_bytes(alignment, self.rank)
+
+    def device_arrays(self, alignment: Alignment, params: Tree) -> Any:
+        """Returns the shapes of the decomposed deltas, which stay on the devices during training."""
+        from frism_jax.methods.frism.objective import frozen_shapes
+
+        if self.gates:
+            return {}
+        stack_height = alignment.vlm.depth * len(alignment.pairs)
+        return frozen_shapes(params, {slot.module: stack_height for slot in alignment.slots}, self.rank)
+
+    def fit(self, context: MergeContext) -> FittedMerge:
+        """Trains the gates, unless saved ones are exported."""
+        from frism_jax.methods.frism.gated_merge import gated_merge
+        from frism_jax.methods.frism.gates import Gates
+
+        if isinstance(context.saved, Gates):
+            return gated_merge(context.saved, context.alignment, context.options)
+
+        from frism_jax.methods.frism.fitting import fit_gates
+
+        return fit_gates(self, context, self.has_user_objective(context.options))
+
+    def planner(self) -> ModuleType | None:
+        """Returns `frism.planning`. It takes whole recipes, and so is imported by name to avoid a cycle."""
+        return None if self.gates else importlib.import_module("frism_jax.methods.frism.planning")
+
+
+def _inherited_keys(gates: str, options: MergeOptions) -> dict[str, Any]:
+    """Returns the keys that an export of saved gates takes from the record of the merge that trained them."""
+    folder = storage.as_path(gates)
+    record = full_record(folder)
+    if record.get("command") != "merge" or record["recipe"]["method"] != "frism":
+        raise InputError(f"{folder} holds no gates. Name the output folder of a FRISM merge.")
+    earlier_recipe = record["recipe"]
+    inherited = {key: earlier_recipe[key] for key in _INHERITED_KEYS if key in earlier_recipe}
+    if not options.kl_budget:
+        inherited["scale"] = record["result"]["scale"]
+    elif isinstance(earlier_recipe["scale"], list):
+        # Under a new budget the earlier scale is no ceiling, but its shape over depth still holds.
+        inherited["scale"] = earlier_recipe["scale"]
+    return inherited

@@ -1,0 +1,49 @@
+"""FRISM's sections of a merge's report: the training curves, and maps of the gates."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from frism_jax.methods.frism.gates import Gates, PerDirection
+from frism_jax.models.decoder import PROJECTIONS
+from frism_jax.report import plots
+from frism_jax.report.page import Section
+
+_CURVE_TITLES = {"loss": "Loss", "kl": "KL per token", "energy": "Energy gated in", "donor": "Donor cross-entropy"}
+
+
+def training_section(history: Sequence[Mapping[str, float]], parameter_count: int) -> Section:
+    """Returns a plot of the loss and its terms over the training steps."""
+    series = {title: [step[metric] for step in history] for metric, title in _CURVE_TITLES.items()}
+    if not any(step["donor"] for step in history):
+        del series[_CURVE_TITLES["donor"]]
+    text = f"{parameter_count:,} gate parameters were trained for {len(history)} steps. Each point is one batch."
+    return Section("Training", [text, plots.curves(series)])
+
+
+def gate_sections(gates: Gates) -> list[Section]:
+    """Returns, for each donor, maps of the gates by layer and direction."""
+    text = (
+        "A row is a layer, and a column one singular direction of the donor's delta. "
+        "The bluer a direction, the more of it went in; the redder, the less. Each starts half open."
+    )
+    donors = sorted({delta.donor for delta in gates.values})
+    sections = []
+    for donor in donors:
+        title = f"Gates of donor {donor + 1}" if len(donors) > 1 else "Gates"
+        openness = _stack_layers(gates.openness, donor, fill=np.nan)
+        values = _stack_layers(gates.values, donor, fill=0)
+        sections.append(Section(title, [text, plots.gate_maps(openness, values)]))
+    return sections
+
+
+def _stack_layers(numbers: PerDirection, donor: int, fill: float) -> dict[str, Float[np.ndarray, "layers rank"]]:
+    """Returns one donor's numbers for each merged projection. Layers that were not selected hold `fill`."""
+    depth = 1 + max(delta.slot.layer or 0 for delta in numbers)
+    stacks: dict[str, np.ndarray] = {}
+    for delta, row in numbers.items():
+        if delta.donor == donor:
+            stack = stacks.setdefault(delta.slot.module, np.full((depth, len(row)), fill, row.dtype))
+            stack[delta.slot.layer] = row
+    return {projection: stacks[projection] for projection in PROJECTIONS if projection in stacks}

@@ -1,0 +1,84 @@
+"""The keys of `frism merge` that all methods share. Each method declares its further keys in `frism_jax.methods`.
+
+The docstring under a key is its description in docs/recipes.md.
+"""
+
+import dataclasses
+from typing import Literal
+
+from frism_jax.recipes.values import (
+    DonorWeights,
+    Fraction,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Ranges,
+    Scale,
+    SmallFraction,
+    Words,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MergeOptions:
+    """Which models and tensors are merged, how strongly, and what is written."""
+
+    vlm: str | None = None
+    """The vision-language model."""
+    donor: tuple[str, ...] = ()
+    """The reasoning LLM or a [LoRA adapter](adapters.md), or a list of them."""
+    base: tuple[str, ...] = ()
+    """The model that the donor was fine-tuned from; one for each donor, in order. `linear`, `slerp` and adapters need
+    none."""
+    vlm_base: str | None = None
+    """[The language model that the VLM was trained from](methods.md#the-vlms-base). If unset, the first `base`."""
+    method: str = "frism"
+    """[`frism`](frism.md), or a [method without training](methods.md)."""
+    scale: Scale = 1.0
+    """The papers' λ. It may [vary with depth](methods.md#selecting-tensors). With `kl_budget` it is the ceiling on the
+    scale. `linear` and `slerp` need one of the two."""
+    weight: DonorWeights = (1.0,)
+    """A factor on each donor's delta: one for all, or a list."""
+    layers: Ranges | None = None
+    """The layers to merge, as indices from 0 and ranges with both ends, such as `0-9,20,25-`. If unset, all."""
+    modules: Words = ("projections",)
+    """[The tensors to merge](methods.md#selecting-tensors)."""
+    depth: PositiveInt | None = None
+    """The number of layers that the recipe is for. Other models are refused."""
+    kl_budget: PositiveFloat | None = None
+    """[The drift from the VLM to accept](frism.md#the-kl-budget), in nats per token. For FRISM it is 0.05 unless you
+    give a `scale`, `donor_prompts`, or a custom gate or loss."""
+    out_dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    """`bfloat16`, `float16` or `float32`, for all floating-point tensors. If unset, each tensor keeps its dtype."""
+    adapter_rank: PositiveInt | None = None
+    """Write a [LoRA adapter](adapters.md) of this rank in place of a model."""
+    seed: NonNegativeInt = 0
+    """Chooses the examples, the splits, the batches and the random masks."""
+    force: bool = False
+    """Write a merge that [would be refused](failures.md#merges-that-are-refused)."""
+    custom_functions: tuple[Literal["gate", "loss", "method", "optimizer"], ...] = ()
+    """In a saved recipe: which of `gate`, `loss`, `method` and `optimizer` were [passed from Python](python.md).
+    Repeating the merge needs them again."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CalibrationOptions:
+    """The unlabelled examples on which a merge is trained, fitted to its KL budget, and checked."""
+
+    data: str | None = None
+    """A [file, folder or Hub data set](data.md), or `builtin`. If unset, generated scenes are used."""
+    data_config: str | None = None
+    """The configuration of a Hub data set."""
+    data_split: str | None = None
+    """The split of a data set. If unset, `train` or the only one."""
+    examples: PositiveInt = 256
+    """The most examples to take from `data`, and the most from `donor_prompts`."""
+    held_out: SmallFraction = 0.2
+    """The fraction of images for the final check, at most 0.4. With `kl_budget`, as many again set the scale."""
+    describe: Fraction = 0.25
+    """Requests for a description are added until this fraction of the images has one. Generated scenes all have
+    one."""
+    max_new_tokens: PositiveInt = 64
+    """The longest answer, for the teacher and the free-running check."""
+    max_length: PositiveInt | None = None
+    """Examples that could grow past this many tokens are left out."""
