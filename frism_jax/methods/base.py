@@ -21,6 +21,9 @@ It is registered with one line in `frism_jax.methods.MERGE_METHODS`. A method th
 data, or that has findings to report, derives from `MergeMethod` and implements `fit`.
 """
 
+# The empty methods of `MergeMethod` are optional hooks, and so are not abstract.
+# ruff: noqa: B027
+
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence, Set
