@@ -38,7 +38,7 @@ def test_merge_without_torch_and_with_an_empty_cache(keys, merged, tmp_path):
 
 def test_the_time_left_leaves_out_a_slow_start(monkeypatch, capsys):
     """One unit comes after 30 s of compiling, and then ten a second."""
-    monkeypatch.setattr(display, "time", mock.Mock(monotonic=mock.Mock(side_effect=[0, 30, 50, 130])))
+    monkeypatch.setattr(display, "time", mock.Mock(monotonic=mock.Mock(side_effect=[0, 30, 50, 130, 130])))
     with display.Terminal().task("Answering", 1001) as advance:
         for units in (1, 200, 800):
             advance(units)

@@ -13,7 +13,7 @@ from frism_jax.cache import digest
 from frism_jax.data.conversations import read_training_examples
 from frism_jax.inference.prompts import build_prompt
 from frism_jax.methods.lsc import probing
-from frism_jax.models.families import qwen_vl
+from frism_jax.models.families import qwen_vl_images
 from frism_jax.recipes import TrainRecipe
 from frism_jax.training.stage_loader import StageLoader
 from tests.helpers import oracle, tiny
@@ -94,7 +94,7 @@ def test_qwen_scales_down_an_image_that_is_too_large_and_a_refusal_names_the_row
         return len(processor(text=processor.image_token, images=[tmp_path / "a.png"], **options)["pixel_values"])
 
     whole = patches()
-    monkeypatch.setattr(qwen_vl, "_MOST_PATCHES", whole // 2)
+    monkeypatch.setattr(qwen_vl_images, "_DEFAULT_MAX_PATCHES", whole // 2)
     assert patches() <= whole // 2 < patches(max_pixels=400 * 300)
     rows = [{"image": "a.png", "question": question, "answer": "1"} for question in ("Why?", "a" * 50_000)]
     (data := tmp_path / "data.json").write_text(json.dumps(rows[:1]))
