@@ -1,6 +1,9 @@
-"""Decides whether two numbers or formulas have the same value."""
+"""Decides whether an answer and a reference answer, each a number or a formula, have the same value.
 
-import math
+Both are split into their alternatives, and each alternative into a name, a value, a factor and a unit. Plain numbers
+are compared exactly, dates and ranges as text, and all other formulas by Math-Verify.
+"""
+
 import re
 import string
 import threading
@@ -8,50 +11,58 @@ from collections.abc import Collection
 from fractions import Fraction
 from typing import NamedTuple
 
-from frism_jax.data.answers import LONGEST_FORMULA, UNIT, canonical, is_code
-from frism_jax.evaluate.answers.extraction import without_fonts
-from frism_jax.evaluate.answers.numerals import in_digits
-from frism_jax.evaluate.answers.units import PERCENT, are_different_units, without_factor
+from frism_jax.data.answers import LONGEST_FORMULA, UNIT, is_code
+from frism_jax.evaluate.answers.exact_numbers import as_latex_fraction, parse_number, round_half_up
+from frism_jax.evaluate.answers.latex import normalize_formula
+from frism_jax.evaluate.answers.units import PERCENT, are_different_units, split_off_factor
 from frism_jax.evaluate.answers.words import is_same_text
 
-_SECONDS = 5
-_DECIMALS = 6
+_MATH_VERIFY_TIMEOUT_SECONDS = 5
+_DEFAULT_DECIMALS = 6
 """A decimal with this many places may stand for a fraction that it rounds."""
+_MAX_COMPARED_DECIMALS = 12
+"""The later digits of a printed float are noise."""
 _TINY = Fraction(1, 1000)
-"""Rounding to `_DECIMALS` places would leave too little of a smaller number."""
-_RESPELLINGS = (
-    (r"\\?\$|(?<!\\)\\[()\[\]]|\\(?:left|right|displaystyle)\b|\\!", ""),
-    (r"(?<=\d) ?~ ?(?=\d)", "-"),
-    (r"\\[,;: ]|~|\\q?quad\b", " "),
-    (r"\^ ?(?:\{ ?\\circ ?\}|\\circ)|\\degree", "°"),
-    (r"\\%", "%"),
-    (r"\\Omega$", "Ω"),
-    (r"\{,\}", ","),
-    (r"\\[dt]frac", r"\\frac"),
-    (r"\\approx\b", "≈"),
-    (r"π|(?<![\\a-z])pi\b", r"\\pi "),
-    (r"√(\d+|[a-z])", r"\\sqrt{\1}"),
-    (r"(?:√|(?<!\\)sqrt)\(([^()]*)\)", r"\\sqrt{\1}"),
-    ("√", r"\\sqrt"),
-    (r"\s+", " "),
-)
-_FUNCTIONS = r"(?:sqrt|(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|exp)\b"
-_WORD = rf"(?<![\\a-zA-Z])(?!{_FUNCTIONS})[a-zA-Z]{{3,}}"
+"""Rounding to `_DEFAULT_DECIMALS` places would leave too little of a smaller number."""
+_SPARE_VARIABLES = "uvwzqpkjfb"
+
+_FUNCTION_NAME = r"(?:sqrt|(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|exp)\b"
+"""Matches "sqrt" and "arctan"."""
+_WORD = rf"(?<![\\a-zA-Z])(?!{_FUNCTION_NAME})[a-zA-Z]{{3,}}"
+r"""Matches "apples", but not "sin" or `\frac`."""
+_PROSE = re.compile(rf"{_WORD}| (?:or|to) ")
+"""Matches in "42 apples" and "10 to 20"."""
 _TRAILING_UNIT = re.compile(
-    rf"(?:(?<=[\d}}).])|(?<=\\pi)) ?({UNIT})$|(?<=[a-z]) ((?=[a-z]{{2}}){UNIT})$"
-    rf"|(?<=\d) (?!(?:and|not|plus|minus|squared|cubed)\b)({_WORD})(?: (?!or\b)[a-zA-Z]+)*$"
-    r"|(?<=\d) ?(?![或到至])[\u4e00-\u9fff]{1,4}$"
+    rf"(?:(?<=[\d}}).])|(?<=\\pi)) ?({UNIT})$"  # The end of "36 cm^3".
+    rf"|(?<=[a-z]) ((?=[a-z]{{2}}){UNIT})$"  # The end of "2x cm".
+    rf"|(?<=\d) (?!(?:and|not|plus|minus|squared|cubed)\b)({_WORD})(?: (?!or\b)[a-zA-Z]+)*$"  # Of "42 red apples".
+    r"|(?<=\d) ?(?![或到至])[\u4e00-\u9fff]{1,4}$"  # The end of "42个", which names no unit.
 )
-_NAME_OF_SEVERAL_LETTERS = re.compile(r"(\\[a-zA-Z]+|[a-zA-Z]{3,})")
-_MONTH_OF_YEAR = re.compile(r"(?:[1-9]|1[0-2])/(?:19|20)\d\d")
-_NAME = re.compile(r"[^\W\d][\w.' ]*(?:_\{\w+\})?(?:\([a-z, ]+\))?|\([a-z, ]+\)|m? ?(?:\\angle|∠) ?\w+|")
-_JOINT = re.compile(r",? \(?(?:or|and) ")
+_ONE_LETTER_UNIT = re.compile(r"[a-zA-Z]\b")
+"""Matches the start of "m" and "m/s"."""
+_ONE_LETTER = re.compile("[a-zA-Z]")
+"""Matches "x"."""
+_COMMAND_OR_WORD = re.compile(r"(\\[a-zA-Z]+|[a-zA-Z]{3,})")
+r"""Matches `\pi` and "Volume", whose letters are no variables."""
+_NAME_OF_QUANTITY = re.compile(r"[^\W\d][\w.' ]*(?:_\{\w+\})?(?:\([a-z, ]+\))?|\([a-z, ]+\)|m? ?(?:\\angle|∠) ?\w+|")
+"""Matches the left sides "Volume", "x_{1}", "f(x)", "(x, y)" and "m∠ABC", or an empty one."""
+_FURTHER_EQUATION = re.compile(r"[,;] ?[a-zA-Z]\w* ?=")
+"""Matches the ", x =" of "x = 3, x = 5"."""
+_BETWEEN_ALTERNATIVES = re.compile(r",? \(?(?:or|and) ")
+"""Matches the " or " of "x = 2 or x = 3"."""
+_INSIGNIFICANT_SPACE = re.compile(r"(?<!\d) | (?!\d)")
+"""Matches the spaces of "x + 1", but not that of "1 1/2"."""
+_MONTH_AND_YEAR = re.compile(r"(?:[1-9]|1[0-2])/(?:19|20)\d\d")
+"""Matches "5/2020"."""
+_LONG_DECIMAL = re.compile(rf"-?\d*\.(?P<decimals>\d{{{_DEFAULT_DECIMALS},}})")
+"""Matches "0.333333"."""
 
 
-class _Formula(NamedTuple):
+class _Quantity(NamedTuple):
     """An answer such as `Volume = 36 cm^3`, taken apart."""
 
-    whole: str
+    equation: str
+    """The name and the value together: `Volume = 36`."""
     name: str
     value: str
     unit: str
@@ -59,203 +70,216 @@ class _Formula(NamedTuple):
     """What a percent sign or a word such as "million" multiplies the value by."""
 
 
-def is_same_value(given: str, right: str, precision: int | None = None, implied: Collection[Fraction] = ()) -> bool:
-    """Returns whether `given` has the value of `right`, after rounding both to `precision` decimal places.
+def is_same_value(
+    answer: str, reference: str, precision: int | None = None, implied_factors: Collection[Fraction] = ()
+) -> bool:
+    """Returns whether `answer` has the value of `reference`.
 
     Where either lists several values, each must have its equal in the other. So a hedge such as "31 or 32" is wrong,
-    while "0.5 or 1/2" is right.
+    while "0.5 or 1/2" is correct.
 
     Args:
-        implied: The factors that the question names. If it asks "in millions", 3.5 stands for 3.5 million.
+        answer: The value that was read from a reply.
+        reference: The correct value.
+        precision: If given, both are first rounded to this many decimal places.
+        implied_factors: The factors that the question names. If it asks "in millions", 3.5 stands for 3.5 million.
     """
-    if max(len(given), len(right)) > LONGEST_FORMULA:
-        return given.split() == right.split()
-    given, right = _respelled(given), _respelled(right)
-    given, right = _with_cases_apart(given, right)
-    if _compact(given) == _compact(right) != "" and not (is_code(given) or is_code(right)):
+    if max(len(answer), len(reference)) > LONGEST_FORMULA:
+        return answer.split() == reference.split()
+    answer, reference = _rename_clashing_capitals(normalize_formula(answer), normalize_formula(reference))
+    are_written_alike = _compact(answer) != "" and _compact(answer) == _compact(reference)
+    if are_written_alike and not is_code(answer) and not is_code(reference):
         return True
-    given_parts, right_parts = _JOINT.split(given), _JOINT.split(right)
-    equal = [[_is_same_part(ours, theirs, precision, implied) for theirs in right_parts] for ours in given_parts]
-    return all(map(any, equal)) and all(map(any, zip(*equal, strict=True)))
+
+    answers = [_parse_quantity(part) for part in _BETWEEN_ALTERNATIVES.split(answer)]
+    references = [_parse_quantity(part) for part in _BETWEEN_ALTERNATIVES.split(reference)]
+    equal_pairs = []
+    for quantity in answers:
+        equal_pairs.append([_is_same_quantity(quantity, other, precision, implied_factors) for other in references])
+    every_answer_has_equal = all(any(row) for row in equal_pairs)
+    every_reference_has_equal = all(any(column) for column in zip(*equal_pairs, strict=True))
+    return every_answer_has_equal and every_reference_has_equal
 
 
-def _respelled(text: str) -> str:
-    """Returns `text` as LaTeX without delimiters, fonts and spacing commands."""
-    text = without_fonts(canonical(text))
-    for pattern, replacement in _RESPELLINGS:
-        text = re.sub(pattern, replacement, text)
-    return text.strip().removesuffix(".").strip()
-
-
-def _variables(formula: str) -> set[str]:
-    return set(_NAME_OF_SEVERAL_LETTERS.sub("", formula)) & set(string.ascii_letters)
-
-
-def depends_on_case(formula: str) -> bool:
+def is_case_sensitive(formula: str) -> bool:
     """Returns whether `formula` has one letter in both cases, as R - r has. Elsewhere X and x are one variable."""
-    variables = _variables(formula)
-    return any(letter.swapcase() in variables for letter in variables)
+    return bool(_clashing_capitals(formula))
 
 
-def _with_cases_apart(given: str, right: str) -> tuple[str, str]:
-    """Renames each capital whose small letter stands in the same formula. Math-Verify would take R and r for one."""
-    used = f"{given}{right}".lower()
-    unused = [letter for letter in "uvwzqpkjfb" if letter not in used]
-    capitals = {
-        letter
-        for variables in (_variables(given), _variables(right))
-        for letter in variables
-        if letter.isupper() and letter.lower() in variables
-    }
-    renaming = str.maketrans(dict(zip(sorted(capitals), unused, strict=False)))
+def _clashing_capitals(formula: str) -> set[str]:
+    """Returns the capital variables of `formula` whose small letter is a variable too."""
+    variables = set(_COMMAND_OR_WORD.sub("", formula))
+    return {letter for letter in string.ascii_uppercase if letter in variables and letter.lower() in variables}
 
-    def renamed(formula: str) -> str:
-        pieces = _NAME_OF_SEVERAL_LETTERS.split(formula)
+
+def _rename_clashing_capitals(answer: str, reference: str) -> tuple[str, str]:
+    """Gives an unused letter to each clashing capital of both formulas. Math-Verify would take R and r for one."""
+    used_letters = f"{answer}{reference}".lower()
+    unused_letters = [letter for letter in _SPARE_VARIABLES if letter not in used_letters]
+    capitals = sorted(_clashing_capitals(answer) | _clashing_capitals(reference))
+    renaming = str.maketrans(dict(zip(capitals, unused_letters, strict=False)))
+
+    def rename(formula: str) -> str:
+        # The split keeps the commands and words, at the odd indices.
+        pieces = _COMMAND_OR_WORD.split(formula)
         pieces[::2] = [piece.translate(renaming) for piece in pieces[::2]]
         return "".join(pieces)
 
-    return renamed(given), renamed(right)
+    return rename(answer), rename(reference)
 
 
 def _compact(text: str) -> str:
-    """Removes the spaces of `text`, but for those between digits."""
-    return re.sub(r"(?<!\d) | (?!\d)", "", text).casefold()
+    """Returns `text` in lower case and without spaces, but for those between digits."""
+    return _INSIGNIFICANT_SPACE.sub("", text).casefold()
 
 
-def _without_unit(text: str) -> tuple[str, str]:
+def _parse_quantity(text: str) -> _Quantity:
+    """Takes apart a value that may have a name on either side, as in `V = 36` and `7 = s`, a factor and a unit."""
+    text, factor = split_off_factor(text)
+    text, unit = _split_off_unit(text)
+    if "=" in text:
+        left_side, right_side = (side.strip() for side in text.split("=", maxsplit=1))
+        if _NAME_OF_QUANTITY.fullmatch(left_side):
+            return _Quantity(text.removeprefix("="), name=left_side, value=right_side, unit=unit, factor=factor)
+        if _ONE_LETTER.fullmatch(right_side):
+            return _Quantity(text, name=right_side, value=left_side, unit=unit, factor=factor)
+    return _Quantity(text, name="", value=text, unit=unit, factor=factor)
+
+
+def _split_off_unit(text: str) -> tuple[str, str]:
     """Returns `text` without the unit or noun at its end, and the unit. The m of `3m + 2m` is a variable, and stays."""
     match = _TRAILING_UNIT.search(text)
-    if not match:
+    if match is None:
         return text, ""
-    rest, unit = text[: match.start()].strip(), match[1] or match[2] or match[3] or ""
-    is_variable = re.match(r"[a-zA-Z]\b", unit) and re.search(rf"(?<![a-zA-Z]){unit[0]}\b", rest.rpartition("=")[2])
-    return (text, "") if is_variable else (rest, unit)
+    rest = text[: match.start()].strip()
+    unit = "".join(match.groups(default=""))  # At most one of the pattern's groups takes part in a match.
+    if _ONE_LETTER_UNIT.match(unit):
+        letter_as_variable = rf"(?<![a-zA-Z]){unit[0]}\b"
+        value = rest.rpartition("=")[2]
+        if re.search(letter_as_variable, value):
+            return text, ""
+    return rest, unit
 
 
-def _taken_apart(text: str) -> _Formula:
-    text, factor = without_factor(text)
-    text, unit = _without_unit(text)
-    left, equals, right = (part.strip() for part in text.partition("="))
-    if equals and _NAME.fullmatch(left):
-        return _Formula(text.removeprefix("="), left, right, unit, factor)
-    if equals and re.fullmatch("[a-zA-Z]", right):
-        return _Formula(text, right, left, unit, factor)
-    return _Formula(text, "", text, unit, factor)
-
-
-def _is_same_part(given_text: str, right_text: str, precision: int | None, implied: Collection[Fraction]) -> bool:
-    given, right = _taken_apart(given_text), _taken_apart(right_text)
-    if are_different_units(given.unit, right.unit):
+def _is_same_quantity(
+    answer: _Quantity, reference: _Quantity, precision: int | None, implied_factors: Collection[Fraction]
+) -> bool:
+    """Compares one alternative of each side. Either may leave out the name and the unit."""
+    if are_different_units(answer.unit, reference.unit):
         return False
-    if given.factor != right.factor:
-        if _is_same_when_multiplied(given, right, precision):
+    if answer.factor != reference.factor:
+        if _is_same_with_factors(answer, reference, precision):
             return True
-        if not _may_leave_out_factor(given, right, implied):
+        if not _may_omit_factor(answer, reference, implied_factors):
             return False
-    if {given.name, right.name} == {"x", "y"}:  # These are equations of lines, and x = 0 is not y = 0.
-        return _is_same_formula(given.whole, right.whole, precision)
-    if "=" in right.value:
-        return _is_same_formula(given.whole, right.whole, precision)
-    if any(_is_same_formula(value, right.value, precision) for value in _results(given.value)):
+
+    are_lines = {answer.name, reference.name} == {"x", "y"}  # The line x = 0 is not the line y = 0.
+    if are_lines or "=" in reference.value:
+        return _is_same_formula(answer.equation, reference.equation, precision)
+    if any(_is_same_formula(result, reference.value, precision) for result in _results(answer.value)):
         return True
-    return bool(right.name) and "=" in given.value and _is_same_formula(given.whole, right.whole, precision)
+    if reference.name and "=" in answer.value:  # The answer may be rearranged, as y - 2x = 1 is for y = 2x + 1.
+        return _is_same_formula(answer.equation, reference.equation, precision)
+    return False
 
 
-def _is_same_when_multiplied(given: _Formula, right: _Formula, precision: int | None) -> bool:
-    """Returns whether two numbers are equal with their factors, as 25% and 1/4 are."""
-    number = _number(_results(given.value)[-1])
-    if number is None or (precision is not None and _number(right.value) == 0):  # Any small share would round to 0.
+def _is_same_with_factors(answer: _Quantity, reference: _Quantity, precision: int | None) -> bool:
+    """Returns whether two numbers are equal once their factors are applied, as 25% and 1/4 are."""
+    number = parse_number(_results(answer.value)[-1])
+    if number is None:
         return False
-    return _is_same_formula(_as_latex(number * given.factor / right.factor), right.value, precision)
+    if precision is not None and parse_number(reference.value) == 0:  # Any small percentage would round to 0.
+        return False
+    rescaled = number * answer.factor / reference.factor
+    return _is_same_formula(as_latex_fraction(rescaled), reference.value, precision)
 
 
-def _may_leave_out_factor(given: _Formula, right: _Formula, implied: Collection[Fraction]) -> bool:
+def _may_omit_factor(answer: _Quantity, reference: _Quantity, implied_factors: Collection[Fraction]) -> bool:
     """Returns whether the factor that only one side has goes without saying.
 
-    It does if the question names it. So does a percent sign, unless the right answer looks like a share, as 0.25 does.
+    It does if the question names it. So does a percent sign, unless the reference is a proportion such as 0.25.
     """
-    if 1 not in (given.factor, right.factor):
+    if answer.factor != 1 and reference.factor != 1:
         return False
-    number = _number(right.value)
-    is_share = right.factor == 1 and number is not None and 0 < abs(number) < 1
-    factor = given.factor * right.factor
-    return factor in implied or (factor == PERCENT and not is_share)
+    factor = reference.factor if answer.factor == 1 else answer.factor
+    if factor in implied_factors:
+        return True
+    number = parse_number(reference.value)
+    is_proportion = reference.factor == 1 and number is not None and 0 < abs(number) < 1
+    return factor == PERCENT and not is_proportion
 
 
 def _results(calculation: str) -> list[str]:
     """Returns the end of a chain of equations, and its roundings: `3 * 12 pi = 36 pi ≈ 113.1` has two results."""
-    if re.search(r"[,;] ?[a-zA-Z]\w* ?=", calculation):  # This is a list, such as x = 3, x = 5.
+    if _FURTHER_EQUATION.search(calculation):  # This is a list of solutions, and no chain.
         return [calculation]
-    return [_taken_apart(value.strip()).value for value in calculation.rpartition("=")[2].split("≈")]
+    last_side = calculation.rpartition("=")[2]
+    return [_parse_quantity(result.strip()).value for result in last_side.split("≈")]
 
 
-def _is_same_formula(given: str, right: str, precision: int | None) -> bool:
-    are_months = any(map(_MONTH_OF_YEAR.fullmatch, (given, right))) and "/" in given and "/" in right
-    if is_code(given) or is_code(right) or are_months:
-        return is_same_text(given, right)
-    ours, theirs = _number(given), _number(right)
-    if ours is not None and theirs is not None:
+def _is_same_formula(answer: str, reference: str, precision: int | None) -> bool:
+    """Compares two values without their units, by the cheapest method that can decide."""
+    if is_code(answer) or is_code(reference) or _are_months(answer, reference):
+        return is_same_text(answer, reference)
+
+    answer_number = parse_number(answer)
+    reference_number = parse_number(reference)
+    if answer_number is not None and reference_number is not None:
         if precision is not None:
-            return _rounded(ours, precision) == _rounded(theirs, precision)
-        return ours == theirs or _is_rounding(given, ours, right, theirs) or _is_rounding(right, theirs, given, ours)
-    if _compact(given) == _compact(right):
-        return bool(given)
-    if re.search(rf"{_WORD}| (?:or|to) ", f"{given} {right}"):  # Math-Verify would compare only a part of a sentence.
+            return round_half_up(answer_number, precision) == round_half_up(reference_number, precision)
+        if answer_number == reference_number:
+            return True
+        return _is_rounded_fraction(answer, reference) or _is_rounded_fraction(reference, answer)
+
+    if _compact(answer) == _compact(reference):
+        return answer != ""
+    if _PROSE.search(f"{answer} {reference}"):  # Math-Verify would compare only a part of a sentence.
         return False
-    return _is_equal_by_math_verify(given, right, precision)
+    return _is_equal_by_math_verify(answer, reference, precision)
 
 
-def _number(text: str) -> Fraction | None:
-    """Returns the exact value of a plain number, such as 1,234.5, 1.234,5, 12 000, 1.5E-05, 1 1/2 or "three"."""
-    text = re.sub("[€£]", "", text).strip()
-    text = in_digits(text)
-    text = re.sub(r"^(-?)10\^\{(-?\d+)\}$", r"\g<1>1e\2", text)
-    text = re.sub(r" ?\\frac\{(-?\d+)\}\{(\d+)\}$", r" \1/\2", text).strip().replace("- ", "-")
-    text = re.sub(r" ?(?:\\times|\\cdot|[x*\u00d7]) ?10\^\{?(-?\d+)\}?$", r"e\1", text)
-    if re.fullmatch(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?", text):
-        text = text.replace(",", "")
-    elif re.fullmatch(r"[-+]?[1-9]\d{0,2}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,})", text):
-        text = text.replace(".", "")
-    elif re.fullmatch(r"[-+]?[1-9]\d{0,2}(?: \d{3})+(?:[.,]\d+)?", text):
-        text = text.replace(" ", "")
-    if mixed := re.fullmatch(r"(-?)(\d+) (\d+/[1-9]\d*)", text):
-        return (int(mixed[2]) + Fraction(mixed[3])) * (-1 if mixed[1] else 1)
-    if re.fullmatch(r"[-+]?(?:\d+/[1-9]\d*|(?:\d+(?:\.\d*|,\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?)", text):
-        return Fraction(text.replace(",", "."))
-    return None
-
-
-def _rounded(value: Fraction, places: int) -> int:
-    """Returns `value` in units of its last decimal place. A half is rounded away from zero, as at school."""
-    size = math.floor(abs(value) * 10**places + Fraction(1, 2))
-    return size if value >= 0 else -size
-
-
-def _is_rounding(decimal_text: str, decimal: Fraction, fraction_text: str, fraction: Fraction) -> bool:
-    """Returns whether a long decimal, such as 0.333333, is a rounding of a fraction."""
-    places = re.fullmatch(rf"-?\d*\.(\d{{{_DECIMALS},}})", decimal_text)
-    if not places or not decimal or not re.search("/|frac", fraction_text):
+def _are_months(first: str, second: str) -> bool:
+    """Returns whether both have a slash and one is a month such as 5/2020, which 10/4040 must not equal."""
+    if "/" not in first or "/" not in second:
         return False
-    compared = min(len(places[1]), 12)  # The last digits of a printed float are noise.
-    return _rounded(decimal, compared) == _rounded(fraction, compared)
+    return bool(_MONTH_AND_YEAR.fullmatch(first) or _MONTH_AND_YEAR.fullmatch(second))
 
 
-def _exact_if_tiny(text: str) -> str:
-    """Returns a tiny number as a fraction, which Math-Verify does not round, and any other text as it is."""
-    number = _number(text)
-    return _as_latex(number) if number is not None and abs(number) < _TINY else text
+def _is_rounded_fraction(decimal_text: str, fraction_text: str) -> bool:
+    """Returns whether a long decimal, such as 0.333333, is a rounding of a fraction, such as 1/3."""
+    long_decimal = _LONG_DECIMAL.fullmatch(decimal_text)
+    is_fraction = "/" in fraction_text or "frac" in fraction_text
+    if long_decimal is None or not is_fraction:
+        return False
+    decimal = parse_number(decimal_text)
+    fraction = parse_number(fraction_text)
+    if decimal is None or fraction is None or decimal == 0:  # Any tiny fraction would round to 0.000000.
+        return False
+    places = min(len(long_decimal["decimals"]), _MAX_COMPARED_DECIMALS)
+    return round_half_up(decimal, places) == round_half_up(fraction, places)
 
 
-def _as_latex(number: Fraction) -> str:
-    return rf"\frac{{{number.numerator}}}{{{number.denominator}}}"
-
-
-def _is_equal_by_math_verify(given: str, right: str, precision: int | None) -> bool:
+def _is_equal_by_math_verify(answer: str, reference: str, precision: int | None) -> bool:
     from math_verify import LatexExtractionConfig, parse, verify
 
-    # Its time limit is an alarm, which only the main thread has. Its LaTeX grammar, alone, evaluates no Python.
-    seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-    formulas = (text if precision is not None else _exact_if_tiny(text) for text in (right, given))
-    formulas = (text.replace("°", r"^\circ") for text in formulas)
-    wanted, found = (parse(f"${text}$", [LatexExtractionConfig()], parsing_timeout=seconds) for text in formulas)
-    return verify(wanted, found, float_rounding=_DECIMALS if precision is None else precision, timeout_seconds=seconds)
+    # Its time limit is an alarm signal, which only the main thread can set.
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    timeout = _MATH_VERIFY_TIMEOUT_SECONDS if is_main_thread else None
+
+    def parse_formula(text: str) -> object:
+        if precision is None:
+            text = _as_fraction_if_tiny(text)
+        text = text.replace("°", r"^\circ")
+        # Of its grammars, only that for LaTeX evaluates no Python.
+        return parse(f"${text}$", [LatexExtractionConfig()], parsing_timeout=timeout)
+
+    decimals = _DEFAULT_DECIMALS if precision is None else precision
+    return verify(parse_formula(reference), parse_formula(answer), float_rounding=decimals, timeout_seconds=timeout)
+
+
+def _as_fraction_if_tiny(text: str) -> str:
+    """Returns a tiny number as a fraction, which Math-Verify does not round, and any other text as it is."""
+    number = parse_number(text)
+    if number is not None and abs(number) < _TINY:
+        return as_latex_fraction(number)
+    return text

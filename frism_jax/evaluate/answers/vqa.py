@@ -3,9 +3,13 @@
 import re
 from collections.abc import Sequence
 
-_MARKS = ';/[]"{}()=+\\_-><@`,?!'
-_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
-_CONTRACTED = """
+ARTICLES = ("a", "an", "the")
+_SMALL_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+NUMBER_WORDS = {word: str(number) for number, word in enumerate(_SMALL_NUMBERS)} | {"none": "0"}
+"""The words that VQA turns into digits."""
+
+_PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
+_CONTRACTIONS = """
     ain't aren't can't could've couldn't didn't doesn't don't hadn't hasn't haven't he'd he's how'd how'll how's isn't
     it'd it'll ma'am mightn't might've mustn't must've needn't not've o'clock oughtn't shan't should've shouldn't
     somebody'll somebody's someone'd someone'll someone's something'd something'll that's there'd there're there's
@@ -14,27 +18,47 @@ _CONTRACTED = """
     couldn't've hadn't've he'd've it'd've mightn't've 'ow's'at she'd've shouldn't've somebody'd've someone'd've
     something'd've there'd've they'd've we'd've who'd've wouldn't've y'all'll y'all'd've you'd've
 """
-_SPELLINGS = {word[:at] + word[at + 1 :]: word for word in _CONTRACTED.split() for at, c in enumerate(word) if c == "'"}
-NUMBER_WORDS = {word: str(number) for number, word in enumerate(_NUMBERS)} | {"none": "0"}
-_SPELLINGS |= NUMBER_WORDS | {"somebody'd": "somebodyd"}
+_COMMA_IN_NUMBER = re.compile(r"\d,\d")
+"""Matches the "1,0" of "1,000"."""
+_PERIOD = re.compile(r"\.(?!\d)")
+"""Matches the full stop of "Red.", but not the point of "3.5"."""
+_VOTES_FOR_FULL_SCORE = 3
+
+
+def _restored_apostrophes() -> dict[str, str]:
+    """Returns a map from each contraction that lacks one apostrophe, such as "dont", to the contraction."""
+    restored = {}
+    for contraction in _CONTRACTIONS.split():
+        for index, character in enumerate(contraction):
+            if character == "'":
+                restored[contraction[:index] + contraction[index + 1 :]] = contraction
+    return restored
+
+
+# The official table has the entry for "somebody'd" the wrong way round, and the scores must agree with it.
+_STANDARD_SPELLINGS = _restored_apostrophes() | NUMBER_WORDS | {"somebody'd": "somebodyd"}
 
 
 def normalise(text: str) -> str:
-    """
+    """Returns `text` in lower case, without articles and punctuation, and with small numbers in digits.
+
     >>> normalise("The Two t-shirts.")
     '2 t shirts'
     """
-    before = text = re.sub(r"[\n\t]", " ", text).strip()
-    has_thousands = re.search(r"\d,\d", before)
-    for mark in _MARKS:
-        is_apart = f"{mark} " in before or f" {mark}" in before or has_thousands
-        text = text.replace(mark, "" if is_apart else " ")
-    words = re.sub(r"\.(?!\d)", "", text).lower().split()
-    return " ".join(_SPELLINGS.get(word, word) for word in words if word not in ("a", "an", "the"))
+    original = text.replace("\n", " ").replace("\t", " ").strip()
+    has_comma_in_number = _COMMA_IN_NUMBER.search(original)
+    text = original
+    for mark in _PUNCTUATION:
+        is_beside_space = f"{mark} " in original or f" {mark}" in original
+        text = text.replace(mark, "" if is_beside_space or has_comma_in_number else " ")
+    words = _PERIOD.sub("", text).lower().split()
+    return " ".join(_STANDARD_SPELLINGS.get(word, word) for word in words if word not in ARTICLES)
 
 
 def vqa_accuracy(answer: str, votes: Sequence[str]) -> float:
-    """With each vote left out in turn, three of the others make an answer right."""
-    said = normalise(answer)
-    agree = [normalise(vote) == said for vote in votes]
-    return sum(min(3, sum(agree) - left_out) for left_out in agree) / (3 * len(agree))
+    """Returns `min(1, matching votes / 3)`, averaged over all ways to leave out one of the annotators' `votes`."""
+    normalised = normalise(answer)
+    matches = [normalise(vote) == normalised for vote in votes]
+    match_count = sum(matches)
+    counts = [min(_VOTES_FOR_FULL_SCORE, match_count - int(left_out)) for left_out in matches]
+    return sum(counts) / (_VOTES_FOR_FULL_SCORE * len(votes))
