@@ -1,4 +1,4 @@
-"""What teacher-forced KL cannot see: a model that loops or never stops."""
+"""Checks a merged model's generated answers for what a teacher-forced KL cannot show: loops, and never stopping."""
 
 import dataclasses
 import statistics
@@ -7,64 +7,88 @@ from typing import NamedTuple
 
 from frism_jax import stats
 
-_NGRAM = 4
+TokenIds = Sequence[int]
+
+_NGRAM_LENGTH = 4
 _TOLERANCE = 0.15
-_SIGNIFICANCE = 0.05
+"""A rate may get worse by this much before it counts as a regression."""
+_SIGNIFICANCE_LEVEL = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
 class Behaviour:
+    """Statistics of the answers that a model generated."""
+
     stop_rate: float
-    """The share of answers that ended within the token limit."""
+    """The fraction of the answers that ended within the token limit."""
     repetition: float
-    """The mean share of an answer's 4-grams that repeat an earlier one."""
+    """The mean fraction of an answer's 4-grams that repeat an earlier one."""
     mean_length: float
-
-
-def behaviour(answers: Sequence[Sequence[int]], stop_tokens: Collection[int]) -> Behaviour:
-    return Behaviour(
-        statistics.fmean(answer[-1] in stop_tokens for answer in answers),
-        statistics.fmean(_repetition(answer) for answer in answers),
-        statistics.fmean(len(answer) for answer in answers),
-    )
-
-
-def _repetition(answer: Sequence[int]) -> float:
-    grams = [tuple(answer[start : start + _NGRAM]) for start in range(len(answer) - _NGRAM + 1)]
-    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+    """The mean number of tokens per answer."""
 
 
 class Regression(NamedTuple):
+    """One way in which the merged model generates worse than the VLM."""
+
     sentence: str
+    """What got worse and what to do about it, for the user."""
     is_significant: bool
     """Whether a one-sided paired test, clustered by image, rules out chance."""
 
 
+def behaviour(answers: Sequence[TokenIds], stop_tokens: Collection[int]) -> Behaviour:
+    """Returns the statistics of generated answers. An answer that ended includes its stop token."""
+    return Behaviour(
+        stop_rate=statistics.fmean(_stopped(answers, stop_tokens)),
+        repetition=statistics.fmean(_repetition(answer) for answer in answers),
+        mean_length=statistics.fmean(len(answer) for answer in answers),
+    )
+
+
 def regressions(
-    before: Sequence[Sequence[int]],
-    after: Sequence[Sequence[int]],
+    vlm_answers: Sequence[TokenIds],
+    merged_answers: Sequence[TokenIds],
     stop_tokens: Collection[int],
-    groups: Sequence[Hashable],
+    clusters: Sequence[Hashable],
 ) -> list[Regression]:
-    """Compares two models' answers to the same prompts. Returns each rate that got worse by more than 15 points."""
+    """Compares two models' answers to the same prompts, and returns each rate that got worse by over 15 points.
 
-    def is_significant(higher: Sequence[float], lower: Sequence[float]) -> bool:
-        return stats.difference(higher, lower, groups).p_value / 2 < _SIGNIFICANCE
+    `clusters` has a label for each prompt. Prompts that share an image share a label, as they are not independent.
+    """
 
-    vlm, merged = behaviour(before, stop_tokens), behaviour(after, stop_tokens)
-    found = []
+    def is_significantly_higher(first: Sequence[float], second: Sequence[float]) -> bool:
+        # The caller has checked the direction, so half of the two-sided p-value is the one-sided one.
+        return stats.difference(first, second, clusters).p_value / 2 < _SIGNIFICANCE_LEVEL
+
+    vlm = behaviour(vlm_answers, stop_tokens)
+    merged = behaviour(merged_answers, stop_tokens)
+    results = []
     if merged.stop_rate < vlm.stop_rate - _TOLERANCE:
-        ended_before, ended_after = ([answer[-1] in stop_tokens for answer in side] for side in (before, after))
-        sentence = (
+        message = (
             f"The merged model ends {merged.stop_rate:.0%} of its answers in time; the VLM {vlm.stop_rate:.0%}. "
             "Lower scale or kl_budget or, for a model that is meant to think at length, raise max_new_tokens."
         )
-        found.append(Regression(sentence, is_significant(ended_before, ended_after)))
+        vlm_stopped = _stopped(vlm_answers, stop_tokens)
+        merged_stopped = _stopped(merged_answers, stop_tokens)
+        results.append(Regression(message, is_significantly_higher(vlm_stopped, merged_stopped)))
     if merged.repetition > vlm.repetition + _TOLERANCE:
-        repeated_before, repeated_after = ([_repetition(answer) for answer in side] for side in (before, after))
-        sentence = (
+        message = (
             f"The merged model repeats {merged.repetition:.0%} of its phrases; the VLM {vlm.repetition:.0%}. "
             "Lower scale or kl_budget."
         )
-        found.append(Regression(sentence, is_significant(repeated_after, repeated_before)))
-    return found
+        vlm_repetitions = [_repetition(answer) for answer in vlm_answers]
+        merged_repetitions = [_repetition(answer) for answer in merged_answers]
+        results.append(Regression(message, is_significantly_higher(merged_repetitions, vlm_repetitions)))
+    return results
+
+
+def _stopped(answers: Sequence[TokenIds], stop_tokens: Collection[int]) -> list[bool]:
+    return [answer[-1] in stop_tokens for answer in answers]
+
+
+def _repetition(answer: TokenIds) -> float:
+    """Returns the fraction of the answer's n-grams that repeat an earlier one."""
+    ngrams = [tuple(answer[start : start + _NGRAM_LENGTH]) for start in range(len(answer) - _NGRAM_LENGTH + 1)]
+    if not ngrams:
+        return 0.0
+    return 1 - len(set(ngrams)) / len(ngrams)

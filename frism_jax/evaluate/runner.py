@@ -1,4 +1,4 @@
-"""Asks a model a benchmark's questions, and marks its replies."""
+"""Generates a model's replies to a benchmark's questions, and scores them."""
 
 import dataclasses
 import itertools
@@ -17,51 +17,87 @@ from frism_jax.recipes import Benchmark, ImageOptions
 from frism_jax.training.teacher import answer_entries, cached_answers
 
 LONGEST_REPLY = 2048
-"""In tokens, by default. It leaves a model room to think, since a reply that is cut short counts as wrong."""
+"""The default `max_new_tokens`. It is long enough for a model to think, since a truncated reply counts as wrong."""
+
+_THINKING_TAG = "<think>"
+_PROMPT_TAIL_TOKENS = 12
+"""This many of a prompt's last tokens are decoded to look for the thinking tag, which may take several tokens."""
 
 
 @dataclasses.dataclass(frozen=True)
 class BenchmarkData:
+    """A benchmark's settings, and the questions that were read for it."""
+
     benchmark: Benchmark
     questions: Sequence[Question]
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
-    """For `model`, and for merges of it: they share its tower, its template and so its prompts."""
+    """Evaluates `model`, or merges of it. They share its vision tower and its chat template, and so its prompts."""
 
     model: Model
     chat: Chat
     rules: Decoding
+    """How to sample, and the default limit on a reply's length."""
     thinking: Mapping[int, str]
-    """The ids of thinking tags, however the model's own tokenizer spells them."""
+    """The text of each thinking tag, by token id. The VLM's tokenizer may spell a donor's tags differently."""
     images: ImageOptions
     cache: Cache
 
-    def prompts(self, paper: BenchmarkData) -> list[Prompt]:
-        examples = [question.example for question in paper.questions]
+    def prompts(self, data: BenchmarkData) -> list[Prompt]:
+        """Returns the tokenized prompt of each question. The images' features are computed once and cached."""
+        examples = [question.example for question in data.questions]
         return encode_prompts(self.model, self.chat, examples, self.images, self.cache)
 
     def sit(
-        self, paper: BenchmarkData, label: str, other: tuple[str, Callable[[], Model]] | None = None
+        self, data: BenchmarkData, label: str, merged: tuple[str, Callable[[], Model]] | None = None
     ) -> list[Prediction]:
-        """`other` is a merge: its key in the cache, and what makes it if a reply is not there."""
-        key, load = other or (self.model.fingerprint, lambda: self.model)
-        prompts, stop, how = self.prompts(paper), self.chat.stop_tokens, self.rules.how
-        limit = paper.benchmark.max_new_tokens or self.rules.max_new_tokens or LONGEST_REPLY
-        entries = answer_entries(key, prompts, limit, self.cache, how)
-        answers = cached_answers(load, prompts, entries, limit, stop, f"{label}: {paper.benchmark.name}", how)
+        """Returns a scored reply to each question. Replies that are in the cache are not generated again.
+
+        Args:
+            data: The benchmark.
+            label: The model's name in the progress display.
+            merged: A merge to evaluate in place of `model`: its cache key, and a function that builds it. The function
+                is called only if a reply is missing from the cache.
+        """
+        if merged is None:
+            merged = (self.model.fingerprint, lambda: self.model)
+        model_key, load_model = merged
+        prompts = self.prompts(data)
+        sampling = self.rules.how
+        stop_tokens = self.chat.stop_tokens
+        max_new_tokens = self._max_new_tokens(data.benchmark)
+        entries = answer_entries(model_key, prompts, max_new_tokens, self.cache, sampling)
+        description = f"{label}: {data.benchmark.name}"
+        replies = cached_answers(load_model, prompts, entries, max_new_tokens, stop_tokens, description, sampling)
+
         predictions = []
-        for question, prompt, tokens in zip(paper.questions, prompts, answers, strict=True):
-            reply, stopped, opened = self.decode(tokens), tokens[-1] in stop, self.opening(prompt)
-            answer, score = score_reply(question, opened + reply, stopped)
-            predictions.append(Prediction(question, reply, tokens, stopped, answer, score, opened))
+        for question, prompt, token_ids in zip(data.questions, prompts, replies, strict=True):
+            reply = self.decode(token_ids)
+            stopped = token_ids[-1] in stop_tokens
+            opening = self.opening(prompt)
+            answer, score = score_reply(question, opening + reply, stopped)
+            predictions.append(Prediction(question, reply, token_ids, stopped, answer, score, opening))
         return predictions
 
-    def opening(self, prompt: Prompt) -> str:
-        """The thinking tag, if the prompt opens it for the model."""
-        return "<think>" * self.decode(prompt.token_ids[~prompt.is_image][-12:].tolist()).rstrip().endswith("<think>")
+    def _max_new_tokens(self, benchmark: Benchmark) -> int:
+        """Returns the benchmark's limit, or else that of the generation settings, or else the default."""
+        if benchmark.max_new_tokens:
+            return benchmark.max_new_tokens
+        if self.rules.max_new_tokens:
+            return self.rules.max_new_tokens
+        return LONGEST_REPLY
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        runs = itertools.groupby(tokens, self.thinking.get)
-        return "".join(tag or self.chat.decode(list(run)) for tag, run in runs)
+    def opening(self, prompt: Prompt) -> str:
+        """Returns the thinking tag if the prompt ends with it, as some chat templates do, or else an empty string."""
+        text_token_ids = prompt.token_ids[~prompt.is_image]
+        tail = self.decode(text_token_ids[-_PROMPT_TAIL_TOKENS:].tolist())
+        return _THINKING_TAG if tail.rstrip().endswith(_THINKING_TAG) else ""
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Returns the text of `token_ids` with its thinking tags, which the tokenizer may drop as special tokens."""
+        pieces = []
+        for tag, consecutive_ids in itertools.groupby(token_ids, self.thinking.get):
+            pieces.append(tag if tag else self.chat.decode(list(consecutive_ids)))
+        return "".join(pieces)

@@ -1,4 +1,8 @@
-"""What `frism eval` found, as sentences and as a page."""
+"""Presents the result of `frism eval`, as lines for the terminal and as an HTML page.
+
+`result` is what `frism eval --json` prints. It holds one model's scores and, under "against", those of a second model
+in the same form.
+"""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -9,123 +13,211 @@ import numpy as np
 from conversion.errors import InputError
 from frism_jax.data.choices import LETTERS
 from frism_jax.data.images import Picture
+from frism_jax.data.questions import Question
 from frism_jax.evaluate.metrics import Prediction, changed
-from frism_jax.report.page import Figure, Section, Table, encodable, render, with_interval
+from frism_jax.report.page import Cell, Figure, Section, Table, encodable, render, with_interval
 
-_SAMPLES = 20
+Scores = Mapping[str, Any]
+
+_SIGNIFICANCE_LEVEL = 0.05
+_MAX_EXAMPLES = 20
+_MAX_THUMBNAILS = 2
+_SHORTENED_HEAD = 43
+_SHORTENED_TAIL = 22
+_ELLIPSIS = " ... "
 
 
-def percent(score: Mapping[str, Any]) -> str:
-    return with_interval({**score, "value": score["accuracy"]}, ".1f", 100)
+def percent(scores: Scores) -> str:
+    """Formats an accuracy with its interval, in percent and without the sign: `62.5 (55.0 to 69.4)`."""
+    return _percent_with_interval({**scores, "value": scores["accuracy"]})
 
 
-def points(difference: Mapping[str, Any]) -> str:
+def points(difference: Scores) -> str:
+    """Formats a paired difference in percentage points: `+2.5 (+0.5 to +4.5) points, p = 0.02`."""
     return f"{with_interval(difference, '+.1f', 100)} points, p = {difference['p_value']:.2g}"
 
 
-def _lines(scores: Mapping[str, Any]) -> list[str]:
-    length = "" if scores["mean_tokens"] is None else f"; the mean reply has {scores['mean_tokens']:.0f} tokens"
-    lines = [
-        f"{scores['model']}: {percent(scores)}% of {scores['n']}. {scores['unanswered']} replies gave no answer and "
-        f"{scores['truncated']} were cut short{length}."
-    ]
-    for name, part in scores["benchmarks"].items():
-        f1 = f", F1 {with_interval(part['f1'], '.1f', 100)}" if part.get("f1") else ""
-        lines += [f"  {name}: {percent(part)}% of {part['n']}{f1}"] * (len(scores["benchmarks"]) > 1 or bool(f1))
-        lines += [f"    {kind}: {percent(inner)}% of {inner['n']}" for kind, inner in part["categories"].items()]
-        lines += [f"    score({row[0]}): {row[1]} groups, {row[2]}%" for row in map(_group_row, part["group_scores"])]
-    return lines
+def _percent_with_interval(estimate: Scores) -> str:
+    return with_interval(estimate, ".1f", 100)
 
 
-def _group_row(score: Mapping[str, Any]) -> list[str]:
-    return [str(score["n"]), f"{score['count']} of {score['groups']}", with_interval(score["share"], ".1f", 100)]
-
-
-def _by_group(name: str, models: Sequence[Mapping[str, Any]]) -> Section:
-    from frism_jax.report import plots
-
-    sides = [model["benchmarks"][name]["group_scores"] for model in models]
-    rows = [
-        [
-            *_group_row(own),
-            *(cell for other in others for cell in (_group_row(other)[2], points(own["difference"]))),
-            "" if own["chance"] is None else f"{100 * own['chance']:.1f}",
-        ]
-        for own, *others in zip(*sides, strict=True)
-    ]
-    header = ["At least n right", "Groups", *(f"{m['model']}, %" for m in models), *["Difference"] * (len(models) - 1)]
-    fractions = np.array([[[row["share"][key] for key in ("value", "low", "high")] for row in side] for side in sides])
-    chances = [row["chance"] for row in sides[0]]
-    names = [encodable(model["model"]) for model in models]
-    figure = plots.group_scores(names, fractions, None if None in chances else np.array(chances))
-    return Section(f"{name}, by group", [figure, Table([*header, "Guessing, %"], rows)])
-
-
-def evaluation_summary(result: Mapping[str, Any]) -> list[str]:
+def evaluation_summary(result: Scores) -> list[str]:
     """Returns the lines that the command prints: how the first rows were read, and then the scores."""
     lines = []
-    for name, part in result["benchmarks"].items():
+    for name, benchmark in result["benchmarks"].items():
         lines.append(f"The first rows of {name} were read as:")
-        lines += [
-            f"  {_shortened(row['question'])} -> {_shortened(' | '.join(row['right']))}" for row in part["first_rows"]
-        ]
+        for row in benchmark["first_rows"]:
+            answers = " | ".join(row["right"])
+            lines.append(f"  {_shorten(row['question'])} -> {_shorten(answers)}")
     return [*lines, *_score_lines(result)]
 
 
-def _shortened(text: str) -> str:
+def _shorten(text: str) -> str:
+    """Returns `text` on one line, without its middle if it is long."""
     line = " ".join(text.split())
-    return line if len(line) <= 70 else f"{line[:43]} ... {line[-22:]}"
+    if len(line) <= _SHORTENED_HEAD + len(_ELLIPSIS) + _SHORTENED_TAIL:
+        return line
+    return line[:_SHORTENED_HEAD] + _ELLIPSIS + line[-_SHORTENED_TAIL:]
 
 
-def _first_rows(result: Mapping[str, Any]) -> Section:
-    rows = [
-        [
-            name,
-            row["id"],
-            str(row["images"]),
-            row["question"],
-            " | ".join(row["right"]),
-            row["kind"],
-            row["category"] or "",
-        ]
-        for name, part in result["benchmarks"].items()
-        for row in part["first_rows"]
+def _score_lines(result: Scores) -> list[str]:
+    """Returns the scores of each model, and their difference. Lines with details are indented."""
+    lines = _model_lines(result)
+    if "difference" in result:
+        difference = result["difference"]
+        verdict = "significant" if difference["p_value"] < _SIGNIFICANCE_LEVEL else "not significant"
+        lines += _model_lines(result["against"])
+        lines.append(
+            f"Difference: {points(difference)}, which is {verdict}. {difference['won']} won, {difference['lost']} lost."
+        )
+        for benchmark in result["benchmarks"].values():
+            lines += [f"    score({score['n']}): {points(score['difference'])}" for score in benchmark["group_scores"]]
+    return [*lines, "Confidence intervals are at 95%, clustered by image."]
+
+
+def _model_lines(scores: Scores) -> list[str]:
+    """Returns one model's accuracy: overall, and then by benchmark, by category and by group."""
+    mean_length = ""
+    if scores["mean_tokens"] is not None:
+        mean_length = f"; the mean reply has {scores['mean_tokens']:.0f} tokens"
+    lines = [
+        f"{scores['model']}: {percent(scores)}% of {scores['n']}. {scores['unanswered']} replies gave no answer and "
+        f"{scores['truncated']} were cut short{mean_length}."
     ]
-    header = ["Benchmark", "Id", "Images", "Question", "Right", "Kind", "Category"]
+    for name, benchmark in scores["benchmarks"].items():
+        line = f"  {name}: {percent(benchmark)}% of {benchmark['n']}"
+        if benchmark.get("f1"):
+            lines.append(f"{line}, F1 {_percent_with_interval(benchmark['f1'])}")
+        elif len(scores["benchmarks"]) > 1:  # The line of a single benchmark would only repeat the first.
+            lines.append(line)
+        for category, category_scores in benchmark["categories"].items():
+            lines.append(f"    {category}: {percent(category_scores)}% of {category_scores['n']}")
+        for score in benchmark["group_scores"]:
+            fraction = _percent_with_interval(score["share"])
+            lines.append(f"    score({score['n']}): {score['count']} of {score['groups']} groups, {fraction}%")
+    return lines
+
+
+def evaluation_page(result: Scores, predictions: Sequence[Prediction], against: Sequence[Prediction] = ()) -> str:
+    """Returns the HTML report. `predictions` are the model's on all benchmarks, and `against` the second model's."""
+    models = [result, result["against"]] if "against" in result else [result]
+    model_names = [model["model"] for model in models]
+    sections = [_scores_section(models), _first_rows_section(result)]
+    for name, benchmark in result["benchmarks"].items():
+        if benchmark["group_scores"]:
+            sections.append(_groups_section(name, models))
+
+    if against:
+        changed_pairs = changed(predictions, against)
+        sections.append(_examples_section("Won", changed_pairs["won"], model_names))
+        sections.append(_examples_section("Lost", changed_pairs["lost"], model_names))
+    unanswered = [[prediction] for prediction in predictions if prediction.answer is None]
+    wrong = [[prediction] for prediction in predictions if prediction.answer is not None and prediction.score == 0]
+    sections.append(_examples_section("No answer", unanswered, model_names[:1]))
+    sections.append(_examples_section("Wrong", wrong, model_names[:1]))
+
+    summary = [line for line in _score_lines(result) if not line.startswith(" ")]  # The tables show the details.
+    return render("Evaluation", summary, result["warnings"], sections)
+
+
+def _model_columns(models: Sequence[Scores]) -> list[str]:
+    """Returns the names of a column for each model and, if there are two, of one for their difference."""
+    columns = [f"{model['model']}, %" for model in models]
+    if len(models) > 1:
+        columns.append("Difference")
+    return columns
+
+
+def _scores_section(models: Sequence[Scores]) -> Section:
+    """Returns a table of the accuracies, with a row for each benchmark and for each of its categories."""
+    is_comparison = len(models) > 1
+    rows = []
+    for name, benchmark in models[0]["benchmarks"].items():
+        by_model = [model["benchmarks"][name] for model in models]
+        row = [name, str(benchmark["n"]), *(percent(scores) for scores in by_model)]
+        if is_comparison:
+            row.append(points(benchmark["difference"]))
+        rows.append(row)
+        for category, category_scores in benchmark["categories"].items():
+            row = [f"    {category}", str(category_scores["n"])]
+            row += [percent(scores["categories"][category]) for scores in by_model]
+            if is_comparison:
+                row.append("")  # Differences are not tested by category.
+            rows.append(row)
+    return Section("Scores", [Table(["Benchmark", "Questions", *_model_columns(models)], rows)])
+
+
+def _first_rows_section(result: Scores) -> Section:
+    """Returns the first questions as they were read, in which a person can see a shifted column."""
+    header = ["Benchmark", "Id", "Images", "Question", "Correct answer", "Kind", "Category"]
+    rows = []
+    for name, benchmark in result["benchmarks"].items():
+        for row in benchmark["first_rows"]:
+            answers = " | ".join(row["right"])
+            category = row["category"] or ""
+            rows.append([name, row["id"], str(row["images"]), row["question"], answers, row["kind"], category])
     advice = "Check them against your file. In a CSV file, a comma outside quotes moves text into the next column."
     return Section("The first rows, as they were read", [advice, Table(header, rows)])
 
 
-def _score_lines(result: Mapping[str, Any]) -> list[str]:
-    lines = _lines(result)
-    if change := result.get("difference"):
-        verdict = "significant" if change["p_value"] < 0.05 else "not significant"
-        lines += _lines(result["against"])
-        lines.append(f"Difference: {points(change)}, which is {verdict}. {change['won']} won, {change['lost']} lost.")
-        scores = (score for part in result["benchmarks"].values() for score in part["group_scores"])
-        lines += [f"    score({score['n']}): {points(score['difference'])}" for score in scores]
-    return [*lines, "Intervals are at 95%, clustered by image."]
+def _groups_section(benchmark_name: str, models: Sequence[Scores]) -> Section:
+    """Returns a plot and a table of how many groups of questions have at least n correct answers."""
+    by_model = [model["benchmarks"][benchmark_name]["group_scores"] for model in models]
+    rows = []
+    for index, score in enumerate(by_model[0]):
+        row = [str(score["n"]), f"{score['count']} of {score['groups']}"]
+        row += [_percent_with_interval(scores[index]["share"]) for scores in by_model]
+        if len(models) > 1:
+            row.append(points(score["difference"]))
+        row.append("" if score["chance"] is None else f"{100 * score['chance']:.1f}")
+        rows.append(row)
+    header = ["At least n correct", "Groups", *_model_columns(models), "Guessing, %"]
+    figure = _groups_figure([model["model"] for model in models], by_model)
+    return Section(f"{benchmark_name}, by group", [figure, Table(header, rows)])
 
 
-def _scores(result: Mapping[str, Any]) -> Table:
-    models = [result, *([result["against"]] if "against" in result else [])]
-    rows: list[list[str]] = []
-    for name, part in result["benchmarks"].items():
-        sides = [model["benchmarks"][name] for model in models]
-        change = [points(part["difference"])] if "difference" in part else []
-        rows.append([name, str(part["n"]), *map(percent, sides), *change])
-        for kind, inner in part["categories"].items():
-            cells = [percent(side["categories"][kind]) for side in sides]
-            rows.append([f"    {kind}", str(inner["n"]), *cells, *[""] * len(change)])
-    return Table(
-        ["Benchmark", "Questions", *(f"{m['model']}, %" for m in models), *["Difference"] * (len(models) - 1)], rows
-    )
+def _groups_figure(model_names: Sequence[str], by_model: Sequence[Sequence[Scores]]) -> Figure:
+    from frism_jax.report import plots  # matplotlib is slow to import, and most evaluations have no groups.
+
+    fractions = []
+    for scores in by_model:
+        estimates = [score["share"] for score in scores]
+        fractions.append([(estimate["value"], estimate["low"], estimate["high"]) for estimate in estimates])
+    chances = [score["chance"] for score in by_model[0]]
+    labels = [encodable(name) for name in model_names]
+    return plots.group_scores(labels, np.array(fractions), None if None in chances else np.array(chances))
 
 
-def _spelled(asked: Prediction, answer: str) -> str:
-    """A letter means nothing beside a question that hides its choices."""
-    hidden = () if asked.question.lettered else asked.question.choices
-    return dict(zip(LETTERS, hidden, strict=False)).get(answer, answer)
+def _examples_section(title: str, examples: Sequence[Sequence[Prediction]], model_names: Sequence[str]) -> Section:
+    """Returns a table of the first examples. Each example holds the reply of every named model to one question."""
+    if not examples:
+        return Section(title, ["None."])
+    rows = [_example_row(predictions) for predictions in examples[:_MAX_EXAMPLES]]
+    table = Table(["Image", "Question", "Correct answer", *model_names], rows)
+    return Section(title, [f"Showing {len(rows)} of {len(examples)}.", table])
+
+
+def _example_row(predictions: Sequence[Prediction]) -> list[Cell]:
+    """Returns the images, the question, its correct answers, and each reply with the answer that was read from it."""
+    question = predictions[0].question
+    correct_answers = [_display_answer(question, answer) for answer in dict.fromkeys(question.answers)]
+    row: list[Cell] = [
+        _thumbnails(question.example.images[:_MAX_THUMBNAILS]),
+        question.example.question,
+        " | ".join(correct_answers),
+    ]
+    for prediction in predictions:
+        answer = _display_answer(question, prediction.answer) if prediction.answer else "no answer"
+        row.append(f"{prediction.reply.strip()}\n→ {answer}")
+    return row
+
+
+def _display_answer(question: Question, answer: str) -> str:
+    """Returns an option's text in place of its letter if the question hides its options, and otherwise `answer`."""
+    if question.lettered:
+        return answer
+    options = dict(zip(LETTERS, question.choices, strict=False))
+    return options.get(answer, answer)
 
 
 def _thumbnails(pictures: Sequence[Picture]) -> list[Figure]:
@@ -134,32 +226,3 @@ def _thumbnails(pictures: Sequence[Picture]) -> list[Figure]:
         with contextlib.suppress(InputError):  # Saved replies can be scored without their images.
             figures.append(Figure.thumbnail(picture.open()))
     return figures
-
-
-def _examples(rows: Sequence[Sequence[Prediction]], models: Sequence[str]) -> list[Any]:
-    cells: list[list[Any]] = [
-        [
-            _thumbnails(row[0].question.example.images[:2]),
-            row[0].question.example.question,
-            " | ".join(_spelled(row[0], answer) for answer in dict.fromkeys(row[0].question.answers)),
-            *(f"{own.reply.strip()}\n→ {_spelled(own, own.answer) if own.answer else 'no answer'}" for own in row),
-        ]
-        for row in rows[:_SAMPLES]
-    ]
-    return (
-        [f"{len(cells)} of {len(rows)}.", Table(["Image", "Question", "Right", *models], cells)] if rows else ["None."]
-    )
-
-
-def evaluation_page(result: Mapping[str, Any], ours: Sequence[Prediction], theirs: Sequence[Prediction] = ()) -> str:
-    sections = [Section("Scores", [_scores(result)]), _first_rows(result)]
-    both = [result, *([result["against"]] if theirs else [])]
-    sections += [_by_group(name, both) for name, part in result["benchmarks"].items() if part["group_scores"]]
-    if theirs:
-        models = result["model"], result["against"]["model"]
-        sections += [Section(side.title(), _examples(pairs, models)) for side, pairs in changed(ours, theirs).items()]
-    parts = {"No answer": [[p] for p in ours if p.answer is None]}
-    parts["Wrong"] = [[p] for p in ours if p.answer is not None and not p.score]
-    sections += [Section(title, _examples(rows, [result["model"]])) for title, rows in parts.items()]
-    lead = [line for line in _score_lines(result) if not line.startswith(" ")]
-    return render("Evaluation", lead, result["warnings"], sections)

@@ -1,4 +1,4 @@
-"""The one page builder. A page is one HTML file that runs no script and fetches nothing; all text is escaped."""
+"""Renders a report as one HTML file, which runs no script and fetches nothing. All text is escaped."""
 
 import base64
 import dataclasses
@@ -11,37 +11,56 @@ import jinja2
 if TYPE_CHECKING:
     from PIL import Image
 
+_THUMBNAIL_SIZE = (112, 112)
+
 
 @dataclasses.dataclass(frozen=True)
 class Figure:
+    """An image in a report: the bytes of a PNG file, and its alt text."""
+
     png: bytes
     description: str
 
     @classmethod
     def thumbnail(cls, image: "Image.Image") -> "Figure":
-        image.thumbnail((112, 112))
-        buffer = io.BytesIO()
-        image.save(buffer, "PNG")
-        return cls(buffer.getvalue(), "The example's image")
+        """Shrinks `image` in place to fit a table's cell, and returns it as a figure."""
+        image.thumbnail(_THUMBNAIL_SIZE)
+        png = io.BytesIO()
+        image.save(png, "PNG")
+        return cls(png.getvalue(), "The example's image")
 
     @property
-    def address(self) -> str:
+    def data_url(self) -> str:
+        """Returns the image as a `data:` URL, which embeds it in the page."""
         return "data:image/png;base64," + base64.b64encode(self.png).decode()
+
+
+Cell = str | Sequence[Figure]
+"""The content of a table's cell: text, or images side by side."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """A table with one row of column names."""
+
     header: Sequence[str]
-    rows: Sequence[Sequence[str | Sequence[Figure]]]
+    rows: Sequence[Sequence[Cell]]
+
+
+Block = str | Figure | Table
+"""One element of a section. A string is a paragraph."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Section:
+    """A heading, and the paragraphs, figures and tables below it."""
+
     title: str
-    blocks: Sequence[str | Figure | Table]
+    blocks: Sequence[Block]
 
 
-def render(title: str, lead: Sequence[str], warnings: Sequence[str], sections: Sequence[Section]) -> str:
+def render(title: str, summary: Sequence[str], warnings: Sequence[str], sections: Sequence[Section]) -> str:
+    """Returns the HTML of a page with a title, the paragraphs of `summary`, highlighted warnings, and the sections."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("frism_jax.report", ""),
         autoescape=True,
@@ -49,18 +68,29 @@ def render(title: str, lead: Sequence[str], warnings: Sequence[str], sections: S
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = environment.get_template("page.html.jinja").render(
-        title=title, lead=lead, warnings=warnings, sections=sections
-    )
-    return encodable(page)
+    template = environment.get_template("page.html.jinja")
+    html = template.render(title=title, summary=summary, warnings=warnings, sections=sections)
+    return encodable(html)
 
 
 def encodable(text: str) -> str:
-    """Returns `text` with escapes for lone surrogates, which come of half an emoji or a file name that is not UTF-8."""
+    """Escapes the lone surrogates in `text`, so that it can be written as UTF-8.
+
+    They come from half of an emoji, or from a file name that is not UTF-8.
+    """
     return text.encode(errors="backslashreplace").decode()
 
 
-def with_interval(estimate: Mapping[str, Any], form: str, factor: float = 1) -> str:
-    """A `stats.Estimate`, as a dictionary, written like `0.5 (0.4 to 0.6)`."""
-    value, low, high = (estimate[key] and estimate[key] * factor for key in ("value", "low", "high"))
-    return f"{value:{form}}" if low is None else f"{value:{form}} ({low:{form}} to {high:{form}})"
+def with_interval(estimate: Mapping[str, Any], format_spec: str, factor: float = 1) -> str:
+    """Formats the dictionary of a `stats.Estimate`, multiplied by `factor`. It may lack an interval.
+
+    >>> with_interval({"value": 0.5, "low": 0.4, "high": 0.6}, ".0f", factor=100)
+    '50 (40 to 60)'
+    """
+
+    def formatted(key: str) -> str:
+        return format(estimate[key] * factor, format_spec)
+
+    if estimate["low"] is None:
+        return formatted("value")
+    return f"{formatted('value')} ({formatted('low')} to {formatted('high')})"

@@ -228,7 +228,7 @@ def group_scores(
         shift = 0.03 * index  # This keeps the models' error bars from covering each other.
         axes.errorbar(thresholds + shift, intervals[:, 0], _error_bars(intervals), fmt="o-", label=_escape_math(name))
     if chance is not None:
-        axes.plot(thresholds, 100 * chance, ":", color="grey", label="chance")
+        axes.plot(thresholds, 100 * chance, ":", color="grey", label="random guessing")
     axes.set(xlabel="n", ylabel="groups with at least n correct, %", ylim=(0, 102))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _add_grid_and_legend(canvas, axes)

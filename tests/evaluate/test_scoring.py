@@ -2,8 +2,11 @@
 
 import base64
 import csv
+import doctest
+import importlib
 import io
 import json
+import pkgutil
 
 import numpy as np
 import pytest
@@ -13,12 +16,12 @@ from statsmodels.stats.proportion import proportion_confint
 
 from frism_jax import InputError, stats
 from frism_jax.data.questions import CHOOSE, read_questions
-from frism_jax.evaluate import metrics
+from frism_jax.evaluate import answers, metrics
 from frism_jax.evaluate.answers.vqa import normalise, vqa_accuracy
 from frism_jax.evaluate.scoring import score_reply
 from frism_jax.recipes import shipped_recipes
 from frism_jax.recipes.benchmarks import read_benchmarks
-from frism_jax.report import evaluation
+from frism_jax.report import evaluation, page
 from tests.helpers import tiny
 from tests.helpers.predictions import marked
 
@@ -40,8 +43,15 @@ def read(tmp_path):
 @pytest.mark.parametrize(("hidden", "right", "taken"), [(False, "B", "A"), (True, "a cat", "a dog")])
 def test_the_report_spells_out_choices_that_the_question_hides(read, hidden, right, taken):
     row = {"image": "a.png", "question": "Who?", "choices": ["a dog", "a cat"], "answer": "a cat"}
-    _, table = evaluation._examples([marked(read([row], hide_choices=hidden), ["a dog"])], ["model"])
-    assert table.rows[0][2:] == [right, f"a dog\n→ {taken}"]
+    cells = evaluation._example_row(marked(read([row], hide_choices=hidden), ["a dog"]))
+    assert cells[2:] == [right, f"a dog\n→ {taken}"]
+
+
+def test_the_examples_in_the_docstrings_hold():
+    names = [module.name for module in pkgutil.iter_modules(answers.__path__, f"{answers.__name__}.")]
+    outcomes = [doctest.testmod(module) for module in (*map(importlib.import_module, names), page)]
+    assert sum(outcome.attempted for outcome in outcomes) >= 10
+    assert sum(outcome.failed for outcome in outcomes) == 0
 
 
 def test_vqa_accuracy():
@@ -142,7 +152,7 @@ FRUIT = {"choices": ["apple", "pear", "None", "red apple"], "answer": "pear"}
 def test_replies(read, row, right, wrong, unanswered):
     (question,) = read([{"question": "What?", **row}])
     marks = {reply: score_reply(question, reply, True) for reply in (*right, *wrong, *unanswered)}
-    found = {reply: None if own.answer is None else own.score for reply, own in marks.items()}
+    found = {reply: None if mark.answer is None else mark.score for reply, mark in marks.items()}
     assert found == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0) | dict.fromkeys(unanswered)
 
 
@@ -172,7 +182,7 @@ def test_thinking_without_a_tag_that_was_cut_is_no_answer(read):
         ({"choices": ["A. x", "B. y"]}, "?\nA. x\nB. y\n"),
     ],
 )
-def test_options_are_shown_once_under_their_own_letters(read, row, shown):
+def test_options_are_shown_once_under_their_letters(read, row, shown):
     assert shown in read([{"question": "?", "answer": "B", **row}])[0].example.question
 
 
@@ -311,9 +321,9 @@ def test_intervals_cover_at_their_rate_and_the_test_holds_its_level(each, mean, 
     for _ in range(runs):
         chance = rng.beta(2 * mean, 2 * (1 - mean), 60)[groups]
         first, worse = draw(chance), draw(chance * rng.choice([0.6, 1], 60)[groups])
-        own, change = stats.score(first, groups), stats.difference(first, worse, groups)
+        estimate, change = stats.score(first, groups), stats.difference(first, worse, groups)
         is_quiet = stats.difference(first, draw(chance), groups).p_value >= 0.05
-        covered += [own.low <= mean <= own.high, change.low <= 0.2 * mean <= change.high, is_quiet]
+        covered += [estimate.low <= mean <= estimate.high, change.low <= 0.2 * mean <= change.high, is_quiet]
     assert (covered / runs > 0.925).all() and covered[0] / runs < 0.98
     assert votes or covered[1] / runs < 0.98
 
