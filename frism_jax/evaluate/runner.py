@@ -46,7 +46,7 @@ class Evaluator:
     cache: Cache
 
     def prompts(self, data: BenchmarkData) -> list[Prompt]:
-        """Returns the tokenized prompt of each question. The images' features are computed once and cached."""
+        """Returns the tokenised prompt of each question. The images' features are computed once and cached."""
         examples = [question.example for question in data.questions]
         return encode_prompts(self.model, self.chat, examples, self.images, self.cache)
 

@@ -10,7 +10,7 @@ import itertools
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from jaxtyping import Float
@@ -29,7 +29,7 @@ Interval = Sequence[float]
 _WIDTH_INCHES = 10.0
 _DOTS_PER_INCH = 110
 _GRID_OPACITY = 0.3
-_LEGEND_LOCATION = "outside right upper"
+_LEGEND_LOCATION: Final = "outside right upper"
 _MARKERS = "sDo^vP*X"
 _MAX_MARKED_STEPS = 20
 _MAX_GATE_BINS = 60
@@ -40,13 +40,12 @@ _MAX_NAME_LENGTH = 40
 
 def rasterize(canvas: Canvas) -> bytes:
     """Lays out a finished figure and returns it as a PNG file. This step takes most of a plot's time."""
-    backend = FigureCanvasAgg(canvas)
     for axes in canvas.axes:
         if axes.get_xscale() == "log":
             _drop_minor_ticks_out_of_view(axes)
     png = io.BytesIO()
     # `Figure.savefig` would first draw everything in a dry run, which only cropping needs.
-    backend.print_png(png, metadata={"Software": None})
+    FigureCanvasAgg(canvas).print_png(png, metadata={"Software": None})
     return png.getvalue()
 
 

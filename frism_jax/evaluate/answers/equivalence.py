@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from frism_jax.data.answers import LONGEST_FORMULA, UNIT, is_code
 from frism_jax.evaluate.answers.exact_numbers import as_latex_fraction, parse_number, round_half_up
-from frism_jax.evaluate.answers.latex import normalize_formula
+from frism_jax.evaluate.answers.latex import normalise_formula
 from frism_jax.evaluate.answers.units import PERCENT, are_different_units, split_off_factor
 from frism_jax.evaluate.answers.words import is_same_text
 
@@ -86,7 +86,7 @@ def is_same_value(
     """
     if max(len(answer), len(reference)) > LONGEST_FORMULA:
         return answer.split() == reference.split()
-    answer, reference = _rename_clashing_capitals(normalize_formula(answer), normalize_formula(reference))
+    answer, reference = _rename_clashing_capitals(normalise_formula(answer), normalise_formula(reference))
     are_written_alike = _compact(answer) != "" and _compact(answer) == _compact(reference)
     if are_written_alike and not is_code(answer) and not is_code(reference):
         return True

@@ -45,7 +45,7 @@ _REWRITES = {
     "other root": ("√", r"\\sqrt"),  # √{3}
     "white space": (r"\s+", " "),  # A line break.
 }
-"""The patterns that `normalize_formula` replaces, in this order, and their replacements."""
+"""The patterns that `normalise_formula` replaces, in this order, and their replacements."""
 
 
 class Box(NamedTuple):
@@ -63,10 +63,10 @@ def remove_fonts(text: str) -> str:
     return _SPACES.sub(" ", text).strip()
 
 
-def normalize_formula(text: str) -> str:
+def normalise_formula(text: str) -> str:
     r"""Returns `text` as LaTeX without delimiters, fonts, spacing commands and a closing full stop.
 
-    >>> print(normalize_formula(r"$\dfrac{√3}{2}\,\text{cm}$."))
+    >>> print(normalise_formula(r"$\dfrac{√3}{2}\,\text{cm}$."))
     \frac{\sqrt{3}}{2} cm
     """
     text = remove_fonts(canonical(text))

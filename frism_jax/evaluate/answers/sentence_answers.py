@@ -17,7 +17,7 @@ _WORDS_ABOUT_THE_IMAGE = {"image", "picture", "photo", "visible", "present", "he
 _MIN_WORD_OVERLAP = 0.7
 """A sentence restates a question if it has this fraction of the question's content words."""
 _MIN_CONTENT_WORDS = 2
-"""A question with fewer content words is too vague to be recognized in a reply."""
+"""A question with fewer content words is too vague to be recognised in a reply."""
 
 _WORD = re.compile(r"\w+")
 """Matches "dog" and "42"."""

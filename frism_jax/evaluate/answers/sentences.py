@@ -1,4 +1,4 @@
-"""Splits a reply into sentences, and recognizes a sentence that declines to answer."""
+"""Splits a reply into sentences, and recognises a sentence that declines to answer."""
 
 import re
 
