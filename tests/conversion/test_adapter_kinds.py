@@ -93,7 +93,7 @@ def test_each_kind_is_folded_as_peft_folds_it(bases, tmp_path, kind, tying):
     expected = train_adapter(load_llm(base), lora, **KINDS[kind])
     assert_same_weights(load_llm(frism_jax.save(frism_jax.load(lora), tmp_path / "run")), expected)
 
-    # As a donor, into a model that has a head of its own and the base's vocabulary.
+    # As a donor, into a model that has a separate head and the base's vocabulary.
     frism_jax.merge(out=tmp_path / "merged", vlm=bases["untied"], donor=lora, **EVERYTHING)
     before, after = load_llm(bases["untied"]).state_dict(), load_llm(tmp_path / "merged").state_dict()
     base_weights, folded = load_llm(base).state_dict(), expected.state_dict()
@@ -264,7 +264,7 @@ def test_an_adapters_tokenizer_template_and_stop_token_are_used(models, tmp_path
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
-def test_a_vlms_adapter_has_its_own_template_only_if_it_is_new(vlms, tmp_path, family):
+def test_a_vlms_adapter_changes_the_template_only_if_it_is_new(vlms, tmp_path, family):
     vlm, lora = shutil.copytree(vlms(family), tmp_path / "vlm"), tmp_path / "lora"
     template = frism_jax.load(vlm).processor.chat_template
     (vlm / "chat_template.json").write_text(json.dumps({"chat_template": template}))

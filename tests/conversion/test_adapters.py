@@ -23,7 +23,7 @@ from tests.helpers.reference import arrays
     ],
 )
 @pytest.mark.filterwarnings("ignore:The following alpha_pattern keys")  # A pattern matches whole parts of a name.
-def test_an_adapter_is_the_delta_and_names_its_own_base(models, tmp_path, config):
+def test_an_adapter_is_the_delta_and_names_its_base(models, tmp_path, config):
     folded = make_adapter(models.base, tmp_path / "lora", **config)
     keys = {"vlm": models.vlm, "donor": tmp_path / "lora", "method": "task_arithmetic", "out_dtype": "float32"}
     frism_jax.merge(out=tmp_path / "out", **keys)

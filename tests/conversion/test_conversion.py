@@ -9,12 +9,14 @@ import jax
 import numpy as np
 import pytest
 import torch
+import xxhash
 from huggingface_hub import errors
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import frism_jax
 from conversion.errors import InputError
+from conversion.files import hash_files
 from conversion.output import Output
 from conversion.reader import Checkpoint, TensorSpec
 from conversion.record import write_record
@@ -243,3 +245,12 @@ def test_bin_files_are_read_and_their_code_is_never_run(models, tmp_path, sharde
     with pytest.raises(InputError, match="holds more than tensors"):
         frism_jax.load(folder)
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_digest_of_files_is_that_of_their_names_lengths_and_contents(tmp_path):
+    """Fingerprints name stored run state, so their formula must not change."""
+    content = np.random.default_rng(0).bytes(1_000_003)
+    (tmp_path / "large").write_bytes(content)
+    (tmp_path / "empty").write_bytes(b"")
+    expected = xxhash.xxh3_128_hexdigest(b"large:1000003:" + content + b"empty:0:")
+    assert hash_files([tmp_path / "large", tmp_path / "empty"]) == expected

@@ -166,8 +166,8 @@ def test_a_clash_of_tokens_is_reported_though_the_embeddings_stay(plain, models,
 
 
 def test_side_files_are_the_vlms_and_its_code_is_not_run(plain, models, tmp_path):
-    vlm = tiny.reconfigured(models.vlm, tmp_path / "vlm", auto_map={"AutoConfig": "own.Config"})
-    (vlm / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    vlm = tiny.reconfigured(models.vlm, tmp_path / "vlm", auto_map={"AutoConfig": "custom.Config"})
+    (vlm / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     for stale in ("pytorch_model.bin", "pytorch_model.bin.index.json", "old.safetensors"):
         (vlm / stale).write_text("stale")
     rope = {"rope_type": "default", "rope_theta": 9.0}
@@ -181,7 +181,7 @@ def test_side_files_are_the_vlms_and_its_code_is_not_run(plain, models, tmp_path
         "report.html",
         "frism",
     }
-    assert all((plain["out"] / name).read_bytes() == (vlm / name).read_bytes() for name in side) and "own.py" in side
+    assert all((plain["out"] / name).read_bytes() == (vlm / name).read_bytes() for name in side) and "custom.py" in side
     assert frism_jax.load(plain["out"]).processor and not (tmp_path / "ran").exists()
 
 

@@ -31,7 +31,9 @@ def written(models, tmp_path_factory):
 
 def test_the_record_has_each_files_length_and_checksum(written):
     contents = {str(path.relative_to(written)): path.read_bytes() for path in written.rglob("*") if path.is_file()}
-    expected = {name: {"bytes": len(own), "xxh3_128": xxhash.xxh3_128_hexdigest(own)} for name, own in contents.items()}
+    expected = {
+        name: {"bytes": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)} for name, data in contents.items()
+    }
     for name in ("README.md", "report.html", "frism/record.json"):
         del expected[name]
     assert record_of(written)["files"] == expected

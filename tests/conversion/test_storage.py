@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import frism_jax
-from conversion import reader, storage, tensor_file
+from conversion import storage, tensor_file
+from conversion.checkpoint import Checkpoint
 from conversion.source import locate
 from frism_jax.data.readers import read_examples
 from frism_jax.training import loop
@@ -36,7 +37,7 @@ def files(folder):
 
 def test_weights_are_read_by_range_and_never_copied(root, models, monkeypatch):
     monkeypatch.setattr(tensor_file, "_READ_AHEAD_BYTES", 1000)
-    remote, local = (reader.Checkpoint(locate(name)) for name in (REMOTE["base"], models.base))
+    remote, local = (Checkpoint(locate(name)) for name in (REMOTE["base"], models.base))
     assert not list(remote.source.folder.glob("*.safetensors"))
     name = "model.embed_tokens.weight"
     bucket.reads.clear()
