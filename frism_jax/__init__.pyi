@@ -14,7 +14,6 @@ from .jobs.generate import generate as generate
 from .jobs.inspect import inspect as inspect
 from .jobs.look import look as look
 from .jobs.merge import merge as merge
-from .jobs.merge.user_hooks import Tensor as Tensor
 from .jobs.plan import plan as plan
 from .jobs.search import search as search
 from .jobs.train import train as train
@@ -23,7 +22,10 @@ from .merging.deltas import delta as delta
 from .merging.injection import inject as inject
 from .merging.spectra import Basis as Basis
 from .merging.spectra import decompose as decompose
+from .methods.frism.loading import SavedGates as SavedGates
+from .methods.frism.loading import load_gates as load_gates
 from .methods.frism.objective import Gate as Gate
 from .methods.frism.objective import Terms as Terms
+from .methods.hooks import Tensor as Tensor
 from .models.forward import ModelOutput as ModelOutput
 from .models.model import Model as Model

@@ -26,7 +26,7 @@ def frism(
     """Make a vision-language model reason better by merging a reasoning LLM into it."""
 
 
-app.command()(merging.merge)
+app.command(cls=merging.MergeCommand)(merging.merge)
 app.command()(merging.fuse)
 app.command("eval")(measuring.evaluate)
 app.command()(measuring.diagnose)

@@ -15,8 +15,9 @@ from frism_jax.jobs.measurement import Candidate
 from frism_jax.jobs.merge.examples import gather_examples
 from frism_jax.jobs.runnable import RunnableModel
 from frism_jax.methods.lsc.probing import probe
+from frism_jax.methods.recipe import parse_merge_recipe
 from frism_jax.processing.chat import Chat
-from frism_jax.recipes import DiagnoseRecipe, ImageOptions, MergeRecipe, make_recipe
+from frism_jax.recipes import DiagnoseRecipe, ImageOptions, make_recipe
 from tests.helpers.tiny import tensors_of
 
 
@@ -76,7 +77,7 @@ def our_tokens(ours, cases, limit, **options):
 
 
 def splits(keys):
-    return gather_examples(make_recipe(MergeRecipe, keys), trains=True).splits
+    return gather_examples(parse_merge_recipe(keys)).splits
 
 
 @torch.no_grad()

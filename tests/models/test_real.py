@@ -12,10 +12,10 @@ from PIL import Image
 
 import frism_jax
 from conversion.source import locate
+from frism_jax.methods import MERGE_METHODS
 from frism_jax.methods.igvlm.adapter import IGVLMAdapter, init_adapter_params
 from frism_jax.methods.igvlm.options import IGVLMOptions
 from frism_jax.methods.igvlm.text_encoder import TextModel
-from frism_jax.methods.plain import PLAIN
 from tests.helpers import igvlm_reference, oracle
 from tests.helpers.tiny import mostly_slow
 
@@ -118,9 +118,7 @@ def test_open_gates_give_task_arithmetic_and_closed_gates_the_vlm(ours):
         np.testing.assert_array_equal(closed[module]["kernel"][row].T, weight)
 
 
-@pytest.mark.parametrize(
-    "method", mostly_slow(sorted({*PLAIN, "ip_merging", "frank", "spectral_band"} - {"dare"}), "ties")
-)
+@pytest.mark.parametrize("method", mostly_slow(sorted(MERGE_METHODS.keys() - {"frism", "custom", "dare"}), "ties"))
 def test_every_method_runs_and_transformers_loads_its_output(ours, tmp_path, method):
     require(DONOR, BASE)
     keys = {"vlm": VLM, "donor": DONOR, "base": BASE, "frank_k": 0.05, "band": "0-15", "ip_top": 0.5, "layers": "14-15"}

@@ -15,8 +15,9 @@ from conversion.names import NameTable
 from conversion.source import locate
 from frism_jax.merging.deltas import projections
 from frism_jax.methods.frism import objective
+from frism_jax.methods.recipe import parse_merge_recipe
 from frism_jax.models.loading import identify, parameter_shapes
-from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
+from frism_jax.recipes import read_recipe
 from tests.helpers import oracle
 
 
@@ -85,10 +86,12 @@ def test_every_shape_and_the_parameter_count(tmp_path, name):
 
 
 def test_the_7b_recipe_has_the_papers_number_of_gates(tmp_path):
-    recipe = make_recipe(MergeRecipe, read_recipe("qwen2.5-vl-7b"))
+    recipe = parse_merge_recipe(read_recipe("qwen2.5-vl-7b"))
     family, config, _ = configured(tmp_path, CONFIGS[recipe.vlm.removeprefix("Qwen/").removesuffix("-Instruct")])
     gates = jax.eval_shape(
-        lambda delta: objective.init_gates(objective.GATINGS[recipe.gating], frism_jax.decompose(delta, recipe.rank)),
+        lambda delta: objective.init_gates(
+            objective.GATINGS[recipe.merge_method.gating], frism_jax.decompose(delta, recipe.merge_method.rank)
+        ),
         projections(parameter_shapes(family.module(config))),
     )
     assert sum(leaf.size for leaf in gates.values()) == 530_432

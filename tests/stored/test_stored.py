@@ -10,7 +10,8 @@ import torch
 
 import frism_jax
 from conversion.record import read_record
-from frism_jax.recipes import MergeRecipe, make_recipe, read_recipe
+from frism_jax.methods.recipe import parse_merge_recipe
+from frism_jax.recipes import read_recipe
 from tests.helpers import oracle, tiny
 from tests.stored import make
 
@@ -49,7 +50,7 @@ def test_a_fused_model_gives_the_logits_that_it_gave(expected, dropped):
 def test_gates_give_the_weights_that_they_gave(expected):
     frism_jax.merge(out="again", gates="frism")
     torch.testing.assert_close(tiny.tensors_of("again"), tiny.tensors_of("frism"), rtol=2**-7, atol=0)
-    assert make_recipe(MergeRecipe, read_recipe("frism/frism/recipe.yaml")).steps == 2
+    assert parse_merge_recipe(read_recipe("frism/frism/recipe.yaml")).merge_method.steps == 2
 
 
 def test_a_converted_folder_gives_its_files_back(expected):
