@@ -20,36 +20,43 @@ from conversion import disk_space, hosts, storage
 from conversion.errors import InputError
 from conversion.files import hash_files
 
-_LAYOUT = "v1"
-"""Raise this when an entry's meaning changes; older entries are then left unread."""
+_FORMAT_VERSION = "v1"
+"""The subfolder that holds all entries. Raise it when an entry's meaning changes, and older ones are left unread."""
 
 
 def digest(*parts: Any) -> str:
-    """A key for JSON values, dataclasses, bytes and arrays."""
+    """Returns 32 hexadecimal digits that identify the content of JSON values, dataclasses, bytes and arrays.
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, bytes):
-            return xxhash.xxh3_128_hexdigest(value)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return dataclasses.asdict(value)
-        array = np.asarray(value)
-        if array.dtype == object:
-            raise TypeError(f"Cannot make a key from {type(value).__name__}")
-        return [array.dtype.name, array.shape, array.tobytes()]
+    The result is the same in every process. It names stored run state, so neither the encoding here nor the field
+    names of a dataclass that is passed may change without a migration.
+    """
+    encoded = json.dumps(parts, sort_keys=True, default=_to_json).encode()
+    return xxhash.xxh3_128_hexdigest(encoded)
 
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=plain).encode())
+
+def _to_json(value: Any) -> Any:
+    """Returns a stand-in for a value that JSON has no type for. `json.dumps` calls this again for what is inside."""
+    if isinstance(value, bytes):
+        return xxhash.xxh3_128_hexdigest(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    array = np.asarray(value)
+    if array.dtype == object:  # Its bytes would be memory addresses.
+        raise TypeError(f"Cannot make a key from {type(value).__name__}")
+    return [array.dtype.name, array.shape, array.tobytes()]
 
 
 @functools.cache
 def code_version() -> str:
     """Returns a digest of this installation's source code, which changes with every upgrade or edit."""
-    packages = Path(__file__).parent, Path(storage.__file__).parent
-    return hash_files(path for package in packages for path in sorted(package.rglob("*.py")))
+    frism_jax_files = sorted(Path(__file__).parent.rglob("*.py"))
+    conversion_files = sorted(Path(storage.__file__).parent.rglob("*.py"))
+    return hash_files(frism_jax_files + conversion_files)
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """A few named arrays in one file, which appears whole or not at all."""
+    """A few named arrays in one `.npz` file, on a disk or in a bucket."""
 
     path: Path
 
@@ -64,6 +71,7 @@ class Entry:
             return False
 
     def read(self, name: str) -> np.ndarray:
+        """Returns one of the arrays. A damaged entry is removed and reported, so that the next run makes it again."""
         try:
             with self.path.open("rb") as file, np.load(file) as arrays:
                 return arrays[name]
@@ -72,8 +80,10 @@ class Entry:
             raise InputError(f"{self.path} was damaged or deleted. Run the command again, to make it anew.") from error
 
     def write(self, **arrays: Any) -> None:
-        if storage.is_remote(self.path):  # An upload appears whole.
-            np.savez(buffer := io.BytesIO(), **arrays)
+        """Stores the arrays atomically, so that other processes see the whole entry or none of it."""
+        if storage.is_remote(self.path):  # An upload is atomic already.
+            buffer = io.BytesIO()
+            np.savez(buffer, **arrays)
             self.path.write_bytes(buffer.getvalue())
             return
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,33 +97,52 @@ class Entry:
 
 
 def missing(entries: Sequence[Entry]) -> list[int]:
-    """The places of the entries that are yet to be written. Every host gets the same answer."""
-    found = hosts.map_over_hosts(lambda own: [entry.exists() for entry in own], entries)
-    return [place for place, exists in enumerate(found) if not exists]
+    """Returns the indices of the entries that are yet to be written. All hosts call this, and get the same answer."""
+
+    def check(local_entries: Sequence[Entry]) -> list[bool]:
+        return [entry.exists() for entry in local_entries]
+
+    return [index for index, exists in enumerate(hosts.map_over_hosts(check, entries)) if not exists]
 
 
 class Cache:
-    """Lives in `root`, else `$FRISM_CACHE`, else `frism-jax` in the user's cache folder."""
+    """The folder of cached results, on a disk or in a bucket.
+
+    It is `root` if that is given, else `$FRISM_CACHE`, else `frism-jax` in the user's cache folder.
+    """
 
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
-        self.root = (storage.as_path(root) if root else storage.default_cache()).resolve()
-        if storage.is_remote(self.root):
-            return
+        path = storage.as_path(root) if root else storage.default_cache()
+        self.root = path.resolve()
+        if not storage.is_remote(self.root):
+            self._check_writable()
+
+    def _check_writable(self) -> None:
+        """Refuses a folder that cannot be written to, without creating it, before any work is spent."""
         try:
-            tempfile.TemporaryFile(dir=next(p for p in (self.root, *self.root.parents) if p.exists())).close()
+            nearest_existing = next(folder for folder in (self.root, *self.root.parents) if folder.exists())
+            tempfile.TemporaryFile(dir=nearest_existing).close()
         except OSError as error:
             raise InputError(f"Cannot keep the cache in {self.root}: {error.strerror}. Pass --cache-dir.") from error
 
     def check_shared(self) -> None:
-        """Each host computes a part of the entries and reads the others'."""
+        """Raises an InputError unless all hosts see the same folder. Each writes some entries and reads the rest."""
         hosts.check_shared(self.root, "Give a --cache-dir that all hosts share, such as gs://BUCKET/cache.")
 
     def check_disk_space(self, size: int) -> None:
+        """Raises an InputError on all hosts if one of them cannot write `size` more bytes to the cache."""
         fix = "Make room, or pass --cache-dir."
         hosts.run_on_all(lambda: disk_space.check_disk(self.root, size, "The cache", fix))
 
     def folder(self, kind: str, *key: Any) -> Path:
-        return self.root / _LAYOUT / kind / digest(*key)
+        """Returns the path for a result that has several files. It is not created.
+
+        Args:
+            kind: The subfolder for results of this kind, such as "features".
+            key: Everything that the result depends on, as values that `digest` takes.
+        """
+        return self.root / _FORMAT_VERSION / kind / digest(*key)
 
     def entry(self, kind: str, *key: Any) -> Entry:
+        """Returns the entry for a result that is a few arrays. The arguments are those of `folder`."""
         return Entry(self.folder(kind, *key).with_suffix(".npz"))

@@ -1,4 +1,4 @@
-"""How long jobs tell of their progress and warnings. Nothing is shown unless the command line listens."""
+"""How jobs report their progress and their warnings. Progress bars appear only if the caller installs a display."""
 
 import contextlib
 import contextvars
@@ -6,21 +6,27 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
-T = TypeVar("T")
+Item = TypeVar("Item")
 Advance = Callable[[int], None]
+"""Moves a progress bar on by a number of units."""
+
 log = logging.getLogger("frism_jax")
 
 
 class Display(Protocol):
-    def task(self, label: str, total: int) -> contextlib.AbstractContextManager[Advance]: ...
+    """Something that draws progress bars. The command line has one."""
+
+    def task(self, label: str, total: int) -> contextlib.AbstractContextManager[Advance]:
+        """Shows a bar of `total` units while the context is open."""
 
 
 _display: contextvars.ContextVar[Display | None] = contextvars.ContextVar("display", default=None)
-_warnings: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("warnings", default=None)
+_collected_warnings: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("warnings", default=None)
 
 
 @contextlib.contextmanager
 def shown_on(display: Display | None) -> Iterator[None]:
+    """Draws the progress bars that start within the context on `display`, or nowhere if that is None."""
     token = _display.set(display)
     try:
         yield
@@ -29,12 +35,18 @@ def shown_on(display: Display | None) -> Iterator[None]:
 
 
 def task(label: str, total: int) -> contextlib.AbstractContextManager[Advance]:
-    """A progress bar of `total` units. Yields a function that advances it."""
+    """Returns a context that shows a progress bar of `total` units, and yields the function that advances it.
+
+    Nothing is shown if there is no display or `total` is zero.
+    """
     display = _display.get()
-    return display.task(label, total) if display and total else contextlib.nullcontext(lambda units: None)
+    if display is None or not total:
+        return contextlib.nullcontext(lambda units: None)
+    return display.task(label, total)
 
 
-def track(items: Sequence[T], label: str) -> Iterator[T]:
+def track(items: Sequence[Item], label: str) -> Iterator[Item]:
+    """Yields the items, and advances a progress bar after each."""
     with task(label, len(items)) as advance:
         for item in items:
             yield item
@@ -42,17 +54,19 @@ def track(items: Sequence[T], label: str) -> Iterator[T]:
 
 
 def warn(message: str) -> None:
-    """Logs a warning, and keeps it for the report of the job that is running."""
+    """Logs a warning, and collects it for the result and the report of the job that is running."""
     log.warning("%s", message)
-    if (kept := _warnings.get()) is not None:
-        kept.append(message)
+    collected = _collected_warnings.get()
+    if collected is not None:
+        collected.append(message)
 
 
 @contextlib.contextmanager
 def kept_warnings() -> Iterator[list[str]]:
-    kept: list[str] = []
-    token = _warnings.set(kept)
+    """Yields a list that receives the message of each `warn` in the context. If they nest, the innermost does."""
+    collected: list[str] = []
+    token = _collected_warnings.set(collected)
     try:
-        yield kept
+        yield collected
     finally:
-        _warnings.reset(token)
+        _collected_warnings.reset(token)

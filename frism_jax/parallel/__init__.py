@@ -1,1 +1,1 @@
-"""The device mesh and the sharding rules."""
+"""Runs on several devices and hosts: the mesh, the sharding rules, and the distribution of independent jobs."""

@@ -1,4 +1,4 @@
-"""Whether arrays will fit on this host's devices, from their shapes."""
+"""Tells from their shapes alone whether arrays will fit on this host's devices."""
 
 import math
 from typing import Any
@@ -12,22 +12,36 @@ from frism_jax.parallel.sharding import shardings
 
 
 def device_bytes(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    """Returns the bytes that one device holds of a tree of arrays, or of `ShapeDtypeStruct`s with shardings."""
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def on_mesh(tree: Any, mesh: AnyMesh, sharding: NamedSharding | None = None) -> Any:
-    placed = jax.tree.map(lambda _: sharding, tree) if sharding else shardings(tree, mesh)
-    return jax.tree.map(lambda x, own: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=own), tree, placed)
+    """Returns a `ShapeDtypeStruct` for each leaf, with the given sharding or else the one that the rules give it."""
+
+    def abstract_array(leaf: Any, leaf_sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf_sharding)
+
+    if sharding:
+        return jax.tree.map(lambda leaf: abstract_array(leaf, sharding), tree)
+    return jax.tree.map(abstract_array, tree, shardings(tree, mesh))
 
 
 def bytes_per_device(shapes: Any, mesh: Mesh) -> int:
+    """Returns the bytes that one device would hold if parameters of these shapes were sharded over the mesh."""
     return device_bytes(on_mesh(shapes, mesh))
 
 
-def check_devices(mesh: Mesh, each: int, what: str, fix: str) -> None:
-    """`each` is in bytes. CPU devices share the host's memory."""
+def check_devices(mesh: Mesh, needed_bytes: int, what: str, fix: str) -> None:
+    """Raises an InputError unless each of this host's devices has `needed_bytes` free.
+
+    The message names `what` needs the memory, and ends with `fix`. A device that reports no limit passes.
+    """
     device = mesh.local_devices[0]
-    if device.platform == "cpu":
-        disk_space.check_memory(each * len(mesh.local_devices), what, fix)
-    elif "bytes_limit" in (stats := device.memory_stats() or {}):
-        disk_space.require_free(each, stats["bytes_limit"] - stats.get("bytes_in_use", 0), what, "on each device", fix)
+    if device.platform == "cpu":  # CPU devices all use the host's memory.
+        disk_space.check_memory(needed_bytes * len(mesh.local_devices), what, fix)
+        return
+    memory = device.memory_stats() or {}
+    if "bytes_limit" in memory:
+        free_bytes = memory["bytes_limit"] - memory.get("bytes_in_use", 0)
+        disk_space.require_free(needed_bytes, free_bytes, what, "on each device", fix)

@@ -1,4 +1,8 @@
-"""Which array goes where, as an ordered table of rules on names. The models name no axis."""
+"""Shards parameters and batches over the mesh.
+
+Parameters follow a table of rules on their paths, and activations follow the mesh that their input lies on. So the
+models name no mesh axis.
+"""
 
 import math
 import re
@@ -8,14 +12,17 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Shaped
 
 from conversion.stacks import place
 from frism_jax.parallel.mesh import AXES, BATCH_AXES, AnyMesh, batch_shards
 
-T = TypeVar("T")
+Tree = TypeVar("Tree")
 Axes = tuple[str, ...]
 
-_FSDP, _TENSOR, _BOTH = ("fsdp",), ("tensor",), ("tensor", "fsdp")
+_FSDP = ("fsdp",)
+_TENSOR = ("tensor",)
+_BOTH = ("tensor", "fsdp")
 RULES: tuple[tuple[str, tuple[Axes, Axes]], ...] = (
     (r"embed/embedding$", (_BOTH, ())),
     (r"head/kernel$", ((), _BOTH)),
@@ -23,105 +30,144 @@ RULES: tuple[tuple[str, tuple[Axes, Axes]], ...] = (
     (r"(o_proj|down_proj)/kernel/right$", (_TENSOR, _FSDP)),
     (r"kernel(/left|/right)?$", (_FSDP, _TENSOR)),
 )
-"""The first match names the mesh axes of an array's last two dimensions. Anything else is replicated.
+"""Patterns for a parameter's path, each with the mesh axes of its last two dimensions.
 
-An array under `layers` is a stack with one row per layer, and that axis is never split. So a stack of vectors, such
+The first match applies, and a parameter without one is replicated. `left` and `right` are the factors of a delta.
+
+An array under `layers` is stacked, with one entry per layer, and that axis is never split. So a stack of vectors, such
 as FRISM's scales and gates, is replicated even though it stands at a kernel's path.
 
-The vocabulary is split over every device, so that only hidden states travel when logits are formed.
+The vocabulary is split over both axes, so that only hidden states are communicated when logits are computed.
 """
 
 
-def _spec(name: str, shape: tuple[int, ...], mesh: AnyMesh) -> PartitionSpec:
-    """An axis that does not divide its dimension tries the other one, and failing that is left out."""
-    wanted = next((axes for rule, axes in RULES if re.search(rule, name)), None)
-    is_stack = "layers" in name.split("/")
-    if wanted is None or len(shape) - is_stack < 2:
-        return PartitionSpec()
-    kept: list[set[str]] = [set(), set()]
-    for axis, own in [(axis, side) for side, axes in enumerate(wanted) for axis in axes if mesh.shape[axis] > 1]:
-        for side in (own, 1 - own):
-            if shape[side - 2] % math.prod(mesh.shape[a] for a in {axis, *kept[side]}) == 0:
-                kept[side].add(axis)
-                break
-    return PartitionSpec(*[None] * (len(shape) - 2), *(tuple(a for a in _BOTH if a in axes) for axes in kept))
-
-
 def shardings(tree: Any, mesh: AnyMesh) -> Any:
-    """A sharding for each leaf."""
+    """Returns the `NamedSharding` that `RULES` give each leaf of a tree of parameters or of their shapes."""
 
-    def one(path: Any, leaf: Any) -> NamedSharding:
-        return NamedSharding(mesh, _spec(jax.tree_util.keystr(path, simple=True, separator="/"), leaf.shape, mesh))
+    def leaf_sharding(key_path: Any, leaf: Any) -> NamedSharding:
+        path = jax.tree_util.keystr(key_path, simple=True, separator="/")
+        return NamedSharding(mesh, _partition_spec(path, leaf.shape, mesh))
 
-    return jax.tree.map_with_path(one, tree)
+    return jax.tree.map_with_path(leaf_sharding, tree)
 
 
-def shard(tree: T, mesh: Mesh) -> T:
+def _partition_spec(path: str, shape: tuple[int, ...], mesh: AnyMesh) -> PartitionSpec:
+    """Applies `RULES` to one parameter.
+
+    A mesh axis that does not divide its dimension of the matrix tries the other one. If it divides neither, the
+    parameter is replicated along it.
+    """
+    rule = next((axes for pattern, axes in RULES if re.search(pattern, path)), None)
+    stacked_axes = 1 if "layers" in path.split("/") else 0
+    if rule is None or len(shape) - stacked_axes < 2:
+        return PartitionSpec()
+
+    matrix_shape = shape[-2:]
+    assigned: tuple[list[str], list[str]] = ([], [])
+
+    def assign(axis: str, preferred_dimension: int) -> None:
+        for dimension in (preferred_dimension, 1 - preferred_dimension):
+            shard_count = math.prod(mesh.shape[name] for name in (*assigned[dimension], axis))
+            if matrix_shape[dimension] % shard_count == 0:
+                assigned[dimension].append(axis)
+                return
+
+    for dimension, axes in enumerate(rule):
+        for axis in axes:
+            if mesh.shape[axis] > 1:
+                assign(axis, dimension)
+    row_axes, column_axes = (tuple(sorted(axes, key=_BOTH.index)) for axes in assigned)
+    leading_axes = [None] * (len(shape) - 2)
+    return PartitionSpec(*leading_axes, row_axes, column_axes)
+
+
+def shard(tree: Tree, mesh: Mesh) -> Tree:
+    """Returns a tree of parameters placed on the mesh as `RULES` say."""
     return jax.tree.map(place, tree, shardings(tree, mesh))
 
 
-def replicated(tree: T, mesh: Mesh) -> T:
-    return jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))(tree)
+def replicated(tree: Tree, mesh: Mesh) -> Tree:
+    """Returns the tree with a whole copy of every array on each device of the mesh."""
+    return jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))(tree)
 
 
-def _same(tree: T) -> T:
+def _identity(tree: Tree) -> Tree:
+    """Returns its argument. Unlike a lambda, it is the same function in every call, so `jit` reuses its programs."""
     return tree
 
 
 def batch_spec(mesh: AnyMesh) -> NamedSharding:
+    """Returns the sharding that splits an array's first axis, which is the batch."""
     return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
 
 
 def batch_and_heads_spec(mesh: AnyMesh, rows: int, heads: int) -> PartitionSpec:
-    """For the axes [batch, heads], each where it divides."""
-    return PartitionSpec(
-        None if rows % batch_shards(mesh) else BATCH_AXES, None if heads % mesh.shape["tensor"] else "tensor"
-    )
+    """Returns the partition of the axes [batch, heads]. Each is split only if it divides evenly."""
+    batch_axes = BATCH_AXES if rows % batch_shards(mesh) == 0 else None
+    heads_axis = "tensor" if heads % mesh.shape["tensor"] == 0 else None
+    return PartitionSpec(batch_axes, heads_axis)
 
 
-def shard_batch(batch: T, mesh: Mesh) -> T:
-    """Splits the first axis of every leaf over the mesh. A host need only have filled in its `local_rows`."""
+def shard_batch(batch: Tree, mesh: Mesh) -> Tree:
+    """Returns the batch with the first axis of every leaf split over the mesh.
+
+    Each host passes arrays of the whole batch's shape, but need only have filled in its `local_rows`.
+    """
     for leaf in jax.tree.leaves(batch):
         _assert_rows_divide(len(leaf), mesh)
     return jax.tree.map(lambda leaf: place(leaf, batch_spec(mesh)), batch)
 
 
+def local_rows(rows: int, mesh: Mesh) -> set[int]:
+    """Returns the indices of the rows that this host's devices hold, in a batch of `rows`."""
+    _assert_rows_divide(rows, mesh)
+    indices: set[int] = set()
+    for slices in batch_spec(mesh).addressable_devices_indices_map((rows,)).values():
+        if slices:
+            indices.update(range(rows)[slices[0]])
+    return indices
+
+
 def _assert_rows_divide(rows: int, mesh: AnyMesh) -> None:
+    """Catches a caller that has not padded its batch to `padded_batch_size`."""
     assert rows % batch_shards(mesh) == 0, f"{rows} rows do not divide over {batch_shards(mesh)} devices."
 
 
-def local_rows(rows: int, mesh: Mesh) -> set[int]:
-    """The rows of a batch that this host's devices hold."""
-    _assert_rows_divide(rows, mesh)
-    spans = batch_spec(mesh).addressable_devices_indices_map((rows,)).values()
-    return {row for span in spans if span for row in range(rows)[span[0]]}
+def mesh_of(x: Shaped[Array, "..."]) -> AbstractMesh | None:
+    """Returns the mesh that `x`, which may be traced, lies on.
 
-
-def mesh_of(x: jax.Array) -> AbstractMesh | None:
-    """Our mesh of several devices, if `x`, which may be traced, lies on one."""
+    Returns None for a single device, for a mesh with other axes than ours, and inside `shard_map`.
+    """
     mesh = jax.typeof(x).sharding.mesh
-    return mesh if mesh.axis_names == AXES and mesh.size > 1 and mesh.are_all_axes_auto else None
+    if mesh.axis_names == AXES and mesh.size > 1 and mesh.are_all_axes_auto:
+        return mesh
+    return None
 
 
-def constrain_batch_sharding(x: jax.Array) -> jax.Array:
-    """Holds activations split by example, so that the compiler gathers weights and not the batch."""
+def constrain_batch_sharding(x: Shaped[Array, "batch *rest"]) -> Shaped[Array, "batch *rest"]:
+    """Keeps activations split by example, so that the compiler gathers the weights and not the batch."""
     mesh = mesh_of(x)
-    return jax.lax.with_sharding_constraint(x, batch_spec(mesh)) if mesh and len(x) % batch_shards(mesh) == 0 else x
-
-
-def constrain_head_sharding(x: jax.Array) -> jax.Array:
-    """Holds the keys or values of all layers split by example and by head."""
-    if not (mesh := mesh_of(x)):
+    if mesh is None or len(x) % batch_shards(mesh):
         return x
-    split = PartitionSpec(None, *batch_and_heads_spec(mesh, *x.shape[1:3]))
-    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, split))
+    return jax.lax.with_sharding_constraint(x, batch_spec(mesh))
 
 
-def to_host(tree: T) -> T:
-    """The whole arrays, in NumPy, on every host."""
+def constrain_head_sharding(x: Shaped[Array, "layers batch heads *rest"]) -> Shaped[Array, "layers batch heads *rest"]:
+    """Keeps the stacked keys or values of a KV cache split by example and by head."""
+    mesh = mesh_of(x)
+    if mesh is None:
+        return x
+    rows, heads = x.shape[1:3]
+    spec = PartitionSpec(None, *batch_and_heads_spec(mesh, rows, heads))
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
-    def one(x: Any) -> np.ndarray:
-        is_here = not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
-        return np.asarray(x) if is_here else process_allgather(x, tiled=True)
 
-    return jax.tree.map(one, tree)
+def to_host(tree: Tree) -> Tree:
+    """Returns the whole of every array in NumPy. All hosts must call this, since it may gather from the others."""
+
+    def to_numpy(leaf: Any) -> np.ndarray:
+        if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            return process_allgather(leaf, tiled=True)
+        return np.asarray(leaf)
+
+    return jax.tree.map(to_numpy, tree)
