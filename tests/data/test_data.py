@@ -125,7 +125,7 @@ def test_a_hub_data_set_is_streamed(dataset, monkeypatch):
     assert calls == [("owner/set", {"revision": "v1", "name": "small", "streaming": True})]
 
 
-def test_a_hub_data_set_may_name_its_own_files_only(monkeypatch):
+def test_a_hub_data_set_may_name_only_files_on_the_hub(monkeypatch):
     image = Picture.of(noise_image(4)).content
     monkeypatch.setattr(datasets.utils.file_utils, "xopen", lambda address, mode: io.BytesIO(image))
 
@@ -207,7 +207,7 @@ def test_a_scenes_answers_are_in_its_pixels():
 
 
 @pytest.mark.parametrize("text", ["What is 18 x 7?", "Wide MMMM words, 12 + 30. " * 22])
-def test_a_lettered_prompt_is_whole_in_its_image_and_not_in_its_text(text):
+def test_a_rendered_prompt_is_whole_in_its_image_and_not_in_its_text(text):
     example = render_as_image(Example(text), seed=0)
     inked = np.asarray(example.images[0].open()).max(axis=-1) < 128
     assert inked.any() and not (inked[:, :2].any() or inked[:, -2:].any() or inked[:2].any() or inked[-2:].any())
@@ -242,20 +242,23 @@ def test_a_folders_questions_are_found_in_each_of_the_hubs_layouts(folder, datas
     noise_image(0).save(dataset / "teaser.png")
     assert seen(read_examples(str(dataset), 10)) == [("a", [0]), ("b", [1])]
     for index, split in enumerate(("train", "test")):
-        (own := folder / "splits" / split).mkdir(parents=True)
-        noise_image(index).save(own / "a.png")
-        (own / "metadata.csv").write_text(f"file_name,question\na.png,{split}\n")
-    assert seen(read_examples(str(own.parent), 10)) == [("train", [0])]
+        split_folder = folder / "splits" / split
+        split_folder.mkdir(parents=True)
+        noise_image(index).save(split_folder / "a.png")
+        (split_folder / "metadata.csv").write_text(f"file_name,question\na.png,{split}\n")
+    assert seen(read_examples(str(split_folder.parent), 10)) == [("train", [0])]
     assert (
-        seen(read_examples(str(own.parent), 10, split="test")) == seen(read_examples(str(own), 10)) == [("test", [1])]
+        seen(read_examples(str(split_folder.parent), 10, split="test"))
+        == seen(read_examples(str(split_folder), 10))
+        == [("test", [1])]
     )
     (folder / "splits/vectors").mkdir()
     (folder / "splits/vectors/a.parquet").write_text("")
     noise_image(2).save(folder / "splits/loose.png")
-    assert len(read_examples(str(own.parent), 10)) == 6 and "name that folder" in caplog.text
+    assert len(read_examples(str(split_folder.parent), 10)) == 6 and "name that folder" in caplog.text
     caplog.clear()
-    (own / "metadata.csv").write_text("file_name,text\na.png,A cat\n")
-    assert len(read_examples(str(own), 10)) == 2 and "is not read" in caplog.text
+    (split_folder / "metadata.csv").write_text("file_name,text\na.png,A cat\n")
+    assert len(read_examples(str(split_folder), 10)) == 2 and "is not read" in caplog.text
 
 
 def test_a_formula_stays_text_in_the_exported_table(tmp_path):
