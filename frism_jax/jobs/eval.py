@@ -199,7 +199,3 @@ def _write_files(labels: Sequence[str], scored: Sequence[Predictions], folder: P
             saving.write_for_vlmevalkit(folder / "vlmevalkit", prefix + Path(label).name, name, of_benchmark)
     page = evaluation_page(result, *map(_pooled, scored))
     (folder / REPORT_FILE).write_text(page, encoding="utf-8")
-
-
-def warn_of_cuts(summary: Mapping[str, Any], what: str, key: str) -> None:
-    warn_of_truncation(summary, what, key)

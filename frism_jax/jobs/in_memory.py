@@ -72,6 +72,12 @@ class InMemoryInputs:
         if key not in _MODEL_KEYS:
             raise InputError(f"{key} cannot be a loaded Model. Pass a folder or a Hub id.")
         hosts.require_one(f"A job whose {key} is a loaded Model")
+        if not model.has_stored_attachments():
+            # A job copies those parts from the checkpoint's folder, and would silently get the old ones.
+            raise InputError(
+                f"The {key}'s adapter, soft prompt or members were changed after it was loaded, and this command "
+                "reads them from files. Write the model with frism_jax.save, and pass that folder."
+            )
         # A model that has two roles, such as the VLM and a donor, must have one name.
         if id(model) not in self._model_names:
             source = model.checkpoint.source

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import frism_jax
-from frism_jax.inference.sampler import Sampler
+from frism_jax import Sampler
 from tests.helpers import oracle, tiny
 
 RED, BLUE = tiny.noise_image(0), tiny.noise_image(1)

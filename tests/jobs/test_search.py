@@ -42,7 +42,7 @@ def root(tmp_path_factory, models):
         replies = frism_jax.generate(model, data=write(root / f"{suite}.jsonl", rows), **SHORT)["answers"]
         write(
             root / f"{suite}.jsonl",
-            [row | {"answers": [own["text"] + "."] * 10} for row, own in zip(rows, replies, strict=True)],
+            [row | {"answers": [reply["text"] + "."] * 10} for row, reply in zip(rows, replies, strict=True)],
         )
     write(root / "two.jsonl", rows[:2])
     return root
@@ -149,21 +149,21 @@ def test_the_test_splits_labels_cannot_change_the_choice(root, recipe, tmp_path)
     frism_jax.merge(out=tmp_path / "whole", **whole, method="task_arithmetic")
     replies = frism_jax.generate(tmp_path / "whole", data=root / "reasoning.jsonl", **SHORT)["answers"]
     rows = [
-        row | {"answers": [own["text"] + "."] * 10} if own["origin"] in tested else row
-        for row, own in zip(lines(root / "reasoning.jsonl"), replies, strict=True)
+        row | {"answers": [reply["text"] + "."] * 10} if reply["origin"] in tested else row
+        for row, reply in zip(lines(root / "reasoning.jsonl"), replies, strict=True)
     ]
     changed = recipe | {"reasoning": recipe["reasoning"] | {"data": write(root / "relabelled.jsonl", rows)}}
     second = frism_jax.search(out=tmp_path / "second", **changed)
     assert (second["winner"], second["trials"]) == (first["winner"], first["trials"])
-    before, after = (own["test"]["task_arithmetic"]["scores"]["reasoning"]["accuracy"] for own in (first, second))
+    before, after = (result["test"]["task_arithmetic"]["scores"]["reasoning"]["accuracy"] for result in (first, second))
     assert after < 0.7 and before > 0.9
 
 
 @pytest.mark.slow
 def test_methods_are_searched_from_a_file_and_calibration_on_test_images_is_refused(root, recipe, tmp_path):
     space = [{"method": "frism", "alpha": {"low": 0.1, "high": 10, "log": True}}, {"method": "ties", "scale": 0.2}]
-    own = {"space": space, "trials": 2, "test_each": True, "data": root / "perception.jsonl", "steps": 3, **SHORT}
-    (path := tmp_path / "search.yaml").write_text(json.dumps(recipe | own | {"describe": 0}, default=str))
+    keys = {"space": space, "trials": 2, "test_each": True, "data": root / "perception.jsonl", "steps": 3, **SHORT}
+    (path := tmp_path / "search.yaml").write_text(json.dumps(recipe | keys | {"describe": 0}, default=str))
     assert "calibration images too" in frism("search", path, "--out", tmp_path / "out").stderr
     assert not (tmp_path / "out").exists()
     done = frism("search", path, "--out", tmp_path / "out", "--json", "--force")
@@ -183,6 +183,14 @@ def test_a_budget_is_spent_on_distinct_settings_and_repeats_for_a_seed():
         explore(arm, 20, 0, lambda keys, tried=tried: tried.append(keys) or -abs(keys["scale"] - 0.3))
     assert runs[0] == runs[1] and len({str(keys) for keys in runs[0]}) == 20
     assert min(abs(keys["scale"] - 0.3) for keys in runs[0]) < 0.05
+
+
+def test_a_range_over_a_methods_whole_number_option_gives_whole_numbers():
+    space = {"method": "ip_merging", "ip_rank": {"low": 1, "high": 9}, "ip_power": {"low": 1, "high": 2}}
+    (arm,) = read_space(space, 3, "frism")
+    tried = []
+    explore(arm, 3, 0, lambda keys: tried.append(keys) or 0)
+    assert {(type(keys["ip_rank"]), type(keys["ip_power"])) for keys in tried} == {(int, float)}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import frism_jax
-from frism_jax.methods.visionfuse import compatibility
+from frism_jax.methods.visionfuse import compatibility, tokens
 from frism_jax.methods.visionfuse.options import FusionOptions
 from tests.helpers import families, oracle, tiny
 from tests.helpers.cli import frism
@@ -21,8 +21,8 @@ ASKED = {"prompt": "Why?", "images": [IMAGE], "max_new_tokens": 4, "split_images
 def decoder_of(folder):
     """Under the names of a plain language model."""
     model = oracle.load_vlm(folder)
-    own = {f"model.{name}": value for name, value in model.get_decoder().state_dict().items()}
-    return own | {"lm_head.weight": model.lm_head.weight.data}
+    weights = {f"model.{name}": value for name, value in model.get_decoder().state_dict().items()}
+    return weights | {"lm_head.weight": model.lm_head.weight.data}
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,9 @@ def test_the_members_shares(pair, tmp_path, keys, shares):
         second, keys = on_base(second, pair["base"], tmp_path / "frozen", 0, size=0), {}
     frism_jax.fuse(out=tmp_path / "out", **pair | keys | {"member": [first, second]})
     base = tiny.tensors_of(pair["base"])[name].float()
-    expected = sum(share * (decoder_of(own)[name] - base) for share, own in zip(shares, pair["member"], strict=True))
+    expected = sum(
+        share * (decoder_of(member)[name] - base) for share, member in zip(shares, pair["member"], strict=True)
+    )
     found = tiny.tensors_of(tmp_path / "out")[name.replace("model.", "model.text_model.")]
     torch.testing.assert_close(found - base, expected, atol=1e-6, rtol=0)
 
@@ -135,12 +137,12 @@ def test_a_region_is_the_most_attended_quarter_at_its_place_in_the_image():
 def test_the_controls_and_the_budgets():
     first, second = np.eye(3, 4), np.array([[0, 0, 0, 1], [0, 2, 0.1, 0], [3, 0, 0, 0.2]])
     expected = {"concatenate": [*first, *second], "duplicate": [*first, *first], "add": first + second, "first": first}
-    for tokens, own in expected.items():
-        np.testing.assert_array_equal(tokens.join([first, second], FusionOptions(tokens=tokens)), own)
+    for how_joined, joined in expected.items():
+        np.testing.assert_array_equal(tokens.join([first, second], FusionOptions(tokens=how_joined)), joined)
     joined, at_random = np.concatenate([first, second]), FusionOptions(max_tokens=4, drop="random")
-    assert tokens.kept(joined, FusionOptions(max_tokens=4), "0").tolist() == [0, 1, 2, 3]
-    draws = [tuple(tokens.kept(joined, at_random, key)) for key in "0123450"]
-    assert draws[0] == draws[-1] and len(set(draws)) > 2 and all([*own] == sorted(set(own)) for own in draws)
+    assert tokens.indices_within_budget(joined, FusionOptions(max_tokens=4), "0").tolist() == [0, 1, 2, 3]
+    draws = [tuple(tokens.indices_within_budget(joined, at_random, key)) for key in "0123450"]
+    assert draws[0] == draws[-1] and len(set(draws)) > 2 and all([*draw] == sorted(set(draw)) for draw in draws)
 
 
 def test_a_budget_a_crop_and_no_merge_reach_the_model(pair, tmp_path):
@@ -170,7 +172,7 @@ def test_a_fused_model_is_saved_converted_scored_and_takes_a_frism_donor(fused, 
 @pytest.mark.slow
 def test_sharded_it_gives_the_same_check_and_answer(pair, fused, tmp_path):
     IMAGE.save(tmp_path / "image.png")
-    fusing = ["fuse", *(word for own in pair["member"] for word in ("--member", own)), "--base", pair["base"]]
+    fusing = ["fuse", *(word for member in pair["member"] for word in ("--member", member)), "--base", pair["base"]]
     fusing += ["--scale", 0.7, "--set", "out_dtype=float32", "--out", tmp_path / "out"]
     asking = ["generate", tmp_path / "out", "--prompt", "Why?", "--image", tmp_path / "image.png"]
     asking += ["--max-new-tokens", 4, "--set", "split_images=false"]
@@ -207,5 +209,5 @@ def test_members_that_cannot_be_fused_are_refused_with_the_reason(pair, vlms, tm
 
 @pytest.mark.parametrize("seed", range(3))
 def test_rounding_does_not_choose_among_copies_of_tokens(seed):
-    tokens = np.random.default_rng(seed).standard_normal((20, 576), np.float32)
-    assert tokens.least_redundant(np.concatenate([tokens, tokens]), 30).tolist() == [*range(20), *range(30, 40)]
+    copied = np.random.default_rng(seed).standard_normal((20, 576), np.float32)
+    assert tokens.least_redundant(np.concatenate([copied, copied]), 30).tolist() == [*range(20), *range(30, 40)]

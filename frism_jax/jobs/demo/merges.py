@@ -16,9 +16,9 @@ from frism_jax.jobs.merge.examples import BUILT_IN
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.export import export_merge
 from frism_jax.merging.streaming import StreamingMerger
-from frism_jax.methods.plain import plain_method
+from frism_jax.methods.recipe import tensor_update
 from frism_jax.models.model import Model
-from frism_jax.recipes import DemoRecipe, MergeRecipe
+from frism_jax.recipes import DemoRecipe
 
 _PUBLISHED = "frism"
 _WITH_DONOR_OBJECTIVE = "frism-donor-objective"
@@ -91,6 +91,6 @@ def _cached_merge(
 def task_arithmetic(vlm: Model, parents: Parents, scale: float) -> Model:
     """Returns `vlm` plus `scale` times the donor's delta, rounded as `frism merge` would write it."""
     alignment = Alignment(parents.vlm, [(parents.donor, parents.base)])
-    update = plain_method(MergeRecipe(method="task_arithmetic"), alignment)
+    update = tensor_update(alignment, method="task_arithmetic")
     merged = export_merge(StreamingMerger(alignment, update), scale)
     return vlm.with_tensors(merged, merged.changed)

@@ -1,121 +1,148 @@
-"""`frism fuse`: several VLMs on one base in, one language model that reads all their towers out."""
+"""`frism fuse`: turns several VLMs with one base into one language model that reads all their vision towers."""
 
 import dataclasses
-import os
-import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from conversion import hosts, storage, writer
+from conversion import hosts, writer
 from conversion.card import write_card
 from conversion.output import Output
 from conversion.reader import Checkpoint
 from conversion.record import REPORT_FILE
 from frism_jax import progress
 from frism_jax.cache import Cache
-from frism_jax.data.example import image_paths
-from frism_jax.jobs.fuse.members import Members, probes
+from frism_jax.data.example import Example, image_paths
+from frism_jax.jobs.fuse.members import Members, open_members, read_check_examples
 from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.jobs.merge import decide_merge
 from frism_jax.jobs.merge.faults import size_faults
 from frism_jax.jobs.merge.inputs import open_inputs
-from frism_jax.jobs.merge.user_hooks import UserHooks
+from frism_jax.jobs.preamble import PathLike, existing_paths, start_job
 from frism_jax.merging.export import Export, stored_bytes
 from frism_jax.merging.refusal import refuse
+from frism_jax.methods.hooks import UserHooks
 from frism_jax.methods.loading import load_model
+from frism_jax.methods.recipe import MergeRecipe
 from frism_jax.methods.visionfuse import compatibility
 from frism_jax.methods.visionfuse.files import member_folder, without_decoder, write_fusion
 from frism_jax.methods.visionfuse.options import FuseRecipe
 from frism_jax.methods.visionfuse.report import fusion_page
 from frism_jax.models.image_settings import store_image_options
 from frism_jax.models.placement import place
-from frism_jax.recipes import ImageOptions, MergeRecipe, read_recipe
+from frism_jax.recipes import ImageOptions, read_recipe
 
 
 def fuse(
-    recipe: str | os.PathLike[str] | None = None,
+    recipe: PathLike | None = None,
     *,
-    out: str | os.PathLike[str],
+    out: PathLike,
     overwrite: bool = False,
-    cache_dir: str | os.PathLike[str] | None = None,
+    cache_dir: PathLike | None = None,
     **keys: Any,
 ) -> dict[str, Any]:
     """Writes the fused model and a report to `out`, and returns what `frism fuse --json` prints.
 
-    `keys` override the recipe's; docs/visionfuse.md lists them.
+    `keys` override the recipe's; docs/visionfuse.md lists them. A member or the base may be a loaded `Model`.
     """
-    began = time.monotonic()
-    with progress.kept_warnings() as warnings:
-        settings, merging = hosts.run_on_all(lambda: resolve_fusion(read_recipe(recipe) | keys))
-        hosts.check_same(**dataclasses.asdict(settings))
-        own = [path for name in (recipe, settings.check_data) if name and (path := storage.as_path(name)).exists()]
-        cache, output = hosts.run_on_all(lambda: (Cache(cache_dir), Output(out, own, overwrite, together=True)))
-        examples = probes(settings)
-        members = hosts.run_on_all(lambda: Members(settings, merging, examples))
-        output.protect([cache.root, *image_paths(examples), *(source.home for source in members.all_sources)])
-        inputs = open_inputs(merging, output, needs_deltas=False) if settings.merge_llm else None
+    with start_job() as job:
+        keys = job.name_inputs(keys)
+        settings, merge = job.resolve(lambda: resolve_fusion(read_recipe(recipe) | keys))
+        cache = job.open_cache(cache_dir)
+        output = job.open_output(out, overwrite, recipe=recipe)
+        output.protect(existing_paths([settings.check_data]))
+        examples = read_check_examples(settings)
+        members = hosts.run_on_all(lambda: open_members(settings, merge, examples))
+        output.protect([*image_paths(examples), *(source.home for _, source in members.parents)])
+        # A member whose language model was frozen equals the base, so a delta of zero is no fault here.
+        merge_inputs = open_inputs(merge, output, needs_deltas=False) if settings.merge_llm else None
 
-        result: dict[str, Any] = dict(output.locations)
-        result |= {"members": [source.name for source in members.sources], **members.token_counts}
-        result |= {"method": merging.method if inputs else None, "scale": merging.scale if inputs else None}
-        result |= _family_check(members, settings, merging, cache)
-        with output.writing(stored_bytes(members.checkpoints[0], merging.out_dtype)) as folder:
-            first = members.checkpoints[0]
-            if inputs:
-                merged = decide_merge(inputs, merging, UserHooks(None, None, None), cache, output.work).merged
+        result = {
+            **output.locations,
+            "members": [checkpoint.source.name for checkpoint in members.checkpoints],
+            "member_tokens": members.token_counts,
+            "tokens": members.fused_token_count,
+            "method": merge.method if merge_inputs else None,
+            "scale": merge.scale if merge_inputs else None,
+            **_check_family(members, examples, settings, merge, cache),
+        }
+        first_member = members.checkpoints[0]
+        with output.writing(stored_bytes(first_member, merge.out_dtype)) as folder:
+            if merge_inputs:
+                weights = decide_merge(merge_inputs, merge, UserHooks(), cache, output.work).merged
             else:
-                merged = Export(first, (), lambda name, dtype: (), merging.out_dtype, writer.MEMORY_BYTES)
-            _write_model(folder, merged, members.checkpoints, settings, merging)
-            if inputs and len(members.checkpoints) > 1:
-                refuse(size_faults(merged.total, merging.scale), merging.force)
-            result |= {"warnings": warnings, "seconds": round(time.monotonic() - began, 1)}
+                weights = _unchanged(first_member, merge.out_dtype)
+            weights.write(folder)
+            hosts.from_leader(lambda: _write_members(folder, members.checkpoints, settings, merge))
+            if merge_inputs and len(members.checkpoints) > 1:  # The update's size is known once it has been written.
+                refuse(size_faults(weights.total, merge.scale), merge.force)
+            result |= {"warnings": job.warnings, "seconds": job.seconds}
             if hosts.is_leader():
-                recipes = {"recipe": dataclasses.asdict(settings), "merge": dataclasses.asdict(merging)}
-                recipes["image_options"] = dataclasses.asdict(merging.image_options)
-                pinned = {"models": [source.pinned for source in members.all_sources]}
-                output.write_records("fuse", **recipes, inputs=pinned, result=result)
-                (output.private_partial / REPORT_FILE).write_text(fusion_page(result), encoding="utf-8")
-                (folder / REPORT_FILE).write_text(fusion_page(output.redact(result)), encoding="utf-8")
-                roles = [("member" if source in members.sources else "base", source) for source in members.all_sources]
-                shown = recipes["recipe"] | {key: result[key] for key in ("method", "scale")}
-                write_card(folder, "This model was fused with frism-jax.", roles, "merge", shown)
+                _write_descriptions(output, members, settings, merge, result)
     return result
 
 
-def _family_check(members: Members, settings: FuseRecipe, merging: MergeRecipe, cache: Cache) -> dict[str, Any]:
-    """The members are loaded one after the other."""
-    found: dict[str, Any] = {"from_base": [], "pairs": []}
-    if settings.check != "off":
-        found = compatibility.weight_distances(members.checkpoints, Checkpoint(members.base) if members.base else None)
-    refuse(list(compatibility.weight_faults(found)), merging.force)
-    if settings.check == "all" and found["pairs"]:
-        cache.check_shared()
-        models = (load_model(plan.checkpoint, *place(merging, plan.config)) for plan in members.plans)
-        gazes = [
-            compatibility.measure_image_attention(
-                next(models), members.examples, settings.crop(number), merging.max_pixels, cache
-            )
-            for number in range(len(members.plans))
-        ]
-        for pair in found["pairs"]:
-            pair |= compatibility.token_similarity(*(gazes[number - 1] for number in pair["members"]))
-    for doubt in compatibility.token_warnings([p for p in found["pairs"] if "token_cosine" in p]):
-        progress.warn(doubt)
-    return found
+def _check_family(
+    members: Members, examples: Sequence[Example], settings: FuseRecipe, merge: MergeRecipe, cache: Cache
+) -> dict[str, Any]:
+    """Runs as much of the family check as `check` asks for, and returns the result's `from_base` and `pairs`."""
+    if settings.check == "off":
+        return {"from_base": [], "pairs": []}
+    base = Checkpoint(members.base) if members.base else None
+    findings = compatibility.weight_distances(members.checkpoints, base)
+    refuse(list(compatibility.weight_faults(findings)), merge.force)
+    if settings.check == "weights" or not findings["pairs"]:
+        return findings
+
+    def measure(index: int) -> compatibility.ImageAttention:
+        """Only one member is in memory at a time: its weights are freed on return."""
+        plan = members.plans[index]
+        model = load_model(plan.checkpoint, *place(merge, plan.config))
+        return compatibility.measure_image_attention(model, examples, settings.crop(index), merge.max_pixels, cache)
+
+    cache.check_shared()
+    attention = [measure(index) for index in range(len(members.plans))]
+    for pair in findings["pairs"]:
+        first, second = pair["members"]  # They count from 1.
+        pair |= compatibility.token_similarity(attention[first - 1], attention[second - 1])
+    for warning in compatibility.token_warnings(findings["pairs"]):
+        progress.warn(warning)
+    return findings
 
 
-def _write_model(
-    folder: Path, merged: Export, members: list[Checkpoint], settings: FuseRecipe, options: ImageOptions
+def _unchanged(checkpoint: Checkpoint, out_dtype: str | None) -> Export:
+    """Returns an export that replaces no tensor."""
+    return Export(checkpoint, (), lambda name, dtype: (), out_dtype, writer.MEMORY_BYTES)
+
+
+def _write_members(
+    folder: Path, members: Sequence[Checkpoint], settings: FuseRecipe, image_options: ImageOptions
 ) -> None:
-    others = [] if settings.tokens == "first" else members[1:]
-    is_plain = not (others or settings.max_tokens or settings.crop(0))
-    merged.write(folder)
+    """Adds the later members' towers, the fusion's options and the image options to the first member's folder."""
+    later_members = [] if settings.tokens == "first" else members[1:]
+    # Without any of these the output is an ordinary model, which transformers can load.
+    is_fused = bool(later_members or settings.max_tokens or settings.crop(0))
+    towers = [(member.source, without_decoder(member)) for member in later_members]
+    write_fusion(folder, settings.fusion_options if is_fused else None, towers)
+    store_image_options(folder, members[0].source, image_options)
+    for number, member in enumerate(later_members, 2):
+        store_image_options(folder / member_folder(number), member.source, image_options)
 
-    def write_members() -> None:
-        parts = [(member.source, without_decoder(member)) for member in others]
-        write_fusion(folder, None if is_plain else settings.fusion_options, parts)
-        store_image_options(folder, members[0].source, options)
-        for number, member in enumerate(others, 2):
-            store_image_options(folder / member_folder(number), member.source, options)
 
-    hosts.from_leader(write_members)
+def _write_descriptions(
+    output: Output, members: Members, settings: FuseRecipe, merge: MergeRecipe, result: dict[str, Any]
+) -> None:
+    """Writes the card, and the record and the report: whole in the private folder, and redacted in the model's."""
+    recipe = dataclasses.asdict(settings)
+    output.write_records(
+        "fuse",
+        recipe=recipe,
+        merge=merge.as_dict(),
+        image_options=dataclasses.asdict(merge.image_options),
+        inputs={"models": [source.pinned for _, source in members.parents]},
+        result=result,
+    )
+    (output.private_partial / REPORT_FILE).write_text(fusion_page(result), encoding="utf-8")
+    (output.partial / REPORT_FILE).write_text(fusion_page(output.redact(result)), encoding="utf-8")
+    shown_keys = recipe | {"method": result["method"], "scale": result["scale"]}
+    write_card(output.partial, "This model was fused with frism-jax.", members.parents, "merge", shown_keys)

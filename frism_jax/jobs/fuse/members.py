@@ -1,5 +1,6 @@
 """Opens a fusion's members, and refuses those that cannot be fused. No weights are read."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -12,64 +13,95 @@ from frism_jax.data import scenes
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import read_examples
 from frism_jax.inference.image_features import prepare_image
+from frism_jax.methods.recipe import MergeRecipe
 from frism_jax.methods.visionfuse import tokens
 from frism_jax.methods.visionfuse.options import FuseRecipe
 from frism_jax.models.loading import identify, plan_model
+from frism_jax.models.model import Model
 from frism_jax.models.placement import place
-from frism_jax.recipes import MergeRecipe
+from frism_jax.recipes import DeviceOptions, ImageOptions
 
-_PROBES = 8
-_TEXT_ROOM = 128
-"""The tokens that an image must leave for a question and its answer."""
-
-
-def probes(settings: FuseRecipe) -> list[Example]:
-    """The examples on which the members are compared and their tokens counted."""
-    if not settings.check_data:
-        return [scenes.scene("kinship", index)[0] for index in range(_PROBES)]
-    found = [own for own in read_examples(settings.check_data, _PROBES) if len(own.images) == 1][:_PROBES]
-    if not found:
-        raise InputError(f"{settings.check_data} has no example with one image. Name other check_data, or none.")
-    check_images(found)
-    return found
+_CHECK_EXAMPLES = 8
+_SCENE_SEED = "kinship"
+"""This text seeds the generated scenes, so changing it changes the family check's figures."""
+_MIN_TEXT_TOKENS = 128
+"""An image must leave this many tokens of the context for a question and its answer."""
 
 
+@dataclasses.dataclass(frozen=True)
 class Members:
-    def __init__(self, settings: FuseRecipe, merging: MergeRecipe, examples: Sequence[Example]) -> None:
-        self.examples, self.sources = examples, [locate(name) for name in settings.member]
-        self.base = locate(settings.base) if settings.base else None
-        self.all_sources = [*self.sources, *filter(None, [self.base])]
-        _check_configs(self.sources, merging)
-        for pair in itertools.combinations(self.sources, 2):
-            _check_tokenizers(*pair)
-        self.checkpoints = [Checkpoint(source) for source in self.sources]
-        self.plans = [plan_model(checkpoint) for checkpoint in self.checkpoints]
-        self.token_counts = self._counted(settings, merging)
+    """The checked models of a fusion.
 
-    def _counted(self, settings: FuseRecipe, merging: MergeRecipe) -> dict[str, int | list[int]]:
-        """Of the image that gives the most tokens."""
+    Attributes:
+        plans: Each member as a `Model` whose parameters are only shapes.
+        base: The language model that all members come from, if one is named.
+        token_counts: How many tokens each member gives the check's largest image.
+        fused_token_count: How many tokens the fused model reads for that image.
+    """
 
-        def counts(example: Example) -> list[int]:
-            return [
-                prepare_image(plan, plan.chat, example.images[0], merging, settings.crop(number))[0].token_ids.count(
-                    plan.config.image_token_id
-                )
-                for number, plan in enumerate(self.plans)
-            ]
+    plans: list[Model]
+    base: Source | None
+    token_counts: list[int]
+    fused_token_count: int
 
-        total, each = max((tokens.token_count(own, settings), own) for own in map(counts, self.examples))
-        kept, most = min(total, settings.max_tokens or total), self.plans[0].config.decoder.max_length
-        if kept + _TEXT_ROOM > most:
-            raise InputError(
-                f"An image gives {kept} tokens, which overflow the context: {self.sources[0].name} reads {most}, and "
-                f"the text needs {_TEXT_ROOM}. Set max_tokens, or set split_images=false."
-            )
-        return {"member_tokens": each, "tokens": kept}
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """Each member's weights."""
+        return [plan.checkpoint for plan in self.plans]
+
+    @property
+    def parents(self) -> list[tuple[str, Source]]:
+        """The members and the base, each under its role."""
+        members = [("member", checkpoint.source) for checkpoint in self.checkpoints]
+        return [*members, ("base", self.base)] if self.base else members
 
 
-def _check_configs(sources: Sequence[Source], merging: MergeRecipe) -> None:
+def read_check_examples(settings: FuseRecipe) -> list[Example]:
+    """Returns the examples, with one image each, on which the members are compared and their tokens are counted."""
+    if not settings.check_data:
+        return [scenes.scene(_SCENE_SEED, index)[0] for index in range(_CHECK_EXAMPLES)]
+    rows = read_examples(settings.check_data, _CHECK_EXAMPLES)
+    examples = [example for example in rows if len(example.images) == 1][:_CHECK_EXAMPLES]
+    if not examples:
+        raise InputError(f"{settings.check_data} has no example with one image. Name other check_data, or none.")
+    check_images(examples)
+    return examples
+
+
+def open_members(settings: FuseRecipe, merge: MergeRecipe, examples: Sequence[Example]) -> Members:
+    """Finds the members, and checks their configs and tokenizers before any weights are downloaded."""
+    sources = [locate(name) for name in settings.member]
+    base = locate(settings.base) if settings.base else None
+    _check_configs(sources, merge)
+    for first, second in itertools.combinations(sources, 2):
+        _check_tokenizers(first, second)
+    plans = [plan_model(Checkpoint(source)) for source in sources]
+
+    counts_by_example = [_count_tokens(plans, example, settings, merge) for example in examples]
+    joined_count, token_counts = max((tokens.token_count(counts, settings), counts) for counts in counts_by_example)
+    fused_token_count = min(joined_count, settings.max_tokens or joined_count)
+    context_length = plans[0].config.decoder.max_length
+    if fused_token_count + _MIN_TEXT_TOKENS > context_length:
+        raise InputError(
+            f"An image gives {fused_token_count} tokens, which overflow the context: {sources[0].name} reads "
+            f"{context_length}, and the text needs {_MIN_TEXT_TOKENS}. Set max_tokens, or set split_images=false."
+        )
+    return Members(plans, base, token_counts, fused_token_count)
+
+
+def _count_tokens(plans: Sequence[Model], example: Example, settings: FuseRecipe, options: ImageOptions) -> list[int]:
+    """Returns how many tokens each member gives the example's image."""
+    counts = []
+    for index, plan in enumerate(plans):
+        layout, _ = prepare_image(plan, plan.chat, example.images[0], options, settings.crop(index))
+        counts.append(layout.token_ids.count(plan.config.image_token_id))
+    return counts
+
+
+def _check_configs(sources: Sequence[Source], devices: DeviceOptions) -> None:
+    """Refuses a member whose tokens the first member's language model cannot read, or that the devices cannot run."""
     configs = [identify(source)[1] for source in sources]
-    first = configs[0].decoder
+    decoder = configs[0].decoder
     for source, config in zip(sources, configs, strict=True):
         if not config.vision:
             raise InputError(f"{source.name} reads no images, so it cannot be a member. Is it the --base?")
@@ -77,23 +109,30 @@ def _check_configs(sources: Sequence[Source], merging: MergeRecipe) -> None:
             raise InputError(
                 f"{source.name} has a part '{source.attached[0]}', which cannot be fused. Name plain VLMs."
             )
-        if config.decoder.width != first.width:
+        if config.decoder.width != decoder.width:
             raise InputError(
-                f"{sources[0].name} has width {first.width} and {source.name} {config.decoder.width}, so one language "
-                "model cannot read the tokens of both. Members must share a base."
+                f"{sources[0].name} has width {decoder.width} and {source.name} {config.decoder.width}, so one "
+                "language model cannot read the tokens of both. Members must share a base."
             )
-        if config.decoder.feature_width > first.feature_width:
+        if config.decoder.feature_width > decoder.feature_width:
             raise InputError(f"{source.name} feeds features to deeper layers, as only the first can. Name it first.")
-        place(merging, config)
+        place(devices, config)
 
 
 def _check_tokenizers(first: Source, second: Source) -> None:
-    """Added tokens may clash: only the first member's are used."""
-    if (clashes := token_clashes(first, second)) is None:
+    """Refuses an id that means different tokens to the two. Added tokens may differ: only the first's are used."""
+    clashes = token_clashes(first, second)
+    if clashes is None:
         progress.warn(f"The tokenizers of {first.name} and {second.name} cannot be compared.")
-    added = added_ids(first) & added_ids(second)
-    if used := [own for own in clashes or () if None not in own and own.id not in added]:
+    added_in_both = added_ids(first) & added_ids(second)
+    harmful = [
+        clash
+        for clash in clashes or ()
+        if clash.first is not None and clash.second is not None and clash.id not in added_in_both
+    ]
+    if harmful:
+        example = harmful[0]
         raise InputError(
-            f"The tokenizers of {first.name} and {second.name} clash on {len(used)} ids, such as {used[0].id} "
-            f"({used[0].first!r} against {used[0].second!r}). Members must share a base."
+            f"The tokenizers of {first.name} and {second.name} clash on {len(harmful)} ids, such as {example.id} "
+            f"({example.first!r} against {example.second!r}). Members must share a base."
         )

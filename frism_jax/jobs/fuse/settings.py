@@ -1,67 +1,57 @@
-"""Splits a fusion's keys into its own and those of the language model's merge."""
+"""Divides a fusion's keys into those of the fusion and those of the merge of the members' language models."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from conversion.errors import InputError, suggestion
-from conversion.source import same_model
 from frism_jax import progress
 from frism_jax.jobs.merge.settings import resolve_recipe
-from frism_jax.methods.plain import PLAIN
+from frism_jax.methods.recipe import MergeRecipe, fusion_keys, merge_keys, parse_merge_recipe
 from frism_jax.methods.visionfuse.options import FuseRecipe
-from frism_jax.recipes import DeviceOptions, ImageOptions, MergeRecipe, make_recipe
+from frism_jax.recipes import DeviceOptions, ImageOptions, make_recipe
 
-_NOT_HERE = {"vlm", "donor", "vlm_base", "vlm_role", "gates", "adapter_rank", "kl_budget"}
-_FRISM = "Fuse first, and then pass the fused model to frism merge as --vlm."
-
-
-def _keys(*kinds: type) -> set[str]:
-    return {field.name for kind in kinds for field in dataclasses.fields(kind)}
+_DEFAULT_METHOD = "task_arithmetic"
+"""The merge in the VisionFuse paper."""
+_MERGE_ONLY_KEYS = {"vlm", "donor", "vlm_base", "vlm_role", "gates", "adapter_rank", "kl_budget"}
+_FUSE_FIRST = "Fuse first, and then pass the fused model to frism merge as --vlm."
+_USED_WITHOUT_A_MERGE = {"out_dtype", "force"}
 
 
 def resolve_fusion(values: Mapping[str, Any]) -> tuple[FuseRecipe, MergeRecipe]:
-    known = _keys(FuseRecipe, MergeRecipe) - _NOT_HERE
-    for key in values.keys() - known:
-        raise InputError(f"'{key}' is no key of a fusion. {_FRISM if key in _NOT_HERE else suggestion(key, known)}")
-    own = make_recipe(FuseRecipe, {key: values[key] for key in values.keys() & _keys(FuseRecipe)})
-    if not own.member:
+    """Returns the fusion's recipe and the merge's. The second also holds the image keys and the device keys."""
+    fuse_keys = _field_names(FuseRecipe)
+    _refuse_unknown_keys(values, known=(fuse_keys | set(merge_keys())) - _MERGE_ONLY_KEYS)
+    fusion = make_recipe(FuseRecipe, {key: value for key, value in values.items() if key in fuse_keys})
+    if not fusion.member:
         raise InputError("No member is named. Pass --member for each VLM, and their common language model as --base.")
-    if own.crops and len(own.crops) != len(own.member):
-        raise InputError(f"There are {len(own.member)} members and {len(own.crops)} crops. Give each a crop, or null.")
-    rest = {key: values[key] for key in values.keys() - _keys(FuseRecipe)}
-    running = {key: rest.pop(key) for key in rest.keys() & _keys(ImageOptions, DeviceOptions)}
-    if not own.merge_llm:
-        if idle := sorted(rest.keys() - {"out_dtype", "force"}):
-            progress.warn(f"These keys have no effect with merge_llm: false: {', '.join(idle)}.")
-        return own, make_recipe(MergeRecipe, rest | running)
-    merging = resolve_recipe(None, _merge_keys(own, rest), ())
-    checked = make_recipe(MergeRecipe, running)
-    return own, dataclasses.replace(merging, **{key: getattr(checked, key) for key in running})
+    if fusion.crops and len(fusion.crops) != len(fusion.member):
+        raise InputError(
+            f"There are {len(fusion.member)} members and {len(fusion.crops)} crops. Give each a crop, or null."
+        )
+
+    # These are for the family check. The merge runs no model, and would warn that they have no effect.
+    run_keys = _field_names(ImageOptions) | _field_names(DeviceOptions)
+    run_values = {key: value for key, value in values.items() if key in run_keys}
+    merge_values = {key: value for key, value in values.items() if key not in fuse_keys | run_keys}
+    if not fusion.merge_llm:
+        ignored = sorted(merge_values.keys() - _USED_WITHOUT_A_MERGE)
+        if ignored:
+            progress.warn(f"These keys have no effect with merge_llm: false: {', '.join(ignored)}.")
+        return fusion, parse_merge_recipe(merge_values | run_values)
+
+    merge_values = fusion_keys(fusion.member, fusion.base, {"method": _DEFAULT_METHOD, **merge_values})
+    merge = resolve_recipe(None, merge_values | {"seed": fusion.seed}, ())
+    parsed = parse_merge_recipe(run_values)
+    return fusion, merge.with_keys(**{key: getattr(parsed, key) for key in run_values})
 
 
-def _merge_keys(own: FuseRecipe, given: Mapping[str, Any]) -> dict[str, Any]:
-    """By default the members have equal shares."""
-    (first, *others), count = own.member, len(own.member)
-    asked = make_recipe(MergeRecipe, {"method": "task_arithmetic", **given})
-    method = asked.method
-    if method in ("frism", "custom"):
-        raise InputError(f"The method {method} cannot merge the members. {_FRISM}")
-    if not others and method != "task_arithmetic":
-        raise InputError(f"{method} needs a second member. Add one, or leave out method.")
-    keys: dict[str, Any] = {"method": method, "vlm": first, "donor": others or [first], "seed": own.seed}
-    steps = PLAIN.get(method)
-    if method == "linear":
-        weights = [1, *asked.weight * (len(others) if len(asked.weight) == 1 else 1)]
-        return keys | {"modules": "all", **given, "donor": own.member, "weight": weights}
-    if method == "slerp":
-        return keys | {"modules": "all", "scale": 0.5, **given}
-    if not own.base:
-        raise InputError("No base is named. Pass the language model that all members were made from as --base.")
-    keys["base"] = [own.base] * len(keys["donor"])
-    if steps:
-        is_mean = steps.joining == "stock" or (steps.normalize if asked.normalize is None else asked.normalize)
-        keys |= {"modules": "all", "scale": 1 if is_mean else 1 / count}
-        keys |= {} if same_model(first, own.base) else {"vlm_role": "member"}
-    # A lone member is its own donor, and must count once.
-    return keys | dict(given) | ({} if others else {"weight": 0})
+def _field_names(recipe_class: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(recipe_class)}
+
+
+def _refuse_unknown_keys(values: Mapping[str, Any], known: set[str]) -> None:
+    for key in values:
+        if key not in known:
+            fix = _FUSE_FIRST if key in _MERGE_ONLY_KEYS else suggestion(key, known)
+            raise InputError(f"'{key}' is no key of a fusion. {fix}")

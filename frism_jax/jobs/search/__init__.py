@@ -2,199 +2,264 @@
 
 import dataclasses
 import functools
-import os
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from conversion import hosts, storage
-from conversion.errors import InputError, suggestion
 from conversion.files import write_json
 from conversion.output import Output
 from conversion.record import REPORT_FILE
 from conversion.source import locate
 from frism_jax import progress, stats
-from frism_jax.cache import Cache
-from frism_jax.data.example import check_images
+from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import read_examples
 from frism_jax.evaluate import metrics, saving
+from frism_jax.evaluate.runner import BenchmarkData
 from frism_jax.evaluate.splits import image_groups
-from frism_jax.jobs.candidates import Candidate
-from frism_jax.jobs.eval import examples_of, input_files, warn_of_cuts
+from frism_jax.jobs.eval import examples_of, input_files, warn_of_truncation
+from frism_jax.jobs.measurement import Candidate
 from frism_jax.jobs.merge import export_and_report
 from frism_jax.jobs.merge.inputs import open_inputs
-from frism_jax.jobs.merge.settings import idle_keys, resolve_recipe, trains
+from frism_jax.jobs.preamble import PathLike, existing_paths, start_job
+from frism_jax.jobs.runnable import RunnableModel
 from frism_jax.jobs.search.benchmarks import SUITES, Split, all_benchmarks, image_keys, read_splits
-from frism_jax.jobs.search.space import Arm, Keys, explore, read_space
-from frism_jax.jobs.search.trials import SplitPredictions, Trial, TrialRunner, best, on_front, summarised
+from frism_jax.jobs.search.settings import SearchSettings, resolve_search
+from frism_jax.jobs.search.space import Arm, Keys, explore
+from frism_jax.jobs.search.trials import SuitePredictions, Trial, TrialRunner, best_trial, is_on_front, summarize
 from frism_jax.merging.refusal import refuse
-from frism_jax.recipes import EvalRecipe, MergeRecipe, SearchRecipe, make_recipe, read_recipe
+from frism_jax.recipes import DeviceOptions, EvalRecipe, read_recipe
 from frism_jax.report.search import search_page
 
 SEARCH_VERSION = 1
 SEARCH_FILE = "frism/search.json"
 PREDICTIONS_FILE = "frism/test-predictions.jsonl"
+MERGE_REPORT_FILE = "frism/merge-report.html"
 DISAGREEMENT = 0.2
-"""The share of questions on which two merges are taken to differ, to say beforehand what can be detected."""
+"""The fraction of questions on which two merges are assumed to differ, to say beforehand what a split can detect."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    """The outcome of a search on the validation split.
+
+    Attributes:
+        vlm: The VLM, scored as a trial with no keys.
+        floor: The least accuracy on perception that a winner should have.
+    """
+
+    vlm: Trial
+    trials: list[Trial]
+    floor: float
+
+    @property
+    def winner(self) -> Trial:
+        """The best of all trials."""
+        return best_trial(self.trials, self.floor)
+
+    def best_of(self, arm: Arm) -> Trial:
+        """Returns the best trial of one arm."""
+        return best_trial([trial for trial in self.trials if trial.arm == arm.name], self.floor)
 
 
 def search(
-    recipe: str | os.PathLike[str] | None = None,
+    recipe: PathLike | None = None,
     *,
-    out: str | os.PathLike[str],
+    out: PathLike,
     overwrite: bool = False,
-    cache_dir: str | os.PathLike[str] | None = None,
+    cache_dir: PathLike | None = None,
     **keys: Any,
 ) -> dict[str, Any]:
     """Writes the winning merge and a report to `out`, and returns what `frism search --json` prints.
 
-    `keys` override the recipe's; docs/search.md lists them.
+    `keys` override the recipe's; docs/search.md lists them. A model may be a loaded `Model`, and data may be a list
+    of rows or a `datasets.Dataset`.
     """
-    began, values = time.monotonic(), read_recipe(recipe) | keys
-    with progress.kept_warnings() as warnings:
-        own_keys = [key.name for key in dataclasses.fields(SearchRecipe)]
-        own = {key: values.pop(key) for key in own_keys if key in values}
-        settings, space = make_recipe(SearchRecipe, own), values.pop("space", None)
-        suites = {suite: values.pop(suite, None) for suite in SUITES}
-        merge_recipe = values.pop("merge", None)
-        common = read_recipe(merge_recipe) | values
-        known = [*own_keys, *SUITES, "space", "merge", *(key.name for key in dataclasses.fields(MergeRecipe))]
-        if unknown := [key for key in common if key not in known]:
-            raise InputError(f"Unknown recipe key '{unknown[0]}'. {suggestion(unknown[0], known)}")
-        shared = make_recipe(MergeRecipe, common)
-        arms = read_space(space, settings.trials, shared.method)
-        recipes = [recipe for arm in arms for recipe in _recipes(arm, common)]
-
-        cache = Cache(cache_dir)
-        named = [storage.as_path(name) for name in (recipe, merge_recipe, settings.drift) if name]
-        output = Output(out, [path for path in named if path.exists()], overwrite, together=True)
+    with start_job() as job:
+        keys = job.name_inputs(keys)
+        settings = hosts.run_on_all(lambda: resolve_search(read_recipe(recipe) | keys))
+        options = job.resolve(lambda: settings.options)
+        cache = job.open_cache(cache_dir)
+        output = job.open_output(out, overwrite, recipe=recipe)
+        output.protect(existing_paths([settings.merge_file, options.drift]))
         cache.check_shared()
-        validation, test = read_splits(suites, settings.validation_share, shared.seed, shared.force)
-        papers = all_benchmarks(validation, test)
-        output.protect([cache.root, *input_files(papers)])
-        unlabelled = read_examples(settings.drift, shared.examples)[: shared.examples] if settings.drift else []
-        check_images(unlabelled)
-        candidate = _candidate(recipes, settings, papers)
-        if len({(recipe.donor, recipe.base) for recipe in recipes}) == 1:
-            open_inputs(recipes[0], output)  # A fault of the models is one of every candidate, so it is refused now.
-        splits = {"validation": _sizes(validation), "test": _sizes(test)}
-        _announce(splits, settings)
+
+        common = settings.common
+        validation_split, test_split = read_splits(
+            settings.benchmarks, options.validation_share, common.seed, common.force
+        )
+        benchmarks = all_benchmarks(validation_split) + all_benchmarks(test_split)
+        output.protect(input_files(benchmarks))
+        drift_examples = _read_drift_examples(settings)
+        vlm = _check_models(settings, benchmarks, output)
+        split_sizes = {"validation": _split_sizes(validation_split), "test": _split_sizes(test_split)}
+        _announce_power(split_sizes, options.max_perception_loss)
 
         with output.writing():
-            examiner = candidate.examiner(cache)
-            for paper in papers:  # A prompt that is too long is refused before the first trial.
-                examiner.prompts(paper)
-            bench = TrialRunner(examiner, common, output, image_keys(test))
-            vlm, trials = _explore(bench, arms, validation, settings, shared.seed)
-            floor = vlm.accuracy("perception") - settings.max_perception_loss
-            winner = best(trials, floor)
-            _judge(winner, vlm, floor, shared.force)
-            for suite in SUITES:
-                warn_of_cuts(winner.scores[suite], f"of the winner's {suite} replies", "the benchmark's max_new_tokens")
+            evaluator = vlm.evaluator(cache)
+            for data in benchmarks:  # A prompt that is too long is refused before the first trial.
+                evaluator.prompts(data)
+            runner = TrialRunner(evaluator, settings, output, image_keys(test_split))
+            validation = _run_trials(runner, settings, validation_split)
+            _check_winner(validation, common.force)
 
-            # The choice is made. Only from here on is the test split asked.
-            finalists = [best([t for t in trials if t.arm == arm.name], floor) for arm in arms if settings.test_each]
-            sat = {t.arm: bench.sit(t.keys, test, f"Test, {t.arm}") for t in finalists or [winner]}
-            plain = bench.sit(None, test, "Test, the VLM")
-            merge = export_and_report(bench.made(winner.keys), output, warnings, began, was_scored=True)
-            result: dict[str, Any] = {key: merge[key] for key in (*output.locations, "seconds")} | {
-                "splits": splits,
-                "floor": floor,
-                "winner": dataclasses.asdict(winner) | {"meets_floor": winner.merit(floor) >= 0},
-                "vlm": {"validation": vlm.scores, "test": summarised(plain)},
-                "trials": [dataclasses.asdict(t) | {"on_front": on_front(t, [vlm, *trials])} for t in trials],
-                "test": {t.arm: _tested(t, sat[t.arm], plain, sat[winner.arm]) for t in finalists or [winner]},
-                "merge": {key: value for key, value in merge.items() if key != "warnings"},
-                "warnings": list(dict.fromkeys(warnings)),
+            # The choice is made. Only from here on is any model asked the test split.
+            winner = validation.winner
+            finalists = [validation.best_of(arm) for arm in settings.arms] if options.test_each else [winner]
+            predictions = {
+                trial.arm: runner.predict(trial.keys, test_split, f"Test, {trial.arm}") for trial in finalists
             }
-            for tested in result["test"].values() if unlabelled else ():
-                tested["kl"] = dataclasses.asdict(bench.drift(tested["keys"], unlabelled))
+            predictions = {"vlm": runner.predict(None, test_split, "Test, the VLM")} | predictions
+            merge_result = export_and_report(runner.decide(winner.keys), output, job, was_scored=True)
+
+            test_results = {trial.arm: _test_result(trial, winner, predictions) for trial in finalists}
+            if drift_examples:
+                for trial in finalists:
+                    test_results[trial.arm]["kl"] = dataclasses.asdict(runner.measure_drift(trial.keys, drift_examples))
+            result = {
+                **output.locations,
+                "seconds": merge_result["seconds"],
+                "splits": split_sizes,
+                "floor": validation.floor,
+                "winner": dataclasses.asdict(winner) | {"meets_floor": winner.meets_floor(validation.floor)},
+                "vlm": {"validation": validation.vlm.scores, "test": summarize(predictions["vlm"])},
+                "trials": _trial_results(validation),
+                "test": test_results,
+                "merge": {key: value for key, value in merge_result.items() if key != "warnings"},
+                "warnings": list(dict.fromkeys(job.warnings)),  # Trials repeat one another's.
+            }
             if hosts.is_leader():
-                _write(output, result, {"vlm": plain} | sat)
+                _write_files(output, result, predictions)
     return result
 
 
-def _recipes(arm: Arm, common: Keys) -> list[MergeRecipe]:
-    recipes = [resolve_recipe(None, common | tried, (), quiet=True) for tried in arm.grid()]
-    varied = {key for key in arm.options if len({repr(tried[key]) for tried in arm.grid()}) > 1}
-    if idle := sorted(varied.intersection(*map(idle_keys, recipes))):
-        progress.warn(f"{', '.join(idle)} has no effect on {arm.name}, so its trials repeat. Take it out of space.")
-    if "scale" in varied and any(recipe.kl_budget for recipe in recipes):
-        progress.warn(f"Under kl_budget, scale is only a ceiling for {arm.name}. To try scales, set kl_budget: null.")
-    return recipes
+def _read_drift_examples(settings: SearchSettings) -> list[Example]:
+    """Returns the unlabelled examples on which the finalists' KL is measured, if the key `drift` names any."""
+    if not settings.options.drift:
+        return []
+    count = settings.common.examples
+    examples = read_examples(settings.options.drift, count)[:count]
+    check_images(examples)
+    return examples
 
 
-def _candidate(recipes: Sequence[MergeRecipe], settings: SearchRecipe, papers: Any) -> Candidate:
+def _check_models(settings: SearchSettings, benchmarks: Sequence[BenchmarkData], output: Output) -> Candidate:
+    """Checks the VLM against every question and every merge's needs, and returns it with its weights not yet read."""
+    recipes = settings.grid_recipes
     first = recipes[0]
-    names = {field.name for field in dataclasses.fields(EvalRecipe)}
-    options = {name: getattr(own, name) for own in (first, settings) for name in names if hasattr(own, name)}
-    batches = [(own.batch_size, own.accumulate) for own in recipes if trains(own)]
-    donors = dict.fromkeys(donor for own in recipes for donor in own.donor)
-    return Candidate(
-        locate(first.vlm or ""), EvalRecipe(**options), examples_of(papers), donors, *min(batches, default=())
+    device_keys = {field.name: getattr(first, field.name) for field in dataclasses.fields(DeviceOptions)}
+    eval_settings = EvalRecipe(
+        **dataclasses.asdict(first.image_options),
+        **device_keys,
+        system=settings.options.system,
+        think_end=settings.options.think_end,
     )
+    donors = dict.fromkeys(donor for recipe in recipes for donor in recipe.donor)
+    # The candidates that train do so on the VLM's mesh, which must suit the smallest of their batches.
+    batches = [(recipe.needs.batch_size, recipe.needs.accumulate) for recipe in recipes if recipe.needs.batch_size]
+    batch_size, accumulate = min(batches, default=(None, 1))
+    vlm_name = first.vlm or ""
+    locate(vlm_name)  # Refuses a PEFT adapter, which can be run but not merged into.
+    vlm = Candidate(RunnableModel(vlm_name), eval_settings, examples_of(benchmarks), donors, batch_size, accumulate)
+
+    if len({(recipe.donor, recipe.base) for recipe in recipes}) == 1:
+        open_inputs(first, output)  # A fault in these models would be one of every candidate, so it is refused now.
+    return vlm
 
 
-def _sizes(split: Split) -> dict[str, dict[str, Any]]:
-    found = {}
-    for suite, papers in split.items():
-        questions = [question for paper in papers for question in paper.questions]
-        count, images = len({question.unit for question in questions}), len(image_groups(questions))
-        found[suite] = {"n": count, "clusters": images, "detectable": stats.detectable(images, DISAGREEMENT)}
-    return found
+def _split_sizes(split: Split) -> dict[str, dict[str, Any]]:
+    """Returns each suite's number of questions and of independent clusters, and the difference that they can detect."""
+    sizes = {}
+    for suite, benchmarks in split.items():
+        questions = [question for data in benchmarks for question in data.questions]
+        clusters = len(image_groups(questions))
+        sizes[suite] = {
+            "n": len({question.unit for question in questions}),
+            "clusters": clusters,
+            "detectable": stats.detectable(clusters, DISAGREEMENT),
+        }
+    return sizes
 
 
-def _announce(splits: Mapping[str, Any], settings: SearchRecipe) -> None:
-    for name, suites in splits.items():
-        parts = (f"{100 * s['detectable']:.1f} points of {suite} ({s['n']} questions)" for suite, s in suites.items())
-        progress.log.info("The %s split can detect about %s.", name, " and ".join(parts))
-    if splits["validation"]["perception"]["n"] * settings.max_perception_loss < 1 and settings.max_perception_loss:
+def _announce_power(split_sizes: Mapping[str, Any], max_perception_loss: float) -> None:
+    """Tells the user, before any trial, how small a difference the splits can show."""
+    for split, by_suite in split_sizes.items():
+        phrases = [
+            f"{100 * size['detectable']:.1f} points of {suite} ({size['n']} questions)"
+            for suite, size in by_suite.items()
+        ]
+        progress.log.info("The %s split can detect about %s.", split, " and ".join(phrases))
+    allowed_mistakes = split_sizes["validation"]["perception"]["n"] * max_perception_loss
+    if 0 < allowed_mistakes < 1:
         progress.warn("max_perception_loss is less than one validation question, so no loss at all is allowed.")
 
 
-def _explore(
-    bench: TrialRunner, arms: Sequence[Arm], validation: Split, settings: SearchRecipe, seed: int
-) -> tuple[Trial, list[Trial]]:
-    vlm, trials = Trial("", {}, summarised(bench.sit(None, validation, "The VLM"))), list[Trial]()
-    _tell(vlm)
+def _run_trials(runner: TrialRunner, settings: SearchSettings, split: Split) -> Validation:
+    """Scores the VLM, and then each arm's candidates, on the validation split."""
+    vlm = Trial("", {}, summarize(runner.predict(None, split, "The VLM")))
+    _log_scores(vlm)
+    floor = vlm.accuracy("perception") - settings.options.max_perception_loss
+    trials: list[Trial] = []
 
-    def merit(arm: Arm, keys: Keys) -> float:
-        progress.log.info("Trial %d: %s.", len(trials) + 1, ", ".join(f"{k}={v}" for k, v in keys.items()) or arm.name)
-        trials.append(Trial(arm.name, keys, summarised(bench.sit(keys, validation, f"Trial {len(trials) + 1}"))))
-        _tell(trials[-1])
-        return trials[-1].merit(vlm.accuracy("perception") - settings.max_perception_loss)
+    def run_trial(arm: Arm, keys: Keys) -> float:
+        label = f"Trial {len(trials) + 1}"
+        shown_keys = ", ".join(f"{key}={value}" for key, value in keys.items())
+        progress.log.info("%s: %s.", label, shown_keys or arm.name)
+        trial = Trial(arm.name, keys, summarize(runner.predict(keys, split, label)))
+        _log_scores(trial)
+        trials.append(trial)
+        return trial.merit(floor)
 
-    for arm in arms:
-        explore(arm, settings.trials, seed, functools.partial(merit, arm))
-    return vlm, trials
+    for arm in settings.arms:
+        explore(arm, settings.options.trials, settings.common.seed, functools.partial(run_trial, arm))
+    return Validation(vlm, trials, floor)
 
 
-def _tell(trial: Trial) -> None:
-    progress.log.info("Reasoning %.1f%%, perception %.1f%%.", *(100 * trial.accuracy(suite) for suite in SUITES))
+def _log_scores(trial: Trial) -> None:
+    reasoning = 100 * trial.accuracy("reasoning")
+    perception = 100 * trial.accuracy("perception")
+    progress.log.info("Reasoning %.1f%%, perception %.1f%%.", reasoning, perception)
 
 
-def _judge(winner: Trial, vlm: Trial, floor: float, force: bool) -> None:
-    if winner.merit(floor) < 0:
+def _check_winner(validation: Validation, force: bool) -> None:
+    """Refuses a winner below the floor. Warns of one that gains nothing, or whose replies were cut short."""
+    winner = validation.winner
+    if not winner.meets_floor(validation.floor):
         fault = (
-            f"No candidate keeps perception above the floor of {floor:.1%}; the nearest has "
+            f"No candidate keeps perception above the floor of {validation.floor:.1%}; the nearest has "
             f"{winner.accuracy('perception'):.1%}. Try smaller scales, or raise max_perception_loss."
         )
         refuse([fault], force)
-    elif winner.accuracy("reasoning") <= vlm.accuracy("reasoning"):
+    elif winner.accuracy("reasoning") <= validation.vlm.accuracy("reasoning"):
         progress.warn("No candidate within the floor reasons better than the VLM on validation.")
+    for suite in SUITES:
+        warn_of_truncation(winner.scores[suite], f"of the winner's {suite} replies", "the benchmark's max_new_tokens")
 
 
-def _tested(trial: Trial, sat: SplitPredictions, plain: SplitPredictions, winner: SplitPredictions) -> dict[str, Any]:
-    against = {"against_vlm": plain} | ({} if sat is winner else {"against_winner": winner})
-    differences = {name: {s: metrics.difference(sat[s], other[s]) for s in SUITES} for name, other in against.items()}
-    return {"keys": trial.keys, "scores": summarised(sat)} | differences
+def _trial_results(validation: Validation) -> list[dict[str, Any]]:
+    scored = [validation.vlm, *validation.trials]
+    return [dataclasses.asdict(trial) | {"on_front": is_on_front(trial, scored)} for trial in validation.trials]
 
 
-def _write(output: Output, result: Mapping[str, Any], sat: Mapping[str, SplitPredictions]) -> None:
-    """The test questions and their answers go in the private folder alone."""
+def _test_result(trial: Trial, winner: Trial, predictions: Mapping[str, SuitePredictions]) -> dict[str, Any]:
+    """Returns a finalist's test scores and paired differences. `predictions` are by arm, and the VLM's under "vlm"."""
+
+    def difference_from(other: str) -> dict[str, Any]:
+        return {suite: metrics.difference(predictions[trial.arm][suite], predictions[other][suite]) for suite in SUITES}
+
+    result = {"keys": trial.keys, "scores": summarize(predictions[trial.arm]), "against_vlm": difference_from("vlm")}
+    if trial.arm != winner.arm:
+        result["against_winner"] = difference_from(winner.arm)
+    return result
+
+
+def _write_files(output: Output, result: Mapping[str, Any], predictions: Mapping[str, SuitePredictions]) -> None:
+    """Adds the search's report and result to the winner's folders. Only the private one gets the test questions."""
     for folder, shown in ((output.private_partial, result), (output.partial, output.redact(result))):
-        storage.copy_file(folder / REPORT_FILE, folder / "frism/merge-report.html")
+        storage.copy_file(folder / REPORT_FILE, folder / MERGE_REPORT_FILE)
         (folder / REPORT_FILE).write_text(search_page(shown), encoding="utf-8")
         write_json(folder / SEARCH_FILE, {"format_version": SEARCH_VERSION, **shown})
-    parts = {f"{name}/{suite}": found for name, suites in sat.items() for suite, found in suites.items()}
-    saving.write_predictions(output.private_partial / PREDICTIONS_FILE, parts)
+    by_model_and_suite = {}
+    for model, by_suite in predictions.items():
+        for suite, of_suite in by_suite.items():
+            by_model_and_suite[f"{model}/{suite}"] = of_suite
+    saving.write_predictions(output.private_partial / PREDICTIONS_FILE, by_model_and_suite)

@@ -1,107 +1,159 @@
-"""The settings that a search tries: a grid, or Optuna's proposals."""
+"""The settings that a search tries: every point of a grid, or Optuna's proposals."""
 
 import dataclasses
 import itertools
 import math
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from conversion.errors import InputError
-from frism_jax.recipes import DeviceOptions, ImageOptions, MergeRecipe, make_recipe
-from frism_jax.recipes.values import convert
+from frism_jax.methods.recipe import merge_key_type
+from frism_jax.recipes import DeviceOptions, ImageOptions, make_recipe
+from frism_jax.recipes.validation import convert
+
+if TYPE_CHECKING:
+    import optuna
 
 Keys = dict[str, Any]
-_SHARED = ("vlm", *(field.name for kind in (ImageOptions, DeviceOptions) for field in dataclasses.fields(kind)))
-_WHOLE = [key for key, hint in typing.get_type_hints(MergeRecipe).items() if hint in (int, int | None)]
+"""Merge keys, each with one value."""
+_FIXED_KEYS = (
+    "vlm",
+    *(field.name for field in (*dataclasses.fields(ImageOptions), *dataclasses.fields(DeviceOptions))),
+)
+"""All candidates run on the one loaded VLM and its image features, so these keys cannot vary."""
+_RESERVED_NAME = "vlm"
+"""The VLM's predictions are stored under this name, beside those of each arm."""
+_MAX_PROPOSALS_PER_TRIAL = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Range:
+    """An interval to draw a number from, evenly or on a logarithmic scale."""
+
     low: float = math.nan
     high: float = math.nan
     log: bool = False
 
 
+Choices = list[Any] | Range
+
+
 @dataclasses.dataclass(frozen=True)
 class Arm:
-    """A part of the space with a budget of its own, usually one method."""
+    """A part of the search space that has a separate budget of trials. It is usually one method.
+
+    Attributes:
+        choices: The values that each merge key may take.
+    """
 
     name: str
-    options: dict[str, list[Any] | Range]
+    choices: dict[str, Choices]
 
     def grid(self) -> list[Keys]:
-        """With each range's two ends in its place."""
-        lists = [[o.low, o.high] if isinstance(o, Range) else o for o in self.options.values()]
-        return [dict(zip(self.options, values, strict=True)) for values in itertools.product(*lists)]
+        """Returns every combination of values. A range contributes its two ends."""
+        axes = [[values.low, values.high] if isinstance(values, Range) else values for values in self.choices.values()]
+        return [dict(zip(self.choices, point, strict=True)) for point in itertools.product(*axes)]
 
     @property
     def has_ranges(self) -> bool:
-        return any(isinstance(option, Range) for option in self.options.values())
+        """Whether a key has a range, which no grid covers."""
+        return any(isinstance(values, Range) for values in self.choices.values())
 
 
-def read_space(space: Any, trials: int | None, method: str) -> list[Arm]:
+def read_space(space: Any, trials: int | None, default_method: str) -> list[Arm]:
+    """Checks the recipe's `space`, and returns its arms. An arm without a `name` is named after its methods."""
     parts = space if isinstance(space, list | tuple) else [space]
     if not space or not all(isinstance(part, Mapping) for part in parts):
         raise InputError("space must give keys and the values to try, such as {scale: [0.1, 0.3]}, or a list of those.")
-    arms = []
-    for part in parts:
-        if shared := [key for key in part if key in _SHARED]:
-            raise InputError(f"All candidates share {shared[0]}, so it cannot be in space. Move it to the top level.")
-        options = {key: _option(key, value) for key, value in part.items() if key != "name"}
-        methods = options.get("method", [method])
-        arms.append(Arm(convert("name", part.get("name", "/".join(map(str, _listed(methods)))), str), options))
-        if arms[-1].has_ranges and not trials:
-            raise InputError(f"The space of {arms[-1].name} has a range, which no grid covers. Set trials.")
-    if twice := [arm.name for arm in arms if ["vlm", *(other.name for other in arms)].count(arm.name) > 1]:
-        raise InputError(f"The name '{twice[0]}' is taken. Give each part of space a name of its own.")
+    arms = [_read_arm(part, trials, default_method) for part in parts]
+    names = [_RESERVED_NAME, *(arm.name for arm in arms)]
+    for arm in arms:
+        if names.count(arm.name) > 1:
+            raise InputError(f"The name '{arm.name}' is taken. Give each part of space a different name.")
     return arms
 
 
-def _listed(option: list[Any] | Range) -> list[Any]:
-    return option if isinstance(option, list) else [option]
+def _read_arm(part: Mapping[str, Any], trials: int | None, default_method: str) -> Arm:
+    for key in part:
+        if key in _FIXED_KEYS:
+            raise InputError(f"All candidates share {key}, so it cannot be in space. Move it to the top level.")
+    choices = {key: _read_choices(key, value) for key, value in part.items() if key != "name"}
+    methods = choices.get("method", [default_method])
+    if isinstance(methods, Range):
+        raise InputError("method cannot be a range. List the methods to try.")
+    name = part.get("name", "/".join(map(str, methods)))
+    arm = Arm(convert("name", name, str), choices)
+    if arm.has_ranges and not trials:
+        raise InputError(f"The space of {arm.name} has a range, which no grid covers. Set trials.")
+    return arm
 
 
-def _option(key: str, value: Any) -> list[Any] | Range:
-    if not isinstance(value, Mapping):
-        if not (values := list(value) if isinstance(value, list | tuple) else [value]):
-            raise InputError(f"space lists no value for {key}. Give one or more.")
-        hint = typing.get_type_hints(MergeRecipe, include_extras=True).get(key, str)
-        numbers = [convert(key, item, hint) if isinstance(item, str) else None for item in values]
-        return [own if isinstance(own, int | float) else item for item, own in zip(values, numbers, strict=True)]
-    span = make_recipe(Range, value)
-    if not span.low < span.high or (span.log and span.low <= 0):
-        raise InputError(f"The range of {key} needs a low under its high, and above 0 with log. Mend it.")
-    return span
+def _read_choices(key: str, value: Any) -> Choices:
+    """Reads a mapping as a range, and anything else as one value or a list of values."""
+    if isinstance(value, Mapping):
+        interval = make_recipe(Range, value)
+        if not interval.low < interval.high or (interval.log and interval.low <= 0):
+            raise InputError(f"The range of {key} needs a low under its high, and above 0 with log. Mend it.")
+        return interval
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    if not values:
+        raise InputError(f"space lists no value for {key}. Give one or more.")
+    return [_with_number_parsed(key, item) for item in values]
+
+
+def _with_number_parsed(key: str, value: Any) -> Any:
+    """A recipe's YAML is read as text. Numbers are converted here, so that the results show them as numbers."""
+    if not isinstance(value, str):
+        return value
+    converted = convert(key, value, merge_key_type(key) or str)
+    return converted if isinstance(converted, int | float) else value
 
 
 def explore(arm: Arm, trials: int | None, seed: int, merit: Callable[[Keys], float]) -> None:
-    """Calls `merit` on the whole grid if the budget covers it. The same seed and merits give the same proposals."""
-    if not arm.has_ranges and len(arm.grid()) <= (trials or math.inf):
+    """Calls `merit` on the arm's whole grid if `trials` covers it, and otherwise on that many proposals of TPE.
+
+    The proposals seek the highest merit. The same seed and merits give the same proposals.
+    """
+    if trials is None or (not arm.has_ranges and len(arm.grid()) <= trials):
         for keys in arm.grid():
             merit(keys)
         return
-    import optuna
 
-    assert trials
+    import optuna  # It is slow to import, and a grid does without it.
+
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=max(2, trials // 3))
     study = optuna.create_study(direction="maximize", sampler=sampler)
-    found: dict[str, float] = {}
-    for _ in range(100 * trials):  # A repeated proposal costs nothing of the budget.
-        trial = study.ask()
-        keys = {key: _suggest(trial, key, option) for key, option in arm.options.items()}
-        if (name := repr(keys)) not in found:
-            found[name] = merit(keys)
-        study.tell(trial, found[name])
-        if len(found) == trials:
+    merits: dict[str, float] = {}
+    # A proposal that was tried before is answered from `merits`, and does not count against the budget.
+    for _ in range(_MAX_PROPOSALS_PER_TRIAL * trials):
+        proposal = study.ask()
+        keys = {key: _suggest(proposal, key, choices) for key, choices in arm.choices.items()}
+        if repr(keys) not in merits:
+            merits[repr(keys)] = merit(keys)
+        study.tell(proposal, merits[repr(keys)])
+        if len(merits) == trials:
             return
 
 
-def _suggest(trial: Any, key: str, option: list[Any] | Range) -> Any:
-    if isinstance(option, list):
-        return option[trial.suggest_categorical(key, range(len(option)))]
-    if key in _WHOLE:
-        return trial.suggest_int(key, int(option.low), int(option.high), log=option.log)
-    value = float(f"{trial.suggest_float(key, option.low, option.high, log=option.log):.3g}")
-    return min(max(value, option.low), option.high)
+def _suggest(proposal: "optuna.Trial", key: str, choices: Choices) -> Any:
+    """Returns Optuna's value for one key. A real number is rounded to three digits, to be readable in a recipe."""
+    if isinstance(choices, list):
+        # Optuna takes only scalars as categories, so it chooses an index.
+        return choices[proposal.suggest_categorical(key, range(len(choices)))]
+    if _is_integer_type(merge_key_type(key)):
+        return proposal.suggest_int(key, int(choices.low), int(choices.high), log=choices.log)
+    value = proposal.suggest_float(key, choices.low, choices.high, log=choices.log)
+    rounded = float(f"{value:.3g}")
+    return min(max(rounded, choices.low), choices.high)
+
+
+def _is_integer_type(hint: Any) -> bool:
+    """Returns whether a key's type is `int`, maybe optional or annotated with limits."""
+    arguments = typing.get_args(hint)
+    if typing.get_origin(hint) is typing.Annotated:
+        return _is_integer_type(arguments[0])
+    if arguments[1:] == (type(None),):
+        return _is_integer_type(arguments[0])
+    return hint is int

@@ -1,4 +1,4 @@
-"""Candidate merges, made in memory and scored. Nothing here is ever given the test split to choose on."""
+"""Builds candidate merges in memory, scores them, and ranks them by their validation scores."""
 
 import dataclasses
 import functools
@@ -16,103 +16,147 @@ from frism_jax.evaluate.runner import Evaluator
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.jobs.merge import DecidedMerge, decide_merge
 from frism_jax.jobs.merge.inputs import MergeInputs, open_inputs
-from frism_jax.jobs.merge.settings import resolve_recipe
-from frism_jax.jobs.merge.user_hooks import UserHooks
 from frism_jax.jobs.search.benchmarks import Split
+from frism_jax.jobs.search.settings import SearchSettings, candidate_recipe
+from frism_jax.jobs.search.space import Keys
 from frism_jax.merging.refusal import refuse
+from frism_jax.methods.hooks import UserHooks
 from frism_jax.models.model import Model
-from frism_jax.recipes import MergeRecipe, make_recipe
+from frism_jax.recipes import CalibrationOptions
+from frism_jax.report.search import is_dominated
 from frism_jax.training.teacher import run_teacher
 
-SplitPredictions = dict[str, list[Prediction]]
-"""By suite, pooled over its benchmarks."""
+SuitePredictions = dict[str, list[Prediction]]
+"""One model's predictions on a split, by suite and pooled over the suite's benchmarks."""
 _EVEN_IF_BAD = {"force": True}
-"""A candidate is only scored. The winner, which is written, can still be refused."""
+"""A candidate is only scored, so a bad one is not refused. The winner, which is written, still can be."""
+_ROUNDING = 1e-9
+"""An accuracy that is below the floor by no more than this lies on it."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
+    """One candidate and how it did.
+
+    Attributes:
+        arm: The name of its part of the search space.
+        keys: The merge keys that its arm chose for it.
+        scores: The summary of its validation scores, by suite.
+    """
+
     arm: str
-    keys: dict[str, Any]
+    keys: Keys
     scores: dict[str, dict[str, Any]]
-    """Of each suite, on validation."""
 
     def accuracy(self, suite: str) -> float:
+        """Returns the validation accuracy on one suite."""
         return self.scores[suite]["accuracy"]
 
+    def meets_floor(self, floor: float) -> bool:
+        """Returns whether the accuracy on perception is at least `floor`."""
+        return self.accuracy("perception") - floor >= -_ROUNDING
+
     def merit(self, floor: float) -> float:
-        """Reasoning, at or above the floor on perception. Below it, the shortfall, which is negative."""
-        short = self.accuracy("perception") - floor
-        return self.accuracy("reasoning") if short >= -1e-9 else short
+        """Returns what a search maximises: the accuracy on reasoning or, below the floor, the negative shortfall."""
+        return self.accuracy("reasoning") if self.meets_floor(floor) else self.accuracy("perception") - floor
 
 
-def best(trials: Sequence[Trial], floor: float) -> Trial:
-    """Ties go to the better perception, and then to the earlier trial."""
-    return max(
-        trials, key=lambda trial: (trial.merit(floor), trial.accuracy("perception"), trial.accuracy("reasoning"))
-    )
+def best_trial(trials: Sequence[Trial], floor: float) -> Trial:
+    """Returns the trial with the highest merit. Ties go to the better perception, and then to the earlier trial."""
+
+    def rank(trial: Trial) -> tuple[float, float, float]:
+        return trial.merit(floor), trial.accuracy("perception"), trial.accuracy("reasoning")
+
+    return max(trials, key=rank)
 
 
-def on_front(trial: Trial, trials: Sequence[Trial]) -> bool:
-    own, *others = ((t.accuracy("reasoning"), t.accuracy("perception")) for t in (trial, *trials))
-    return not any(other != own and other[0] >= own[0] and other[1] >= own[1] for other in others)
+def is_on_front(trial: Trial, trials: Sequence[Trial]) -> bool:
+    """Returns whether `trial` is on the Pareto front of reasoning and perception among `trials`."""
+
+    def accuracies(of: Trial) -> tuple[float, float]:
+        return of.accuracy("reasoning"), of.accuracy("perception")
+
+    return not is_dominated(accuracies(trial), [accuracies(other) for other in trials])
 
 
-def summarised(sat: SplitPredictions) -> dict[str, dict[str, Any]]:
-    return {suite: metrics.summary(predictions) for suite, predictions in sat.items()}
+def summarize(predictions: SuitePredictions) -> dict[str, dict[str, Any]]:
+    """Returns the summary of each suite's scores."""
+    return {suite: metrics.summary(of_suite) for suite, of_suite in predictions.items()}
 
 
 class TrialRunner:
-    """Holds the VLM, whose image features and compiled programs all candidates share."""
+    """Merges and scores candidates. They all share the evaluator's VLM, its image features and its compiled programs.
 
-    def __init__(self, examiner: Evaluator, common: Mapping[str, Any], output: Output, guarded: set[str]) -> None:
-        self._examiner, self._common, self._output, self._guarded = examiner, common, output, guarded
+    Args:
+        output: The search's output, open for writing. Candidates keep their run state in its work folder.
+        test_images: The digests of the test split's images, which no candidate may be calibrated on.
+    """
+
+    def __init__(self, evaluator: Evaluator, settings: SearchSettings, output: Output, test_images: set[str]) -> None:
+        self._evaluator = evaluator
+        self._settings = settings
+        self._output = output
+        self._test_images = test_images
+
+    def predict(self, keys: Mapping[str, Any] | None, split: Split, label: str) -> SuitePredictions:
+        """Scores the merge with these keys or, for None, the VLM. It is merged only if a reply is not in the cache."""
+        merge = None
+        if keys is not None:
+            inputs, run_key = self._open({**keys, **_EVEN_IF_BAD})
+            self._output.check_disk_space(inputs.output_bytes(), inputs.method_bytes())
+            load = functools.cache(lambda: self._as_model(self._decide(inputs, run_key)))
+            # Another release could merge differently, so it does not reuse these replies.
+            merge = digest(run_key, code_version()), load
+
+        predictions: SuitePredictions = {suite: [] for suite in split}
+        for suite, benchmarks in split.items():
+            for data in benchmarks:
+                predictions[suite] += self._evaluator.sit(data, label, merge)
+        return predictions
+
+    def decide(self, keys: Mapping[str, Any]) -> DecidedMerge:
+        """Returns the merge with these keys, ready to be written. What its trial has trained is restored."""
+        return self._decide(*self._open(keys))
+
+    def measure_drift(self, keys: Mapping[str, Any], examples: Sequence[Example]) -> stats.Estimate:
+        """Returns KL(VLM ‖ merge) per token of the VLM's answers to `examples`."""
+        vlm, chat, cache = self._evaluator.model, self._evaluator.chat, self._evaluator.cache
+        decided = self.decide({**keys, **_EVEN_IF_BAD})
+        prompts = encode_prompts(vlm, chat, examples, self._evaluator.images, cache)
+        answered = run_teacher(vlm, prompts, CalibrationOptions.max_new_tokens, chat.stop_tokens, cache)
+        groups = [example.group for example in examples]
+        return measure_kl(vlm, self._as_model(decided), answered, groups, "Drift")
 
     def _open(self, keys: Mapping[str, Any]) -> tuple[MergeInputs, str]:
-        """The inputs, and a key for all the settings and inputs that decide the merged weights."""
-        settings = resolve_recipe(None, {**self._common, **keys}, (), quiet=True)
-        inputs = open_inputs(settings, self._output, is_loaded=True)
-        seen = inputs.trained | {key for e in (inputs.examples.all() if inputs.examples else ()) for key in e.keys}
-        if shared := seen & self._guarded:
-            fault = f"{len(shared)} test images are calibration images too, which flatters the merge. Remove them."
-            refuse([fault], make_recipe(MergeRecipe, self._common).force)
-            self._guarded -= shared
-        models = [model.checkpoint.fingerprint for model in inputs.alignment.models]
-        gates = inputs.saved_gates and inputs.saved_gates.checksum()
-        recipe = inputs.pinned.run_key()
-        return inputs, digest(recipe, models, inputs.fingerprints(), gates, self._examiner.model.fingerprint)
-
-    def _make(self, inputs: MergeInputs, key: str) -> DecidedMerge:
-        work, examiner = self._output.work / key, self._examiner
-        return decide_merge(inputs, inputs.pinned, UserHooks(None, None), examiner.cache, work, examiner.model)
-
-    def made(self, keys: Mapping[str, Any]) -> DecidedMerge:
-        """Gates that were trained in this search are restored, not trained again."""
-        return self._make(*self._open(keys))
-
-    def drift(self, keys: Mapping[str, Any], examples: Sequence[Example]) -> stats.Estimate:
-        """KL a token on the VLM's own answers."""
-        examiner, merged = self._examiner, self.made({**keys, **_EVEN_IF_BAD}).merged
-        prompts = encode_prompts(examiner.model, examiner.chat, examples, examiner.images, examiner.cache)
-        items = run_teacher(
-            examiner.model, prompts, MergeRecipe.max_new_tokens, examiner.chat.stop_tokens, examiner.cache
+        """Returns a candidate's checked inputs, and a digest of all that decides its merged weights."""
+        inputs = open_inputs(candidate_recipe(self._settings.common_keys, keys), self._output, is_loaded=True)
+        self._refuse_calibration_on_test_images(inputs)
+        checkpoints = [model.checkpoint.fingerprint for model in inputs.alignment.models]
+        run_key = digest(
+            inputs.pinned.run_key(),
+            checkpoints,
+            inputs.fingerprints(),
+            inputs.saved_checksum,
+            self._evaluator.model.fingerprint,
         )
-        model = examiner.model.with_tensors(merged, merged.changed)
-        return measure_kl(examiner.model, model, items, [example.group for example in examples], "Drift")
+        return inputs, run_key
 
-    def sit(self, keys: Mapping[str, Any] | None, split: Split, label: str) -> SplitPredictions:
-        """The merge with these keys, or with None the VLM. It is made only if a reply is not in the cache."""
-        other = None
-        if keys is not None:
-            inputs, key = self._open({**keys, **_EVEN_IF_BAD})
-            self._output.check_disk_space(inputs.output_bytes(), inputs.gates_bytes())
+    def _refuse_calibration_on_test_images(self, inputs: MergeInputs) -> None:
+        calibration_images = set(inputs.trained)
+        if inputs.examples:
+            calibration_images.update(key for example in inputs.examples.all() for key in example.keys)
+        shared = calibration_images & self._test_images
+        if shared:
+            fault = f"{len(shared)} test images are calibration images too, which flatters the merge. Remove them."
+            refuse([fault], self._settings.common.force)
+            self._test_images -= shared  # Under `force`, later trials do not repeat the warning.
 
-            def load() -> Model:
-                merged = self._make(inputs, key).merged
-                return self._examiner.model.with_tensors(merged, merged.changed)
+    def _decide(self, inputs: MergeInputs, run_key: str) -> DecidedMerge:
+        work_folder = self._output.work / run_key
+        return decide_merge(
+            inputs, inputs.pinned, UserHooks(), self._evaluator.cache, work_folder, self._evaluator.model
+        )
 
-            other = digest(key, code_version()), functools.cache(load)
-        return {
-            suite: [prediction for paper in papers for prediction in self._examiner.sit(paper, label, other)]
-            for suite, papers in split.items()
-        }
+    def _as_model(self, decided: DecidedMerge) -> Model:
+        """Returns the VLM with the merged tensors, as they would be written. Its other parameters are not copied."""
+        return self._evaluator.model.with_tensors(decided.merged, decided.merged.changed)
