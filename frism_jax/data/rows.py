@@ -12,7 +12,7 @@ from conversion.errors import InputError, first_line
 from conversion.files import check_nesting, read_text, too_deep
 from frism_jax.cache import digest
 from frism_jax.data import cells
-from frism_jax.data.fields import QUESTION_FIELDS, Row, as_id, as_list, as_text  # noqa: F401
+from frism_jax.data.fields import QUESTION_FIELDS, Row, as_list
 from frism_jax.data.tables import read_table
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from conversion import disk_space
+from conversion import capacity, host_memory
 from frism_jax.parallel.mesh import AnyMesh
 from frism_jax.parallel.sharding import shardings
 
@@ -39,9 +39,9 @@ def check_devices(mesh: Mesh, needed_bytes: int, what: str, fix: str) -> None:
     """
     device = mesh.local_devices[0]
     if device.platform == "cpu":  # CPU devices all use the host's memory.
-        disk_space.check_memory(needed_bytes * len(mesh.local_devices), what, fix)
+        host_memory.check_memory(needed_bytes * len(mesh.local_devices), what, fix)
         return
     memory = device.memory_stats() or {}
     if "bytes_limit" in memory:
         free_bytes = memory["bytes_limit"] - memory.get("bytes_in_use", 0)
-        disk_space.require_free(needed_bytes, free_bytes, what, "on each device", fix)
+        capacity.require_free(needed_bytes, free_bytes, what, "on each device", fix)

@@ -21,7 +21,8 @@ from frism_jax.evaluate.metrics import Prediction
 from frism_jax.evaluate.saving import write_for_vlmevalkit
 from frism_jax.evaluate.splits import split_by_image
 from frism_jax.jobs.merge.examples import gather_examples
-from frism_jax.recipes import Benchmark, MergeRecipe
+from frism_jax.methods.recipe import parse_merge_recipe
+from frism_jax.recipes import Benchmark
 from tests.helpers.tiny import noise_image
 
 ROWS = [
@@ -182,7 +183,7 @@ def test_no_image_is_in_two_splits(seed):
 def test_short_questions_are_joined_by_requests_to_describe(folder):
     rows = [json.dumps({"image": f"pictures/{index}.png", "question": "Colour?"}) for index in range(8)]
     (folder / "data.jsonl").write_text("\n".join(rows))
-    examples = gather_examples(MergeRecipe(data=str(folder / "data.jsonl")), trains=True).all()
+    examples = gather_examples(parse_merge_recipe({"data": str(folder / "data.jsonl")})).all()
     assert sum(example.question in scenes.DESCRIBE for example in examples) == 2 == len(examples) - 8
 
 

@@ -8,11 +8,13 @@ import openpyxl
 import pytest
 
 from frism_jax import InputError, progress
+from frism_jax.data.choices import CHOOSE
 from frism_jax.data.conversations import read_training_examples
-from frism_jax.data.questions import CHOOSE, read_questions
+from frism_jax.data.questions import read_questions
 from frism_jax.data.readers import read_examples
 from frism_jax.evaluate.scoring import score_reply
-from frism_jax.recipes import Benchmark, MergeRecipe, TrainRecipe, make_recipe, read_recipe
+from frism_jax.methods.recipe import parse_merge_recipe
+from frism_jax.recipes import Benchmark, TrainRecipe, read_recipe
 from frism_jax.recipes.benchmarks import read_benchmarks
 from frism_jax.recipes.training import read_stages
 from tests.helpers import tiny
@@ -173,7 +175,7 @@ def test_an_empty_instruction_is_no_instruction(write, line, ending):
 
 def test_letter_case_of_enumerated_values_does_not_matter(write):
     recipe = read_recipe(write("a.yaml", "method: FRISM\nout_dtype: BFloat16\nmodules: [MLP, A_log]\nmesh: 1X2X1\n"))
-    found = make_recipe(MergeRecipe, recipe)
+    found = parse_merge_recipe(recipe)
     assert (found.method, found.out_dtype, found.modules, found.mesh) == (
         "frism",
         "bfloat16",
