@@ -211,7 +211,7 @@ class Alignment:
         donor_model, base_model = self.pairs[donor]
         return donor_model.read(slot).astype(np.float32) - base_model.read(slot).astype(np.float32)
 
-    def value(self, key: str, schedule: Schedule, slot: Slot) -> float:
+    def schedule_value(self, key: str, schedule: Schedule, slot: Slot) -> float:
         """Returns the number that `schedule`, the value of the recipe key `key`, gives this tensor.
 
         A tensor outside the decoder's layers counts as part of the first layer.
@@ -219,10 +219,13 @@ class Alignment:
         position = (slot.layer or 0) / max(1, self.vlm.depth - 1)
         return value_at(key, schedule, self.vlm.names[slot], position)
 
-    def by_donor(self, key: str, schedules: Sequence[Schedule], slot: Slot) -> list[float]:
+    def schedule_values_by_donor(self, key: str, schedules: Sequence[Schedule], slot: Slot) -> list[float]:
         """Returns this tensor's number for each donor, from one schedule per donor or one for all."""
-        values = [self.value(key, schedule, slot) for schedule in schedules]
+        values = [self.schedule_value(key, schedule, slot) for schedule in schedules]
         return values * len(self.pairs) if len(values) == 1 else values
+
+    value = schedule_value
+    by_donor = schedule_values_by_donor
 
 
 def _slots_to_merge(

@@ -45,7 +45,8 @@ def total_energies(by_slot: Mapping[Slot, Energies]) -> Energies:
 
 
 def _sum_energies(parts: Sequence[Sequence[np.ndarray]]) -> Energies:
-    return Energies(*(np.sum(field, axis=0, dtype=np.float64) for field in zip(*parts, strict=True)))
+    """Adds up several `Energies`, field by field, in float64."""
+    return Energies._make(np.sum(field, axis=0, dtype=np.float64) for field in zip(*parts, strict=True))
 
 
 @jax.jit

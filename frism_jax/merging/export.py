@@ -94,7 +94,7 @@ class Export:
 
     def share_totals(self) -> None:
         """Completes `totals` with the tensors that other hosts computed. Every host must call it."""
-        all_totals = {}
+        all_totals: dict[str, SquaredNorms] = {}
         for host_totals in hosts.gather(self.totals):
             all_totals |= {name: SquaredNorms(*norms) for name, norms in host_totals.items()}
         self.totals = all_totals
@@ -106,7 +106,7 @@ class Export:
         """
         self.totals.clear()
         with progress.task("Writing weights", self.size // hosts.count()) as advance:
-            writer.write_weights(folder, self, on_bytes=advance, shelf=shard_cache, notes=self.totals)
+            writer.write_weights(folder, self, on_bytes=advance, shard_cache=shard_cache, notes=self.totals)
         hosts.from_leader(lambda: copy_side_files(self._original.source, folder, self._out_dtype))
         hosts.from_leader(lambda: forget_weights_file(folder))
         self.share_totals()
@@ -119,7 +119,7 @@ def export_merge(merger: StreamingMerger, scale: Schedule, out_dtype: str | None
 
     def merge_tensor(name: str, dtype: np.dtype) -> Pieces:
         slot = alignment.targets[name]
-        return merger.pieces(slot, alignment.value("scale", scale, slot), dtype)
+        return merger.pieces(slot, alignment.schedule_value("scale", scale, slot), dtype)
 
     return Export(alignment.vlm.checkpoint, alignment.targets, merge_tensor, out_dtype, merger.memory)
 

@@ -36,7 +36,7 @@ class AdapterExport(Export):
     def _factorize(self, name: str) -> _Factors:
         """Returns the best approximation of a tensor's update at the adapter's rank, and records both their norms."""
         slot = self._targets[name]
-        scale = self._merger.alignment.value("scale", self._scale, slot)
+        scale = self._merger.alignment.schedule_value("scale", self._scale, slot)
         pieces, piece_norms = zip(*self._merger.pieces(slot, scale, dtype=None), strict=True)
         basis = decompose_compiled(np.concatenate(pieces), self._rank)
         values = np.asarray(basis.values)

@@ -5,7 +5,6 @@ So only the singular vectors on τ's smaller side are needed. They are the eigen
 which are much cheaper to find than a full SVD. All functions here are pure.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import chex
@@ -194,34 +193,3 @@ def decompose_compiled(delta: Float[Array | np.ndarray, "rows columns"], rank: i
             _, eigenvectors = jnp.linalg.eigh(_gram_in_numpy(np.asarray(delta)))
         return ordered(delta, eigenvectors, rank)
     return _decompose_on_device(delta, rank)
-
-
-def inject(params: Any, basis: Any, gates: Any, scale: float | Float[Array, ""] = 1.0) -> Any:
-    """`W + scale · U diag(gates · s) Vᵀ` for each matrix that has a basis (FRISM, arXiv 2601.21187).
-
-    Args:
-        params: A matrix or a tree. Leaves without a basis are returned as they are.
-        basis: What `decompose` returned, for `params` or a subtree of it.
-        gates: How open each direction is, from 0 (closed) to 1 (open), not logits. A tree like `basis`
-            of arrays that broadcast to `Basis.values`, or one number for all.
-        scale: The paper's λ.
-
-    Returns:
-        A tree like `params`, computed in float32 and rounded once to each leaf's dtype.
-
-    >>> basis = decompose(jnp.diag(jnp.array([1.0, 3.0])))
-    >>> inject(jnp.zeros((2, 2)), basis, jnp.array([1.0, 0.0])).tolist()
-    [[0.0, 0.0], [0.0, 3.0]]
-    """
-    if is_basis(basis):
-        update = scale * basis.gated(gates).fold(_HIGHEST)
-        chex.assert_equal_shape([params, update])
-        return (update + params).astype(params.dtype)
-    keys = list(basis) if isinstance(basis, Mapping) else range(len(basis))
-    changed = {
-        key: inject(params[key], basis[key], gates[key] if isinstance(gates, Mapping | list | tuple) else gates, scale)
-        for key in keys
-    }
-    if isinstance(params, Mapping):
-        return {**params, **changed}
-    return type(params)(changed.get(index, leaf) for index, leaf in enumerate(params))

@@ -105,7 +105,7 @@ class StreamingMerger:
         stored = _read_rows(self.alignment, slot, rows)
         self.alignment.check_finite(slot, stored)
         operands = to_operands(stored, self.alignment.roles)
-        update = self.method.update(operands, jnp.asarray(scale), self.method.numbers(slot), Window())
+        update = self.method.update(operands, jnp.asarray(scale), self.method.parameters(slot), Window())
         merged, norms = apply_update(stored, update, self.alignment.roles, dtype)
         yield _MergedRows(rows, stored, merged, norms)
 
@@ -116,7 +116,7 @@ class StreamingMerger:
         is_single_chunk = self.method.by_row and len(chunks) == 1
         config = PassConfig(self.method.update, self.alignment.roles, dtype, is_single_chunk)
         # Each NumPy scalar would be copied to the device at every call, which takes as long as a small kernel.
-        device_scale, parameters = jax.device_put((scale, self.method.numbers(slot)))
+        device_scale, parameters = jax.device_put((scale, self.method.parameters(slot)))
         device = jax.default_device.value
         max_deltas = len(self.alignment.pairs) + 1  # The VLM's delta may take part too.
 

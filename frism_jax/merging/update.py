@@ -43,11 +43,11 @@ class TensorUpdate(NamedTuple):
     """
 
     update: Callable[[Operands, Float[Array, ""], Any, Window], Matrix]
-    """`update(operands, scale, numbers(slot), window)` returns what to add to the VLM's weight.
+    """`update(operands, scale, parameters(slot), window)` returns what to add to the VLM's weight.
 
     It is a static argument of the compiled programs, so functions that compare equal share them.
     """
-    numbers: Callable[[Slot], Any]
+    parameters: Callable[[Slot], Any]
     """Returns the method's parameters for one tensor. They are traced, so other values need no new program."""
     whole: bool = False
     """Whether `update` needs the whole matrix. It is then not compiled, and its parameters may be any object."""

@@ -56,7 +56,7 @@ def largest(delta: Matrix, count: Count | int, window: Window) -> Mask:
 def between(delta: Matrix, drop_count: Count | int, keep_count: Count | int, window: Window) -> Mask:
     """Returns a mask of the `keep_count` entries that follow the `drop_count` largest in magnitude."""
     counts = (drop_count, drop_count + keep_count)
-    is_outlier, is_outlier_or_kept = window.each(lambda count: largest(delta, count, window), counts)
+    is_outlier, is_outlier_or_kept = window.map(lambda count: largest(delta, count, window), counts)
     return is_outlier_or_kept & ~is_outlier
 
 

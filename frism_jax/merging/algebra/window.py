@@ -17,7 +17,7 @@ method over all chunks several times, and each run is called a pass:
 - In pass 1, the first call of `total` returns that finished sum. If the method calls `total` again, that partial sum
   is the pass's output, and so on. If it does not, the method's result is right, and is written.
 
-So a method that needs n sums, one after another, takes n + 1 passes. `Window.each` lets independent sums, such as one
+So a method that needs n sums, one after another, takes n + 1 passes. `Window.map` lets independent sums, such as one
 per donor, share a pass.
 """
 
@@ -85,7 +85,7 @@ class Window:
         self.counts.append(count)
         return self._earlier_counts[position]
 
-    def each(self, function: Callable[..., Result], *iterables: Iterable[Any]) -> list[Result]:
+    def map(self, function: Callable[..., Result], *iterables: Iterable[Any]) -> list[Result]:
         """Returns `list(map(function, *iterables))`, and has the calls share passes.
 
         No call may depend on the result of another.
@@ -97,6 +97,8 @@ class Window:
             results.append(function(*arguments))
         self._next_pass = len(self._partial_sums)
         return results
+
+    each = map
 
     def pending_sums(self) -> list[Any] | None:
         """Returns this chunk's part of the first sums that are not finished yet, or None if all are.
