@@ -96,25 +96,25 @@ def _score_span(question: Question, span: AnswerSpan) -> ReplyScore:
 
 
 def _score_text(question: Question, span: AnswerSpan) -> ReplyScore:
-    """Scores the whole span, or its first sentence, or a date or another code inside it, by comparing words."""
+    """Scores the whole span, or its first sentence, or a date or a range inside it, by comparing words."""
     if any(is_same_text(span.text, reference) for reference in question.answers):
         return ReplyScore(span.text, 1.0)
     sentence = first_sentence(span.text)
     if any(states_answer(sentence, reference) for reference in question.answers):
         return ReplyScore(sentence, 1.0)
 
-    codes = [reference for reference in question.answers if _is_code_or_date(reference)]
-    if codes:
+    digit_patterns = [reference for reference in question.answers if _is_date_or_digit_pattern(reference)]
+    if digit_patterns:
         value = read_quantity(span, question_sentence(question.example.question))
         spellings: list[str | None] = [value, remove_units(value)] if value else []
         spellings.append(find_single_date(sentence))
         for spelling in spellings:
-            if spelling and any(is_same_text(spelling, code) for code in codes):
+            if spelling and any(is_same_text(spelling, reference) for reference in digit_patterns):
                 return ReplyScore(spelling, 1.0)
     return ReplyScore(sentence, 0.0)
 
 
-def _is_code_or_date(reference: str) -> bool:
+def _is_date_or_digit_pattern(reference: str) -> bool:
     """Returns whether `reference` is a range, time, phone number or date, which can be found inside a sentence."""
     return is_code(canonical(reference)) or find_single_date(reference) == reference
 

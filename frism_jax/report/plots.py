@@ -10,7 +10,7 @@ import itertools
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 from jaxtyping import Float
@@ -64,9 +64,9 @@ def _finish(canvas: Canvas, caption: str) -> Figure:
     return Figure(rasterize(canvas), caption)
 
 
-def _set_title(axes: Axes, title: str, **style: Any) -> None:
-    """Sets a title at a fixed height, which saves matplotlib from measuring every tick label to place it."""
-    axes.set_title(title, y=1.0, **style)
+def _set_fixed_title(axes: Axes, title: str) -> None:
+    """Sets a title at a fixed height, which saves measuring every tick label. It would not avoid an axis's `1e-5`."""
+    axes.set_title(title, y=1.0)
 
 
 def _add_grid_and_legend(canvas: Canvas, axes: Axes) -> None:
@@ -91,7 +91,7 @@ def curves(series: Mapping[str, Sequence[float]]) -> Figure:
     for axes, (name, values) in zip(panels, series.items(), strict=True):
         steps = range(1, len(values) + 1)
         axes.plot(steps, values, marker="." if len(values) < _MAX_MARKED_STEPS else None)
-        _set_title(axes, name)
+        axes.set_title(name)
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.grid(alpha=_GRID_OPACITY)
@@ -115,7 +115,7 @@ def gate_maps(
         direction_edges = np.arange(1, rank + 2)
         layer_edges = np.arange(layers + 1) - 0.5
         heat_map = axes.pcolormesh(direction_edges, layer_edges, matrix, vmin=0, vmax=1, cmap="RdBu")
-        _set_title(axes, projection)
+        _set_fixed_title(axes, projection)
         # The few largest directions matter most, so the axis of directions is logarithmic.
         axes.set(xscale="log", xlabel="direction, largest first", ylabel="layer")
         axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -141,7 +141,7 @@ def _plot_gates_by_singular_value(
     low, high = np.array([np.quantile(gates[indices], (0.1, 0.9)) for indices in bins]).T
     axes.fill_between(centers, low, high, alpha=0.25)
     axes.plot(centers, [gates[indices].mean() for indices in bins])
-    _set_title(axes, "mean, 10th to 90th pct.")
+    _set_fixed_title(axes, "mean, 10th to 90th pct.")
     axes.set(xscale="log", xlabel="singular value", ylabel="gate", ylim=(0, 1.02))
 
 
@@ -157,7 +157,7 @@ def spectra(singular_values: Mapping[str, Mapping[int, Float[np.ndarray, " rank"
         for layer, values in by_layer.items():
             directions = np.arange(1, len(values) + 1)
             axes.plot(directions, values, color=layer_colors.to_rgba(np.array(layer)), linewidth=0.8)
-        _set_title(axes, module)
+        axes.set_title(module)
         axes.set(xscale="log", xlabel="direction, largest first", ylim=(0, None))
     canvas.colorbar(layer_colors, ax=canvas.axes, label="layer", shrink=0.8)
     return _finish(canvas, "Singular values by module and layer")
@@ -275,7 +275,7 @@ def scatter(panels: Mapping[str, Float[np.ndarray, "points 2"]], labels: Sequenc
         for label in classes:
             x, y = coordinates[np.equal(labels, label)].T
             legend_handles.append(axes.scatter(x, y, s=18, alpha=0.7))
-        _set_title(axes, title)
+        axes.set_title(title)
         axes.set(xticks=[], yticks=[])
     canvas.legend(legend_handles, classes, loc=_LEGEND_LOCATION)
     return _finish(canvas, "A projection of the embeddings")
@@ -308,7 +308,7 @@ def changes(
         axes.set_axis_off()
     for axes, question in zip(grid[0, 1:], questions, strict=True):
         first_line = question.partition("\n")[0]
-        _set_title(axes, _escape_math(textwrap.fill(first_line, width=26, max_lines=3)), fontsize=8)
+        axes.set_title(_escape_math(textwrap.fill(first_line, width=26, max_lines=3)), fontsize=8)
     return _finish(canvas, "Where each question changes the image's features")
 
 
