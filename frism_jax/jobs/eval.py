@@ -13,7 +13,8 @@ from conversion.record import REPORT_FILE
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.example import Example, image_paths
-from frism_jax.data.questions import Question, read_questions
+from frism_jax.data.question import Question
+from frism_jax.data.questions import read_questions
 from frism_jax.evaluate import groups, metrics, saving
 from frism_jax.evaluate.metrics import Prediction
 from frism_jax.evaluate.replies import read_replies, score_replies

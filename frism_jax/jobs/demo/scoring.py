@@ -16,7 +16,7 @@ from frism_jax.cache import Cache
 from frism_jax.data import scenes
 from frism_jax.data.arithmetic import problems
 from frism_jax.data.example import Example
-from frism_jax.data.questions import Question
+from frism_jax.data.question import Question
 from frism_jax.evaluate.drift import measure_kl
 from frism_jax.evaluate.runner import BenchmarkData
 from frism_jax.inference.prompts import encode_prompts
