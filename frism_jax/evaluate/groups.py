@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from frism_jax import stats
-from frism_jax.data.questions import Question
+from frism_jax.data.question import Question
 from frism_jax.evaluate.metrics import Prediction, cluster_indices, worst_rotations
 
 Group = Sequence[Prediction]

@@ -14,7 +14,7 @@ from jaxtyping import Bool
 
 from frism_jax import stats
 from frism_jax.data.answers import YES_OR_NO
-from frism_jax.data.questions import Question
+from frism_jax.data.question import Question
 from frism_jax.evaluate.splits import image_groups
 
 _NO_CATEGORY = "(none)"

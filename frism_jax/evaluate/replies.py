@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from conversion.errors import InputError, list_first
 from frism_jax.data.fields import as_id, as_text, fields_of, first_of
-from frism_jax.data.questions import Question, read_ids
+from frism_jax.data.question import Question
+from frism_jax.data.questions import read_ids
 from frism_jax.data.rows import json_rows
 from frism_jax.data.tables import check_no_error, is_table, read_table
 from frism_jax.evaluate.answers.markup import ends_in_thinking

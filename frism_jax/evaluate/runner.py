@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from frism_jax.cache import Cache
-from frism_jax.data.questions import Question
+from frism_jax.data.question import Question
 from frism_jax.evaluate.metrics import Prediction
 from frism_jax.evaluate.scoring import score_reply
 from frism_jax.inference.generation_config import Decoding

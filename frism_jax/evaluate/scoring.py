@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from frism_jax.data.answers import YES_OR_NO, canonical, is_code
 from frism_jax.data.choices import LETTERS
-from frism_jax.data.questions import Question
+from frism_jax.data.question import Question
 from frism_jax.evaluate.answers.equivalence import is_case_sensitive, is_same_value
 from frism_jax.evaluate.answers.extraction import AnswerSpan, find_answer_spans
 from frism_jax.evaluate.answers.markup import after_thinking

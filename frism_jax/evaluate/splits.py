@@ -9,7 +9,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from conversion.errors import InputError
 from frism_jax.data.example import Example
-from frism_jax.data.questions import Question
+from frism_jax.data.question import Question
 from frism_jax.merging.refusal import refuse
 
 Item = TypeVar("Item", Example, Question)

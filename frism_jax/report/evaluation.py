@@ -13,7 +13,7 @@ import numpy as np
 from conversion.errors import InputError
 from frism_jax.data.choices import LETTERS
 from frism_jax.data.images import Picture
-from frism_jax.data.questions import Question
+from frism_jax.data.question import Question
 from frism_jax.evaluate.metrics import Prediction, changed
 from frism_jax.report.page import Cell, Figure, Section, Table, encodable, render, with_interval
 

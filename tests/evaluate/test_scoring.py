@@ -15,7 +15,8 @@ from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.proportion import proportion_confint
 
 from frism_jax import InputError, stats
-from frism_jax.data.questions import CHOOSE, read_questions
+from frism_jax.data.choices import CHOOSE
+from frism_jax.data.questions import read_questions
 from frism_jax.evaluate import answers, metrics
 from frism_jax.evaluate.answers.vqa import normalise, vqa_accuracy
 from frism_jax.evaluate.scoring import score_reply
