@@ -11,6 +11,7 @@ import frism_jax
 from frism_jax.evaluate import free_running
 from frism_jax.jobs.merge import calibration, faults
 from frism_jax.jobs.merge.settings import resolve_recipe
+from frism_jax.methods.calibration import Calibration
 from frism_jax.stats import Estimate
 from tests.helpers import oracle, tiny
 from tests.helpers.cli import flags, frism
@@ -76,7 +77,7 @@ def test_which_kl_is_too_high(kl, budget, is_refused):
 
 def test_a_kl_wholly_over_its_budget_is_refused(keys, tmp_path, monkeypatch):
     """The validation split is made to see no drift, as if it did not stand for the test split."""
-    monkeypatch.setattr(calibration.Calibration, "validation_kl", lambda self, merged: 0.0)
+    monkeypatch.setattr(Calibration, "validation_kl", lambda self, merged: 0.0)
     changes = {"method": "task_arithmetic", "kl_budget": 0.001, "scale": 0.3, "examples": 60, "held_out": 0.4}
     refused_then_forced(tmp_path / "out", "whole interval is over the budget", **keys | changes)
 

@@ -6,6 +6,8 @@ import pytest
 
 from conversion.errors import InputError
 from frism_jax.jobs.fuse.settings import resolve_fusion
+from frism_jax.methods.recipe import merge_keys, parse_merge_recipe
+from frism_jax.methods.visionfuse.options import FuseRecipe
 from frism_jax.recipes import (
     Benchmark,
     DemoRecipe,
@@ -14,33 +16,30 @@ from frism_jax.recipes import (
     GenerateRecipe,
     ImageOptions,
     InspectRecipe,
-    MergeRecipe,
     SearchRecipe,
     VerifyRecipe,
-    make_recipe,
     read_recipe,
     shipped_recipes,
     to_yaml,
 )
-from frism_jax.recipes.fusion import FuseRecipe
 from frism_jax.recipes.training import IGVLMOptions, StageOptions, is_training, read_stages
+from tests.recipes import key_reference
 
 
 def parsed(tmp_path, text):
     (tmp_path / "recipe.yaml").write_bytes(text.encode())
-    return make_recipe(MergeRecipe, read_recipe(tmp_path / "recipe.yaml"))
+    return parse_merge_recipe(read_recipe(tmp_path / "recipe.yaml"))
 
 
 def test_values_take_their_keys_types(tmp_path):
     text = "\ufefflearning_rate: 1e-4\r\nsteps: 1e2\r\nvlm: 007\r\ndonor: no\r\nsplit_images: No\r\nrank: ~\r\n"
-    assert parsed(tmp_path, text) == MergeRecipe(
-        learning_rate=1e-4, steps=100, vlm="007", donor=("no",), split_images=False
-    )
+    expected = {"learning_rate": 1e-4, "steps": 100, "vlm": "007", "donor": ("no",), "split_images": False}
+    assert parsed(tmp_path, text).as_dict() == parse_merge_recipe({}).as_dict() | expected
 
 
 def test_a_recipe_survives_being_written(tmp_path):
-    recipe = MergeRecipe(vlm="a: b", donor=("é", "#2"), kl_budget=1e-5, split_images=False)
-    assert parsed(tmp_path, to_yaml(dataclasses.asdict(recipe))) == recipe
+    recipe = parse_merge_recipe({}).with_keys(vlm="a: b", donor=("é", "#2"), kl_budget=1e-5, split_images=False)
+    assert parsed(tmp_path, to_yaml(recipe.as_dict())) == recipe
 
 
 @pytest.mark.parametrize(
@@ -71,7 +70,7 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
         if "member" in keys:
             assert resolve_fusion(keys)[1].vlm_role == "member"
         else:
-            assert read_stages(keys, {})[-1].data if is_training(keys) else make_recipe(MergeRecipe, keys).vlm
+            assert read_stages(keys, {})[-1].data if is_training(keys) else parse_merge_recipe(keys).vlm
     with pytest.raises(InputError, match="Did you mean 'smolvlm-256m'"):
         read_recipe("smolvlm-256")
 
@@ -79,7 +78,6 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "page"),
     [
-        (MergeRecipe, "recipes.md"),
         (DemoRecipe, "demo.md"),
         (StageOptions, "training.md"),
         (IGVLMOptions, "igvlm.md"),
@@ -98,3 +96,10 @@ def test_every_key_is_documented(kind, page):
     shared = {field.name for field in dataclasses.fields(ImageOptions) if f"`{field.name}`" in text}
     rows = set(re.findall(r"\w+", " ".join(re.findall(r"^\| (`[^|]*)", text, re.MULTILINE))))
     assert {field.name for field in dataclasses.fields(kind)} <= rows | shared
+
+
+def test_the_reference_of_merge_keys_is_current():
+    page = key_reference.PAGE.read_text(encoding="utf-8")
+    fix = "docs/recipes.md is stale. Run: python -m tests.recipes.key_reference"
+    assert page == key_reference.with_current_tables(page), fix
+    assert set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == set(merge_keys())

@@ -6,7 +6,7 @@ from collections.abc import Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from conversion import disk_space, hosts, storage
+from conversion import host_memory, hosts, storage
 from conversion.errors import InputError
 from conversion.folding import AdaptedCheckpoint
 from conversion.output import Output
@@ -162,8 +162,8 @@ def _align(sources: MergeSources, options: MergeOptions, needs: Needs) -> Alignm
     vlm = open_once(sources.vlm)
     pairs = []
     for donor, base in sources.pairs:
-        donor_weights = AdaptedCheckpoint(donor, open_once(base)) if donor.is_adapter else open_once(donor)
-        pairs.append((donor_weights, open_once(base) if needs.base else vlm))
+        donor_checkpoint = AdaptedCheckpoint(donor, open_once(base)) if donor.is_adapter else open_once(donor)
+        pairs.append((donor_checkpoint, open_once(base) if needs.base else vlm))
     vlm_base = open_once(sources.vlm_base) if sources.vlm_base else None
     only_matrices = needs.tensors == "matrices" or bool(options.adapter_rank)
     return Alignment(vlm, pairs, vlm_base, options.modules, options.layers, skip_convolutions=only_matrices)
@@ -191,6 +191,7 @@ def _check_memory(
     alignment: Alignment, recipe: MergeRecipe, calibration: "CalibrationInputs | None", is_loaded: bool
 ) -> None:
     whole_tensors = recipe.needs.whole_tensors or bool(recipe.adapter_rank)
-    disk_space.check_memory(job_bytes(alignment, whole_tensors), "Merging the largest tensor", "Use a host with more.")
+    needed_bytes = job_bytes(alignment, whole_tensors)
+    host_memory.check_memory(needed_bytes, "Merging the largest tensor", "Use a host with more.")
     if calibration:
         calibration.check_device_memory(alignment, recipe.merge_method, is_loaded)

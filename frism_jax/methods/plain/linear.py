@@ -22,7 +22,7 @@ class Linear(DirectMerge):
     """Moves from the VLM toward the weighted mean of the donors. It needs no base."""
 
     normalize: bool | None = None
-    """Divide by the sum of the weights. If unset, true."""
+    """For `linear`: divide by the sum of the weights. If unset, true."""
 
     @property
     def averages(self) -> bool:

@@ -155,7 +155,7 @@ class WeightedMerge(DeltaMerge):
     """A weighted sum or mean of the deltas."""
 
     normalize: bool | None = None
-    """Divide by the sum of the weights that took part. If unset, true for `ties` and `della` only."""
+    """Divide by the sum of the weights that took part. If unset, true for `ties` and `della`."""
 
     default_normalize: ClassVar[bool] = False
     needs_rows: ClassVar[bool] = False
