@@ -24,6 +24,7 @@ MERGE_METHODS = {
     "ip_merging": "frism_jax.methods.ip_merging:IPMerging",
     "frank": "frism_jax.methods.frank:Frank",
     "spectral_band": "frism_jax.methods.spectral_band:SpectralBand",
+    "star": "frism_jax.methods.star:Star",
     "custom": "frism_jax.methods.user_function:UserFunction",
 }
 """Each value of the recipe key `method`, with its subclass of `MergeMethod` as "module:Class"."""
