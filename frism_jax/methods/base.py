@@ -33,10 +33,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from conversion.errors import InputError
 from conversion.layout import Slot
-from conversion.names import Tree
 from frism_jax.cache import Cache
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.streaming import TensorUpdate
+from frism_jax.merging.update import TensorUpdate
 from frism_jax.methods.hooks import UserHooks
 from frism_jax.recipes import MergeOptions
 from frism_jax.recipes.schedules import Schedule, scale_schedule
@@ -212,7 +211,7 @@ class MergeMethod(metaclass=abc.ABCMeta):
         """Returns the size of the new files that `FittedMerge.save` will write."""
         return 0
 
-    def device_arrays(self, alignment: Alignment, params: Tree) -> Any:
+    def device_arrays(self, alignment: Alignment, params: dict[str, Any]) -> Any:
         """Returns a tree with the shapes of what the method keeps on the devices, beside the VLM's `params`."""
         return {}
 
@@ -266,4 +265,4 @@ class DirectMerge(MergeMethod):
 
 def donor_weights(alignment: Alignment, options: MergeOptions, slot: Slot) -> list[float]:
     """Returns what the recipe key `weight` gives each donor for one tensor."""
-    return alignment.by_donor("weight", options.weight, slot)
+    return alignment.schedule_values_by_donor("weight", options.weight, slot)

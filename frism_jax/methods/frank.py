@@ -22,7 +22,8 @@ from frism_jax import progress
 from frism_jax.merging.algebra.combine import weighted_sum
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.streaming import Operands, TensorUpdate, read_operands
+from frism_jax.merging.streaming import read_operands
+from frism_jax.merging.update import Operands, TensorUpdate
 from frism_jax.methods.base import FittedMerge, MergeContext, MergeMethod, Needs, donor_weights
 from frism_jax.parallel.spread import parallel_map
 from frism_jax.recipes import MergeOptions

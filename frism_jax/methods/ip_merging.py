@@ -25,7 +25,8 @@ from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.exact import exact_jit
 from frism_jax.merging.refusal import refuse
 from frism_jax.merging.spectra import Basis, decompose_compiled
-from frism_jax.merging.streaming import Operands, TensorUpdate, read_operands
+from frism_jax.merging.streaming import read_operands
+from frism_jax.merging.update import Operands, TensorUpdate
 from frism_jax.methods.base import FittedMerge, MergeContext, MergeMethod, Needs, donor_weights
 from frism_jax.parallel.spread import parallel_map
 from frism_jax.recipes import MergeOptions

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from conversion.errors import InputError, suggestion
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.streaming import TensorUpdate
+from frism_jax.merging.update import TensorUpdate
 from frism_jax.methods import MERGE_METHODS, load_method
 from frism_jax.methods.base import DirectMerge, MergeMethod, Needs
 from frism_jax.methods.declarations import methods_by_key

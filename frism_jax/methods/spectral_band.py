@@ -13,7 +13,7 @@ from frism_jax.merging.algebra.combine import add_up
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.spectra import decompose_compiled, fold_compiled
-from frism_jax.merging.streaming import Operands, TensorUpdate
+from frism_jax.merging.update import Operands, TensorUpdate
 from frism_jax.methods.base import DirectMerge, Needs, donor_weights
 from frism_jax.recipes import MergeOptions
 from frism_jax.recipes.schedules import indices

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from conversion.errors import InputError
 from conversion.layout import Slot
 from frism_jax.merging.algebra.window import Matrix, Window
-from frism_jax.merging.streaming import Operands, TensorUpdate
+from frism_jax.merging.update import Operands, TensorUpdate
 from frism_jax.methods.base import FittedMerge, MergeContext, MergeMethod, Needs, donor_weights
 from frism_jax.methods.hooks import Tensor
 from frism_jax.recipes import MergeOptions

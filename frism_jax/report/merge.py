@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from conversion.layout import Slot
-from frism_jax.merging.streaming import SquaredNorms
+from frism_jax.merging.update import SquaredNorms
 from frism_jax.recipes.schedules import format_schedule
 from frism_jax.report.left_out import left_out_summary
 from frism_jax.report.page import Section, Table, render, with_interval

@@ -21,9 +21,10 @@ def test_two_donors_match_the_reference(models, more, tmp_path, keys, eta):
     out = tmp_path / "out"
     frism_jax.merge(out=out, vlm=models.vlm, method="star", scale=0.7, out_dtype="float32", **pairs, **keys)
     first, second = map(reference.deltas, pairs["donor"], pairs["base"])
-    for name, update in reference.deltas(out, models.vlm).items():
+    updates = reference.deltas(out, models.vlm)
+    for name in first:
         expected = 0.7 * (0.5 * star(first[name], eta) + 0.25 * star(second[name], eta))
-        np.testing.assert_allclose(update, expected, atol=2e-5)
+        np.testing.assert_allclose(updates[name], expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(

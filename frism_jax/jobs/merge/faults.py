@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from frism_jax.merging.export import LEAST_SURVIVING
-from frism_jax.merging.streaming import SquaredNorms
+from frism_jax.merging.update import SquaredNorms
 from frism_jax.recipes.schedules import Schedule
 
 if TYPE_CHECKING:  # It imports SciPy's statistics, which a merge that runs no model does without.

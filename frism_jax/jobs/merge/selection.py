@@ -23,7 +23,7 @@ def check_selection(alignment: Alignment, options: MergeOptions, needs: Needs) -
         )
     for name, slot in alignment.targets.items():
         # These two raise if no rule matches the tensor.
-        alignment.value("scale", options.scale, slot)
+        alignment.schedule_value("scale", options.scale, slot)
         donor_weights(alignment, options, slot)
 
         is_matrix = slot.kind == "projections" and len(alignment.vlm.spec(slot).shape) == 2

@@ -15,7 +15,7 @@ from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.exact import exact_jit
 from frism_jax.merging.spectra import decompose_compiled, fold, project
-from frism_jax.merging.streaming import Operands, TensorUpdate
+from frism_jax.merging.update import Operands, TensorUpdate
 from frism_jax.parallel.spread import parallel_map
 
 _FLOAT32_BYTES = 4

@@ -13,7 +13,6 @@ from typing import Any
 
 from conversion import storage
 from conversion.errors import InputError
-from conversion.names import Tree
 from conversion.private import full_record
 from frism_jax.merging.alignment import Alignment
 from frism_jax.methods.base import FittedMerge, MergeContext, MergeMethod, Needs, SavedState
@@ -104,7 +103,7 @@ class Frism(FrismOptions, MergeMethod):
 
         return 0 if self.gates else basis_bytes(alignment, self.rank)
 
-    def device_arrays(self, alignment: Alignment, params: Tree) -> Any:
+    def device_arrays(self, alignment: Alignment, params: dict[str, Any]) -> Any:
         """Returns the shapes of the decomposed deltas, which stay on the devices during training."""
         from frism_jax.methods.frism.objective import frozen_shapes
 

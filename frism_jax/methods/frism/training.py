@@ -113,7 +113,7 @@ def _place_basis(
             return None
         kernel_delta = alignment.delta(delta.slot, delta.donor).T
         weight = donor_weights(alignment, context.options, delta.slot)[delta.donor]
-        factor = alignment.value("scale", scale, delta.slot) * weight
+        factor = alignment.schedule_value("scale", scale, delta.slot) * weight
         return project_compiled(kernel_delta, gates.read_vectors(delta)), np.array([factor], np.float32)
 
     def stack_projection(name: str, rows: Sequence[DeltaId | None]) -> tuple[Basis, jax.Array]:

@@ -11,7 +11,7 @@ from conversion.errors import InputError
 from frism_jax.merging.algebra import combine
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.streaming import Operands, TensorUpdate
+from frism_jax.merging.update import Operands, TensorUpdate
 from frism_jax.methods.base import DirectMerge, Needs, donor_weights
 from frism_jax.methods.plain.steps import require_scale, warn_if_weight_cancels
 from frism_jax.recipes import MergeOptions

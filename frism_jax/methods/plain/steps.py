@@ -17,7 +17,7 @@ from frism_jax import progress
 from frism_jax.merging.algebra import combine, sparsify
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.streaming import Operands, TensorUpdate
+from frism_jax.merging.update import Operands, TensorUpdate
 from frism_jax.methods.base import DirectMerge, Needs, donor_weights
 from frism_jax.recipes import MergeOptions
 from frism_jax.recipes.values import DonorFractions
@@ -70,7 +70,7 @@ class CombineDeltas:
             mask, chance = choose_entries(delta, numbers, window)
             return sparsify.keep(delta, mask, self.rescale, jnp.asarray(chance), window)
 
-        return window.each(make_sparse, deltas, parameters)
+        return window.map(make_sparse, deltas, parameters)
 
 
 def participating_deltas(operands: Operands, vlm_role: VlmRole) -> list[Matrix]:
@@ -220,7 +220,7 @@ class DeltaInTensor:
 
     def value(self, key: str, schedules: DonorFractions) -> float:
         """Returns this delta's value of a key that is given per donor. The VLM's delta takes the first donor's."""
-        values = self.alignment.by_donor(key, schedules, self.slot)
+        values = self.alignment.schedule_values_by_donor(key, schedules, self.slot)
         return values[self.index] if self.index < len(values) else values[0]
 
     def random_key(self) -> sparsify.Key:
