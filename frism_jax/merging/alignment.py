@@ -224,9 +224,6 @@ class Alignment:
         values = [self.schedule_value(key, schedule, slot) for schedule in schedules]
         return values * len(self.pairs) if len(values) == 1 else values
 
-    value = schedule_value
-    by_donor = schedule_values_by_donor
-
 
 def _slots_to_merge(
     vlm: AlignedCheckpoint, modules: Sequence[str], layers: str | None, skip_convolutions: bool

@@ -98,8 +98,6 @@ class Window:
         self._next_pass = len(self._partial_sums)
         return results
 
-    each = map
-
     def pending_sums(self) -> list[Any] | None:
         """Returns this chunk's part of the first sums that are not finished yet, or None if all are.
 
