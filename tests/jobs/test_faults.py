@@ -24,14 +24,14 @@ JOBS = ["ties", "frism", "to orbax", "to hf", "train"]
 def jobs(models, keys, tmp_path_factory):
     """From a job's name to its command, to which the output is added."""
     frism_jax.convert(models.vlm, converted := tmp_path_factory.mktemp("converted") / "model", to="orbax")
-    lessons = {"method": "finetune", "llm_tuning": "lora", "data": "quadrants:train:2", "hide_choices": True}
-    lessons |= {"steps": 4, "batch_size": 2, "split_images": False, "vlm": models.vlm}
+    training = {"method": "finetune", "llm_tuning": "lora", "data": "quadrants:train:2", "hide_choices": True}
+    training |= {"steps": 4, "batch_size": 2, "split_images": False, "vlm": models.vlm}
     commands = {
         "ties": ["merge", *flags(models._asdict() | {"method": "ties"}), "--out"],
         "frism": ["merge", *flags(keys | {"examples": 9, "steps": 4, "max_new_tokens": 2}), "--out"],
         "to orbax": ["convert", "--to", "orbax", models.vlm],
         "to hf": ["convert", "--to", "hf", converted],
-        "train": ["train", *flags(lessons), "--out"],
+        "train": ["train", *flags(training), "--out"],
     }
     before = hash_files(inputs := [path for folder in (*models, converted) for path in files_under(folder)])
     yield commands
@@ -40,7 +40,7 @@ def jobs(models, keys, tmp_path_factory):
 
 
 def result_of(out):
-    """Orbax's own notes hold the time."""
+    """Orbax's metadata files hold the time."""
     assert frism_jax.verify(out, files_only=True)["intact"] and not list(out.glob(".*"))
     record = record_of(out)
     files = {name: entry for name, entry in record["files"].items() if not name.endswith("_CHECKPOINT_METADATA")}
@@ -52,7 +52,7 @@ def result_of(out):
 
 
 def run(jobs, job, root, *extra, **fault):
-    """The cache is under `root` too, so that it shares the mishaps."""
+    """The cache is under `root` too, so that it suffers the same faults."""
     cache = ["--cache-dir", root / "cache"] * (jobs[job][0] != "convert")
     return faults.run([*jobs[job], root / "out", *cache, *extra], root, **fault)
 

@@ -217,8 +217,8 @@ def test_the_donor_objective_lowers_the_cross_entropy_on_the_donors_answers(keys
     prompts.write_text("".join(json.dumps({"question": f"What is {n} + {n}?"}) + "\n" for n in range(4)))
     final = {}
     for beta in (0, 5):
-        own = {"donor_prompts": prompts, "donor_max_new_tokens": 8, "donor_pictured": 0.5, "beta": beta}
-        frism_jax.merge(out=tmp_path / str(beta), **keys | {"scale": 0.7}, **own)
+        objective = {"donor_prompts": prompts, "donor_max_new_tokens": 8, "donor_pictured": 0.5, "beta": beta}
+        frism_jax.merge(out=tmp_path / str(beta), **keys | {"scale": 0.7}, **objective)
         final[beta] = record_of(tmp_path / str(beta))["history"][-1]["donor"]
     assert 0 < final[5] < final[0] - 0.1
 
@@ -237,7 +237,7 @@ def test_the_defaults_of_the_donor_objective(given, expected):
     assert (frism.alpha, frism.beta, frism.donor_pictured) == expected
 
 
-def test_a_users_own_gate_and_loss(keys, tmp_path):
+def test_a_custom_gate_and_loss(keys, tmp_path):
     """Two parameters a projection, trained to a target that the built-in loss knows nothing of."""
     gate = frism_jax.Gate(
         lambda p, values: jax.nn.sigmoid(p["slope"] * values + p["bias"]),
@@ -296,3 +296,17 @@ def test_the_pure_functions_give_task_arithmetic(models, tmp_path):
     assert oracle.changed_tensors(tmp_path / "out", models.vlm) == set(deltas)
     for name, delta in deltas.items():
         torch.testing.assert_close(out[name].float(), vlm[name].float() + 0.5 * delta, rtol=2**-8, atol=1e-6)
+
+
+def test_loaded_models_and_rows_stand_for_paths_and_files(keys, models, tmp_path):
+    rows = []
+    for index in range(6):
+        tiny.noise_image(index).save(tmp_path / f"{index}.png")
+        rows.append({"image": str(tmp_path / f"{index}.png"), "question": "Why?"})
+    (tmp_path / "data.json").write_text(json.dumps(rows))
+    on_disk = keys | {"data": tmp_path / "data.json", "steps": 1, "scale": 0.3}
+    in_memory = on_disk | {"vlm": frism_jax.load(models.vlm), "donor": frism_jax.load(models.donor), "data": rows}
+    frism_jax.merge(out=tmp_path / "disk", **on_disk)
+    frism_jax.merge(out=tmp_path / "memory", **in_memory)
+    assert oracle.changed_tensors(tmp_path / "memory", models.vlm)
+    assert not oracle.changed_tensors(tmp_path / "memory", tmp_path / "disk")

@@ -30,10 +30,10 @@ def run(models, more, tmp_path):
 
 @pytest.fixture(scope="module")
 def deltas(models, more):
-    """By name: the two donors' deltas, and the VLM's own."""
+    """By name: the two donors' deltas, and the VLM's."""
     pairs = (models.donor, models.base), (more.donor, more.base), (models.vlm, more.vlm_base)
-    first, second, own = (reference.deltas(*pair) for pair in pairs)
-    return {name: (first[name], second[name], own[name]) for name in first}
+    first, second, vlm = (reference.deltas(*pair) for pair in pairs)
+    return {name: (first[name], second[name], vlm[name]) for name in first}
 
 
 W = [0.5, 0.25]
@@ -101,13 +101,15 @@ def test_ip_merging(run, deltas, keys):
     updates, result = run(method="ip_merging", weight=W, **keys)
     settings = [keys[key] for key in ("ip_rank", "ip_temperature", "ip_power") if key in keys]
     expected = dict.fromkeys(deltas, 0)
-    for donor, found in enumerate(result["ip_merging"]):
-        own = {name: reference.ip_merging(entries[2], entries[donor], *settings) for name, entries in deltas.items()}
-        least = sorted(score for _, score in own.values())[-6] if keys else 0.4
-        chosen = {name for name, (_, score) in own.items() if score >= least}
+    for donor, findings in enumerate(result["ip_merging"]):
+        by_name = {
+            name: reference.ip_merging(entries[2], entries[donor], *settings) for name, entries in deltas.items()
+        }
+        least = sorted(score for _, score in by_name.values())[-6] if keys else 0.4
+        chosen = {name for name, (_, score) in by_name.items() if score >= least}
         assert 0 < len(chosen) < len(deltas)
-        assert {name.replace("text_model.", "") for name in found["chosen"]} == chosen
-        expected |= {name: expected[name] + W[donor] * own[name][0] for name in chosen}
+        assert {name.replace("text_model.", "") for name in findings["chosen"]} == chosen
+        expected |= {name: expected[name] + W[donor] * by_name[name][0] for name in chosen}
     assert max(np.abs(update).max() for update in updates.values()) > 1e-3
     for name, update in updates.items():
         np.testing.assert_allclose(update, expected[name], atol=2e-5)
@@ -121,8 +123,8 @@ def test_ip_merging_warns_when_next_to_nothing_goes_in(run):
 
 
 def expected_frank(models, more, deltas, k):
-    own, summed = {name: d[2] for name, d in deltas.items()}, {name: d[0] + d[1] for name, d in deltas.items()}
-    merged, vlm = reference.frank(arrays(more.vlm_base), own, summed, k, 3), arrays(models.vlm)
+    vlm_deltas, summed = {name: d[2] for name, d in deltas.items()}, {name: d[0] + d[1] for name, d in deltas.items()}
+    merged, vlm = reference.frank(arrays(more.vlm_base), vlm_deltas, summed, k, 3), arrays(models.vlm)
     return {name: value - vlm[name] for name, value in merged.items()}
 
 
@@ -156,7 +158,7 @@ def test_frank_fits_its_decay_to_the_attention_that_transformers_pays_to_images(
     assert fit_decay(0.3 * np.exp(-0.2 * np.arange(9))) == pytest.approx(0.2)
 
 
-def test_a_users_own_method(run, deltas):
+def test_a_custom_method(run, deltas):
     def method(tensor):
         assert tensor.name.endswith(f"{tensor.module}.weight") and f".{tensor.layer}." in tensor.name
         return jnp.where(tensor.vlm_delta * tensor.deltas[1] > 0, tensor.deltas[1], 0)
@@ -202,7 +204,7 @@ def test_faults_are_named_and_leave_nothing(run, tmp_path, keys, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_model_that_is_its_own_base_is_no_member_of_the_stock(models, more, tmp_path):
+def test_a_model_that_is_the_base_is_no_member_of_the_stock(models, more, tmp_path):
     keys = {"vlm": models.base, "donor": [models.donor, more.sibling], "base": [f"{models.base}/"] * 2}
     frism_jax.merge(out=tmp_path / "out", **keys, method="model_stock", out_dtype="float32")
     first, second = (reference.deltas(donor, models.base) for donor in keys["donor"])

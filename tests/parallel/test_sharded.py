@@ -138,10 +138,10 @@ def test_one_process_prints_and_both_share_the_work(setting, two):
     assert len(first.results()) == 2 + len(PLAIN) and second.results() == []
     assert "Training gates" in first.stderr and "done in" not in second.stderr
     touched = [json.loads(ended.stderr.partition("Touched:")[2].splitlines()[0]) for ended in two[1]]
-    images, shards = ([[n for n in own[kind] if n.startswith("bucket://")] for own in touched] for kind in touched[0])
+    images, shards = ([[n for n in host[kind] if n.startswith("bucket://")] for host in touched] for kind in touched[0])
     # As in one process, an image is read to be decoded, for its key, and to be encoded. The report shows three.
     assert sorted(map(len, images)) == [27, 33] and len({*images[0], *images[1]}) == 19
-    shards = [[name for name in own if "/model-" in name] for own in shards]
+    shards = [[name for name in host if "/model-" in name] for host in shards]
     assert all(shards) and len(shards[0] + shards[1]) == len(list(two[0].glob("frism/model-*")))
 
 

@@ -156,18 +156,13 @@ def decide_merge(
     return DecidedMerge(inputs, calibration, fitted, whole_delta_fits, _export(fitted, alignment, options), work_folder)
 
 
-def export_and_report(
-    decided: DecidedMerge, output: Output, job: Job, began: float = 0, was_scored: bool = False
-) -> dict[str, Any]:
+def export_and_report(decided: DecidedMerge, output: Output, job: Job, was_scored: bool = False) -> dict[str, Any]:
     """Checks the merge, writes it to `output`, which must be open for writing, and returns the job's result.
 
     `was_scored` says that the merge was run with the recipe's image options, even if it needed no calibration.
     """
     inputs, fitted, merged = decided.inputs, decided.fitted, decided.merged
     recipe = inputs.pinned
-    if isinstance(job, list):
-        job = Job(job, None)
-        job._start_time = began
 
     measurements: dict[str, Any] = {}
     answers: list[AnswerPair] = []

@@ -69,9 +69,6 @@ class MergeInputs:
         """Returns the size of the method's files, such as the gates, which are not sharded."""
         return self.saved.nbytes if self.saved else self.pinned.merge_method.output_bytes(self.alignment)
 
-    gates_bytes = method_bytes
-    saved_gates = property(lambda self: self.saved)
-
     def fingerprints(self) -> dict[str, Any]:
         """Returns the digests that identify the inputs, as they are recorded with the output."""
         return {

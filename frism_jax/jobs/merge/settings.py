@@ -80,9 +80,3 @@ def _warn_of_unused_keys(recipe: MergeRecipe) -> None:
 
 def trains(recipe: Any) -> bool:
     return recipe.needs.trains
-
-
-def idle_keys(recipe: Any) -> set[str]:
-    from frism_jax.methods.recipe import merge_keys
-
-    return set(filter(recipe.ignores, merge_keys()))

@@ -124,7 +124,9 @@ class DeltaMerge(DirectMerge):
         vlm_base = options.vlm_base or next(iter(options.base), None)
         if same_model(options.vlm, vlm_base):
             if self.vlm_role not in (None, "anchor"):
-                raise InputError(f"{options.vlm} is its own base, so it has no delta to take part. Leave out vlm_role.")
+                raise InputError(
+                    f"{options.vlm} is itself the base, so it has no delta to take part. Leave out vlm_role."
+                )
             return "anchor"
         role = self.vlm_role or self.default_vlm_role
         if role == "voter" and not self.elects_signs:
