@@ -1,4 +1,4 @@
-"""`frism diagnose`: does a model fail to see, or fail to reason?"""
+"""`frism diagnose` tells whether a model fails to see or fails to reason, by the Linear Separability Ceiling."""
 
 import dataclasses
 import functools
@@ -7,74 +7,106 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from conversion import storage
-from conversion.output import REPORT_FILE
+from conversion.record import REPORT_FILE
 from frism_jax import progress
 from frism_jax.data.episode_readers import read_episodes
-from frism_jax.data.episodes import LABELS
+from frism_jax.data.episodes import LABELS, Episode
 from frism_jax.data.example import image_paths
-from frism_jax.jobs.candidates import Measurement, Name
+from frism_jax.jobs.measurement import Measurement
+from frism_jax.jobs.preamble import PathLike, existing_paths, start_job
+from frism_jax.jobs.runnable import ModelLike
 from frism_jax.methods.lsc import verdicts
 from frism_jax.methods.lsc.probing import Outcome, probe
 from frism_jax.methods.lsc.report import VERDICTS, diagnosis_page
 from frism_jax.recipes import DiagnoseRecipe, make_recipe
 
-_MANY_UNANSWERED, _UNBALANCED = 0.05, 0.1
+_MAX_UNANSWERED = 0.05
+"""If a larger fraction of the replies names no label, the user is warned."""
+_MAX_IMBALANCE = 0.1
+"""Likewise if the fraction of positive queries is further than this from a half."""
 
 
 def diagnose(
-    model: Name,
+    model: ModelLike,
     *,
-    against: Name | None = None,
-    out: Name | None = None,
+    against: ModelLike | None = None,
+    out: PathLike | None = None,
     overwrite: bool = False,
-    cache_dir: Name | None = None,
+    cache_dir: PathLike | None = None,
     **keys: Any,
 ) -> dict[str, Any]:
-    """Returns what `frism diagnose --json` prints.
+    """Compares the model's answers on episodes with a linear probe, and returns what `frism diagnose --json` prints.
 
     Args:
         against: A model to compare with, on the same episodes.
         out: A folder for the report and every episode's outcome.
         **keys: `data` names the episodes. docs/diagnose.md lists the others.
     """
-    with progress.kept_warnings() as warnings:
-        settings, run = make_recipe(DiagnoseRecipe, keys), Measurement(model, against, out, overwrite, cache_dir)
+    with start_job() as job:
+        keys = job.name_inputs(keys)
+        settings = job.resolve(lambda: make_recipe(DiagnoseRecipe, keys))
+        measurement = Measurement(job, model, against, out, overwrite, cache_dir)
         episodes = read_episodes(settings, settings.seed)
+        _warn_about_episodes(episodes)
         examples = [episode.example(settings, settings.step_by_step) for episode in episodes]
-        if verdicts.are_too_few(groups := [episode.group for episode in episodes]):
-            progress.warn(f"{VERDICTS['too_few']} These are {len(groups)} in {len(set(groups))}.")
-        if abs((share := sum(episode.is_positive for episode in episodes) / len(episodes)) - 0.5) > _UNBALANCED:
-            progress.warn(f"{share:.0%} of the queries are positive, so a constant answer can score well above 50%.")
-        files = [*filter(Path.exists, [storage.as_path(settings.data or "")]), *image_paths(examples)]
-        candidates = run.candidates(settings, examples, files)
-        probed = [probe(own.examiner(run.cache), episodes, settings, Path(own.source.label).name) for own in candidates]
+        data_files = [*existing_paths([settings.data]), *image_paths(examples)]
+        candidates = measurement.candidates(settings, examples, data_files)
 
-        result, *other = (_summary(source.label, own) for source, own in zip(run.sources, probed, strict=True))
-        if other:
-            result |= {"against": other[0], "difference": verdicts.differences(*probed)}
-        recipe = dataclasses.asdict(settings)
-        return run.finish("diagnose", recipe, result | {"warnings": warnings}, functools.partial(_write, probed))
-
-
-def _write(probed: Sequence[Sequence[Outcome]], folder: Path, result: Mapping[str, Any]) -> None:
-    for prefix, own in zip(("", "against-"), probed, strict=False):
-        (folder / f"{prefix}episodes.jsonl").write_text("".join(map(_line, own)), encoding="utf-8")
-    (folder / REPORT_FILE).write_text(diagnosis_page(result, probed), encoding="utf-8")
+        outcomes_by_model = [
+            probe(candidate.evaluator(measurement.cache), episodes, settings, candidate.short_label)
+            for candidate in candidates
+        ]
+        result = _summarize(candidates[0].label, outcomes_by_model[0])
+        if len(candidates) > 1:
+            result["against"] = _summarize(candidates[1].label, outcomes_by_model[1])
+            result["difference"] = verdicts.differences(*outcomes_by_model)
+        write = functools.partial(_write_files, outcomes_by_model)
+        return measurement.finish("diagnose", dataclasses.asdict(settings), result, write)
 
 
-def _summary(name: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    found = verdicts.summary(outcomes)
-    if found["constant_answer"]:
-        label = LABELS[found["answers"]["positive"] > found["answers"]["negative"]]
+def _warn_about_episodes(episodes: Sequence[Episode]) -> None:
+    """Warns if the episodes are too few for a verdict, or if their labels are unbalanced."""
+    groups = [episode.group for episode in episodes]
+    if verdicts.are_too_few(groups):
+        progress.warn(f"{VERDICTS['too_few']} These are {len(groups)} in {len(set(groups))}.")
+    positive_fraction = sum(episode.is_positive for episode in episodes) / len(episodes)
+    if abs(positive_fraction - 0.5) > _MAX_IMBALANCE:
+        progress.warn(
+            f"{positive_fraction:.0%} of the queries are positive, so a constant answer can score well above 50%."
+        )
+
+
+def _summarize(name: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """Returns one model's part of the result, and warns if its replies make the generative accuracy misleading."""
+    summary = verdicts.summary(outcomes)
+    answers = summary["answers"]
+    if summary["constant_answer"]:
+        label = LABELS[answers["positive"] > answers["negative"]]
         progress.warn(f"{name} gives a constant answer, {label}, so its generative accuracy only counts the labels.")
-    if (silent := found["answers"]["none"]) > _MANY_UNANSWERED * found["n"]:
-        cut = f" {found['truncated']} of them were cut: raise --max-new-tokens." * bool(found["truncated"])
-        progress.warn(f"{silent} of the {found['n']} replies of {name} name no one label, and count as wrong.{cut}")
-    return {"model": name, **found}
+    if answers["none"] > _MAX_UNANSWERED * summary["n"]:
+        warning = f"{answers['none']} of the {summary['n']} replies of {name} name no one label, and count as wrong."
+        if summary["truncated"]:
+            warning += f" {summary['truncated']} of them were cut: raise --max-new-tokens."
+        progress.warn(warning)
+    return {"model": name, **summary}
 
 
-def _line(own: Outcome) -> str:
-    about = {key: getattr(own.episode, key) for key in ("origin", "concept", "category")}
-    said = {"label": LABELS[own.episode.is_positive], "reply": own.reply, "answer": LABELS.get(own.answer)}  # type: ignore[arg-type]
-    return json.dumps(about | said | own.right | {"margins": own.margins}) + "\n"
+def _write_files(outcomes_by_model: Sequence[Sequence[Outcome]], folder: Path, result: Mapping[str, Any]) -> None:
+    for name, outcomes in zip(("episodes.jsonl", "against-episodes.jsonl"), outcomes_by_model, strict=False):
+        lines = [json.dumps(_as_row(outcome)) + "\n" for outcome in outcomes]
+        (folder / name).write_text("".join(lines), encoding="utf-8")
+    (folder / REPORT_FILE).write_text(diagnosis_page(result, outcomes_by_model), encoding="utf-8")
+
+
+def _as_row(outcome: Outcome) -> dict[str, Any]:
+    episode = outcome.episode
+    return {
+        "origin": episode.origin,
+        "concept": episode.concept,
+        "category": episode.category,
+        "label": LABELS[episode.is_positive],
+        "reply": outcome.reply,
+        "answer": None if outcome.answer is None else LABELS[outcome.answer],
+        **outcome.correct,
+        "margins": outcome.margins,
+    }

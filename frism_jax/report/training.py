@@ -1,56 +1,53 @@
-"""What `frism train` and `frism look` found, as sentences and as pages."""
+"""The summary and the HTML report of `frism train`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from frism_jax.report.page import Figure, Section, Table, render
-
-_CHANGES = (
-    "How far each patch's feature moved, as a share of its norm. The upper row is the whole change. The lower is what "
-    "is left when the mean change over these questions is taken away."
-)
+from frism_jax.report.page import Section, Table, render
 
 
 def training_summary(result: Mapping[str, Any]) -> list[str]:
-    return [
-        f"Stage {number}: {own['steps']} steps on {own['examples']} examples trained {own['trained_parameters']:,} "
-        f"parameters, to a loss of {own['loss']:.3g}."
-        if own["steps"]
-        else f"Stage {number}: nothing was trained."
-        for number, own in enumerate(result["stages"], 1)
-    ]
+    """Returns a sentence for each stage in the result of `frism train`."""
+    return [f"Stage {number}: {_stage_summary(stage)}" for number, stage in enumerate(result["stages"], 1)]
+
+
+def _stage_summary(stage: Mapping[str, Any]) -> str:
+    if not stage["steps"]:
+        return "nothing was trained."
+    return (
+        f"{stage['steps']} steps on {stage['examples']} examples trained {stage['trained_parameters']:,} parameters, "
+        f"to a loss of {stage['loss']:.3g}."
+    )
 
 
 def training_page(
     result: Mapping[str, Any],
-    stages: Sequence[Mapping[str, Any]],
+    recipes: Sequence[Mapping[str, Any]],
     histories: Sequence[Sequence[Mapping[str, float]]],
-    changes: Figure | None,
+    method_sections: Sequence[Section] = (),
 ) -> str:
+    """Returns the report: each stage's curves, then the sections that the method adds, and then the recipe.
+
+    `recipes` and `histories` hold each stage's keys, and its metrics at every step.
+    """
     from frism_jax.report import plots
 
-    sections = [
-        Section(f"Stage {n}", [plots.curves({key: [step[key] for step in own] for key in own[0]})])
-        for n, own in enumerate(histories, 1)
-        if own
-    ]
-    sections += [Section("Where the features change", [_CHANGES, changes])] if changes else []
-    rows = [
-        [key, *(str(stage[key]) for stage in stages)] for key in stages[0] if any(s[key] is not None for s in stages)
-    ]
-    sections.append(Section("Recipe", [Table(["Key", *(f"Stage {n + 1}" for n in range(len(stages)))], rows)]))
+    sections = []
+    for number, history in enumerate(histories, 1):
+        if history:
+            curves = {metric: [step[metric] for step in history] for metric in history[0]}
+            sections.append(Section(f"Stage {number}", [plots.curves(curves)]))
+    sections += [*method_sections, Section("Recipe", [_recipe_table(recipes)])]
     lead = [*training_summary(result), "These are training losses. frism eval tells whether the model got better."]
     return render(f"Training: {result['method']}", lead, result.get("warnings", ()), sections)
 
 
-def look_summary(result: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{own['question']!r}: the mean patch moved by {own['change']:.1%}, and {own['own_change']:.1%} is its own."
-        for own in result["questions"]
-    ]
-
-
-def look_page(result: Mapping[str, Any], changes: Figure, warnings: Sequence[str]) -> str:
-    return render(
-        "Where the features change", look_summary(result), warnings, [Section("By patch", [_CHANGES, changes])]
-    )
+def _recipe_table(recipes: Sequence[Mapping[str, Any]]) -> Table:
+    """Returns a table with a column for each stage, and a row for each key that any stage sets."""
+    header = ["Key", *(f"Stage {number}" for number in range(1, len(recipes) + 1))]
+    rows = []
+    for key in recipes[0]:
+        values = [recipe[key] for recipe in recipes]
+        if any(value not in (None, ()) for value in values):
+            rows.append([key, *map(str, values)])
+    return Table(header, rows)

@@ -1,4 +1,4 @@
-"""Batches of answered prompts, placed on a model's mesh."""
+"""Batches of answered prompts whose image features are already computed, sharded over a model's mesh."""
 
 from collections.abc import Callable, Iterator, Sequence, Set
 
@@ -13,55 +13,66 @@ from frism_jax.processing.batching import AnsweredPrompt, Batch, batches_by_leng
 from frism_jax.training.step import Split
 
 
-def _place(model: Model, items: Sequence[AnsweredPrompt], rows: int, length: int, answer_length: int) -> Batch:
-    rows, config = padded_batch_size(rows, model.mesh), model.config.decoder
-    sizes = rows, length, min(answer_length, length), config.width, config.feature_width
-    batch = stack_answered(items, *sizes, local_rows(rows, model.mesh))
+def _sharded_batch(model: Model, items: Sequence[AnsweredPrompt], rows: int, length: int, answer_length: int) -> Batch:
+    """Pads `items` to at least `rows` rows, as many as the mesh needs, and puts them on its devices."""
+    config = model.config.decoder
+    rows = padded_batch_size(rows, model.mesh)
+    answer_length = min(answer_length, length)
+    host_rows = local_rows(rows, model.mesh)
+    batch = stack_answered(items, rows, length, answer_length, config.width, config.feature_width, host_rows)
     return shard_batch(batch, model.mesh)
 
 
 def forward_batches(
     model: Model, items: Sequence[AnsweredPrompt], label: str, only: Set[int] | None = None
 ) -> Iterator[tuple[list[int], Batch]]:
-    """Every item once, grouped by length, with the indices of each batch's rows.
+    """Yields every item once, in batches of similar lengths, each with the indices of the items in its rows.
 
-    `only` keeps the batches that hold those items. They are not regrouped, as another shape would round otherwise.
+    `label` is the progress bar's title. With `only`, batches that hold none of those indices are skipped. The others
+    are not regrouped, because a batch of another shape would round differently.
     """
     batches = batches_by_length([len(item) for item in items], tokens_per_batch(model.mesh))
-    answers: dict[int, int] = {}
+    longest_answers: dict[int, int] = {}  # Batches of one length get one answer length too, and so one compilation.
     for indices, _, length in batches:
-        answers[length] = max(answers.get(length, 0), *(len(items[index].answer) for index in indices))
-    batches = [batch for batch in batches if only is None or not only.isdisjoint(batch[0])]
+        longest_answer = max(len(items[index].answer) for index in indices)
+        longest_answers[length] = max(longest_answers.get(length, 0), longest_answer)
+    if only is not None:
+        batches = [(indices, rows, length) for indices, rows, length in batches if not only.isdisjoint(indices)]
     for indices, rows, length in progress.track(batches, label):
-        yield indices, _place(model, [items[index] for index in indices], rows, length, answers[length])
+        members = [items[index] for index in indices]
+        yield indices, _sharded_batch(model, members, rows, length, longest_answers[length])
 
 
 def training_batches(
     model: Model, sets: Sequence[Sequence[AnsweredPrompt]], size: int, seed: int, parts: int = 1
 ) -> Callable[[int], Batch]:
-    """A function from the step to its batch, which has `size` rows from each of `sets`."""
-    longest = max(len(item) for items in sets for item in items)
-    answer_length = max(len(item.answer) for items in sets for item in items)
+    """Returns a function from a step to its batch, which has `size` rows from each of `sets`.
+
+    The batch is padded so that it can be split into `parts` microbatches.
+    """
+    all_items = [item for items in sets for item in items]
+    longest = max(len(item) for item in all_items)
+    answer_length = max(len(item.answer) for item in all_items)
 
     def batch_at(step: int) -> Batch:
-        rows = [item for items in sets for item in sample_batch(items, size, step, seed)]
-        return _place(
-            model,
-            rows,
-            padded_batch_size(len(rows), model.mesh, parts),
-            bucket(max(map(len, rows)), longest),
-            answer_length,
-        )
+        sampled = [item for items in sets for item in sample_batch(items, size, step, seed)]
+        rows = padded_batch_size(len(sampled), model.mesh, parts)
+        length = bucket(max(len(item) for item in sampled), longest)
+        return _sharded_batch(model, sampled, rows, length, answer_length)
 
     return batch_at
 
 
 def split_into_microbatches(count: int) -> Split | None:
-    """For gradient accumulation. Each part takes every `count`-th row, and so as many from each device."""
+    """Returns the function that splits a batch for gradient accumulation, or None if `count` is 1.
+
+    Each microbatch takes every `count`-th row, and so the same number of rows from each device. Its `tokens` are the
+    mean counts over all microbatches, so that the mean of their losses is the whole batch's loss.
+    """
 
     def split(batch: Batch) -> Batch:
-        parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
-        tokens = jnp.stack([batch.distilled.sum(), batch.imitated.sum()]) / count
-        return parts._replace(tokens=jnp.tile(tokens, (count, 1)))
+        microbatches = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
+        mean_token_counts = jnp.stack([batch.distilled.sum(), batch.imitated.sum()]) / count
+        return microbatches._replace(tokens=jnp.tile(mean_token_counts, (count, 1)))
 
     return split if count > 1 else None

@@ -1,4 +1,4 @@
-"""Plain fine-tuning of a decoder's projections on given answers."""
+"""Fine-tunes a loaded decoder's projections on tokenised examples. `frism demo` teaches its donor with this."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,14 +27,19 @@ def finetune(
     seed: int,
     state_folder: Path,
 ) -> tuple[Model, History]:
-    """Adam with clipped gradients, a linear warm-up over a tenth of the steps, and cosine decay."""
+    """Returns the model with its seven projections trained on the answers' cross-entropy, and each step's metrics.
 
-    def objective(trained: Tree, frozen: Tree, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
-        bound = model.decoder.bind({"params": overlay(frozen, trained)["decoder"]})
-        _, cross_entropy = token_losses(bound.unembed, answer_states(bound, batch), batch.labels)
+    The optimiser is Adam with clipped gradients, a linear warm-up over a tenth of the steps, and cosine decay.
+    """
+
+    def objective(trainable: Tree, frozen: Tree, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
+        decoder = model.decoder.bind({"params": overlay(frozen, trainable)["decoder"]})
+        _, cross_entropy = token_losses(decoder.unembed, answer_states(decoder, batch), batch.labels)
         return masked_mean(cross_entropy, batch.imitated), {}
 
-    schedule = optax.warmup_cosine_decay_schedule(learning_rate / 10, learning_rate, steps // 10, steps)
+    schedule = optax.warmup_cosine_decay_schedule(
+        init_value=learning_rate / 10, peak_value=learning_rate, warmup_steps=steps // 10, decay_steps=steps
+    )
     trained, history = train(
         objective,
         in_projections(projections(model.params)),

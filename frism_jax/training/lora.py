@@ -1,49 +1,68 @@
-"""LoRA on the attention and MLP matrices of the decoder's blocks, the tower's, or both. Pure."""
+"""LoRA for the attention and MLP matrices of the decoder and the vision tower, as pure functions.
+
+    W' = W + (lora_alpha / lora_rank) · left @ right
+
+Layers are stacked, so `left` is `[layers, inputs, rank]` and `right` is `[layers, rank, outputs]`.
+"""
 
 from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from conversion.names import Tree
 from frism_jax.nn.gated_svd import GatedDelta
-from frism_jax.recipes import TrainRecipe
+from frism_jax.recipes.training import TrainRecipe
 
-_KEYS_A_PART = 16
+_RANDOM_STREAMS_PER_PART = 16
+"""Each part has this many random streams, so its factors are the same whether or not the other part is tuned."""
+_init_left = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", batch_axis=0)
+"""This is peft's Kaiming-uniform initialisation."""
 
 
 def init_factors(params: Tree, stage: TrainRecipe, key: Array) -> Tree:
-    """At each tuned kernel's place in `params`: `left`, drawn as peft draws it, and `right`, which is zero."""
-    start, rank = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform", batch_axis=0), stage.lora_rank
-
-    def factors(kernel: Array, number: int) -> Tree:
-        left = start(jax.random.fold_in(key, number), (*kernel.shape[:2], rank))
-        return {"kernel": {"left": left, "right": jnp.zeros((len(kernel), rank, kernel.shape[2]))}}
-
-    found = {}
-    for place, (part, tuning) in enumerate({"decoder": stage.llm_tuning, "vision": stage.tower_tuning}.items()):
-        if tuning == "lora":
-            layers = params[part]["layers"]
-            names = sorted(name for name, own in layers.items() if isinstance(own, dict) and "kernel" in own)
-            numbered = enumerate(names, place * _KEYS_A_PART)
-            found[part] = {"layers": {name: factors(layers[name]["kernel"], n) for n, name in numbered}}
-    return found
-
-
-def deltas(factors: Tree, stage: TrainRecipe) -> Tree:
-    def delta(own: Tree) -> GatedDelta:
-        gates = jnp.full(own["right"].shape[:2], stage.lora_alpha / stage.lora_rank)
-        return GatedDelta(own["left"], gates, own["right"])
-
-    return jax.tree.map(delta, factors, is_leaf=lambda node: "left" in node)
+    """Returns a tree like `params`, with a random `left` and a zero `right` in place of each kernel that is tuned."""
+    factors = {}
+    tuning_by_part = {"decoder": stage.llm_tuning, "vision": stage.tower_tuning}
+    for part_index, (part, tuning) in enumerate(tuning_by_part.items()):
+        if tuning != "lora":
+            continue
+        layers = params[part]["layers"]
+        linear_names = sorted(name for name, layer in layers.items() if isinstance(layer, dict) and "kernel" in layer)
+        part_factors = {}
+        for stream, name in enumerate(linear_names, start=part_index * _RANDOM_STREAMS_PER_PART):
+            pair = _init_pair(layers[name]["kernel"], stage.lora_rank, jax.random.fold_in(key, stream))
+            part_factors[name] = {"kernel": pair}
+        factors[part] = {"layers": part_factors}
+    return factors
 
 
-def folded(params: Tree, parts: Iterable[str], deltas: Tree, precision: jax.lax.Precision | None = None) -> Tree:
-    """The tuned kernels of these `parts` of the model, with their deltas added."""
+def _init_pair(kernel: Float[Array, "layers inputs outputs"], rank: int, key: Array) -> Tree:
+    layers, inputs, outputs = kernel.shape
+    return {"left": _init_left(key, (layers, inputs, rank)), "right": jnp.zeros((layers, rank, outputs))}
 
-    def layers(part: str) -> Tree:
-        old, new = params[part]["layers"], deltas[part]["layers"]
-        return {name: {"kernel": old[name]["kernel"] + new[name]["kernel"].fold(precision)} for name in new}
 
-    return {part: {"layers": layers(part)} for part in parts}
+def as_deltas(factors: Tree, stage: TrainRecipe) -> Tree:
+    """Returns a `GatedDelta` for each pair of factors, with LoRA's scale as every gate."""
+
+    def as_delta(pair: Tree) -> GatedDelta:
+        gates = jnp.full(pair["right"].shape[:2], stage.lora_alpha / stage.lora_rank)
+        return GatedDelta(pair["left"], gates, pair["right"])
+
+    return jax.tree.map(as_delta, factors, is_leaf=lambda node: "left" in node)
+
+
+def merged_kernels(
+    params: Tree, deltas: Tree, parts: Iterable[str], precision: jax.lax.Precision | None = None
+) -> Tree:
+    """Returns the subtree of `params` with the tuned kernels of `parts`, each with its delta added."""
+    merged = {}
+    for part in parts:
+        layers = params[part]["layers"]
+        kernels = {
+            name: {"kernel": layers[name]["kernel"] + delta["kernel"].fold(precision)}
+            for name, delta in deltas[part]["layers"].items()
+        }
+        merged[part] = {"layers": kernels}
+    return merged

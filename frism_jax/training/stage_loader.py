@@ -1,32 +1,20 @@
-"""Batches that carry images, for training whatever comes between the pixels and the language model."""
+"""The data loader of one stage of `frism train`. Its batches carry images, which the training step encodes."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
 
-import jax
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
 from conversion import hosts
 from conversion.errors import InputError
-from conversion.names import Tree
 from frism_jax import progress
-from frism_jax.cache import Cache, Entry, digest, missing
-from frism_jax.data.drills import COUNTERBALANCED_GROUP
+from frism_jax.cache import Cache, digest
 from frism_jax.data.example import Example
-from frism_jax.data.images import Picture
-from frism_jax.inference.image_features import ImageLayout, check_tokens, prepare_image
 from frism_jax.inference.prompts import build_prompt
-from frism_jax.methods.igvlm.adapter import IGVLMAdapter, encode_instructions, run_static_branch
-from frism_jax.methods.igvlm.text_encoder import TextFeatures, TokenizedText
-from frism_jax.models.family import LanguageModel
-from frism_jax.models.model import Model, apply_module
+from frism_jax.models.model import Model
 from frism_jax.parallel.mesh import padded_batch_size
-from frism_jax.parallel.sharding import local_rows, shard_batch, to_host
-from frism_jax.parallel.spread import parallel_map
+from frism_jax.parallel.sharding import local_rows, shard_batch
 from frism_jax.processing.batching import (
     AnsweredPrompt,
     Batch,
@@ -38,219 +26,180 @@ from frism_jax.processing.batching import (
     stack_image_indices,
 )
 from frism_jax.processing.chat import Chat
-from frism_jax.recipes import TrainRecipe
+from frism_jax.recipes.training import TrainRecipe
+from frism_jax.training.image_loader import ImageLoader, RowSizes
+from frism_jax.training.image_pipeline import ImagePipeline
+from frism_jax.training.method import Batching
 
-_MOST_MEANINGS = 2048
-"""So many encoded instructions are kept in memory: about 400 MB."""
-
-
-class ImageBatch(NamedTuple):
-    views: Any
-    """Pixels, or `Seen`. The leaves' first axes are rows and views, padded with zeros."""
-    sources: Int[Array | np.ndarray, "rows length"]
-    """For each image token, its place among the tokens of its row's views."""
-    words: TokenizedText | TextFeatures | None
-    """Each row's instruction, or what the text encoder makes of it."""
-
-
-class Sizes(NamedTuple):
-    """What a row needs, or what a batch is padded to."""
-
-    length: int
-    answer: int
-    views: int
-    patches: int
-    """Of a view, where that varies."""
-
-
-class _Measured(NamedTuple):
-    layout: ImageLayout
-    views: int
-    patches: int
-
-
-@functools.cache
-def view_shapes(module: LanguageModel, patches: int) -> Any:
-    tower = module.config.vision
-    assert tower
-    return jax.eval_shape(dataclasses.replace(tower, group=patches or tower.group).blank)
+_BUCKET_DIVISORS = (16, 4, 2, 1)
+"""Answers, views and patches are padded to the stage's largest size, divided by one of these."""
+_ANSWER_LENGTH_MULTIPLE = 4
 
 
 class StageLoader:
-    """A stage's examples. Measuring them needs no weights, and gives every host the shape of every batch."""
+    """Tokenises and measures a stage's examples, and builds the batch for any step.
 
-    def __init__(self, plan: Model, chat: Chat, examples: Sequence[Example], settings: TrainRecipe) -> None:
-        self._plan, self._chat, self._settings = plan, chat, settings
-        self._tokens_a_view = functools.cache(self._count_tokens)
-        self._stored: dict[str, Entry] = {}
-        self._meanings: dict[str, TextFeatures] = {}
+    `model` need only have shapes. Since every example is measured first, all hosts know the shape of every batch.
+
+    Attributes:
+        rows: The examples that are short enough to train on, each with its sizes.
+        largest: The largest of each of those sizes.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        chat: Chat,
+        examples: Sequence[Example],
+        stage: TrainRecipe,
+        batching: Batching | None = None,
+        pipeline: ImagePipeline | None = None,
+    ) -> None:
+        self._model = model
+        self._chat = chat
+        self._stage = stage
+        self._batching = batching or Batching()
+        self._pipeline = pipeline or ImagePipeline()
+        self._conditioner = self._pipeline.conditioner()
         for example in examples:
             chat.check(example)
-        self._pictures = {picture.key: picture for example in examples for picture in example.images}
-        self._measured = self._measure_images()
-        sizes = hosts.map_over_hosts(
-            lambda own: [*map(self._sizes, progress.track(own, "Measuring examples"))], examples
-        )
-        room = min(settings.max_length or math.inf, plan.config.decoder.max_length)
-        rows = [(e, Sizes(*own)) for e, own in zip(examples, sizes, strict=True)]
-        together = COUNTERBALANCED_GROUP if settings.counterbalance else 1
-        spoilt = {place // together for place, (_, own) in enumerate(rows) if own.length > room}
-        self.rows = [row for place, row in enumerate(rows) if place // together not in spoilt]
-        if long := [(e.origin, own.length) for e, own in rows if own.length > room]:
-            fault = (
-                f"{len(long)} of {len(examples)} examples have over {room} tokens, such as {long[0][0]} with "
-                f"{long[0][1]}. Lower max_pixels, set split_images=false, or raise max_length."
-            )
-            if not self.rows:
-                raise InputError(fault)
-            if settings.max_length is None:
-                raise InputError(
-                    f"{long[0][0]} has {long[0][1]} tokens, and the model reads {room} ({len(long)} of {len(examples)} "
-                    "examples are too long). Shorten them, lower max_pixels or set split_images=false. To train "
-                    f"without them, set max_length={room}."
-                )
-            progress.warn(f"{fault} They are left out{', with the rest of their fours' * (together > 1)}.")
-        self.largest = Sizes(*map(max, zip(*(own for _, own in self.rows), strict=True)))
+        pictures = [picture for example in examples for picture in example.images]
+        self._images = ImageLoader(model, chat, pictures, stage.image_options, self._pipeline)
+        sizes = [RowSizes(*values) for values in hosts.map_over_hosts(self._measure_all, examples)]
+        self.rows = self._without_long_examples(list(zip(examples, sizes, strict=True)))
+        self.largest = _largest(sizes for _, sizes in self.rows)
+
+    @property
+    def examples(self) -> list[Example]:
+        """The examples that are trained on."""
+        return [example for example, _ in self.rows]
 
     @property
     def steps(self) -> int:
-        own = self._settings
-        return math.ceil(own.epochs * len(self.rows) / own.batch_size) if own.steps is None else own.steps
+        """The stage's number of steps: the recipe's `steps`, or enough for its `epochs`."""
+        if self._stage.steps is not None:
+            return self._stage.steps
+        return math.ceil(self._stage.epochs * len(self.rows) / self._stage.batch_size)
 
     def fingerprint(self) -> str:
-        """Returns a digest of the examples, which names the stage's stored run state."""
-        examples = [example for example, _ in self.rows]
-        contents = [(e.question, e.answer, len(e.history), e.group, *e.leads) for e in examples]
-        system_turns = [example.system for example in examples]
-        return digest(contents, system_turns) if any(system_turns) else digest(contents)
+        """Returns a digest of the examples' texts and images, which goes into the name of the stage's run state."""
+        contents = [
+            (example.system, example.history, example.leads, example.question, example.answer, example.group)
+            for example in self.examples
+        ]
+        return digest(contents)
 
-    def _measure_images(self) -> dict[str, _Measured]:
-        """How an image is laid out follows from its size, so one image of each size is prepared."""
-
-        def measure(picture: Picture) -> list[Any]:
-            layout, views = prepare_image(self._plan, self._chat, picture, self._settings)
-            count, patches = len(jax.tree.leaves(views.pixels)[0]), getattr(views.pixels, "real", np.zeros(0)).size
-            made = count * self._tokens_a_view(patches) if views.order is None else len(views.order)
-            check_tokens(self._plan, layout, made * self._plan.copies)
-            return [layout, count, patches]
-
-        sizes = dict(
-            zip(self._pictures, map(tuple, parallel_map(Picture.geometry, [*self._pictures.values()])), strict=True)
-        )
-        samples = {size: self._pictures[key] for key, size in sizes.items()}
-        found = parallel_map(measure, list(samples.values()), "Measuring images")
-        by_size = {size: _Measured(ImageLayout(*own[0]), *own[1:]) for size, own in zip(samples, found, strict=True)}
-        return {key: by_size[size] for key, size in sizes.items()}
-
-    def _count_tokens(self, patches: int) -> int:
-        plan = self._plan
-        return apply_module.eval_shape(
-            plan.module, "embed_images", plan.params, view_shapes(plan.module, patches)
-        ).shape[1]
-
-    def _answered(self, example: Example) -> AnsweredPrompt:
-        layouts = [self._measured[picture.key].layout for picture in example.images]
+    def _tokenize(self, example: Example) -> AnsweredPrompt:
+        layouts = [self._images.sizes[picture.key].layout for picture in example.images]
         answer = self._chat.answer_ids(example.question, example.answer or "")
-        return AnsweredPrompt(build_prompt(self._plan, self._chat, example, layouts), answer)
+        return AnsweredPrompt(build_prompt(self._model, self._chat, example, layouts), answer)
 
-    def _sizes(self, example: Example) -> Sizes:
-        item, shown = self._answered(example), [self._measured[picture.key] for picture in example.images]
-        patches = max((own.patches for own in shown), default=0)
-        return Sizes(len(item), len(item.answer), sum(own.views for own in shown), patches)
+    def _measure_all(self, examples: Sequence[Example]) -> list[RowSizes]:
+        return [self._measure(example) for example in progress.track(examples, "Measuring examples")]
 
-    def store_tower(self, model: Model, cache: Cache) -> None:
-        """Runs the plain branch once on each image, so that a step starts at the fork. Likewise the text encoder."""
-        options, own = model.guide and model.guide.options, self._settings
-        fork = options and (options.blocks, options.conditioning == "none")
-        entries = {
-            key: cache.entry("seen", model.tower_fingerprint, own.image_options, fork, key) for key in self._pictures
-        }
-        towers = model.towers()
+    def _measure(self, example: Example) -> RowSizes:
+        tokenized = self._tokenize(example)
+        images = [self._images.sizes[picture.key] for picture in example.images]
+        return RowSizes(
+            length=len(tokenized),
+            answer=len(tokenized.answer),
+            views=sum(image.views for image in images),
+            patches=max((image.patches for image in images), default=0),
+        )
 
-        def store(key: str) -> None:
-            tower = towers[jax.default_device.value]
-            pixels, order = self._views(self._pictures[key])
-            each = [jax.tree.map(lambda x, n=n: x[n : n + 1], pixels) for n in range(self._measured[key].views)]
-            seen = [jax.tree.leaves(run_static_branch(tower.module, options, tower.params, view)) for view in each]
-            leaves = (np.concatenate(parts) for parts in zip(*seen, strict=True))
-            plain = (x.astype(np.float32) if x.dtype.name == "bfloat16" else x for x in leaves)
-            entries[key].write(order=order, **{str(n): x for n, x in enumerate(plain)})
+    def _without_long_examples(self, rows: list[tuple[Example, RowSizes]]) -> list[tuple[Example, RowSizes]]:
+        """Drops each group that has an example over `max_length`. If that key is not set, such data is refused."""
+        limit = self._model.config.decoder.max_length
+        if self._stage.max_length is not None:
+            limit = min(limit, self._stage.max_length)
+        long_indices = [index for index, (_, sizes) in enumerate(rows) if sizes.length > limit]
+        if not long_indices:
+            return rows
+        group_size = self._batching.group_size
+        dropped_groups = {index // group_size for index in long_indices}
+        remaining = [row for index, row in enumerate(rows) if index // group_size not in dropped_groups]
 
-        keys = list(entries)
-        parallel_map(store, [keys[place] for place in missing(list(entries.values()))], "Encoding images", list(towers))
-        self._stored = entries
-        if guide := model.guide:
-            texts = dict.fromkeys(["", *(guide.instruction(example.question) for example, _ in self.rows)])
-            if len(texts) <= _MOST_MEANINGS:
-                self._meanings = {text: to_host(encode_instructions(guide, guide.text.words([text]))) for text in texts}
+        example, sizes = rows[long_indices[0]]
+        how_many = f"{len(long_indices)} of {len(rows)} examples"
+        problem = (
+            f"{how_many} have over {limit} tokens, such as {example.origin} with {sizes.length}. Lower max_pixels, "
+            "set split_images=false, or raise max_length."
+        )
+        if not remaining:
+            raise InputError(problem)
+        if self._stage.max_length is None:
+            raise InputError(
+                f"{example.origin} has {sizes.length} tokens, and the model reads {limit} ({how_many} are too long). "
+                f"Shorten them, lower max_pixels or set split_images=false. To train without them, set "
+                f"max_length={limit}."
+            )
+        with_groups = f", with the rest of their groups of {group_size}" if group_size > 1 else ""
+        progress.warn(f"{problem} They are left out{with_groups}.")
+        return remaining
 
-    def _views(self, picture: Picture) -> tuple[Any, Int[np.ndarray, " tokens"]]:
-        own, (_, views) = self._measured[picture.key], prepare_image(self._plan, self._chat, picture, self._settings)
-        whole = np.arange(own.views * self._tokens_a_view(own.patches))
-        return views.pixels, whole if views.order is None else views.order
-
-    def _leaves(self, picture: Picture, count: int) -> tuple[list[np.ndarray], Int[np.ndarray, " tokens"]]:
-        if entry := self._stored.get(picture.key):
-            return [entry.read(str(n)) for n in range(count)], entry.read("order")
-        pixels, order = self._views(picture)
-        return jax.tree.leaves(pixels), order
+    def cache_frozen_encoders(self, model: Model, cache: Cache) -> None:
+        """Encodes each image, and each question if the pipeline reads it, once instead of at every step."""
+        self._images.cache_tower_outputs(model, cache)
+        self._conditioner = self._pipeline.cached_conditioner(model, [example.question for example in self.examples])
 
     def batch_at(self, step: int) -> Batch:
-        plan, own = self._plan, self._settings
-        drawn = (sample_contiguous_batch if own.counterbalance else sample_batch)(
-            self.rows, own.batch_size, step, own.seed
-        )
-        examples, needs = zip(*drawn, strict=True)
-        sizes, rows = self._padded(needs), padded_batch_size(own.batch_size, plan.mesh, own.accumulate)
-        items = [*map(self._answered, examples)]
-        batch = stack_answered(items, rows, sizes.length, sizes.answer, 1, 1)
-        owners = stack_image_indices([item.prompt for item in items], rows, sizes.length)
-        if plan.soft or own.contrastive:
-            sides = np.zeros((rows, sizes.views), np.int32)
-            for row, example in enumerate(examples if own.contrastive else ()):
-                sides[row, : len(example.sides)] = example.sides
-            batch = batch._replace(
-                marks=EpisodeLabels(owners, sides, np.full(rows, (step + 0.5) / self.steps, np.float32))
-            )
-        if not sizes.views:
-            return shard_batch(batch, plan.mesh)
-        sights = empty_image_batch(plan.module, plan.params, plan.guide, rows, sizes, bool(self._stored))
-        targets, room = jax.tree.leaves(sights.views), self._tokens_a_view(sizes.patches)
-        for row in (row for row in local_rows(rows, plan.mesh) if row < len(examples) and examples[row].images):
-            first, sources = 0, []
-            for picture in examples[row].images:
-                leaves, order = self._leaves(picture, len(targets))
-                for target, leaf in zip(targets, leaves, strict=True):
-                    target[row, first : first + len(leaf)][tuple(map(slice, leaf.shape))] = leaf
-                view, token = np.divmod(order, self._tokens_a_view(self._measured[picture.key].patches))
-                sources.append(((first + view) * room + token)[:, None] * plan.copies + np.arange(plan.copies))
-                first += len(leaves[0])
-            sights.sources[row, owners[row] >= 0] = np.concatenate(sources).ravel()
-        if plan.guide:
+        """Returns the sharded batch for a step, counted from 0. A host reads only the images of its rows."""
+        stage = self._stage
+        mesh = self._model.mesh
+        sample = sample_contiguous_batch if self._batching.group_size > 1 else sample_batch
+        examples, example_sizes = zip(*sample(self.rows, stage.batch_size, step, stage.seed), strict=True)
+        sizes = self._padded_sizes(_largest(example_sizes))
+        rows = padded_batch_size(stage.batch_size, mesh, stage.accumulate)
+
+        tokenized = [self._tokenize(example) for example in examples]
+        batch = stack_tokens(tokenized, rows, sizes)
+        image_indices = stack_image_indices([item.prompt for item in tokenized], rows, sizes.length)
+        if self._model.soft or self._batching.with_episode_labels:
+            batch = batch._replace(marks=self._episode_labels(examples, image_indices, sizes.views, step))
+        if sizes.views:
+            host_rows = local_rows(rows, mesh)
+            pictures_by_row = {
+                row: example.images for row, example in enumerate(examples) if row in host_rows and example.images
+            }
             questions = [example.question for example in examples] + [""] * (rows - len(examples))
-            kept = [self._meanings[plan.guide.instruction(text)] for text in questions if self._meanings]
-            words = jax.tree.map(lambda *parts: np.concatenate(parts), *kept) if kept else plan.guide.words(questions)
-            sights = sights._replace(words=words)
-        return shard_batch(batch._replace(sights=sights), plan.mesh)
+            images = self._images.stack(pictures_by_row, image_indices >= 0, sizes)
+            batch = batch._replace(sights=images._replace(conditioning=self._conditioner(questions)))
+        return shard_batch(batch, mesh)
 
-    def _padded(self, needs: Sequence[Sizes]) -> Sizes:
-        """One of a few shapes."""
-        most, tower = Sizes(*map(max, zip(*needs, strict=True))), self._plan.config.vision
+    def _episode_labels(
+        self, examples: Sequence[Example], image_indices: Int[np.ndarray, "rows length"], views: int, step: int
+    ) -> EpisodeLabels:
+        """Returns the batch's labels. A soft prompt needs only `image_indices`, which mark its positions too."""
+        rows = len(image_indices)
+        sides = np.zeros((rows, views), np.int32)
+        if self._batching.with_episode_labels:
+            for row, example in enumerate(examples):
+                sides[row, : len(example.sides)] = example.sides
+        fraction_done = np.full(rows, (step + 0.5) / self.steps, np.float32)
+        return EpisodeLabels(image_indices, sides, fraction_done)
 
-        def enough(need: int, largest: int, unit: int = 1) -> int:
-            return next(n for n in (unit * -(-largest // (part * unit)) for part in (16, 4, 2, 1)) if n >= need)
+    def _padded_sizes(self, needed: RowSizes) -> RowSizes:
+        """Rounds each size up to one of a few values, so that the step is compiled only a few times."""
+        tower = self._model.config.vision
+        length = bucket(needed.length, self.largest.length)
+        return RowSizes(
+            length=length,
+            answer=min(length, _round_up(needed.answer, self.largest.answer, _ANSWER_LENGTH_MULTIPLE)),
+            views=_round_up(needed.views, self.largest.views),
+            patches=_round_up(needed.patches, self.largest.patches, tower.group if tower else 1),
+        )
 
-        length = bucket(most.length, self.largest.length)
-        answer = min(length, enough(most.answer, self.largest.answer, 4))
-        patches = enough(most.patches, self.largest.patches, tower.group if tower else 1)
-        return Sizes(length, answer, enough(most.views, self.largest.views), patches)
+
+def stack_tokens(examples: Sequence[AnsweredPrompt], rows: int, sizes: RowSizes) -> Batch:
+    """Pads and stacks the examples' tokens. The arrays for teacher states and image features are mere placeholders."""
+    return stack_answered(examples, rows, sizes.length, sizes.answer, 1, 1)
 
 
-def empty_image_batch(
-    module: LanguageModel, params: Tree, guide: IGVLMAdapter | None, rows: int, sizes: Sizes, stored: bool
-) -> ImageBatch:
-    like = view_shapes(module, sizes.patches)
-    if stored:
-        like = run_static_branch.eval_shape(module, guide and guide.options, params, like)
-    views = jax.tree.map(lambda x: np.zeros((rows, sizes.views, *x.shape[1:]), x.dtype), like)
-    return ImageBatch(views, np.zeros((rows, sizes.length), np.int32), guide.text.module.blank(rows) if guide else None)
+def _largest(sizes: Iterable[RowSizes]) -> RowSizes:
+    return RowSizes(*map(max, zip(*sizes, strict=True)))
+
+
+def _round_up(needed: int, largest: int, multiple: int = 1) -> int:
+    """Returns the smallest bucket that holds `needed`. Each bucket is a fraction of `largest`, up to a `multiple`."""
+    buckets = [multiple * math.ceil(largest / (divisor * multiple)) for divisor in _BUCKET_DIVISORS]
+    return next(size for size in buckets if size >= needed)

@@ -1,6 +1,7 @@
-"""Next-token training of an adapter, a projector, a soft prompt, a LoRA or a whole language model. Pure."""
+"""The trainable parameters, the objective and the optimiser of a stage of `frism train`, as pure functions.
 
-from collections.abc import Callable
+The trainable parameters are a dictionary with up to four entries. Run state stores them in the order of their keys.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,120 +9,136 @@ import optax
 from jaxtyping import Array, Float
 
 from conversion.names import Tree
-from frism_jax.methods.igvlm.adapter import (
-    IGVLMAdapter,
-    StaticBranch,
-    encode_instructions,
-    project_branches,
-    run_static_branch,
-)
-from frism_jax.methods.igvlm.text_encoder import TokenizedText
-from frism_jax.models.decoder import Decoder, read_ends
+from frism_jax.models.decoder import Decoder
 from frism_jax.models.family import LanguageModel
 from frism_jax.models.model import overlay
 from frism_jax.models.soft_prompt import SoftPrompt
-from frism_jax.nn.gated_svd import DELTAS
 from frism_jax.processing.batching import Batch
-from frism_jax.recipes import TrainRecipe
+from frism_jax.recipes.training import TrainRecipe
 from frism_jax.training import lora
+from frism_jax.training.image_pipeline import ImagePipeline
 from frism_jax.training.losses import at_answers, masked_mean, token_losses
-from frism_jax.training.stage_loader import ImageBatch
+from frism_jax.training.method import Loss
 from frism_jax.training.step import Metrics, Objective
 
-_MOST_ENDS = 256
-"""Their attention is not fused, so its scores take memory."""
-Frozen = tuple[Tree, IGVLMAdapter | None]
-Loss = Callable[[Float[Array, ""], Float[Array, "batch length width"], Batch], tuple[Float[Array, ""], Metrics]]
-"""From the answers' cross-entropy and the final states to the loss, and what to log."""
+WEIGHTS = "weights"
+"""The key of the model's fully tuned parts: the projector, the decoder, both or neither."""
+ADAPTER = "steering"
+"""The key of the parameters of the image pipeline's adapter."""
+SOFT_PROMPT = "soft"
+"""The key of the soft prompt's vectors, `[prefix + postfix, width]`."""
+LORA = "lora"
+"""The key of the LoRA factors."""
+
+ADAMW_KEYS = ("learning_rate", "warmup", "hold", "weight_decay")
+"""The recipe keys that only `make_optimizer` uses."""
+_MAX_GRADIENT_NORM = 1.0
+_MAX_SUFFIX_LENGTH = 256
+"""Attention is not fused when only a suffix is differentiated, so a long suffix's scores would take much memory."""
 
 
 def cast(tree: Tree, dtype: jax.typing.DTypeLike) -> Tree:
+    """Returns `tree` with every leaf in `dtype`."""
     return jax.tree.map(lambda x: x.astype(dtype), tree)
 
 
-def trained_parts(params: Tree, stage: TrainRecipe) -> list[str]:
-    """All but the tower and the decoder is the projector."""
-    wanted = {"vision": False, "decoder": stage.llm_tuning == "full"}
-    return [name for name in params if wanted.get(name, stage.train_projector)]
+def _is_fully_tuned(part: str, stage: TrainRecipe) -> bool:
+    """Returns whether a top-level part of the parameters is. All but the tower and the decoder count as projector."""
+    if part == "vision":
+        return False
+    if part == "decoder":
+        return stage.llm_tuning == "full"
+    return stage.train_projector
 
 
 def init_trainable(
-    params: Tree, steering: Tree | None, soft: SoftPrompt | None, stage: TrainRecipe, key: Array
+    params: Tree, adapter_params: Tree | None, soft: SoftPrompt | None, stage: TrainRecipe, key: Array
 ) -> Tree:
-    """What the stage trains, in float32: `weights` of the model, and maybe `steering`, `soft` and `lora`."""
-    trained: Tree = {"weights": {name: params[name] for name in trained_parts(params, stage)}}
-    if stage.method == "igvlm" and steering is not None:
-        trained["steering"] = steering
+    """Returns the stage's trainable parameters, in float32. An adapter that stays frozen is passed as None."""
+    trainable: Tree = {WEIGHTS: {part: params[part] for part in params if _is_fully_tuned(part, stage)}}
+    if adapter_params is not None:
+        trainable[ADAPTER] = adapter_params
     if soft:
-        trained["soft"] = jnp.concatenate(soft)
-    if factors := lora.init_factors(params, stage, key):
-        trained["lora"] = factors
-    return cast(trained, jnp.float32)
+        trainable[SOFT_PROMPT] = jnp.concatenate(soft)
+    factors = lora.init_factors(params, stage, key)
+    if factors:
+        trainable[LORA] = factors
+    return cast(trainable, jnp.float32)
 
 
-def image_features(
-    module: LanguageModel, params: Tree, guide: IGVLMAdapter | None, sights: ImageBatch
-) -> Float[Array, "rows length features"]:
-    views = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), sights.views)
-    seen = (
-        views if isinstance(views, StaticBranch) else run_static_branch(module, guide and guide.options, params, views)
-    )
-    meaning = encode_instructions(guide, sights.words) if isinstance(sights.words, TokenizedText) else sights.words
-    tokens = project_branches(module, params, seen, guide, meaning)
-    by_row = tokens.reshape(len(sights.sources), -1, tokens.shape[-1])
-    return jnp.take_along_axis(by_row, sights.sources[..., None], axis=1)
+def differentiated_suffix(trainable: Tree, stage: TrainRecipe, batch: Batch) -> int:
+    """Returns how many tokens at the end of each row need a backward pass, or 0 if the whole row gets one.
 
-
-def ends_alone(trained: Tree, stage: TrainRecipe, batch: Batch) -> int:
-    """Where only a postfix is trained, how many tokens of a row need a backward pass. Else, or if they are many, 0."""
-    others = jax.tree.leaves({name: own for name, own in trained.items() if name != "soft"})
-    if others or stage.prefix or "soft" not in trained:
+    If nothing but a postfix is trained, the prompt before it needs no gradient. That saves most of the backward pass,
+    as long as the postfix and the answer are short.
+    """
+    other_leaves = jax.tree.leaves({key: value for key, value in trainable.items() if key != SOFT_PROMPT})
+    if other_leaves or stage.prefix or SOFT_PROMPT not in trainable:
         return 0
-    count = trained["soft"].shape[0] + batch.positions.shape[1] - 1
-    return count if count <= min(_MOST_ENDS, batch.inputs.token_ids.shape[1] // 2) else 0
+    suffix_length = trainable[SOFT_PROMPT].shape[0] + batch.positions.shape[1] - 1
+    row_length = batch.inputs.token_ids.shape[1]
+    return suffix_length if suffix_length <= min(_MAX_SUFFIX_LENGTH, row_length // 2) else 0
 
 
-def make_objective(module: LanguageModel, stage: TrainRecipe, loss: Loss | None = None) -> Objective:
-    """By default the mean cross-entropy of the answers' tokens."""
+def make_objective(
+    module: LanguageModel, stage: TrainRecipe, pipeline: ImagePipeline, loss: Loss | None = None
+) -> Objective:
+    """Returns `objective(trainable, (params, adapter), batch)`, which gives the loss and its metrics.
+
+    `params` are the model's frozen parameters, and `adapter` is `pipeline.adapter_of(model)`. Without `loss`, the
+    objective is the mean cross-entropy of the answers' tokens.
+    """
     config = module.config.decoder
 
-    def objective(trained: Tree, frozen: Frozen, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
-        params, guide = frozen
-        own = cast(trained, params["decoder"]["embed"]["embedding"].dtype)
-        deltas = lora.deltas(own.get("lora", {}), stage)
-        # The tower's layers take no delta beside their weights, so theirs is folded in.
-        params = overlay(params | own["weights"], lora.folded(params, deltas.keys() - {"decoder"}, deltas))
-        guide = guide and guide.replace(params=own.get("steering", guide.params))
+    def objective(trainable: Tree, frozen: tuple[Tree, object], batch: Batch) -> tuple[Float[Array, ""], Metrics]:
+        params, adapter = frozen
+        trainable = cast(trainable, params["decoder"]["embed"]["embedding"].dtype)
+        deltas = lora.as_deltas(trainable.get(LORA, {}), stage)
+        # Only the decoder's layers can apply a delta beside their weights, so the tower's LoRA is merged in.
+        tuned_tower = lora.merged_kernels(params, deltas, deltas.keys() - {"decoder"})
+        params = overlay(params | trainable[WEIGHTS], tuned_tower)
+
         if batch.sights:
-            features = image_features(module, params, guide, batch.sights)
+            features = pipeline.features(module, params, batch.sights, adapter, trainable.get(ADAPTER))
         else:
             features = jnp.zeros((*batch.inputs.token_ids.shape, config.feature_width))
-        if batch.marks and "soft" in own:
-            features = SoftPrompt.of(own["soft"], stage.prefix).among(features, batch.marks.owners)
-        decoder = Decoder(config).bind({"params": params["decoder"], DELTAS: deltas.get("decoder", {})})
+        if batch.marks and SOFT_PROMPT in trainable:
+            features = SoftPrompt.of(trainable[SOFT_PROMPT], stage.prefix).among(features, batch.marks.owners)
         inputs = batch.inputs._replace(image_features=features)
-        if not loss and (count := ends_alone(own, stage, batch)):
-            start = jnp.maximum(batch.positions[:, 0] + 1 - len(own["soft"]), 0)
-            hidden = read_ends(Decoder(config), params["decoder"], inputs, start, count)
-            batch = batch._replace(positions=jnp.maximum(batch.positions - start[:, None], 0))
+
+        decoder = Decoder(config).bind({"params": params["decoder"]})
+        suffix_length = differentiated_suffix(trainable, stage, batch) if loss is None else 0
+        if suffix_length:
+            # The postfix's last vector is the one that predicts the answer's first token.
+            suffix_start = jnp.maximum(batch.positions[:, 0] + 1 - len(trainable[SOFT_PROMPT]), 0)
+            hidden = decoder.forward_suffix(inputs, suffix_start, suffix_length)
+            batch = batch._replace(positions=jnp.maximum(batch.positions - suffix_start[:, None], 0))
         else:
-            hidden, _ = decoder.read(inputs)
-        _, each = token_losses(decoder.unembed, at_answers(hidden, batch), batch.labels)
-        cross_entropy = masked_mean(each, batch.imitated, None if batch.tokens is None else batch.tokens[1])
-        return loss(cross_entropy, hidden, batch) if loss else (cross_entropy, {})
+            hidden = decoder.forward(inputs, deltas=deltas.get("decoder")).hidden
+
+        _, token_cross_entropy = token_losses(decoder.unembed, at_answers(hidden, batch), batch.labels)
+        # A microbatch is divided by the mean count of all microbatches, so that every token weighs the same.
+        answer_tokens = None if batch.tokens is None else batch.tokens[1]
+        cross_entropy = masked_mean(token_cross_entropy, batch.imitated, answer_tokens)
+        return (cross_entropy, {}) if loss is None else loss(cross_entropy, hidden, batch)
 
     return objective
 
 
 def make_optimizer(stage: TrainRecipe, steps: int) -> optax.GradientTransformation:
-    """AdamW with gradients clipped to norm 1, a linear warm-up, a hold, and cosine decay. Only kernels decay."""
-    warm, peak = min(round(stage.warmup * steps), steps - 1), stage.learning_rate
-    turn = min(warm + round(stage.hold * steps), steps - 1)
-    rising = optax.linear_schedule(peak / (warm + 1), peak, warm)
-    schedule = optax.join_schedules([rising, optax.cosine_decay_schedule(peak, steps - turn)], [turn])
+    """Returns AdamW with clipped gradients, whose weight decay applies only to kernels.
 
-    def kernels(tree: Tree) -> Tree:
+    The learning rate rises linearly, is held at its peak, and then follows a cosine to zero.
+    """
+    peak = stage.learning_rate
+    warmup_steps = min(round(stage.warmup * steps), steps - 1)
+    decay_start = min(warmup_steps + round(stage.hold * steps), steps - 1)
+    warmup_and_hold = optax.linear_schedule(peak / (warmup_steps + 1), peak, warmup_steps)
+    decay = optax.cosine_decay_schedule(peak, steps - decay_start)
+    schedule = optax.join_schedules([warmup_and_hold, decay], [decay_start])
+
+    def is_kernel(tree: Tree) -> Tree:
         return jax.tree.map_with_path(lambda path, _: "kernel" in jax.tree_util.keystr(path), tree)
 
-    adam = optax.adamw(schedule, weight_decay=stage.weight_decay, mask=kernels)
-    return optax.chain(optax.clip_by_global_norm(1.0), adam)
+    adamw = optax.adamw(schedule, weight_decay=stage.weight_decay, mask=is_kernel)
+    return optax.chain(optax.clip_by_global_norm(_MAX_GRADIENT_NORM), adamw)

@@ -1,16 +1,25 @@
 """`frism train` and `frism look` from end to end, on tiny models."""
 
+import dataclasses
 import json
 import shutil
+import types
 
 import numpy as np
+import optax
 import pytest
 import torch
 import transformers
 
 import frism_jax
+from conversion import disk_space
+from conversion.record import read_record
 from frism_jax.data.conversations import read_training_examples
-from frism_jax.recipes import TrainRecipe
+from frism_jax.data.example import Example
+from frism_jax.jobs.train import run_keys
+from frism_jax.jobs.train.settings import read_stages
+from frism_jax.methods.igvlm.training import IGVLMPipeline
+from frism_jax.recipes.training import TrainRecipe
 from frism_jax.training.logs import Logs
 from frism_jax.training.stage_loader import StageLoader
 from tests.helpers import igvlm_reference, oracle, tiny
@@ -25,7 +34,7 @@ def turns(*texts):
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    root = tmp_path_factory.mktemp("lessons")
+    root = tmp_path_factory.mktemp("examples")
     rows = [{"conversations": turns("Hello?", "Hi")}]
     for index in range(3):
         tiny.noise_image(index).save(root / f"{index}.png")
@@ -80,12 +89,13 @@ def test_eval_scores_groups_and_look_draws(trained, models, data, tmp_path):
 
 def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, data):
     model = igvlm_reference.wrapped(frism_jax.load(models.vlm), encoders("siglip"))
-    lessons, chat = read_training_examples(TrainRecipe(data=str(data)))[1:3], oracle.chat_of(model)
-    batch = StageLoader(model, chat, lessons, TrainRecipe(batch_size=2, split_images=False)).batch_at(0)
+    examples, chat = read_training_examples(TrainRecipe(data=str(data)))[1:3], oracle.chat_of(model)
+    stage = TrainRecipe(batch_size=2, split_images=False)
+    batch = StageLoader(model, chat, examples, stage, pipeline=IGVLMPipeline(model.guide)).batch_at(0)
     rows = {
         model.guide.text.tokenizer.decode(words, skip_special_tokens=True): (chat.decode(ids[seen]), chat.decode(y[m]))
         for words, ids, seen, y, m in zip(
-            batch.sights.words.token_ids, *batch.inputs[:2], batch.labels, batch.imitated, strict=True
+            batch.sights.conditioning.token_ids, *batch.inputs[:2], batch.labels, batch.imitated, strict=True
         )
     }
     assert rows == {
@@ -97,9 +107,9 @@ def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, 
 def test_a_files_other_splits_are_not_trained_on(tmp_path):
     rows = [{"conversations": turns(split, "A"), "split": split} for split in ("train", "test")]
     (data := tmp_path / "data.json").write_text(json.dumps(rows))
-    assert [lesson.question for lesson in read_training_examples(TrainRecipe(data=str(data), data_split="train"))] == [
-        "train"
-    ]
+    assert [
+        example.question for example in read_training_examples(TrainRecipe(data=str(data), data_split="train"))
+    ] == ["train"]
 
 
 def test_a_choice_is_taught_as_its_letter_or_with_hidden_choices_as_its_text():
@@ -146,6 +156,78 @@ def test_an_interrupted_run_with_a_cached_tower_ends_as_the_plain_one(recipe, tr
     assert "Resuming after step 3" in caplog.text and losses(tmp_path / "out") == pytest.approx(losses(trained), 1e-4)
 
 
+@pytest.fixture(scope="module")
+def text_recipe(models):
+    """A quick training of a language model, on rows in memory."""
+    rows = [{"question": f"{n} + {n}?", "answer": str(2 * n)} for n in range(2)]
+    return {"method": "finetune", "vlm": models.base, "llm_tuning": "lora", "data": rows, "steps": 2, "batch_size": 2}
+
+
+def test_an_optimizer_trains_every_stage_and_is_needed_to_resume_or_repeat(text_recipe, tmp_path):
+    keys, seen = text_recipe | {"stages": [{}, {}], "out": tmp_path / "out"}, []
+
+    def note(step, metrics):
+        seen.append((metrics["stage"], step, metrics["loss"]))
+        if len(seen) in (3, 6):
+            raise KeyboardInterrupt
+
+    for rate in (0.5, 0.0):  # Each is stopped at the start of its second stage.
+        with pytest.raises(KeyboardInterrupt):
+            frism_jax.train(optimizer=optax.sgd(rate), on_step=note, **keys)
+    frism_jax.train(optimizer=optax.sgd(0.0), on_step=note, **keys)
+    assert [call[:2] for call in seen] == 2 * [(1, 1), (1, 2), (2, 1)] + [(2, 1), (2, 2)]
+    assert seen[1][2] < seen[0][2] and [call[2] for call in seen[3:]] == pytest.approx(5 * [seen[0][2]])
+
+    saved = read_record(tmp_path / "out")["stages"][0] | text_recipe
+    with pytest.raises(frism_jax.InputError, match="made with a custom optimizer"):
+        frism_jax.train(out=tmp_path / "again", **saved)
+    with pytest.raises(frism_jax.InputError, match="must be an Optax transformation"):
+        frism_jax.train(out=tmp_path / "again", optimizer=optax.adam, **text_recipe)
+
+
+def test_space_is_checked_again_when_the_output_becomes_float32(text_recipe, models, tmp_path, monkeypatch):
+    """The change is too small for bfloat16, and the disk holds the model only in bfloat16."""
+    free = 1.5 * (models.base / "model.safetensors").stat().st_size
+    monkeypatch.setattr(disk_space.shutil, "disk_usage", lambda path: types.SimpleNamespace(total=free, free=free))
+    steps = []
+    with pytest.raises(frism_jax.InputError, match="The output needs at least"):
+        frism_jax.train(out=tmp_path / "out", learning_rate=1e-7, on_step=lambda n, _: steps.append(n), **text_recipe)
+    assert steps == [1, 2] and not list(tmp_path.rglob("*.safetensors"))
+
+
+def state_folders(work, stages, optimizer=None):
+    examples = [Example("Why?", answer="So.", system="Be brief.")]
+    loader = types.SimpleNamespace(examples=examples, fingerprint=lambda: "examples")
+    folders = run_keys.StateFolders(work, "inputs", optimizer)
+    return [folders.for_next_stage(stage, loader).name for stage in stages]
+
+
+def test_run_keys_ignore_new_and_execution_keys_and_follow_all_others(tmp_path):
+    def names(optimizer=None, **keys):
+        return state_folders(tmp_path, read_stages({"vlm": "vlm", "stages": [{}, {"steps": 3}]}, keys), optimizer)
+
+    plain = names()
+    assert plain == names(accumulate=2, profile=True, cache_tower=True, mesh="1x2x1", seed=0)
+    assert len({*plain, *names(seed=1), *names(blocks=1), *names(hold=0.5), *names("optimizer")}) == 10
+    (stage,) = read_stages({"vlm": "vlm"}, {})
+    later = dataclasses.make_dataclass("Later", [("added", int, 7)], bases=(type(stage),), frozen=True)
+    assert state_folders(tmp_path, [later(vlm="vlm")]) == plain[:1] != state_folders(tmp_path, [later(added=8)])
+
+
+def test_state_under_version_1_keys_is_adopted_in_every_stage(tmp_path):
+    """The names are those that the last release with such keys gave these stages."""
+    older = ["state-0010e98cbe68d850d9905183da8f5361", "state-7002d9d36eca60d2e3bb2ca5a4098731"]
+    keys = {"vlm": "vlm", "method": "lsc", "postfix": 2, "stages": [{"copy_query": True, "hold": 0.5}, {}]}
+    stages = read_stages(keys, {"accumulate": 2})
+    current = state_folders(tmp_path, stages)
+    (tmp_path / older[1]).mkdir()
+    assert state_folders(tmp_path, stages) == [current[0], older[1]]
+    (tmp_path / older[0]).mkdir()
+    assert state_folders(tmp_path, stages) == older
+    with_optimizer = [dataclasses.replace(stage, custom_functions=("optimizer",)) for stage in stages]
+    assert not set(state_folders(tmp_path, with_optimizer, "optimizer")) & set(older)
+
+
 @pytest.mark.parametrize("hosts", [1, 2])
 @pytest.mark.slow
 def test_a_mesh_trains_as_one_device_does(recipe, trained, tmp_path, hosts):
@@ -160,18 +242,18 @@ def their_loss(folder, data):
     """Of every answer, by transformers' model and processor."""
     model, processor, terms = oracle.load_vlm(folder), transformers.AutoProcessor.from_pretrained(folder), []
     chat = oracle.chat_of(frism_jax.load(folder))
-    for lesson in read_training_examples(TrainRecipe(data=str(data))):
-        said = [*(text for pair in lesson.history for text in pair), lesson.question]
+    for example in read_training_examples(TrainRecipe(data=str(data))):
+        said = [*(text for pair in example.history for text in pair), example.question]
         parts = [
-            [{"type": "image"}] * len(lesson.images) * (not n) + [{"type": "text", "text": t}]
+            [{"type": "image"}] * len(example.images) * (not n) + [{"type": "text", "text": t}]
             for n, t in enumerate(said)
         ]
         messages = [{"role": "assistant" if n % 2 else "user", "content": own} for n, own in enumerate(parts)]
         text = processor.apply_chat_template(messages, add_generation_prompt=True)
         inputs = processor(
-            text=text + lesson.answer, images=[p.open() for p in lesson.images] or None, return_tensors="pt"
+            text=text + example.answer, images=[p.open() for p in example.images] or None, return_tensors="pt"
         )
-        answer = chat.tokenizer.encode(lesson.answer + "<|im_end|>")
+        answer = chat.tokenizer.encode(example.answer + "<|im_end|>")
         terms += (-model(**inputs).logits[0, -len(answer) :].log_softmax(-1)[range(len(answer)), answer]).tolist()
     return np.mean(terms)
 

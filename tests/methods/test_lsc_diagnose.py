@@ -47,13 +47,13 @@ def test_shuffled_labels_give_chance_and_a_tie_is_wrong():
 def test_the_tests_are_scipys_and_the_margin_is_the_papers():
     first = [True] * 420 + [False] * 80
     second = [True] * 260 + [False] * 160 + [True] * 35 + [False] * 45
-    table, found = [[260, 160], [35, 45]], verdicts.compared(first, second, range(500))
+    table, found = [[260, 160], [35, 45]], verdicts.compare(first, second, range(500))
     expected = scipy.stats.chi2_contingency(table)
     assert (found["chi_squared"], found["chi_squared_p_value"]) == pytest.approx(expected[:2])
     assert found["mcnemar_p_value"] == pytest.approx(mcnemar(table, exact=True).pvalue, rel=1e-6, abs=0)
     assert verdicts.margin_of_error(0.84, 500) == pytest.approx(0.032, abs=5e-4)
     assert found["threshold"] == pytest.approx(np.hypot(0.03213, 0.04311), abs=1e-4) and found["significant"]
-    assert verdicts.compared([True] * 9, second[:9], range(9))["chi_squared"] is None
+    assert verdicts.compare([True] * 9, second[:9], range(9))["chi_squared"] is None
 
 
 @pytest.mark.parametrize(

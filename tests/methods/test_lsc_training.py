@@ -15,17 +15,18 @@ import frism_jax
 from conversion import card
 from conversion.source import locate
 from frism_jax.data import drills
-from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.episodes import LABELS, Side
+from frism_jax.jobs.train.settings import as_recipe, read_stages
 from frism_jax.methods.lsc import contrastive
+from frism_jax.methods.lsc.training import LSCTraining
+from frism_jax.methods.training_methods import train_recipe_class
 from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.processing.batching import Batch, EpisodeLabels
 from frism_jax.progress import kept_warnings
-from frism_jax.recipes import TrainRecipe
-from frism_jax.recipes.training import as_recipe, read_stages
 from frism_jax.training import tuning
 from frism_jax.training.flops import count_flops
+from frism_jax.training.image_pipeline import ImagePipeline
 from frism_jax.training.stage_loader import StageLoader
 from tests.helpers import oracle, tiny
 from tests.helpers.cli import flags
@@ -35,6 +36,11 @@ from tests.helpers.records import losses
 EPISODES = {"data": "bongard:train:14", "shots": 1, "episodes": 8, "split_images": False}
 QUICK = {"method": "lsc", "steps": 4, "batch_size": 2, "learning_rate": 0.01, **EPISODES}
 LORA = {"llm_tuning": "lora", "tower_tuning": "lora", "lora_rank": 4, "contrastive": 0.4}
+METHOD, TrainRecipe = LSCTraining(), train_recipe_class()
+
+
+def loader_of(model, examples, stage):
+    return StageLoader(model, model.chat, examples, stage, METHOD.batching(stage))
 
 
 def inputs_of(model):
@@ -95,7 +101,7 @@ def test_the_combined_loss_is_the_papers():
     pooled = torch.nn.functional.normalize(torch.tensor(hidden[0, 1:11]).reshape(5, 2, 8).mean(1))
     cosines = torch.cosine_similarity(pooled[:4].reshape(2, 2, 8).mean(1), pooled[4:])
     contrast = float(torch.nn.functional.cross_entropy(cosines / 0.07, torch.tensor(1)))
-    loss = contrastive.combined_loss(TrainRecipe(contrastive=0.4, batch_size=1))
+    loss = contrastive.combined_loss(0.4, batch_size=1)
     for progress, weights in [(0, (0, 0)), (1 / 3, (0.134, 0.2309)), (2 / 3, (0.5, 0.2)), (1, (1, 0))]:
         batch = Batch(*[None] * 6, marks=EpisodeLabels(owners, sides, np.array([progress])))
         value, _ = loss(jnp.array(3.0), jnp.array(hidden), batch)
@@ -124,13 +130,13 @@ def test_a_postfix_has_the_same_gradient_for_less_work_without_the_prompts_backw
     model, stage = frism_jax.load(vlms(family)), TrainRecipe(postfix=5, **QUICK | {"batch_size": 3})
     vectors = np.random.default_rng(0).normal(size=(5, model.config.decoder.width)).astype(np.float32)
     model = model.replace(soft=SoftPrompt.of(vectors, 0))
-    lessons = read_training_examples(stage)[:3]
-    lessons[0] = dataclasses.replace(lessons[0], question="Why? " * 30)
-    lessons[1] = dataclasses.replace(lessons[1], answer="It is the first of the two.")
+    examples = METHOD.read_examples(stage)[:3]
+    examples[0] = dataclasses.replace(examples[0], question="Why? " * 30)
+    examples[1] = dataclasses.replace(examples[1], answer="It is the first of the two.")
     trained = tuning.init_trainable(model.params, None, model.soft, stage, jax.random.key(0))
-    given = trained, (model.params, None), StageLoader(model, model.chat, lessons, stage).batch_at(0)
+    given = trained, (model.params, None), loader_of(model, examples, stage).batch_at(0)
     short, whole = (
-        jax.jit(jax.value_and_grad(tuning.make_objective(model.module, stage, loss), has_aux=True))
+        jax.jit(jax.value_and_grad(tuning.make_objective(model.module, stage, ImagePipeline(), loss), has_aux=True))
         for loss in (None, lambda plain, hidden, batch: (plain, {}))
     )
     for ours, theirs in zip(jax.tree.leaves(short(*given)), jax.tree.leaves(whole(*given)), strict=True):
@@ -140,18 +146,18 @@ def test_a_postfix_has_the_same_gradient_for_less_work_without_the_prompts_backw
 
 def test_a_copied_query_is_an_example_of_the_side_that_is_taught():
     keys = QUICK | {"data": "bongard:train:40", "shots": 2, "episodes": 20}
-    for lesson in read_training_examples(TrainRecipe(copy_query=True, counterbalance=True, **keys)):
-        *shown, query = lesson.images
+    for example in METHOD.read_examples(TrainRecipe(copy_query=True, counterbalance=True, **keys)):
+        *shown, query = example.images
         place = shown.index(query)
-        assert lesson.answer == LABELS[place < 2] and lesson.sides[place] == Side.OWN
+        assert example.answer == LABELS[place < 2] and example.sides[place] == Side.OWN
 
 
 def test_in_a_counterbalanced_batch_neither_the_query_nor_the_examples_tell_the_label(models):
     stage, model = TrainRecipe(counterbalance=True, **QUICK | {"batch_size": 4}), frism_jax.load(models.vlm)
-    course, seen = StageLoader(model, model.chat, read_training_examples(stage), stage), set()
+    loader, seen = loader_of(model, METHOD.read_examples(stage), stage), set()
     for step in range(4):
-        batch = course.batch_at(step)
-        views, labels = np.asarray(batch.sights.views), [row.tobytes() for row in np.asarray(batch.labels)]
+        batch = loader.batch_at(step)
+        views, labels = np.asarray(batch.sights.pixels), [row.tobytes() for row in np.asarray(batch.labels)]
         for part in (views[:, :2], views[:, 2]):
             shown = [row.tobytes() for row in part]
             assert len(set(shown)) == len(set(labels)) == 2 and len(set(zip(shown, labels, strict=True))) == 4
@@ -161,10 +167,10 @@ def test_in_a_counterbalanced_batch_neither_the_query_nor_the_examples_tell_the_
 
 def test_fours_are_found_in_any_order_and_the_unpaired_come_last():
     episodes = read_episodes(TrainRecipe(**QUICK | {"episodes": 9}), 0, in_pairs=True)
-    lessons, alone = drills.counterbalanced(sorted(episodes, key=lambda own: own.is_positive), random.Random(0))
-    assert len(alone) == 1 and len(lessons) == 18 and lessons[16] == alone[0]
+    examples, alone = drills.counterbalanced(sorted(episodes, key=lambda own: own.is_positive), random.Random(0))
+    assert len(alone) == 1 and len(examples) == 18 and examples[16] == alone[0]
     for start in range(0, 16, 4):
-        four = lessons[start : start + 4]
+        four = examples[start : start + 4]
         assert (
             len({(own.positives, own.is_positive) for own in four}) == 4 and len({own.positives for own in four}) == 2
         )
@@ -176,16 +182,16 @@ def test_an_episode_without_a_partner_is_named(tmp_path):
     row = {"positives": ["a.png"], "negatives": ["b.png"], "query": "c.png", "label": "positive"}
     (data := tmp_path / "episodes.jsonl").write_text(json.dumps(row))
     with kept_warnings() as warnings:
-        lessons = read_training_examples(TrainRecipe(method="lsc", data=str(data), counterbalance=True, batch_size=4))
-    assert [lesson.answer for lesson in lessons] == ["cat_2", "cat_1"]
+        examples = METHOD.read_examples(TrainRecipe(method="lsc", data=str(data), counterbalance=True, batch_size=4))
+    assert [example.answer for example in examples] == ["cat_2", "cat_1"]
     assert any("episodes.jsonl" in warning and "not fully balanced" in warning for warning in warnings)
 
 
-def test_a_lesson_that_is_too_long_takes_its_four_with_it(models):
+def test_an_example_that_is_too_long_takes_its_four_with_it(models):
     stage = TrainRecipe(counterbalance=True, **QUICK | {"batch_size": 4, "max_length": 400})
-    model, lessons = frism_jax.load(models.vlm), read_training_examples(stage)
-    lessons[5] = dataclasses.replace(lessons[5], question="Why? " * 400)
-    assert [lesson for lesson, _ in StageLoader(model, model.chat, lessons, stage).rows] == lessons[:4] + lessons[8:]
+    model, examples = frism_jax.load(models.vlm), METHOD.read_examples(stage)
+    examples[5] = dataclasses.replace(examples[5], question="Why? " * 400)
+    assert [example for example, _ in loader_of(model, examples, stage).rows] == examples[:4] + examples[8:]
 
 
 @pytest.mark.parametrize(("hold", "turn"), [(0, 2), (0.5, 7), (1, 9)])

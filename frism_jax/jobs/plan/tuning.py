@@ -1,154 +1,218 @@
-"""The stages of `frism train` from shapes alone."""
+"""What `frism plan` needs to know of `frism train`: each stage's memory and its traced step, from shapes alone."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from conversion.source import IGVLM_FOLDER, Source, scratch_folder
-from frism_jax.data.conversations import read_training_examples
-from frism_jax.data.episode_readers import SHOTS
-from frism_jax.jobs.plan import estimates
-from frism_jax.jobs.plan.stages import Stage
+from conversion.names import Tree
+from conversion.source import Source, scratch_folder
 from frism_jax.jobs.plan.workload import ASSUMED_LENGTH, config_of, largest_view
-from frism_jax.jobs.train.initial_model import InitialModel
-from frism_jax.methods.igvlm.adapter import IGVLMAdapter, init_adapter_params, modulated_blocks
-from frism_jax.methods.igvlm.files import StoredAdapter
-from frism_jax.methods.igvlm.text_encoder import TextModel
-from frism_jax.methods.lsc import contrastive
+from frism_jax.jobs.train.initial_model import InitialModel, choose_image_pipeline
+from frism_jax.methods.training_methods import load_training_method
 from frism_jax.models.assembly import llava_config
 from frism_jax.models.family import Family, ModelConfig
-from frism_jax.models.loading import choose_kernel, configure_module, identify
-from frism_jax.models.placement import compute_dtype
+from frism_jax.models.loading import identify
 from frism_jax.models.soft_prompt import SoftPrompt
-from frism_jax.nn.matmul import stored_dtype
 from frism_jax.parallel.device_memory import device_bytes, on_mesh
-from frism_jax.parallel.mesh import AnyMesh, batch_shards, padded_batch_size, platform
+from frism_jax.parallel.mesh import AnyMesh, batch_shards, padded_batch_size
 from frism_jax.parallel.sharding import batch_spec
-from frism_jax.processing.batching import EpisodeLabels, stack_answered
-from frism_jax.recipes import TrainRecipe
+from frism_jax.planning import estimates
+from frism_jax.planning.abstract_model import AbstractModel
+from frism_jax.planning.stage import RunPlan, Stage
+from frism_jax.processing.batching import Batch, EpisodeLabels
+from frism_jax.recipes.training import TrainRecipe
 from frism_jax.training import tuning
 from frism_jax.training.batches import split_into_microbatches
-from frism_jax.training.stage_loader import Sizes, StageLoader, empty_image_batch, view_shapes
+from frism_jax.training.image_loader import RowSizes, empty_image_batch, view_shapes
+from frism_jax.training.image_pipeline import ImagePipeline
+from frism_jax.training.method import TrainingMethod
+from frism_jax.training.stage_loader import StageLoader, stack_tokens
 from frism_jax.training.step import make_trainer
 
-_LABEL_TOKENS = 8
+_FLOAT32_BYTES = 4
+_PLACEHOLDER_STEPS = 100
+"""The schedule needs a number of steps, which changes no shape."""
+
+
+class PlannedStage(NamedTuple):
+    """A stage's recipe, the sizes of its largest row, and its number of steps if that is known."""
+
+    recipe: TrainRecipe
+    sizes: RowSizes
+    steps: int | None
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingWorkload:
-    """What a training recipe will run."""
+    """What a training recipe will run.
+
+    Attributes:
+        settings: The stage with the smallest microbatch, which the mesh must suit.
+        length_from: Where the rows' length comes from: "data", "max_length" or "assumed".
+    """
 
     settings: TrainRecipe
-    """Of the stage with the smallest batch, which the mesh must suit."""
-    stages: Sequence[tuple[TrainRecipe, Sizes, int | None]]
-    """Each with its largest row, and its steps if they are known."""
+    stages: Sequence[PlannedStage]
     family: Family
     config: ModelConfig
-    guide: IGVLMAdapter | None
+    pipeline: ImagePipeline
     length_from: str
 
     @property
     def rows(self) -> int:
-        return self.stages[-1][0].batch_size
+        """The last stage's batch size."""
+        return self.stages[-1].recipe.batch_size
 
     @property
     def length(self) -> int:
-        return self.stages[-1][1].length
+        """The tokens in the last stage's longest row."""
+        return self.stages[-1].sizes.length
 
 
 def training_workload(stages: Sequence[TrainRecipe], measure: bool) -> TrainingWorkload:
-    """With `measure`, the sizes come from the data, which takes the checkpoints' headers too."""
-    first, least = stages[0], min(stages, key=lambda stage: stage.batch_size // stage.accumulate)
-    if measure:
-        here = [dataclasses.replace(stage, mesh=None, fused_attention=None) for stage in stages]
-        plan = (start := InitialModel(here, set())).plan()
-        courses = [StageLoader(plan, start.chat, read_training_examples(stage), stage) for stage in stages]
-        sized = [(stage, own.largest, own.steps) for stage, own in zip(stages, courses, strict=True)]
-        return TrainingWorkload(least, sized, plan.family, plan.config, plan.guide, "data")
-    source = config_of(first.vlm) if first.vlm else Source("The new model", scratch_folder())
-    if not first.vlm:
-        tower, llm = config_of(first.vision_tower or ""), config_of(first.llm or "")
-        llava_config(tower, llm, llm.config.get("vocab_size", 0)).save_pretrained(source.folder)
+    """Returns the workload of these stages. With `measure`, sizes come from the data, and otherwise from configs."""
+    return _measured_workload(stages) if measure else _assumed_workload(stages)
+
+
+def _smallest_microbatch(stages: Sequence[TrainRecipe]) -> TrainRecipe:
+    return min(stages, key=lambda stage: stage.microbatch_size)
+
+
+def _measured_workload(stages: Sequence[TrainRecipe]) -> TrainingWorkload:
+    """Reads the data and the checkpoints' headers, as a training does before it loads any weights."""
+    # The recipe's mesh and kernel are meant for the planned devices, not for this machine's.
+    local_stages = [dataclasses.replace(stage, mesh=None, fused_attention=None) for stage in stages]
+    initial = InitialModel(local_stages, given_keys=set())
+    plan = initial.plan()
+    method = load_training_method(stages[0].method)
+    planned = []
+    for stage in stages:
+        examples = method.read_examples(stage)
+        loader = StageLoader(plan, initial.chat, examples, stage, method.batching(stage), initial.pipeline)
+        planned.append(PlannedStage(stage, loader.largest, loader.steps))
+    return TrainingWorkload(_smallest_microbatch(stages), planned, plan.family, plan.config, initial.pipeline, "data")
+
+
+def _assumed_workload(stages: Sequence[TrainRecipe]) -> TrainingWorkload:
+    """Reads only configs, and gives every stage the rows that the method assumes, with one view per image."""
+    first = stages[0]
+    source = _config_source(first)
     family, config = identify(source)
-    holder, guide = config_of(first.adapter) if first.adapter else source, None
-    if first.adapter or IGVLM_FOLDER in holder.attached:
-        guide = IGVLMAdapter({}, {}, (stored := StoredAdapter(holder)).text, stored.options)
-    elif first.method == "igvlm" and config.vision:
-        guide = IGVLMAdapter({}, {}, TextModel.at(config_of(first.text_encoder)), first.guide_options)
     length = first.max_length or min(ASSUMED_LENGTH, config.decoder.max_length)
-    patches = largest_view(config, first, length).real.size if config.vision and config.vision.frames else 0
-    views = 2 * (first.shots or SHOTS) + 1 if first.method == "lsc" else int(bool(config.vision))
-    sizes = Sizes(length, min(_LABEL_TOKENS, length) if first.method == "lsc" else length // 2, views, patches)
-    origin = "max_length" if first.max_length else "assumed"
-    return TrainingWorkload(least, [(stage, sizes, stage.steps) for stage in stages], family, config, guide, origin)
+    example = load_training_method(first.method).assumed_example(first, length)
+    if config.vision:
+        pipeline = choose_image_pipeline(first, source, set(), config_of)
+        patches = largest_view(config, first, length).real.size if config.vision.frames else 0
+        sizes = RowSizes(length, example.answer_length, example.images, patches)
+    else:
+        pipeline = ImagePipeline()
+        sizes = RowSizes(length, example.answer_length, views=0, patches=0)
+    planned = [PlannedStage(stage, sizes, stage.steps) for stage in stages]
+    length_from = "max_length" if first.max_length else "assumed"
+    return TrainingWorkload(_smallest_microbatch(stages), planned, family, config, pipeline, length_from)
 
 
-class TuningStages:
-    """As `Stages`, for training. The last is called "training"."""
+def _config_source(stage: TrainRecipe) -> Source:
+    """Returns a folder with the config of the VLM, or of the LLaVA that joins the recipe's tower and language model."""
+    if stage.vlm:
+        return config_of(stage.vlm)
+    source = Source("The new model", scratch_folder())
+    tower = config_of(stage.vision_tower or "")
+    llm = config_of(stage.llm or "")
+    llava_config(tower, llm, llm.config.get("vocab_size", 0)).save_pretrained(source.folder)
+    return source
 
-    bases, kv_cache = (), 0
 
-    def __init__(self, work: TrainingWorkload, mesh: AnyMesh, one: AnyMesh) -> None:
-        self.mesh, settings = mesh, work.settings
-        self.dtype = compute_dtype(settings, platform(mesh))
-        self.kernel = choose_kernel(work.config, mesh, self.dtype, settings.fused_attention)
-        traceable = "xla" if self.kernel == "cudnn" else self.kernel
-        self.module, shapes = configure_module(work.family, work.config, self.dtype, traceable)
-        self._stored = stored_dtype(self.dtype)
-        self.params, self.guide = on_mesh(shapes, mesh), work.guide
-        if guide := work.guide:
-            own = init_adapter_params.eval_shape(
-                self.module, guide.options, guide.text.module.blocks.width, jax.random.key(0)
-            )
-            own = jax.eval_shape(functools.partial(tuning.cast, dtype=self._stored), own)
-            self.guide = on_mesh(
-                guide.replace(params=own, text_params=guide.text.module.shapes(self._stored.name)), mesh
-            )
-        names = [*(f"stage {n}" for n in range(1, len(work.stages))), "training"]
-        self._stages = {name: self._stage(*own[:2]) for name, own in zip(names, work.stages, strict=True)}
-        self.steps = {name: own[2] for name, own in zip(names, work.stages, strict=True)}
+def plan_training(work: TrainingWorkload, mesh: AnyMesh) -> RunPlan:
+    """Returns the training's stages on `mesh`. They are called "stage 1" and so on, and the last one "training"."""
+    model = AbstractModel.create(work.family, work.config, work.settings, mesh)
+    planner = _StagePlanner(model, load_training_method(work.settings.method), work.pipeline)
+    names = [*(f"stage {number}" for number in range(1, len(work.stages))), "training"]
+    planned = dict(zip(names, work.stages, strict=True))
+    stages = {name: planner.plan(stage.recipe, stage.sizes) for name, stage in planned.items()}
+    return RunPlan(model, stages, steps={name: stage.steps for name, stage in planned.items()})
 
-    def all(self) -> dict[str, Stage]:
-        return self._stages
 
-    def _stage(self, stage: TrainRecipe, sizes: Sizes) -> Stage:
-        module, mesh, guide, c = self.module, self.mesh, self.guide, self.module.config.decoder
-        rows, size = padded_batch_size(stage.batch_size, mesh, stage.accumulate), self._stored.itemsize
-        sights = empty_image_batch(module, self.params, guide, 1, sizes, stage.cache_tower) if sizes.views else None
-        row = stack_answered([], 1, sizes.length, sizes.answer, 1, 1)._replace(sights=sights)
-        vectors = np.zeros((stage.prefix + stage.postfix, c.width), np.float32)
-        soft = SoftPrompt.of(vectors, stage.prefix) if len(vectors) else None
-        if soft or stage.contrastive:
+class _StagePlanner:
+    """Works out the memory and the step of any stage of one training."""
+
+    def __init__(self, model: AbstractModel, method: TrainingMethod, pipeline: ImagePipeline) -> None:
+        self._module = model.module
+        self._params = model.params
+        self._mesh = model.mesh
+        self._itemsize = model.dtype.itemsize
+        self._method = method
+        self._pipeline = pipeline
+        adapter, self._adapter_params = pipeline.adapter_shapes(model.module, model.dtype)
+        self._adapter = on_mesh(adapter, model.mesh)
+
+    def plan(self, stage: TrainRecipe, sizes: RowSizes) -> Stage:
+        """Builds the step that `frism train` would run, on shapes, and adds up the memory that it needs."""
+        batch = self._batch_shapes(stage, sizes)
+        trainable = self._trainable_shapes(stage)
+        frozen = (self._params, self._adapter)
+        optimizer = tuning.make_optimizer(stage, stage.steps or _PLACEHOLDER_STEPS)
+        objective = tuning.make_objective(self._module, stage, self._pipeline, self._method.loss(stage))
+        trainer = make_trainer(objective, trainable, optimizer, self._mesh, split_into_microbatches(stage.accumulate))
+        state = on_mesh((trainable, jax.eval_shape(optimizer.init, trainable)), self._mesh)
+        # The initial parameters stay beside the state, and the next batch is prefetched.
+        buffers = device_bytes([state, trainable]) + 2 * device_bytes(batch)
+        scratch = self._scratch_bytes(stage, sizes, trainable, batch)
+        return Stage(device_bytes(frozen), buffers, scratch, lambda: [trainer.step.trace(state, frozen, batch)])
+
+    def _batch_shapes(self, stage: TrainRecipe, sizes: RowSizes) -> Batch:
+        """Returns the shapes of the stage's largest batch. Only one row of it is ever allocated."""
+        row = stack_tokens([], 1, sizes)
+        if sizes.views:
+            images = empty_image_batch(self._module, self._params, self._pipeline, 1, sizes, stage.cache_tower)
+            row = row._replace(sights=images)
+        if stage.prefix or stage.postfix or self._method.batching(stage).with_episode_labels:
             sides = np.zeros((1, sizes.views), np.int32)
             row = row._replace(marks=EpisodeLabels(row.inputs.token_ids, sides, np.zeros(1, np.float32)))
+        rows = padded_batch_size(stage.batch_size, self._mesh, stage.accumulate)
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), row)
-        batch, frozen = on_mesh(batch, mesh, batch_spec(mesh)), (self.params, guide)
-        first = functools.partial(tuning.init_trainable, soft=soft, stage=stage, key=jax.random.key(0))
-        trained = on_mesh(jax.eval_shape(first, self.params, guide and guide.params), mesh)
-        optimizer = tuning.make_optimizer(stage, stage.steps or 100)
-        objective = tuning.make_objective(module, stage, contrastive.combined_loss(stage))
-        step = make_trainer(objective, trained, optimizer, mesh, split_into_microbatches(stage.accumulate))
-        state = on_mesh((trained, jax.eval_shape(optimizer.init, trained)), mesh)
-        layer, part = sum(x.size for x in jax.tree.leaves(self.params["decoder"]["layers"])), rows // stage.accumulate
-        scratch = estimates.step(c, mesh, part, sizes.length, size, layer // c.depth)
-        if count := tuning.ends_alone(trained, stage, batch):
-            scratch += estimates.ends(c, mesh, part, sizes.length, size, count)
-        # A copy in the compute dtype, its gradient, and that in float32, once more if parts are added up.
-        scratch += device_bytes(trained) * (size + 2 + 2 * (stage.accumulate > 1)) // 2
-        scratch += self._tower(stage, sizes, size) * sizes.views * part // batch_shards(mesh)
-        # The first values stay beside the state, and the next batch is read ahead.
-        buffers = device_bytes([state, trained]) + 2 * device_bytes(batch)
-        return Stage(device_bytes(frozen), buffers, scratch, lambda: [step.step.trace(state, frozen, batch)])
+        return on_mesh(batch, self._mesh, batch_spec(self._mesh))
 
-    def _tower(self, stage: TrainRecipe, sizes: Sizes, size: int) -> int:
-        """For one view: a block's activations, and the input of each block that is steered or tuned."""
-        if not (tower := self.module.config.vision):
+    def _trainable_shapes(self, stage: TrainRecipe) -> Tree:
+        vectors = np.zeros((stage.prefix + stage.postfix, self._module.config.decoder.width), np.float32)
+        soft_prompt = SoftPrompt.of(vectors, stage.prefix) if len(vectors) else None
+        adapter_params = self._adapter_params if self._method.trains_image_pipeline else None
+        init = functools.partial(tuning.init_trainable, soft=soft_prompt, stage=stage, key=jax.random.key(0))
+        return on_mesh(jax.eval_shape(init, self._params, adapter_params), self._mesh)
+
+    def _scratch_bytes(self, stage: TrainRecipe, sizes: RowSizes, trainable: Tree, batch: Batch) -> int:
+        """Estimates what one device holds during a step, beyond the step's inputs and outputs."""
+        config = self._module.config.decoder
+        rows = padded_batch_size(stage.batch_size, self._mesh, stage.accumulate) // stage.accumulate
+        layer_parameters = sum(leaf.size for leaf in jax.tree.leaves(self._params["decoder"]["layers"])) // config.depth
+        decoder = estimates.training_step_bytes(
+            config, self._mesh, rows, sizes.length, self._itemsize, layer_parameters
+        )
+        suffix_length = tuning.differentiated_suffix(trainable, stage, batch)
+        if suffix_length:
+            decoder += estimates.suffix_bytes(config, self._mesh, rows, sizes.length, self._itemsize, suffix_length)
+
+        # A trainable parameter has a copy and a gradient in the compute dtype, that gradient in float32, and under
+        # gradient accumulation also a running sum in float32.
+        float32_gradients = 2 if stage.accumulate > 1 else 1
+        bytes_per_parameter = 2 * self._itemsize + float32_gradients * _FLOAT32_BYTES
+        gradients = device_bytes(trainable) * bytes_per_parameter // _FLOAT32_BYTES
+
+        tower = self._tower_bytes_per_view(stage, sizes) * sizes.views * rows // batch_shards(self._mesh)
+        return decoder + gradients + tower
+
+    def _tower_bytes_per_view(self, stage: TrainRecipe, sizes: RowSizes) -> int:
+        """Estimates one block's activations, plus the saved input of each block that a gradient passes through."""
+        tower = self._module.config.vision
+        if not tower:
             return 0
-        view = view_shapes(self.module, sizes.patches)
+        blocks = self._pipeline.differentiated_blocks(self._module)
+        if stage.tower_tuning != "frozen":
+            blocks += tower.depth
         patches = sizes.patches or ((tower.image_size or 0) // tower.patch_size) ** 2
-        blocks = len(modulated_blocks(self.module, self.guide.options)) if self.guide else 0
-        blocks += tower.depth * (stage.tower_tuning != "frozen")
-        return estimates.vision(tower, view, 0) + (1 + len(tower.taps)) * blocks * patches * tower.width * size
+        saved_inputs = (1 + len(tower.taps)) * blocks * patches * tower.width * self._itemsize
+        return estimates.vision_bytes(tower, view_shapes(self._module, sizes.patches), 0) + saved_inputs

@@ -1,95 +1,136 @@
-"""A model on its way through the stages. What has been trained is kept in float32, and rounded once, at the end."""
+"""Takes a model through the stages of a training.
 
-import dataclasses
+Trained weights stay in float32 from stage to stage, beside a copy in the model's dtype. So they are rounded only once,
+when they are written.
+"""
+
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 from flax import traverse_util
 
 from conversion.names import Tree
-from conversion.output import LOGS
-from frism_jax.cache import Cache, digest
-from frism_jax.methods.lsc import contrastive
 from frism_jax.models.model import Model, overlay
 from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.nn.gated_svd import GatedDelta
 from frism_jax.parallel.sharding import shard, to_host
-from frism_jax.recipes import TrainRecipe
-from frism_jax.recipes.training import DRILL_KEYS
-from frism_jax.training import lora, tuning
+from frism_jax.recipes.training import TrainRecipe
+from frism_jax.training import loop, lora, tuning
 from frism_jax.training.batches import split_into_microbatches
-from frism_jax.training.loop import train
+from frism_jax.training.hooks import OnStep
+from frism_jax.training.image_pipeline import ImagePipeline
+from frism_jax.training.method import TrainingMethod
 from frism_jax.training.stage_loader import StageLoader
+from frism_jax.training.state import History
 
 
-def _deciding(stage: TrainRecipe) -> dict[str, Any]:
-    """The keys that name a run's state. Those that older states' names lack are left out while they are off."""
-    keys = dataclasses.asdict(dataclasses.replace(stage, mesh=None, accumulate=1, profile=False, cache_tower=False))
-    return {name: value for name, value in keys.items() if value or name not in (*DRILL_KEYS, "hold")}
+class StageResult(NamedTuple):
+    """What one stage did. The default is a stage with no steps."""
+
+    examples: int = 0
+    trained_parameters: int = 0
+    history: History = []  # noqa: RUF012
+
+    def summary(self) -> dict[str, Any]:
+        """Returns the stage's entry in the result. Its `loss` is the mean over the last tenth of the steps."""
+        last_steps = self.history[-max(1, len(self.history) // 10) :]
+        return {
+            "examples": self.examples,
+            "steps": len(self.history),
+            "trained_parameters": self.trained_parameters,
+            "loss": float(np.mean([step["loss"] for step in last_steps])) if last_steps else None,
+        }
 
 
 class StagedTrainer:
-    def __init__(self, model: Model, steering: Tree | None, fingerprint: str) -> None:
-        self.model, self._steering, self._run = model, steering, fingerprint
-        self.changed: dict[str, jax.Array] = {}
-        """By path in the model's parameters."""
-        self.loras: list[dict[str, GatedDelta]] = []
-        """What each stage's LoRA added, by path."""
+    """Holds a model, and trains it one stage at a time.
 
-    def _exact(self) -> Tree:
-        return overlay(self.model.params, traverse_util.unflatten_dict(self.changed, sep="/"))
+    Args:
+        adapter_params: The parameters of the pipeline's adapter in float32, if it has one.
+        optimizer: The user's optimizer, in place of the recipe's AdamW. Each stage starts it afresh.
+        on_step: The user's callback. Its metrics also hold the number of the `stage`.
 
-    def learn(
-        self, number: int, stage: TrainRecipe, course: StageLoader | None, cache: Cache, work: Path
-    ) -> dict[str, Any]:
-        """Runs one stage, or restores it. Returns its facts and its `history`."""
-        if not course:
-            return {"examples": 0, "steps": 0, "trained_parameters": 0, "loss": None, "history": []}
+    Attributes:
+        model: The model after the stages so far, in the dtype in which it computes.
+        trained_weights: The model's leaves that have changed, in float32, by their path in its parameters.
+        lora_deltas: For each stage with a LoRA, the delta that it added at each such path.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        adapter_params: Tree | None,
+        method: TrainingMethod,
+        pipeline: ImagePipeline,
+        optimizer: optax.GradientTransformation | None = None,
+        on_step: OnStep | None = None,
+    ) -> None:
+        self.model = model
+        self.trained_weights: dict[str, jax.Array] = {}
+        self.lora_deltas: list[dict[str, GatedDelta]] = []
+        self._adapter_params = adapter_params
+        self._method = method
+        self._pipeline = pipeline
+        self._optimizer = optimizer
+        self._on_step = on_step
+
+    def run_stage(
+        self, number: int, stage: TrainRecipe, loader: StageLoader, state_folder: Path, log_folder: Path
+    ) -> StageResult:
+        """Trains the stage with this number, counted from 1, or what `state_folder` shows to be left of it."""
         model = self.model
-        if stage.cache_tower and course.largest.views:
-            course.store_tower(model, cache)
-        self._run = digest(self._run, _deciding(stage), course.fingerprint())
         key = jax.random.fold_in(jax.random.key(stage.seed), number)
-        trained, history = train(
-            tuning.make_objective(model.module, stage, contrastive.combined_loss(stage)),
-            tuning.init_trainable(self._exact(), self._steering, model.soft, stage, key),
-            (model.params, model.guide),
-            course.batch_at,
-            optimizer=tuning.make_optimizer(stage, course.steps),
-            steps=course.steps,
+        adapter_params = self._adapter_params if self._method.trains_image_pipeline else None
+        trained, history = loop.train(
+            tuning.make_objective(model.module, stage, self._pipeline, self._method.loss(stage)),
+            tuning.init_trainable(self._unrounded_params(), adapter_params, model.soft, stage, key),
+            (model.params, self._pipeline.adapter_of(model)),
+            loader.batch_at,
+            optimizer=self._optimizer or tuning.make_optimizer(stage, loader.steps),
+            steps=loader.steps,
             mesh=model.mesh,
-            state_folder=work / f"state-{self._run}",
+            state_folder=state_folder,
             label=f"Stage {number}",
             split=split_into_microbatches(stage.accumulate),
-            log_folder=work / LOGS / f"stage-{number}",
+            log_folder=log_folder,
             profile=stage.profile,
+            on_step=self._on_step_of_stage(number),
         )
-        self._keep(trained, stage)
-        last = history[-max(1, len(history) // 10) :]
-        return {
-            "examples": len(course.rows),
-            "steps": course.steps,
-            "trained_parameters": sum(leaf.size for leaf in jax.tree.leaves(trained)),
-            "loss": float(np.mean([step["loss"] for step in last])),
-            "history": history,
-        }
+        self._update_model(trained, stage)
+        return StageResult(len(loader.rows), sum(leaf.size for leaf in jax.tree.leaves(trained)), history)
 
-    def _keep(self, trained: Tree, stage: TrainRecipe) -> None:
-        model, new = self.model, trained["weights"]
-        if "lora" in trained:
-            deltas = lora.deltas(trained["lora"], stage)
-            new = new | shard(lora.folded(self._exact(), deltas, deltas, jax.lax.Precision.HIGHEST), model.mesh)
-            self.loras.append(traverse_util.flatten_dict(deltas, sep="/"))
-        self.changed |= traverse_util.flatten_dict(new, sep="/")
-        self._steering = trained.get("steering", self._steering)
-        guide = model.guide and model.guide.replace(params=tuning.cast(self._steering or {}, model.dtype))
-        soft = model.soft and SoftPrompt.of(to_host(trained["soft"]), stage.prefix)
-        self.model = model.replace(params=overlay(model.params, tuning.cast(new, model.dtype)), guide=guide, soft=soft)
+    def _on_step_of_stage(self, number: int) -> OnStep | None:
+        on_step = self._on_step
+        if on_step is None:
+            return None
+        return lambda step, metrics: on_step(step, metrics | {"stage": number})
 
-    def finished(self) -> Model:
-        """For writing: with all that was trained on the host, unrounded."""
-        model, changed = self.model, traverse_util.unflatten_dict(to_host(self.changed), sep="/")
-        guide = model.guide and model.guide.replace(params=to_host(self._steering))
-        return model.replace(params=overlay(model.params, changed), guide=guide)
+    def _unrounded_params(self) -> Tree:
+        return overlay(self.model.params, traverse_util.unflatten_dict(self.trained_weights, sep="/"))
+
+    def _update_model(self, trained: Tree, stage: TrainRecipe) -> None:
+        """Puts a stage's trained parameters into the model, with its LoRA merged into the kernels."""
+        model = self.model
+        new_weights = trained[tuning.WEIGHTS]
+        if tuning.LORA in trained:
+            deltas = lora.as_deltas(trained[tuning.LORA], stage)
+            kernels = lora.merged_kernels(self._unrounded_params(), deltas, deltas.keys(), jax.lax.Precision.HIGHEST)
+            new_weights = new_weights | shard(kernels, model.mesh)
+            self.lora_deltas.append(traverse_util.flatten_dict(deltas, sep="/"))
+        self.trained_weights |= traverse_util.flatten_dict(new_weights, sep="/")
+        model = model.replace(params=overlay(model.params, tuning.cast(new_weights, model.dtype)))
+        if tuning.ADAPTER in trained:
+            self._adapter_params = trained[tuning.ADAPTER]
+            model = self._pipeline.with_adapter_params(model, tuning.cast(trained[tuning.ADAPTER], model.dtype))
+        if tuning.SOFT_PROMPT in trained:
+            model = model.replace(soft=SoftPrompt.of(to_host(trained[tuning.SOFT_PROMPT]), stage.prefix))
+        self.model = model
+
+    def model_to_write(self) -> Model:
+        """Returns the model with all that was trained in float32, gathered on every host."""
+        trained_weights = traverse_util.unflatten_dict(to_host(self.trained_weights), sep="/")
+        model = self.model.replace(params=overlay(self.model.params, trained_weights))
+        return self._pipeline.with_adapter_params(model, to_host(self._adapter_params))

@@ -1,4 +1,4 @@
-"""The Linear Separability Ceiling (arXiv 2507.07574): its nearest-centroid probe, and that probe as a loss."""
+"""The nearest-centroid probe of the Linear Separability Ceiling (arXiv 2507.07574), and that probe as a loss."""
 
 from typing import Any
 
@@ -10,43 +10,65 @@ from jaxtyping import Array, Float, Int
 from frism_jax.data.episodes import Side
 from frism_jax.models.decoder import group_masks, mean_pool
 from frism_jax.processing.batching import Batch
-from frism_jax.recipes import TrainRecipe
+from frism_jax.training.method import Loss
 from frism_jax.training.step import Metrics
-from frism_jax.training.tuning import Loss
 
 TEMPERATURE = 0.07
+_EPSILON = 1e-20
+"""This keeps a vector of zeros, such as a padding row's, from becoming NaN."""
 
 
 def unit(x: Any) -> Any:
-    return x / ((x * x).sum(axis=-1, keepdims=True) + 1e-20) ** 0.5
+    """Scales the vectors along the last axis of a NumPy or JAX array to length 1."""
+    return x / ((x * x).sum(axis=-1, keepdims=True) + _EPSILON) ** 0.5
 
 
 def margin(
     states: Float[Array | np.ndarray, "*batch members width"], sides: Int[Array | np.ndarray, "*#batch members"]
 ) -> Float[Array | np.ndarray, "*batch"]:
-    """The query's cosine to its own side's centroid, less that to the other's. The probe is right if it is above 0."""
-    query, own, other = (
-        unit((unit(states) * (sides == int(side))[..., None]).sum(axis=-2))
-        for side in (Side.QUERY, Side.OWN, Side.OTHER)
-    )
-    return (query * (own - other)).sum(axis=-1)
+    """Returns `cos(query, centroid of its side) - cos(query, centroid of the other side)`.
+
+    `states` has a vector for each member of an episode, and `sides` its `Side`, or 0 for padding. A centroid is the
+    mean of unit vectors. The probe classifies the query correctly where the margin is above 0.
+    """
+
+    def centroid(side: Side) -> Any:
+        is_on_side = sides == int(side)
+        return unit((unit(states) * is_on_side[..., None]).sum(axis=-2))
+
+    return (centroid(Side.QUERY) * (centroid(Side.OWN) - centroid(Side.OTHER))).sum(axis=-1)
 
 
-def loss_weights(progress: Float[Array, ""], contrastive: float) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """Of the next-token loss, which rises from 0 to 1, and of the contrastive one, which peaks half way."""
-    left = jnp.cos(jnp.pi * progress / 2)
-    return 1 - left, contrastive * left * jnp.minimum(2 * progress, 1)
+def loss_weights(fraction_done: Float[Array, ""], contrastive: float) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Returns the weights of the next-token loss and of the contrastive loss, at this fraction `t` of the training.
+
+    The first is `1 - cos(πt/2)`, which rises from 0 to 1. The second is `contrastive · cos(πt/2) · min(2t, 1)`, which
+    peaks half way.
+    """
+    cosine = jnp.cos(jnp.pi * fraction_done / 2)
+    return 1 - cosine, contrastive * cosine * jnp.minimum(2 * fraction_done, 1)
 
 
-def combined_loss(stage: TrainRecipe) -> Loss | None:
-    def loss(next_token: Array, hidden: Array, batch: Batch) -> tuple[Array, Metrics]:
-        assert batch.marks
-        owners, sides, progress = map(jnp.asarray, batch.marks)
-        margins = margin(mean_pool(hidden, group_masks(owners, sides.shape[1])), sides)
-        # The cross-entropy over two cosines depends only on their difference. Padding rows have no sides.
-        each = jax.nn.softplus(-margins / TEMPERATURE)
-        contrast = jnp.sum(each, where=sides.any(axis=1)) * stage.accumulate / stage.batch_size
-        weights = loss_weights(progress[0], stage.contrastive)
-        return weights[0] * next_token + weights[1] * contrast, {"next_token": next_token, "contrastive": contrast}
+def combined_loss(contrastive: float, batch_size: int, accumulate: int = 1) -> Loss:
+    """Returns the paper's loss, a scheduled sum of the next-token loss and the probe's cross-entropy.
 
-    return loss if stage.contrastive else None
+    The probe reads the final hidden states, averaged over each image's tokens. Its loss is the mean over `batch_size`
+    episodes, which arrive in `accumulate` microbatches.
+    """
+
+    def loss(
+        next_token: Float[Array, ""], hidden: Float[Array, "batch length width"], batch: Batch
+    ) -> tuple[Float[Array, ""], Metrics]:
+        if batch.marks is None:
+            raise ValueError("The contrastive loss needs a batch with episode labels.")
+        image_indices, sides, fraction_done = map(jnp.asarray, batch.marks)
+        image_states = mean_pool(hidden, group_masks(image_indices, sides.shape[1]))
+        # The cross-entropy over two cosines depends only on their difference.
+        episode_losses = jax.nn.softplus(-margin(image_states, sides) / TEMPERATURE)
+        is_episode = sides.any(axis=1)  # A padding row has no sides.
+        probe_loss = jnp.sum(episode_losses, where=is_episode) * accumulate / batch_size
+        next_token_weight, probe_weight = loss_weights(fraction_done[0], contrastive)
+        total = next_token_weight * next_token + probe_weight * probe_loss
+        return total, {"next_token": next_token, "contrastive": probe_loss}
+
+    return loss

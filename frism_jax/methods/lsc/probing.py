@@ -1,4 +1,7 @@
-"""Puts episodes to a model. One pass over a prompt gives its members' states, layer by layer, and starts its reply."""
+"""Runs a model on episodes. One prefill gives each member's hidden states at every layer, and starts the reply.
+
+The members of an episode are its examples and its query: images or, in Winoground, captions.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,68 +20,113 @@ from frism_jax.processing.chat import shared_start
 from frism_jax.recipes import DiagnoseRecipe
 from frism_jax.training.teacher import cached_answers
 
-_DIRECT_TOKENS, _STEP_TOKENS = 16, 512
-_STAND_IN = "¤"
+_DIRECT_ANSWER_TOKENS = 16
+_STEP_BY_STEP_TOKENS = 512
+_PLACEHOLDER_CAPTION = "¤"
+
+MemberStates = Float[np.ndarray, "layers members width"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+    """What a model made of one episode.
+
+    Attributes:
+        margins: `contrastive.margin` at each block's input, and then at the final hidden states. For an image, the
+            first block's input is the projector's output.
+        stopped: Whether the reply ended with a stop token.
+        answer: Whether the reply calls the query positive, or None if it names no single label.
+        entry: The cache entry that holds the hidden states.
+        sides: Each member's `Side`.
+    """
+
     episode: Episode
     margins: Sequence[float]
-    """`lsc.margin` at each block's input, the first of which is the projector's output, and at the final states."""
     reply: str
     stopped: bool
     answer: bool | None
-    """Whether the reply calls the query positive."""
     entry: Entry
     sides: Sequence[int]
 
-    def states(self) -> Float[np.ndarray, "layers members width"]:
-        return self.entry.read("states")[:, : len(self.sides)]
+    def states(self) -> MemberStates:
+        """Returns the hidden states at each layer, averaged over each member's tokens."""
+        return _read_states(self.entry, len(self.sides))
 
     @property
-    def right(self) -> dict[str, bool]:
-        """A tie is wrong, and so is a reply without an answer."""
-        is_right = self.answer == self.episode.is_positive
-        return {"ceiling": self.margins[0] > 0, "final": self.margins[-1] > 0, "generative": is_right}
+    def correct(self) -> dict[str, bool]:
+        """Whether each of the three measures is right. A tie is wrong, and so is a reply without an answer."""
+        return {
+            "ceiling": self.margins[0] > 0,
+            "final": self.margins[-1] > 0,
+            "generative": self.answer == self.episode.is_positive,
+        }
 
 
-def probe(examiner: Evaluator, episodes: Sequence[Episode], settings: DiagnoseRecipe, label: str) -> list[Outcome]:
-    """Each result is stored as it ends, so an interrupted run goes on."""
-    model, chat, cache, how = examiner.model, examiner.chat, examiner.cache, examiner.rules.how
+def _read_states(entry: Entry, members: int) -> MemberStates:
+    """Returns the cached states without those of the members that only pad the batch."""
+    return entry.read("states")[:, :members]
+
+
+def probe(evaluator: Evaluator, episodes: Sequence[Episode], settings: DiagnoseRecipe, label: str) -> list[Outcome]:
+    """Returns each episode's outcome. `label` is the progress bar's title.
+
+    A reply is cached as soon as it ends, so an interrupted run resumes.
+    """
+    model = evaluator.model
+    stop_tokens = evaluator.chat.stop_tokens
     examples = [episode.example(settings, settings.step_by_step) for episode in episodes]
-    prompts = encode_prompts(model, chat, examples, settings, cache)
-    prompts = [_with_captions(examiner, *pair, settings) for pair in zip(episodes, prompts, strict=True)]
-    without_thinking = _STEP_TOKENS if settings.step_by_step else _DIRECT_TOKENS
-    limit = settings.max_new_tokens or (LONGEST_REPLY if examiner.thinking else without_thinking)
-    entries = [cache.entry("episodes", model.fingerprint, own.key, own.owners, limit, how) for own in prompts]
-    replies = cached_answers(lambda: model, prompts, entries, limit, chat.stop_tokens, label, how, with_states=True)
+    prompts = encode_prompts(model, evaluator.chat, examples, settings, evaluator.cache)
+    prompts = [
+        _mark_captions(evaluator, episode, prompt, settings) for episode, prompt in zip(episodes, prompts, strict=True)
+    ]
+    limit = _max_new_tokens(evaluator, settings)
+    sampling = evaluator.rules.how
+    entries = [
+        evaluator.cache.entry("episodes", model.fingerprint, prompt.key, prompt.owners, limit, sampling)
+        for prompt in prompts
+    ]
+    replies = cached_answers(lambda: model, prompts, entries, limit, stop_tokens, label, sampling, with_states=True)
 
-    def read(index: int) -> list[float]:
-        entry, sides = entries[index], np.array(examples[index].sides)
-        return contrastive.margin(entry.read("states")[:, : len(sides)].astype(np.float64), sides).tolist()
+    def margins_of(index: int) -> list[float]:
+        sides = np.array(examples[index].sides)
+        return contrastive.margin(_read_states(entries[index], len(sides)).astype(np.float64), sides).tolist()
 
-    outcomes, each = [], hosts.map_over_hosts(lambda own: [*map(read, own)], range(len(entries)))
-    for index, (tokens, margins) in enumerate(zip(replies, each, strict=True)):
-        reply, stopped = examiner.decode(tokens), tokens[-1] in chat.stop_tokens
-        answer = label_in(examiner.opening(prompts[index]) + reply, stopped, settings.step_by_step)
-        outcomes.append(
-            Outcome(episodes[index], margins, reply, stopped, answer, entries[index], examples[index].sides)
-        )
+    margins = hosts.map_over_hosts(lambda indices: [margins_of(index) for index in indices], range(len(episodes)))
+    outcomes = []
+    for index, episode in enumerate(episodes):
+        reply = evaluator.decode(replies[index])
+        stopped = replies[index][-1] in stop_tokens
+        answer = label_in(evaluator.opening(prompts[index]) + reply, stopped, settings.step_by_step)
+        outcomes.append(Outcome(episode, margins[index], reply, stopped, answer, entries[index], examples[index].sides))
     return outcomes
 
 
-def _with_captions(examiner: Evaluator, episode: Episode, prompt: Prompt, settings: DiagnoseRecipe) -> Prompt:
-    """A caption owns the tokens that change when it is replaced. Captions come last, so they count from the end."""
+def _max_new_tokens(evaluator: Evaluator, settings: DiagnoseRecipe) -> int:
+    if settings.max_new_tokens:
+        return settings.max_new_tokens
+    if evaluator.thinking:
+        return LONGEST_REPLY
+    return _STEP_BY_STEP_TOKENS if settings.step_by_step else _DIRECT_ANSWER_TOKENS
 
-    def token_ids(own: Episode) -> list[int]:
-        example = own.example(settings, settings.step_by_step)
-        return examiner.chat.prompt_ids(example.question, len(example.images), leads=example.leads)
 
-    owners, soft = np.array(prompt.owners), examiner.model.soft
-    end = len(prompt) - (len(soft.postfix) if soft else 0)
-    for place in range(len(episode.captions)):
-        whole, other = token_ids(episode), token_ids(episode.reworded(place, _STAND_IN))
-        before, after = (shared_start(whole[::way], other[::way]) for way in (1, -1))
-        owners[end - len(whole) + before : end - after] = owners.max() + 1
-    return dataclasses.replace(prompt, owners=owners)
+def _mark_captions(evaluator: Evaluator, episode: Episode, prompt: Prompt, settings: DiagnoseRecipe) -> Prompt:
+    """Returns the prompt with each caption's tokens numbered as a further member, after its images.
+
+    A caption's tokens are those that change when it is replaced. Captions follow the images, so their positions are
+    counted from the end, where the expansion of image tokens does not shift them.
+    """
+
+    def tokenize(variant: Episode) -> list[int]:
+        example = variant.example(settings, settings.step_by_step)
+        return evaluator.chat.prompt_ids(example.question, len(example.images), leads=example.leads)
+
+    member_indices = np.array(prompt.owners)
+    soft_prompt = evaluator.model.soft
+    text_end = len(prompt) - (len(soft_prompt.postfix) if soft_prompt else 0)
+    for caption_index in range(len(episode.captions)):
+        original = tokenize(episode)
+        replaced = tokenize(episode.reworded(caption_index, _PLACEHOLDER_CAPTION))
+        common_prefix = shared_start(original, replaced)
+        common_suffix = shared_start(original[::-1], replaced[::-1])
+        member_indices[text_end - len(original) + common_prefix : text_end - common_suffix] = member_indices.max() + 1
+    return dataclasses.replace(prompt, owners=member_indices)

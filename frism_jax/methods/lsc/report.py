@@ -1,20 +1,21 @@
-"""What `frism diagnose` found, as sentences and as a page."""
+"""The summary and the HTML report of `frism diagnose`."""
 
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from frism_jax.data.episodes import LABELS, Side
 from frism_jax.methods.lsc.contrastive import unit
 from frism_jax.methods.lsc.probing import Outcome
-from frism_jax.methods.lsc.verdicts import FEWEST, FEWEST_GROUPS, MEASURES
+from frism_jax.methods.lsc.verdicts import MEASURES, MIN_EPISODES, MIN_GROUPS
 from frism_jax.report.evaluation import points
 from frism_jax.report.page import Figure, Section, Table, render, with_interval
 
 VERDICTS = {
-    "too_few": f"There are too few episodes for a verdict, which takes {FEWEST} in {FEWEST_GROUPS} groups.",
+    "too_few": f"There are too few episodes for a verdict, which takes {MIN_EPISODES} in {MIN_GROUPS} groups.",
     "captions": "Captions get no verdict: two with the same words have one mean embedding, so the ceiling is void.",
     "fails_to_see": "It fails to see: its image embeddings do not separate the sides better than chance. A merge of "
     "the language model cannot change them.",
@@ -25,84 +26,132 @@ VERDICTS = {
     "better_separability": "It surpasses the ceiling through better separability: its final states beat it too.",
     "non_linear": "It surpasses the ceiling through non-linear decision logic: its final states separate no better.",
 }
-_PROJECTED, _SAMPLES = 40, 12
+_PLOTTED_EPISODES = 40
+_SHOWN_REPLIES = 12
+
+ModelResult = Mapping[str, Any]
+"""One model's part of the result of `frism diagnose`."""
 
 
 def _percent(estimate: Mapping[str, Any]) -> str:
     return with_interval(estimate, ".1f", 100)
 
 
-def _models(result: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    return [result, *([result["against"]] if "against" in result else [])]
+def _model_results(result: Mapping[str, Any]) -> list[ModelResult]:
+    return [result, result["against"]] if "against" in result else [result]
 
 
-def _tested(change: Mapping[str, Any]) -> str:
-    rule = f"{'over' if change['significant'] else 'within'} the paper's threshold of {100 * change['threshold']:.1f}"
-    return f"{points(change)}, {rule}"
+def _describe_difference(difference: Mapping[str, Any]) -> str:
+    relation = "over" if difference["significant"] else "within"
+    return f"{points(difference)}, {relation} the paper's threshold of {100 * difference['threshold']:.1f}"
+
+
+def _headline(model: ModelResult) -> list[str]:
+    """Returns the sentences with a model's accuracies and its verdict."""
+    scores = ", ".join(f"{measure} {_percent(model['intervals'][measure])}%" for measure in MEASURES)
+    lines = [f"{model['model']}, on {model['n']} episodes: {scores}.", VERDICTS[model["verdict"]]]
+    if model["constant_answer"]:
+        lines.append("Its answer is constant, whatever the query.")
+    return lines
+
+
+def _details(model: ModelResult) -> list[str]:
+    """Returns the indented lines for the terminal. The report has tables in their place."""
+    lines = [
+        f"  {measure} less the ceiling: {_describe_difference(difference)}"
+        for measure, difference in model["against_ceiling"].items()
+    ]
+    for measure, scores in model.get("winoground", {}).items():
+        listed = ", ".join(f"{kind} {_percent(score)}%" for kind, score in scores.items())
+        lines.append(f"  Winoground, {measure}: {listed}")
+    return lines
+
+
+def _comparison(result: Mapping[str, Any]) -> list[str]:
+    differences = result.get("difference", {})
+    return [f"Difference in {measure}: {_describe_difference(value)}." for measure, value in differences.items()]
 
 
 def diagnosis_summary(result: Mapping[str, Any]) -> list[str]:
+    """Returns the lines that `frism diagnose` prints."""
     lines = []
-    for own in _models(result):
-        scores = ", ".join(f"{name} {_percent(own['intervals'][name])}%" for name in MEASURES)
-        lines += [f"{own['model']}, on {own['n']} episodes: {scores}.", VERDICTS[own["verdict"]]]
-        lines += ["Its answer is constant, whatever the query."] * own["constant_answer"]
-        lines += [f"  {name} less the ceiling: {_tested(change)}" for name, change in own["against_ceiling"].items()]
-        for name, kinds in own.get("winoground", {}).items():
-            lines.append(f"  Winoground, {name}: {', '.join(f'{k} {_percent(s)}%' for k, s in kinds.items())}")
-    return lines + [f"Difference in {name}: {_tested(own)}." for name, own in result.get("difference", {}).items()]
+    for model in _model_results(result):
+        lines += _headline(model) + _details(model)
+    return lines + _comparison(result)
+
+
+def diagnosis_page(result: Mapping[str, Any], outcomes_by_model: Sequence[Sequence[Outcome]]) -> str:
+    """Returns the report: the probe's accuracy by layer, and then a section for each model."""
+    models = _model_results(result)
+    lead = []
+    sections = [Section("Separability by layer", [_accuracy_by_layer(models)])]
+    for model, outcomes in zip(models, outcomes_by_model, strict=True):
+        lead += _headline(model)
+        counts = "{positive} replies say cat_2, {negative} say cat_1, and {none} neither.".format(**model["answers"])
+        blocks = [_scores_table(model), _tests_table(model), *_projection(outcomes), counts, _replies_table(outcomes)]
+        sections.append(Section(model["model"], blocks))
+    return render("Linear Separability Ceiling", lead + _comparison(result), result["warnings"], sections)
+
+
+def _accuracy_by_layer(models: Sequence[ModelResult]) -> Figure:
+    from frism_jax.report import plots
+
+    def as_array(layers: Sequence[Mapping[str, Any]]) -> Float[np.ndarray, "layers 3"]:
+        return np.array([(layer["value"], layer["low"], layer["high"]) for layer in layers], float)
+
+    return plots.probe_accuracy(
+        [model["model"] for model in models],
+        [as_array(model["by_layer"]) for model in models],
+        [model["generative"] for model in models],
+    )
+
+
+def _scores_table(model: ModelResult) -> Table:
+    rows = []
+    for name, subset in ({"all": model} | model["categories"]).items():
+        rows.append([name, str(subset["n"]), *(_percent(subset["intervals"][measure]) for measure in MEASURES)])
+    if "winoground" in model:
+        for kind in ("text", "image", "group"):
+            scores = [_percent(model["winoground"][measure][kind]) for measure in MEASURES]
+            rows.append([f"Winoground's {kind} score", "", *scores])
+    return Table(["Episodes", "Count", *(f"{measure.title()}, %" for measure in MEASURES)], rows)
+
+
+def _tests_table(model: ModelResult) -> Table:
+    rows = []
+    for measure, difference in model["against_ceiling"].items():
+        chi_squared = ""
+        if difference["chi_squared"] is not None:
+            chi_squared = f"{difference['chi_squared']:.2f}, p = {difference['chi_squared_p_value']:.2g}"
+        rows.append([measure, _describe_difference(difference), f"{difference['mcnemar_p_value']:.2g}", chi_squared])
+    return Table(["Less the ceiling", "Difference", "McNemar's p", "Chi-squared: right on the same episodes?"], rows)
+
+
+def _replies_table(outcomes: Sequence[Outcome]) -> Table:
+    rows = [
+        [outcome.episode.origin, outcome.episode.concept, LABELS[outcome.episode.is_positive], outcome.reply]
+        for outcome in outcomes[:_SHOWN_REPLIES]
+    ]
+    return Table(["Episode", "Concept", "Right", "Reply"], rows)
 
 
 def _projection(outcomes: Sequence[Outcome]) -> list[str | Figure]:
+    """Returns a PCA plot, with its caption, of the members of the episodes that have the most common concept."""
     from frism_jax.report import plots
 
-    concept = statistics.mode(own.episode.concept for own in outcomes)
-    chosen = [own for own in outcomes if own.episode.concept == concept][:_PROJECTED]
-    states = unit(np.concatenate([own.states()[[0, -1]] for own in chosen], axis=1))
-    labels = [LABELS[own.episode.is_positive != (side == Side.OTHER)] for own in chosen for side in own.sides]
-    panels = {}
-    for title, own in zip(("after the projector", "final states"), states, strict=True):
-        left, values, _ = np.linalg.svd(own - own.mean(axis=0), full_matrices=False)
-        panels[title] = (left * values)[:, :2]
-    which = f"the concept '{concept}'" if concept else "no named concept"
-    return [
-        f"Two principal components of the members of {len(chosen)} episodes with {which}.",
-        plots.scatter(panels, labels),
-    ]
+    concept = statistics.mode(outcome.episode.concept for outcome in outcomes)
+    plotted = [outcome for outcome in outcomes if outcome.episode.concept == concept][:_PLOTTED_EPISODES]
+    first_layer, last_layer = unit(np.concatenate([outcome.states()[[0, -1]] for outcome in plotted], axis=1))
+    labels = []
+    for outcome in plotted:
+        is_positive = outcome.episode.is_positive
+        labels += [LABELS[not is_positive if side == Side.OTHER else is_positive] for side in outcome.sides]
+    panels = {"after the projector": _two_components(first_layer), "final states": _two_components(last_layer)}
+    subject = f"the concept '{concept}'" if concept else "no named concept"
+    caption = f"Two principal components of the members of {len(plotted)} episodes with {subject}."
+    return [caption, plots.scatter(panels, labels)]
 
 
-def _tests(own: Mapping[str, Any]) -> Table:
-    def row(name: str, change: Mapping[str, Any]) -> list[str]:
-        chi = (
-            ""
-            if change["chi_squared"] is None
-            else f"{change['chi_squared']:.2f}, p = {change['chi_squared_p_value']:.2g}"
-        )
-        return [name, _tested(change), f"{change['mcnemar_p_value']:.2g}", chi]
-
-    header = ["Less the ceiling", "Difference", "McNemar's p", "Chi-squared: right on the same episodes?"]
-    return Table(header, [row(*pair) for pair in own["against_ceiling"].items()])
-
-
-def diagnosis_page(result: Mapping[str, Any], probed: Sequence[Sequence[Outcome]]) -> str:
-    from frism_jax.report import plots
-
-    models = _models(result)
-    lines = [(own["model"], own["by_layer"], own["generative"]) for own in models]
-    sections = [Section("Separability by layer", [plots.separability(lines)])]
-    for own, outcomes in zip(models, probed, strict=True):
-        parts = {"all": own} | own["categories"]
-        rows = [
-            [name, str(part["n"]), *(_percent(part["intervals"][m]) for m in MEASURES)] for name, part in parts.items()
-        ]
-        for kind in ("text", "image", "group") if "winoground" in own else ():
-            rows.append([f"Winoground's {kind} score", "", *(_percent(own["winoground"][m][kind]) for m in MEASURES)])
-        scores = Table(["Episodes", "Count", *(f"{name.title()}, %" for name in MEASURES)], rows)
-        counts = "{positive} replies say cat_2, {negative} say cat_1, and {none} neither.".format(**own["answers"])
-        samples = [
-            [o.episode.origin, o.episode.concept, LABELS[o.episode.is_positive], o.reply] for o in outcomes[:_SAMPLES]
-        ]
-        replies = Table(["Episode", "Concept", "Right", "Reply"], samples)
-        sections.append(Section(own["model"], [scores, _tests(own), *_projection(outcomes), counts, replies]))
-    lead = [line for line in diagnosis_summary(result) if not line.startswith(" ")]
-    return render("Linear Separability Ceiling", lead, result["warnings"], sections)
+def _two_components(vectors: Float[np.ndarray, "members width"]) -> Float[np.ndarray, "members 2"]:
+    u, singular_values, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
+    return (u * singular_values)[:, :2]

@@ -1,0 +1,74 @@
+"""Training on episodes as a method of `frism train`: the model learns each query's label."""
+
+import random
+
+from conversion.errors import InputError
+from frism_jax import progress
+from frism_jax.data import drills
+from frism_jax.data.episode_readers import SHOTS, read_episodes
+from frism_jax.data.example import Example
+from frism_jax.methods.lsc.contrastive import combined_loss
+from frism_jax.methods.lsc.options import LSCOptions
+from frism_jax.recipes.training import TrainRecipe
+from frism_jax.training.method import AssumedExample, Batching, Loss, TrainingMethod
+
+_LABEL_TOKENS = 8
+"""An answer is one label, which with its stop token has at most this many tokens."""
+
+
+class LSCTraining(TrainingMethod):
+    """The paper's remedies for an alignment gap: a soft prompt or a LoRA, with an optional contrastive loss."""
+
+    def check_recipe(self, stage: TrainRecipe, is_selected: bool) -> None:
+        """Refuses keys that need episodes under another method, and combinations that cannot work."""
+        options = stage.options(LSCOptions)
+        if not is_selected:
+            if options.contrastive:
+                raise InputError("The contrastive loss needs episodes. Set method: lsc, or leave out contrastive.")
+            for key in ("copy_query", "counterbalance"):
+                if getattr(options, key):
+                    raise InputError(f"{key} needs episodes. Set method: lsc, or leave it out.")
+        group_size = drills.COUNTERBALANCED_GROUP
+        if options.counterbalance and stage.batch_size % group_size:
+            raise InputError(
+                f"A counterbalanced batch holds groups of {group_size} episodes. Make batch_size a multiple of "
+                f"{group_size}, or set counterbalance=false."
+            )
+        if options.contrastive and not stage.changes_prompt_states:
+            raise InputError("A postfix cannot change the images' states, so contrastive has no effect. Leave it out.")
+
+    def read_examples(self, stage: TrainRecipe) -> list[Example]:
+        """Returns one example for each episode, after the changes that `copy_query` and `counterbalance` ask for."""
+        options = stage.options(LSCOptions)
+        episodes = read_episodes(stage, stage.seed, options.counterbalance)
+        if any(episode.captions for episode in episodes):
+            if options.contrastive:
+                raise InputError(f"The contrastive loss compares images, but {stage.data} has captions. Leave it out.")
+            if options.copy_query:
+                raise InputError(f"copy_query repeats an image, but {stage.data} has captions. Set copy_query=false.")
+        rng = random.Random(stage.seed)
+        if options.copy_query:
+            episodes = drills.with_copied_queries(episodes, rng)
+        if options.counterbalance:
+            episodes, unpaired = drills.counterbalanced(episodes, rng)
+            if unpaired:
+                progress.warn(
+                    f"{len(unpaired)} episodes, such as {unpaired[0].origin}, share their examples with no query of "
+                    "the other side. They are mirrored, but their batches are not fully balanced."
+                )
+        return [episode.example(stage) for episode in episodes]
+
+    def batching(self, stage: TrainRecipe) -> Batching:
+        """Keeps counterbalanced episodes together, and asks for the labels that the contrastive loss reads."""
+        options = stage.options(LSCOptions)
+        group_size = drills.COUNTERBALANCED_GROUP if options.counterbalance else 1
+        return Batching(group_size, with_episode_labels=options.contrastive > 0)
+
+    def loss(self, stage: TrainRecipe) -> Loss | None:
+        """Returns the paper's combined loss if `contrastive` is set."""
+        weight = stage.options(LSCOptions).contrastive
+        return combined_loss(weight, stage.batch_size, stage.accumulate) if weight else None
+
+    def assumed_example(self, stage: TrainRecipe, length: int) -> AssumedExample:
+        """Returns the size of an episode: `shots` images on each side and the query, answered by a label."""
+        return AssumedExample(answer_length=min(_LABEL_TOKENS, length), images=2 * (stage.shots or SHOTS) + 1)

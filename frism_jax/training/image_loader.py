@@ -1,0 +1,197 @@
+"""Measures the images of a training stage, and stacks them into batches, as pixels or as cached tower outputs."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Int
+
+from conversion.errors import InputError
+from conversion.names import Tree
+from frism_jax.cache import Cache, Entry, missing
+from frism_jax.data.images import Picture
+from frism_jax.inference.image_features import ImageLayout, check_tokens, prepare_image
+from frism_jax.models.family import LanguageModel
+from frism_jax.models.model import Model, apply_module
+from frism_jax.models.vit import Patches
+from frism_jax.parallel.spread import parallel_map
+from frism_jax.processing.chat import Chat
+from frism_jax.recipes import ImageOptions
+from frism_jax.training.image_pipeline import ImageBatch, ImagePipeline
+
+TokenOrder = Int[np.ndarray, " tokens"]
+"""For each of an image's tokens, its index among the tower's outputs for the image, with the views end to end."""
+
+
+class RowSizes(NamedTuple):
+    """The sizes that one example needs, or that the rows of a batch are padded to.
+
+    Attributes:
+        length: Tokens that the model reads.
+        answer: Tokens that it predicts.
+        views: Inputs of the vision tower, over all the example's images.
+        patches: Patches per view, or 0 for a tower whose views have a fixed size.
+    """
+
+    length: int
+    answer: int
+    views: int
+    patches: int
+
+
+class ImageSizes(NamedTuple):
+    """How an image stands in a prompt, and its `views` and `patches` as in `RowSizes`."""
+
+    layout: ImageLayout
+    views: int
+    patches: int
+
+
+@functools.cache
+def view_shapes(module: LanguageModel, patches: int) -> Any:
+    """Returns the shapes of the tower's input for one view that has this many patches."""
+    tower = module.config.vision
+    if tower is None:
+        raise InputError("A language model reads no images.")
+    return jax.eval_shape(dataclasses.replace(tower, group=patches or tower.group).blank)
+
+
+def empty_image_batch(
+    module: LanguageModel, params: Tree, pipeline: ImagePipeline, rows: int, sizes: RowSizes, is_cached: bool
+) -> ImageBatch:
+    """Returns a batch of zeros, which holds the tower's outputs if they are cached, and otherwise its inputs."""
+    shapes = view_shapes(module, sizes.patches)
+    if is_cached:
+        shapes = jax.eval_shape(functools.partial(pipeline.run_tower, module), params, shapes)
+    views = jax.tree.map(lambda x: np.zeros((rows, sizes.views, *x.shape[1:]), x.dtype), shapes)
+    return ImageBatch(
+        pixels=None if is_cached else views,
+        tower_outputs=views if is_cached else None,
+        feature_indices=np.zeros((rows, sizes.length), np.int32),
+        conditioning=pipeline.blank_conditioning(rows),
+    )
+
+
+class ImageLoader:
+    """The images of one stage. Creating it measures them, for which `model` need only have shapes.
+
+    Attributes:
+        sizes: Each picture's sizes, by its key.
+    """
+
+    def __init__(
+        self, model: Model, chat: Chat, pictures: Iterable[Picture], options: ImageOptions, pipeline: ImagePipeline
+    ) -> None:
+        self._model = model
+        self._chat = chat
+        self._options = options
+        self._pipeline = pipeline
+        self._pictures = {picture.key: picture for picture in pictures}
+        self._tokens_per_view = functools.cache(self._count_tokens_per_view)
+        self._cache_entries: dict[str, Entry] = {}
+        self.sizes = self._measure_all()
+
+    def _count_tokens_per_view(self, patches: int) -> int:
+        module = self._model.module
+        features = apply_module.eval_shape(module, "embed_images", self._model.params, view_shapes(module, patches))
+        return features.shape[1]
+
+    def _measure_all(self) -> dict[str, ImageSizes]:
+        """An image's sizes follow from its geometry, so only one image of each geometry is prepared."""
+        geometries = parallel_map(Picture.geometry, list(self._pictures.values()))
+        geometry_by_key = dict(zip(self._pictures, map(tuple, geometries), strict=True))
+        samples = {geometry: self._pictures[key] for key, geometry in geometry_by_key.items()}
+        measurements = parallel_map(self._measure, list(samples.values()), "Measuring images")
+        # Results from other hosts arrive as plain lists.
+        sizes_by_geometry = {
+            geometry: ImageSizes(ImageLayout(*layout), views, patches)
+            for geometry, (layout, views, patches) in zip(samples, measurements, strict=True)
+        }
+        return {key: sizes_by_geometry[geometry] for key, geometry in geometry_by_key.items()}
+
+    def _measure(self, picture: Picture) -> ImageSizes:
+        layout, tower_inputs = prepare_image(self._model, self._chat, picture, self._options)
+        views = len(jax.tree.leaves(tower_inputs.pixels)[0])
+        patches = tower_inputs.pixels.real.size if isinstance(tower_inputs.pixels, Patches) else 0
+        tokens = views * self._tokens_per_view(patches) if tower_inputs.order is None else len(tower_inputs.order)
+        check_tokens(self._model, layout, tokens * self._model.copies)
+        return ImageSizes(layout, views, patches)
+
+    def cache_tower_outputs(self, model: Model, cache: Cache) -> None:
+        """Runs the tower of the loaded `model` on each image that is not cached yet. Batches then hold its outputs."""
+        settings = model.tower_fingerprint, self._options, self._pipeline.tower_cache_key()
+        entries = {key: cache.entry("seen", *settings, key) for key in self._pictures}
+        towers = model.towers()
+
+        def encode(key: str) -> None:
+            tower = towers[jax.default_device.value]
+            pixels, order = self._prepare(self._pictures[key])
+            leaves_by_view = []
+            for view in range(self.sizes[key].views):
+                view_pixels = jax.tree.map(lambda x, view=view: x[view : view + 1], pixels)
+                outputs = self._pipeline.run_tower(tower.module, tower.params, view_pixels)
+                leaves_by_view.append(jax.tree.leaves(outputs))
+            leaves = [_storable(np.concatenate(parts)) for parts in zip(*leaves_by_view, strict=True)]
+            entries[key].write(order=order, **{str(index): leaf for index, leaf in enumerate(leaves)})
+
+        keys = list(entries)
+        uncached_keys = [keys[index] for index in missing(list(entries.values()))]
+        parallel_map(encode, uncached_keys, "Encoding images", list(towers))
+        self._cache_entries = entries
+
+    def _prepare(self, picture: Picture) -> tuple[Any, TokenOrder]:
+        """Returns the tower's inputs for a picture, and the order of its tokens."""
+        _, tower_inputs = prepare_image(self._model, self._chat, picture, self._options)
+        if tower_inputs.order is not None:
+            return tower_inputs.pixels, tower_inputs.order
+        sizes = self.sizes[picture.key]
+        return tower_inputs.pixels, np.arange(sizes.views * self._tokens_per_view(sizes.patches))
+
+    def _read_leaves(self, picture: Picture, leaf_count: int) -> tuple[list[np.ndarray], TokenOrder]:
+        """Returns the leaves of a picture's cached tower outputs, or else of its pixels, and its tokens' order."""
+        if self._cache_entries:
+            entry = self._cache_entries[picture.key]
+            return [entry.read(str(index)) for index in range(leaf_count)], entry.read("order")
+        pixels, order = self._prepare(picture)
+        return jax.tree.leaves(pixels), order
+
+    def stack(
+        self,
+        pictures_by_row: Mapping[int, Sequence[Picture]],
+        is_image_token: Bool[np.ndarray, "rows length"],
+        sizes: RowSizes,
+    ) -> ImageBatch:
+        """Returns the images of a batch, padded to `sizes`. Rows that are not in `pictures_by_row` are zeros."""
+        model = self._model
+        is_cached = bool(self._cache_entries)
+        batch = empty_image_batch(model.module, model.params, self._pipeline, len(is_image_token), sizes, is_cached)
+        batch_leaves = jax.tree.leaves((batch.pixels, batch.tower_outputs))
+        for row, pictures in pictures_by_row.items():
+            first_view = 0
+            feature_indices = []
+            for picture in pictures:
+                leaves, order = self._read_leaves(picture, len(batch_leaves))
+                for batch_leaf, leaf in zip(batch_leaves, leaves, strict=True):
+                    unpadded_region = tuple(slice(size) for size in leaf.shape)
+                    batch_leaf[row, first_view:][unpadded_region] = leaf
+                feature_indices.append(self._feature_indices(picture, order, first_view, sizes.patches))
+                first_view += self.sizes[picture.key].views
+            batch.feature_indices[row, is_image_token[row]] = np.concatenate(feature_indices)
+        return batch
+
+    def _feature_indices(
+        self, picture: Picture, order: TokenOrder, first_view: int, padded_patches: int
+    ) -> Int[np.ndarray, " image_tokens"]:
+        """Returns where a picture's tokens are among its row's features, which are `[views, tokens, copies]`."""
+        copies = self._model.copies
+        view, token_in_view = np.divmod(order, self._tokens_per_view(self.sizes[picture.key].patches))
+        token_in_row = (first_view + view) * self._tokens_per_view(padded_patches) + token_in_view
+        return (token_in_row[:, None] * copies + np.arange(copies)).ravel()
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    """Widens bfloat16, which NumPy's files cannot hold, to float32."""
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
