@@ -9,16 +9,16 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from conversion.errors import InputError
 from conversion.names import Tree
 from frism_jax.cache import Cache, Entry, missing
 from frism_jax.data.images import Picture
-from frism_jax.inference.image_features import ImageLayout, check_tokens, prepare_image
+from frism_jax.inference.image_features import check_tokens, prepare_image
 from frism_jax.models.family import LanguageModel
 from frism_jax.models.model import Model, apply_module
 from frism_jax.models.vit import Patches
 from frism_jax.parallel.spread import parallel_map
 from frism_jax.processing.chat import Chat
+from frism_jax.processing.prompt_layout import ImageLayout
 from frism_jax.recipes import ImageOptions
 from frism_jax.training.image_pipeline import ImageBatch, ImagePipeline
 
@@ -53,9 +53,7 @@ class ImageSizes(NamedTuple):
 @functools.cache
 def view_shapes(module: LanguageModel, patches: int) -> Any:
     """Returns the shapes of the tower's input for one view that has this many patches."""
-    tower = module.config.vision
-    if tower is None:
-        raise InputError("A language model reads no images.")
+    tower = module.config.tower
     return jax.eval_shape(dataclasses.replace(tower, group=patches or tower.group).blank)
 
 
@@ -114,7 +112,7 @@ class ImageLoader:
 
     def _measure(self, picture: Picture) -> ImageSizes:
         layout, tower_inputs = prepare_image(self._model, self._chat, picture, self._options)
-        views = len(jax.tree.leaves(tower_inputs.pixels)[0])
+        views = tower_inputs.view_count
         patches = tower_inputs.pixels.real.size if isinstance(tower_inputs.pixels, Patches) else 0
         tokens = views * self._tokens_per_view(patches) if tower_inputs.order is None else len(tower_inputs.order)
         check_tokens(self._model, layout, tokens * self._model.copies)

@@ -79,7 +79,7 @@ def test_eval_scores_groups_and_look_draws(trained, models, data, tmp_path):
         (n, 2, True) for n in (1, 2, 3, 4)
     ]
     assert any("question 1: the instruction has over 40 tokens" in warning for warning in result["warnings"])
-    assert "Groups with at least n questions right" in (tmp_path / "scores/report.html").read_text()
+    assert "At least n correct" in (tmp_path / "scores/report.html").read_text()
     asked = ["--prompt", "Who?", "--prompt", "$<b>$", "--prompt", "Who?", "--json"]
     done = frism("look", trained, "--image", data.with_name("0.png"), *asked, "--out", tmp_path / "look")
     first, second, third = json.loads(done.stdout)["questions"]

@@ -103,7 +103,7 @@ def test_the_combined_loss_is_the_papers():
     contrast = float(torch.nn.functional.cross_entropy(cosines / 0.07, torch.tensor(1)))
     loss = contrastive.combined_loss(0.4, batch_size=1)
     for progress, weights in [(0, (0, 0)), (1 / 3, (0.134, 0.2309)), (2 / 3, (0.5, 0.2)), (1, (1, 0))]:
-        batch = Batch(*[None] * 6, marks=EpisodeLabels(owners, sides, np.array([progress])))
+        batch = Batch(*[None] * 6, marks=EpisodeLabels(owners, sides, np.array([progress], float)))
         value, _ = loss(jnp.array(3.0), jnp.array(hidden), batch)
         assert value == pytest.approx(np.dot(weights, [3, contrast]), rel=1e-3, abs=1e-6)
 

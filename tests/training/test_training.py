@@ -11,9 +11,9 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 import frism_jax
-from frism_jax.jobs.merge.user_hooks import UserHooks
 from frism_jax.merging.budget import fit_to_budget
 from frism_jax.methods.frism import objective, training
+from frism_jax.methods.hooks import UserHooks
 from frism_jax.parallel.mesh import make_mesh
 from frism_jax.processing.batching import batches_by_length, bucket, sample_batch
 from frism_jax.training import loop

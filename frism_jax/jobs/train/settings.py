@@ -6,8 +6,9 @@ from typing import Any
 
 from conversion.errors import InputError
 from frism_jax import progress
+from frism_jax.methods.recipe import merge_keys
 from frism_jax.methods.training_methods import TRAINING_METHODS, load_training_method, stage_keys, train_recipe_class
-from frism_jax.recipes import MergeRecipe, make_recipe
+from frism_jax.recipes import make_recipe
 from frism_jax.recipes.training import TrainRecipe
 from frism_jax.training.tuning import ADAMW_KEYS
 
@@ -15,8 +16,7 @@ from frism_jax.training.tuning import ADAMW_KEYS
 def is_training(values: Mapping[str, Any]) -> bool:
     """Returns whether a recipe with these keys is one of `train`, and not of `merge`."""
     train_keys = {field.name for field in dataclasses.fields(train_recipe_class())}
-    keys_of_merge = {field.name for field in dataclasses.fields(MergeRecipe)}
-    keys_of_train_alone = {"stages", *(train_keys - keys_of_merge)}
+    keys_of_train_alone = {"stages", *train_keys.difference(merge_keys())}
     if not keys_of_train_alone.isdisjoint(values):
         return True
     if str(values.get("method")).lower() in TRAINING_METHODS:

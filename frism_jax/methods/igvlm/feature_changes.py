@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from conversion.errors import InputError
-from frism_jax.methods.igvlm.adapter import encode_instructions, run_dynamic_branch, run_static_branch
+from frism_jax.methods.igvlm.adapter import adapter_of, encode_instructions, run_dynamic_branch, run_static_branch
 from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import to_host
 
@@ -21,11 +20,8 @@ def change_maps(model: Model, view: Any, questions: Sequence[str]) -> ChangeMaps
     `view` is the tower's input for one view. The part that is specific to a question is what is left when the mean
     change over `questions` is subtracted.
     """
-    adapter = model.guide
-    tower = model.config.vision
-    if adapter is None or tower is None:
-        raise InputError(f"{model.checkpoint.name} has no iGVLM adapter. Use the output of an iGVLM training.")
-
+    adapter = adapter_of(model)
+    tower = model.config.tower
     static = run_static_branch(model.module, adapter.options, model.params, view)
     frozen_features = _single_view(static.outputs[-1])
     conditioned_features = []

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from conversion.names import Tree
-from frism_jax.methods.igvlm.adapter import IGVLMAdapter, encode_instructions, init_adapter_params
+from frism_jax.methods.igvlm.adapter import IGVLMAdapter, encode_instructions
+from frism_jax.methods.igvlm.layers import init_adapter_params
 from frism_jax.models.family import LanguageModel
 from frism_jax.parallel.sharding import to_host
 

@@ -19,14 +19,14 @@ from frism_jax.methods.finetune import FineTuning
 from frism_jax.methods.igvlm.adapter import (
     IGVLMAdapter,
     StaticBranch,
+    adapter_of,
     encode_instructions,
-    init_adapter_params,
-    modulated_blocks,
     project_branches,
     run_static_branch,
 )
 from frism_jax.methods.igvlm.files import StoredAdapter
 from frism_jax.methods.igvlm.initialization import initial_adapter_params
+from frism_jax.methods.igvlm.layers import init_adapter_params, modulated_blocks
 from frism_jax.methods.igvlm.options import IGVLMOptions, IGVLMSources
 from frism_jax.methods.igvlm.report import training_sections
 from frism_jax.methods.igvlm.text_encoder import TextFeatures, TextModel, TokenizedText
@@ -146,13 +146,13 @@ class IGVLMPipeline(ImagePipeline):
         params = shard(params, model.mesh)
         return model.replace(guide=adapter.replace(params=cast(params, model.dtype))), params
 
-    def adapter_of(self, model: Model) -> Any:
+    def adapter_of(self, model: Model) -> IGVLMAdapter:
         """Returns the model's `IGVLMAdapter`."""
-        return model.guide
+        return adapter_of(model)
 
     def with_adapter_params(self, model: Model, adapter_params: Tree | None) -> Model:
         """Replaces the adapter's parameters, and keeps its text encoder."""
-        return model.replace(guide=self.adapter_of(model).replace(params=adapter_params))
+        return model.replace(guide=adapter_of(model).replace(params=adapter_params))
 
     def tower_cache_key(self) -> Any:
         """Returns the options that decide at which block, if any, the conditioned branch forks off."""
@@ -165,7 +165,7 @@ class IGVLMPipeline(ImagePipeline):
 
     def cached_conditioner(self, model: Model, questions: Sequence[str]) -> Conditioner:
         """Runs the text encoder once on each distinct instruction, unless their features would take too much memory."""
-        adapter = self.adapter_of(model)
+        adapter = adapter_of(model)
         instructions = dict.fromkeys(["", *map(adapter.instruction, questions)])  # A padding row's is empty.
         if len(instructions) > _MAX_CACHED_INSTRUCTIONS:
             return self.conditioner()
