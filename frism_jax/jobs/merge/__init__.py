@@ -131,7 +131,9 @@ def decide_merge(
 
     @functools.cache  # The method and the budget search may both ask about one merge.
     def validation_kl(candidate: FittedMerge) -> float:
-        kl = context.calibration.validation_kl(_export(candidate, alignment, options))
+        if calibration is None:
+            raise RuntimeError("A merge without a KL budget has no validation split.")
+        kl = calibration.validation_kl(_export(candidate, alignment, options))
         label = f", {candidate.label}" if candidate.label else ""
         progress.log.info("Validation KL %.4g at scale %s%s.", kl, format_schedule(candidate.scale), label)
         return kl
