@@ -259,12 +259,6 @@ def probe_accuracy(
     return _finish(canvas, "The probe's accuracy by layer")
 
 
-def separability(models: Sequence[tuple[str, Sequence[Mapping[str, float]], float]]) -> Figure:
-    """Calls `probe_accuracy` with each model's name, its probe's estimates by layer, and its generative accuracy."""
-    probe = [np.array([[row["value"], row["low"], row["high"]] for row in rows]) for _, rows, _ in models]
-    return probe_accuracy([name for name, _, _ in models], probe, [accuracy for _, _, accuracy in models])
-
-
 def scatter(panels: Mapping[str, Float[np.ndarray, "points 2"]], labels: Sequence[str]) -> Figure:
     """Plots several 2-D projections of the same embeddings side by side. Points with one label share a color."""
     canvas = _new_canvas(3.8)
