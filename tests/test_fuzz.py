@@ -28,11 +28,11 @@ from frism_jax.data.readers import read_examples
 from frism_jax.evaluate.scoring import score_reply
 from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.jobs.merge.settings import resolve_recipe
+from frism_jax.jobs.train.settings import read_stages
 from frism_jax.merging.config_checks import check_configs, note_rope
 from frism_jax.merging.thinking import tags_merged_into
 from frism_jax.recipes import Benchmark, EpisodeOptions, TrainRecipe, read_recipe, shipped_recipes
 from frism_jax.recipes.benchmarks import read_benchmarks
-from frism_jax.recipes.training import read_stages
 from tests.helpers import tiny
 
 ODD = [

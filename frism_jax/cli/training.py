@@ -50,7 +50,7 @@ def look(
     """Draw where each question changes an iGVLM model's features of an image."""
     with running(None):
         from frism_jax.jobs.look import look
-        from frism_jax.report.training import look_summary
+        from frism_jax.methods.igvlm.report import look_summary
 
         result = look(model, image, prompt, out=out, overwrite=overwrite)
     show_result(result, [*look_summary(result), f"Report: {result['report']}"], as_json)

@@ -13,16 +13,17 @@ from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.data.questions import read_questions
 from frism_jax.evaluate import groups
-from frism_jax.jobs.plan.tuning import TuningStages, training_workload
+from frism_jax.jobs.plan.tuning import plan_training, training_workload
+from frism_jax.jobs.train.settings import read_stages
 from frism_jax.methods.igvlm import adapter
+from frism_jax.methods.igvlm.training import IGVLMPipeline
 from frism_jax.models import model
 from frism_jax.parallel.mesh import make_mesh
 from frism_jax.processing.batching import stack_prompts
 from frism_jax.recipes import Benchmark, TrainRecipe, read_recipe
-from frism_jax.recipes.training import read_stages
-from frism_jax.training import tuning
 from frism_jax.training.flops import count_flops
-from frism_jax.training.stage_loader import StageLoader, view_shapes
+from frism_jax.training.image_loader import view_shapes
+from frism_jax.training.stage_loader import StageLoader
 from tests.helpers import families, igvlm_reference, oracle, tiny
 from tests.helpers.predictions import marked
 
@@ -60,8 +61,9 @@ def test_training_generation_and_logits_see_the_same_features(vlms, encoders, fa
     """Rows with several images of unlike shapes are padded in training, and taken one by one otherwise."""
     ours = igvlm_reference.wrapped(frism_jax.load(vlms(family)), encoders("siglip"), 0.1, **options)
     examples = [Example(question, tuple(map(Picture.of, images)), "Yes") for question, images in CASES]
-    batch = StageLoader(ours, oracle.chat_of(ours), examples, TrainRecipe(batch_size=3)).batch_at(0)
-    trained = jax.jit(tuning.image_features, static_argnums=0)(ours.module, ours.params, ours.guide, batch.sights)
+    pipeline = IGVLMPipeline(ours.guide)
+    batch = StageLoader(ours, oracle.chat_of(ours), examples, TrainRecipe(batch_size=3), pipeline=pipeline).batch_at(0)
+    trained = jax.jit(pipeline.features, static_argnums=0)(ours.module, ours.params, batch.sights, ours.guide)
     direct = ours.inputs(**oracle.process(ours.processor, CASES, "right"))
     for row, prompt in enumerate(oracle.our_prompts(ours, CASES)):
         (own,) = np.flatnonzero((batch.inputs.token_ids[:, : len(prompt)] == prompt.token_ids).all(axis=1))
@@ -107,8 +109,9 @@ def test_several_questions_share_the_plain_branch(vlms, encoders, monkeypatch):
 
 def test_at_llava_7bs_size_the_branch_adds_under_7_percent():
     work = training_workload(read_stages(read_recipe("igvlm-vicuna-7b"), {}), measure=False)
-    stages = TuningStages(work, make_mesh(), make_mesh())
-    module, params, own, pixels = stages.module, stages.params, stages.guide, view_shapes(stages.module, 0)
+    planned = plan_training(work, make_mesh()).model
+    module, params, pixels = planned.module, planned.params, view_shapes(planned.module, 0)
+    own, _ = work.pipeline.adapter_shapes(module, planned.dtype)
     prompt = stack_prompts([], 1, 576 + 40, 4096)
 
     def steered(params, own, pixels, questions):

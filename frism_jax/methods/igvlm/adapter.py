@@ -92,9 +92,6 @@ class IGVLMAdapter(struct.PyTreeNode):
         """Returns the questions' instructions, tokenized for the text encoder."""
         return self.text.words([self.instruction(question) for question in questions])
 
-    def warn_of_long(self, examples: Sequence[Example]) -> None:
-        self.check_examples(examples)
-
     def check_examples(self, examples: Sequence[Example]) -> None:
         """Warns if an instruction is longer than the text encoder reads."""
         if self.options.conditioning == "none":
@@ -214,11 +211,11 @@ class StaticBranch(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def run_static_branch(module: LanguageModel, options: IGVLMOptions | None, params: Tree, pixels: Any) -> StaticBranch:
+def run_static_branch(module: LanguageModel, options: IGVLMOptions, params: Tree, pixels: Any) -> StaticBranch:
     """Runs the frozen tower. If `options` call for a dynamic branch, the state at its start is kept too."""
     config = module.config.tower
-    has_dynamic_branch = options is not None and options.conditioning != "none"
-    fork_taps = [modulated_blocks(module, options).start] if options and has_dynamic_branch else []
+    has_dynamic_branch = options.conditioning != "none"
+    fork_taps = [modulated_blocks(module, options).start] if has_dynamic_branch else []
     tower: Any = ViT(dataclasses.replace(config, taps=(*config.taps, *fork_taps)))
     last, tapped = tower.apply({"params": params["vision"]}, pixels)
 
@@ -256,9 +253,9 @@ def run_dynamic_branch(
 
 @functools.partial(jax.jit, static_argnums=0)
 def project_branches(
-    module: LanguageModel, params: Tree, static: StaticBranch, adapter: IGVLMAdapter | None, text: TextFeatures | None
+    module: LanguageModel, params: Tree, static: StaticBranch, adapter: IGVLMAdapter, text: TextFeatures
 ) -> Float[Array, "views tokens copies features"]:
-    """Returns the image tokens of the fused branches or, without an adapter, of the static branch alone."""
-    output_sets = run_dynamic_branch(module, params, static, adapter, text) if adapter else [static.outputs]
+    """Returns the image tokens of the fused branches. With `fusion: interleave` each patch gives two copies."""
+    output_sets = run_dynamic_branch(module, params, static, adapter, text)
     bound = module.bind({"params": params})
     return jnp.stack([bound.project(outputs) for outputs in output_sets], axis=2)
