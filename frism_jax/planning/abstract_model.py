@@ -16,7 +16,7 @@ from frism_jax.parallel.device_memory import device_bytes, on_mesh
 from frism_jax.parallel.mesh import AnyMesh, platform
 from frism_jax.parallel.sharding import batch_spec
 from frism_jax.processing.batching import Batch, stack_answered
-from frism_jax.recipes import DeviceOptions
+from frism_jax.recipes import DeviceOptions, MergeOptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +49,14 @@ class AbstractModel:
         """The module for `params["decoder"]`."""
         return Decoder(self.module.config.decoder)
 
-    def bytes_with_second_model(self, shares_vision: bool) -> int:
-        """Returns the bytes per device of this model and of a second one of its size, such as a candidate merge."""
-        second_model = self.params["decoder"] if shares_vision else self.params
-        return device_bytes(self.params) + device_bytes(second_model)
+    def bytes_with_candidate_merge(self, options: MergeOptions) -> int:
+        """Returns the bytes per device of this model together with a candidate merge, or with a donor of its size.
+
+        The candidate shares the vision tower, unless the output's dtype or format has every tensor read again.
+        """
+        is_read_whole = options.out_dtype or options.adapter_rank
+        candidate = self.params if is_read_whole else self.params["decoder"]
+        return device_bytes(self.params) + device_bytes(candidate)
 
     def batch(self, rows: int, length: int, answer_length: int) -> Batch:
         """Returns the shapes of a distillation batch, sharded by example."""

@@ -36,3 +36,15 @@ class RunPlan:
     """A tree with the shapes of the arrays that the method keeps frozen beside the model's parameters."""
     kv_cache_bytes: int = 0
     """The size per device of the KV cache, if the run generates."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MethodPlan:
+    """A merge method's part of a `RunPlan`, which follows the stages that prepare the calibration data."""
+
+    stages: Mapping[str, Stage]
+    """By name, in the order in which they run. One must be named "training"."""
+    steps: int
+    """The number of training steps."""
+    arrays: Any
+    """A tree with the shapes of the arrays that the method keeps frozen beside the model's parameters."""

@@ -13,10 +13,11 @@ from jax.sharding import AbstractMesh
 import frism_jax
 from conversion.reader import Checkpoint
 from frism_jax.jobs.plan.compiler import count_collectives
+from frism_jax.methods.recipe import parse_merge_recipe
 from frism_jax.parallel.chips import parse_topology
 from frism_jax.parallel.mesh import AXES, checked_shape, default_shape
 from frism_jax.parallel.sharding import shardings
-from frism_jax.recipes import MergeRecipe, make_recipe, shipped_recipes
+from frism_jax.recipes import CalibrationOptions, shipped_recipes
 from tests.helpers import oracle, tiny
 from tests.helpers.cli import flags, frism
 
@@ -25,13 +26,13 @@ from tests.helpers.cli import flags, frism
     "text", ["2x4x1", "2,4,1", [2, 4, 1], "data=2", "{data: 2, fsdp: 4}", {"data": -1, "fsdp": "4"}, "2x-1x1"]
 )
 def test_a_mesh_can_be_written_in_several_ways(text):
-    assert checked_shape(make_recipe(MergeRecipe, {"mesh": text}).mesh, 8) == (2, 4, 1)
+    assert checked_shape(parse_merge_recipe({"mesh": text}).mesh, 8) == (2, 4, 1)
 
 
 @pytest.mark.parametrize("text", ["8", "2x0x4", "-1x-1x2", "model=2", "axb"])
 def test_a_mesh_that_makes_no_sense_is_refused(text):
     with pytest.raises(frism_jax.InputError, match="mesh"):
-        make_recipe(MergeRecipe, {"mesh": text})
+        parse_merge_recipe({"mesh": text})
 
 
 def test_the_default_mesh_splits_heads_only_as_far_as_the_batch_is_short():
@@ -124,12 +125,17 @@ def test_lengths_come_from_the_data(models, tmp_path):
         "plan", tmp_path / "recipe.yaml", "--topology", "v6e:2x2", "--estimate", "--data", tmp_path / "a.jsonl"
     )
     inputs = oracle.process(frism_jax.load(models.vlm).processor, [(questions[2], [tiny.noise_image(0)])])
-    length = -(-(inputs["input_ids"].shape[1] + MergeRecipe.max_new_tokens) // 8) * 8
+    length = -(-(inputs["input_ids"].shape[1] + CalibrationOptions.max_new_tokens) // 8) * 8
     assert f"4 rows of {length} tokens (the longest example in the data)" in done.stdout
     assert "This is an estimate." in done.stdout
 
 
-def test_collectives_are_counted_once_a_turn_of_their_loop():
+def test_a_merge_that_trains_nothing_has_no_plan(offline):
+    with pytest.raises(frism_jax.InputError, match="trains nothing"):
+        frism_jax.plan("smolvlm-256m", topology="80gb", method="ties")
+
+
+def test_collectives_are_counted_once_per_iteration_of_their_loop():
     hlo = """
 %fused (x: bf16[2,8]) -> bf16[8,8] {
   ROOT %g = bf16[8,8]{1,0} all-gather(%x), dimensions={0}

@@ -1,156 +1,137 @@
-"""`frism plan`: whether a FRISM merge or a training fits a set of accelerators, without having them."""
+"""`frism plan`: whether a merge or a training run fits on a set of accelerators, worked out without having them.
+
+The run's stages are built from shapes alone, in `merge.py` and `tuning.py`. `assessment.py` compares each stage's
+memory with a device's, using the TPU compiler where it is installed and estimates otherwise.
+"""
 
 import dataclasses
 import os
 from typing import Any
 
 import jax
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from conversion.errors import InputError
-from conversion.workers import run_in_threads
-from frism_jax import progress
-from frism_jax.jobs.merge.settings import resolve_recipe, trains
-from frism_jax.jobs.plan.compiler import CompiledProgram, can_compile, compile_only_devices, compile_program
-from frism_jax.jobs.plan.stages import Stage, Stages
-from frism_jax.jobs.plan.tuning import TrainingWorkload, TuningStages, training_workload
-from frism_jax.jobs.plan.workload import Workload, workload
-from frism_jax.models.placement import mesh_shape
+from frism_jax.jobs.merge.settings import resolve_recipe
+from frism_jax.jobs.plan.assessment import Assessment, Workload, assess
+from frism_jax.jobs.plan.compiler import can_compile
+from frism_jax.jobs.plan.merge import MergeWorkload, merge_workload
+from frism_jax.jobs.plan.tuning import training_workload
+from frism_jax.jobs.preamble import start_job
+from frism_jax.jobs.train.settings import is_training, read_stages
 from frism_jax.parallel.chips import Topology, parse_topology
 from frism_jax.parallel.device_memory import device_bytes
-from frism_jax.parallel.mesh import AXES, AnyMesh, make_mesh
+from frism_jax.planning.stage import RunPlan
 from frism_jax.recipes import read_recipe
-from frism_jax.recipes.training import is_training, read_stages
 from frism_jax.training.flops import count_flops
 
-USABLE, USABLE_BY_ESTIMATE = 0.9, 0.85
-"""The share of a device's memory that a run may need. The rest is for the runtime and for fragmentation."""
-ASSUMED_UTILISATION = 0.4
-_RANKS = (4096, 3072, 2048, 1536, 1024, 768, 512, 256, 128, 64, 32, 16)
+_ASSUMED_UTILISATION = 0.4
+"""The fraction of the devices' peak FLOP rate that the estimate of the training time assumes."""
+_SECONDS_PER_HOUR = 3600
+_CANDIDATE_RANKS = (4096, 3072, 2048, 1536, 1024, 768, 512, 256, 128, 64, 32, 16)
 
 
 def plan(
     recipe: str | os.PathLike[str] | None = None, *, topology: str, estimate: bool = False, **keys: Any
 ) -> dict[str, Any]:
-    """Returns what `frism plan --json` prints. No weights are read.
+    """Sizes a run for `topology` without reading any weights, and returns what `frism plan --json` prints.
 
     Args:
-        recipe: As for `merge` or `train`, whose keys `keys` are.
-        topology: Such as `v5p:2x2x2`, `v6e:4x4`, `h100:8` or `80gb`.
-        estimate: Work from shapes even where the TPU compiler is installed. That takes seconds, not minutes.
+        recipe: A recipe of `merge` or of `train`: a file, or the name of a shipped one.
+        topology: The devices, such as `v5p:2x2x2`, `v6e:4x4`, `h100:8` or `80gb`.
+        estimate: Whether to estimate even where the TPU compiler is installed. That takes seconds, not minutes.
+        **keys: Recipe keys, which override the recipe's.
     """
-    target, work = parse_topology(topology), _work(read_recipe(recipe), keys)
-    main = _Plan(work, target, can_compile(target) and not estimate)
-    rows, step, stages = main.rows(), main.compiled.get("training"), main.stages
-    flops = {name: count_flops(stages.all()[name].programs()[0].jaxpr) for name in stages.steps}
-    total = sum(flops[name] * (steps or 0) for name, steps in stages.steps.items())
-    hours = total / (ASSUMED_UTILISATION * target.chip.flops * target.devices) / 3600
-    frozen = jax.tree.leaves((stages.params, stages.bases))
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(stages.params))
-    whole = [device_bytes(leaf) for leaf in frozen if leaf.sharding.shard_shape(leaf.shape) == leaf.shape]
+    target = parse_topology(topology)
+    with start_job() as job:
+        work = _read_workload(read_recipe(recipe), job.name_inputs(keys))
+    assessment = assess(work, target, use_compiler=can_compile(target) and not estimate)
+
+    run = assessment.run
+    is_compiled = all(stage["compiled"] for stage in assessment.memory.values())
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(run.model.params))
+    flops_per_step = {name: count_flops(run.stages[name].programs()[0].jaxpr) for name in run.steps}
+    compiled_step = assessment.compiled["training"][0] if "training" in assessment.compiled else None
     return {
         "topology": str(target),
         "devices": target.devices,
-        "mesh": dict(stages.mesh.shape),
-        "compiled": all(row["compiled"] for row in rows.values()),
-        "estimate": not all(row["compiled"] for row in rows.values()),
+        "mesh": dict(run.model.mesh.shape),
+        "compiled": is_compiled,
+        "estimate": not is_compiled,
         "could_compile": can_compile(target),
-        "compute_dtype": stages.dtype,
-        "attention": stages.kernel or "plain",
-        "rank": getattr(work.settings, "rank", None),
+        "compute_dtype": run.model.compute_dtype,
+        "attention": run.model.kernel or "plain",
+        "rank": _rank(work),
         "batch_size": work.rows,
         "length": work.length,
         "length_from": work.length_from,
-        "fits": all(row["fits"] for row in rows.values()),
-        "peak_bytes_per_device": max(row["peak_bytes"] for row in rows.values()),
+        "fits": assessment.fits,
+        "peak_bytes_per_device": max(stage["peak_bytes"] for stage in assessment.memory.values()),
         "hbm_bytes_per_device": target.chip.memory,
-        "stages": rows,
-        "kv_cache_bytes_per_device": stages.kv_cache,
+        "stages": assessment.memory,
+        "kv_cache_bytes_per_device": run.kv_cache_bytes,
         "parameters": parameters,
-        "frozen_bytes_per_parameter": rows["training"]["frozen_bytes"] * target.devices / parameters,
-        "largest_replicated_bytes": max(whole, default=0) if target.devices > 1 else None,
-        "step_result_bytes": step[0].result_bytes if step else None,
-        "flops_per_step": flops["training"],
-        "collectives_per_step": step[0].collectives if step else None,
-        "assumed_utilisation": ASSUMED_UTILISATION,
-        "training_hours": None if None in stages.steps.values() else hours,
-        "smallest_fitting": _smallest(main),
-        "rank_that_fits": None if all(row["fits"] for row in rows.values()) else _rank_that_fits(main),
+        "frozen_bytes_per_parameter": run.stages["training"].frozen * target.devices / parameters,
+        "largest_replicated_bytes": _largest_replicated_bytes(run) if target.devices > 1 else None,
+        "step_result_bytes": compiled_step.result_bytes if compiled_step else None,
+        "flops_per_step": flops_per_step["training"],
+        "collectives_per_step": compiled_step.collectives if compiled_step else None,
+        "assumed_utilisation": _ASSUMED_UTILISATION,
+        "training_hours": _training_hours(run, flops_per_step, target),
+        "smallest_fitting": _smallest_fitting_topology(work, assessment),
+        "rank_that_fits": None if assessment.fits else _largest_fitting_rank(work, target),
     }
 
 
-def _work(recipe: dict[str, Any], keys: dict[str, Any]) -> Workload | TrainingWorkload:
+def _read_workload(recipe: dict[str, Any], keys: dict[str, Any]) -> Workload:
+    """Tells a training recipe from a merge recipe by its keys, and finds the shapes that it implies."""
     if is_training(recipe | keys):
         return training_workload(read_stages(recipe, keys), "data" in keys)
-    if not trains(settings := resolve_recipe(None, recipe | keys, ())):
-        raise InputError("This merge trains nothing, so there is no step to plan. frism inspect gives its costs.")
-    return workload(settings)
+    return merge_workload(resolve_recipe(None, recipe | keys, ()))
 
 
-class _Plan:
-    def __init__(self, work: Any, topology: Topology, compiles: bool) -> None:
-        self.work, self.topology, self.compiles = work, topology, compiles
-        settings, chip = work.settings, topology.chip
-        shape = mesh_shape(settings, work.config, topology.devices, settings.batch_size, settings.accumulate)
-        meshes: list[AnyMesh]
-        if compiles:
-            devices = compile_only_devices(topology)
-            meshes = [make_mesh(shape, devices), make_mesh(devices=devices[:1])]
-        else:
-            device = AbstractDevice(topology.name, None, chip.platform)
-            meshes = [
-                AbstractMesh(own, AXES, (AxisType.Auto,) * 3, abstract_device=device) for own in (shape, (1, 1, 1))
-            ]
-        self.stages = Stages(work, *meshes) if isinstance(work, Workload) else TuningStages(work, *meshes)
-        self.compiled = self._compile() if compiles else {}
-        """By stage. One that the compiler finds no room for is absent."""
-
-    def _compile(self) -> dict[str, list[CompiledProgram]]:
-        stages = {name: own for name, own in self.stages.all().items() if own.frozen <= self.topology.chip.memory}
-        jobs = [(name, program.lower()) for name, stage in stages.items() for program in stage.programs()]
-        jobs.sort(key=lambda job: job[0] != "training")  # It takes longest.
-        found: dict[str, list[Any]] = {name: [] for name in stages}
-        with progress.task("Compiling", len(jobs)) as advance:
-            for name, result in run_in_threads(lambda job: [(job[0], compile_program(job[1]))], jobs, 1):
-                found[name].append(result)
-                advance(1)
-        return {name: results for name, results in found.items() if None not in results}
-
-    def _row(self, name: str, stage: Stage) -> dict[str, Any]:
-        compiled = self.compiled.get(name)
-        temporary = stage.buffers + (max(program.scratch_bytes for program in compiled) if compiled else stage.scratch)
-        room = (USABLE if compiled else USABLE_BY_ESTIMATE) * self.topology.chip.memory
-        return {
-            "frozen_bytes": stage.frozen,
-            "temporary_bytes": temporary,
-            "peak_bytes": stage.frozen + temporary,
-            "compiled": bool(compiled),
-            "fits": bool(compiled or not self.compiles) and stage.frozen + temporary <= room,
-        }
-
-    def rows(self) -> dict[str, dict[str, Any]]:
-        return {name: self._row(name, stage) for name, stage in self.stages.all().items()}
-
-    def fits(self) -> bool:
-        return all(row["fits"] for row in self.rows().values())
+def _rank(work: Workload) -> int | None:
+    """Returns a merge's key `rank`. It is None at full rank, and for a run that has no such key."""
+    return work.settings.as_dict().get("rank") if isinstance(work, MergeWorkload) else None
 
 
-def _smallest(main: _Plan) -> str | None:
-    """Other sizes are estimated, with their default mesh."""
-    work = dataclasses.replace(main.work, settings=dataclasses.replace(main.work.settings, mesh=None))
-    own = main.topology
-    for size in sorted({*own.chip.slices, own.size}, key=lambda size: Topology(own.name, size).devices):
-        other = Topology(own.name, size)
-        if main.fits() if other == own else _Plan(work, other, False).fits():
-            return str(other)
+def _largest_replicated_bytes(run: RunPlan) -> int:
+    """Returns the size of the largest frozen array that every device holds whole. A large one means poor sharding."""
+    arrays = jax.tree.leaves((run.model.params, run.method_arrays))
+    replicated = [array for array in arrays if array.sharding.shard_shape(array.shape) == array.shape]
+    return max(map(device_bytes, replicated), default=0)
+
+
+def _training_hours(run: RunPlan, flops_per_step: dict[str, int], topology: Topology) -> float | None:
+    """Estimates the time of all training stages, or returns None if the number of steps of one is unknown."""
+    total_flops = 0
+    for name, steps in run.steps.items():
+        if steps is None:
+            return None
+        total_flops += flops_per_step[name] * steps
+    flops_per_second = _ASSUMED_UTILISATION * topology.chip.flops * topology.devices
+    return total_flops / flops_per_second / _SECONDS_PER_HOUR
+
+
+def _smallest_fitting_topology(work: Workload, requested: Assessment) -> str | None:
+    """Returns the fewest devices of the requested kind that fit. Other sizes are estimated, on their default mesh."""
+    settings: Any = dataclasses.replace(work.settings, mesh=None)
+    on_default_mesh = dataclasses.replace(work, settings=settings)
+    sizes = {*requested.topology.chip.slices, requested.topology.size}
+    topologies = [Topology(requested.topology.name, size) for size in sizes]
+    for topology in sorted(topologies, key=lambda topology: topology.devices):
+        assessment = requested if topology == requested.topology else assess(on_default_mesh, topology)
+        if assessment.fits:
+            return str(topology)
     return None
 
 
-def _rank_that_fits(main: _Plan) -> int | None:
-    if not isinstance(main.work, Workload):
+def _largest_fitting_rank(work: Workload, topology: Topology) -> int | None:
+    """Returns the largest lower `rank` at which a merge fits by estimate, or None if there is none."""
+    if not isinstance(work, MergeWorkload) or work.settings.ignores("rank"):
         return None
-    for rank in (rank for rank in _RANKS if rank < (main.work.settings.rank or main.work.config.decoder.width)):
-        work = dataclasses.replace(main.work, settings=dataclasses.replace(main.work.settings, rank=rank))
-        if _Plan(work, main.topology, False).fits():
+    present_rank = _rank(work) or work.config.decoder.width
+    for rank in _CANDIDATE_RANKS:
+        if rank >= present_rank:
+            continue
+        if assess(dataclasses.replace(work, settings=work.settings.with_keys(rank=rank)), topology).fits:
             return rank
     return None

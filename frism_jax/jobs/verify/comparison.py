@@ -18,9 +18,8 @@ from frism_jax.data.images import ImageLike, as_pictures
 from frism_jax.data.scenes import calibration_scenes
 from frism_jax.jobs.verify.blockwise import blockwise_activations
 from frism_jax.jobs.verify.reference import reference_activations
-from frism_jax.methods.loading import load_model
 from frism_jax.models.family import ModelConfig
-from frism_jax.models.loading import identify, plan_model
+from frism_jax.models.loading import identify, load_weights, plan_model
 from frism_jax.models.model import Model
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import VerifyRecipe
@@ -60,7 +59,7 @@ def compare_with_transformers(
         if blockwise:
             ours = blockwise_activations(abstract_model, inputs)
         else:
-            model = load_model(checkpoint).replace(guide=None, soft=None, members=(), fusion=None)
+            model = load_weights(abstract_model).replace(soft=None)
             ours = {"logits": np.asarray(model.logits(**inputs))}
 
     errors = {name: _relative_error(activation, theirs[name]) for name, activation in ours.items()}

@@ -10,6 +10,7 @@ import transformers
 
 from conversion.errors import InputError, list_first
 from frism_jax import progress
+from frism_jax.models.loading import loaded_names
 from frism_jax.models.model import Model
 
 
@@ -100,10 +101,7 @@ def _to_meta_device(module: Any, name: str, parameter: Any) -> Any:
 
 def _stored_names(abstract_model: Model) -> dict[str, str]:
     """Maps the name of each parameter in transformers' model to the name of its tensor in the checkpoint."""
-    parameter_names = {rule.path: rule.name for rule in abstract_model.family.rules}
-    stored_names = {
-        parameter_names[rule.path].format(layer): name for name, (rule, layer) in abstract_model.table.slots.items()
-    }
-    embedding_name = stored_names[parameter_names["decoder/embed/embedding"]]
-    stored_names.setdefault("lm_head.weight", embedding_name)  # A tied head is not stored.
+    stored_names = {loaded: stored for stored, loaded in loaded_names(abstract_model).items()}
+    embedding = next(rule.name for rule in abstract_model.family.rules if rule.path == "decoder/embed/embedding")
+    stored_names.setdefault("lm_head.weight", stored_names[embedding])  # A tied head is not stored.
     return stored_names
