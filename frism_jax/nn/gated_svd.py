@@ -231,13 +231,3 @@ def _fixed_initializer(array: Any) -> Initializer:
         return jnp.asarray(array)
 
     return initialize
-
-
-DELTAS = "deltas"  # TRANSITIONAL
-
-
-class GatedLinear(GatedSVDLinear):  # TRANSITIONAL
-    use_bias: bool = False
-
-    def __call__(self, x: Any, delta: Any = None) -> Any:
-        return super().__call__(x, self.get_variable(DELTAS, "kernel"))

@@ -25,8 +25,6 @@ def answer_states(decoder: Decoder, batch: Batch, deltas: Tree | None = None) ->
 
     `deltas` are added to the projections, as in `Decoder.forward`.
     """
-    if decoder.is_mutable_collection("probes"):  # TRANSITIONAL
-        return at_answers(decoder.read(batch.inputs)[0], batch)
     return at_answers(decoder.forward(batch.inputs, deltas=deltas).hidden, batch)
 
 

@@ -7,11 +7,10 @@ from frism_jax.models.decoder.block import BlockActivations, HiddenStates
 from frism_jax.models.decoder.checkpoint_names import PROJECTIONS, decoder_rules
 from frism_jax.models.decoder.config import DecoderConfig
 from frism_jax.models.decoder.kv_cache import KVCache
-from frism_jax.models.decoder.model import PROBES, Decoder, DecoderOutput
+from frism_jax.models.decoder.model import Decoder, DecoderOutput
 from frism_jax.models.decoder.pooling import group_masks, mean_pool
 
 __all__ = [
-    "PROBES",  # TRANSITIONAL
     "PROJECTIONS",
     "BlockActivations",
     "Decoder",
@@ -23,7 +22,3 @@ __all__ = [
     "group_masks",
     "mean_pool",
 ]
-
-
-def read_ends(decoder, params, inputs, start, count):  # type: ignore  # noqa  # TRANSITIONAL
-    return decoder.bind({"params": params}).forward_suffix(inputs, start, count)

@@ -25,7 +25,6 @@ from frism_jax.nn.matmul import transposed_matmul
 from frism_jax.parallel.sharding import constrain_head_sharding
 from frism_jax.processing.batching import DecoderInputs
 
-PROBES = "probes"  # TRANSITIONAL
 _MAX_SAVED_ACTIVATIONS = 400 * 10**6
 """How many numbers, over all layers, a training step may save for its backward pass and not recompute."""
 
@@ -107,13 +106,6 @@ class Decoder(nn.Module):
         )
         return output._replace(hidden=self.final_norm(output.hidden))
 
-    def read(self, inputs: DecoderInputs) -> Any:  # TRANSITIONAL
-        if self.is_mutable_collection(PROBES):
-            output = self.forward(inputs, capture=lambda block: tuple(block.attention))
-            self.put_variable(PROBES, "layers", {"attention": (output.captured,)})
-            return output[:2]
-        return self.forward(inputs)[:2]
-
     def forward_suffix(
         self, inputs: DecoderInputs, start: Int[Array, " batch"], count: int
     ) -> Float[Array, "batch count width"]:
@@ -183,8 +175,6 @@ class Decoder(nn.Module):
             positions = indices[..., None].repeat(3, axis=-1)
         context = SequenceContext(config.rope.rotation(positions), mask, visible)
 
-        if self.has_variable("deltas", "layers"):  # TRANSITIONAL
-            deltas = {"layers": self.get_variable("deltas", "layers")}
         projections = deltas["layers"] if deltas else {}
         kernel_deltas = {name: projection["kernel"] for name, projection in projections.items()}
         layer_inputs = LayerInputs(jnp.arange(config.depth), kernel_deltas, prefix=None)
