@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from conversion.names import Tree
 from frism_jax import progress
 from frism_jax.inference import continuous_batching
 from frism_jax.inference.continuous_batching import DecodeConfig
@@ -69,7 +68,7 @@ def generate_tokens(
     config = DecodeConfig(model.config.decoder, sampling or Sampling(), tuple(stop_tokens), model.dtype, model.mesh)
     prompt_lengths = np.array([len(prompt) for prompt in prompts])
     limits = np.minimum(max_new_tokens, config.decoder.max_length - prompt_lengths).tolist()
-    scheduler = _Scheduler(config, model.params["decoder"], prompts, limits, seed, on_states)
+    scheduler = _Scheduler(config, model, prompts, limits, seed, on_states)
     answers = scheduler.answers
 
     with progress.task(label or "", sum(limits) if label else 0) as advance:
@@ -113,14 +112,15 @@ class _Scheduler:
     def __init__(
         self,
         config: DecodeConfig,
-        params: Tree,
+        model: Model,
         prompts: Sequence[Prompt],
         limits: Sequence[int],
         seed: int,
         on_states: OnStates | None,
     ) -> None:
         self._config = config
-        self._params = params
+        self._params = model.params["decoder"]
+        self._mesh = model.mesh
         self._prompts = prompts
         self._seed = seed
         self._on_states = on_states
@@ -129,16 +129,16 @@ class _Scheduler:
             self._max_images = 1 + max(prompt.owners.max() for prompt in prompts if prompt.owners is not None)
 
         lengths = [len(prompt) for prompt in prompts]
-        self._slots = concurrent_sequences(len(prompts), np.add(lengths, limits).max(), config.mesh)
+        self._slots = concurrent_sequences(len(prompts), np.add(lengths, limits).max(), self._mesh)
         group_size = self._slots if self._slots >= len(prompts) else self._slots // _PREFILL_GROUPS
-        self.waiting = collections.deque(batches_by_length(lengths, tokens_per_batch(config.mesh), group_size))
+        self.waiting = collections.deque(batches_by_length(lengths, tokens_per_batch(self._mesh), group_size))
         self.running: dict[int, int] = {}
         self.answers: list[list[int]] = [[] for _ in prompts]
 
         longest_prompt = max(padded_length for _, _, padded_length in self.waiting)
         self._max_capacity = longest_prompt + max(limits)
         capacity = min(self._max_capacity, longest_prompt + _INITIAL_ANSWER_CAPACITY)
-        self._weights = fastest_weights(config.decoder, params, self._slots, config.mesh)
+        self._weights = fastest_weights(config.decoder, self._params, self._slots, self._mesh)
         self._state = continuous_batching.empty_state(config, self._weights, self._slots, capacity)
 
     def fill_free_slots(self) -> None:
@@ -149,7 +149,7 @@ class _Scheduler:
             if len(indices) > len(free_slots):
                 return
             self.waiting.popleft()
-            batch = padded_batch_size(batch, self._config.mesh)
+            batch = padded_batch_size(batch, self._mesh)
             prefilled = self._prefill(indices, batch, length)
 
             slots = free_slots[: len(indices)]
@@ -178,11 +178,11 @@ class _Scheduler:
         """Runs the prompts at `indices`, padded to `batch` rows of `length` tokens, and reports their pooled states."""
         config = self._config
         prompts = [self._prompts[index] for index in indices]
-        inputs = stack_prompts(prompts, batch, length, config.decoder.feature_width, local_rows(batch, config.mesh))
+        inputs = stack_prompts(prompts, batch, length, config.decoder.feature_width, local_rows(batch, self._mesh))
         image_masks = None
         if self._on_states:
             image_masks = group_masks(stack_image_indices(prompts, batch, length), self._max_images)
-        inputs, image_masks = shard_batch((inputs, image_masks), config.mesh)
+        inputs, image_masks = shard_batch((inputs, image_masks), self._mesh)
 
         padded_indices = np.pad(indices, (0, batch - len(indices)))
         prefilled = continuous_batching.prefill(config, self._params, inputs, self._seed, padded_indices, image_masks)
@@ -197,7 +197,7 @@ class _Scheduler:
         fewer_slots = self._slots // (2 if self._weights.is_layer_by_layer else 4)
         if len(self.running) > fewer_slots:
             return
-        fewer_slots = padded_batch_size(fewer_slots, self._config.mesh)
+        fewer_slots = padded_batch_size(fewer_slots, self._mesh)
         if fewer_slots < self._slots:
             source_slots = np.resize(list(self.running), fewer_slots)  # Spare slots repeat the running sequences.
             self._state = continuous_batching.select_slots(self._config, self._state, source_slots)

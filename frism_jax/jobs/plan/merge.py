@@ -10,6 +10,7 @@ import jax
 from conversion.errors import InputError
 from conversion.source import Source, locate
 from frism_jax import progress
+from frism_jax.data.images import Picture
 from frism_jax.evaluate.drift import kl_per_example
 from frism_jax.inference import continuous_batching
 from frism_jax.inference.generation import concurrent_sequences
@@ -119,7 +120,7 @@ def _measure_data(
     chat = checked_chat(source, examples.all(), needs_vision=True)
     image_processing = family.image_processing()
 
-    pictures = {}
+    pictures: dict[str, Picture] = {}
     for example in examples.all():
         pictures |= {picture.key: picture for picture in example.images}
     extra_tokens = {}  # For each image, its tokens beyond the one placeholder that the prompt already has.

@@ -36,7 +36,7 @@ class SequenceContext(NamedTuple):
 class LayerInputs(NamedTuple):
     """What differs from layer to layer besides the parameters. The decoder stacks these and scans over them."""
 
-    index: Int[Array, "*layers"]
+    layer_index: Int[Array, "*layers"]
     deltas: Mapping[str, GatedDelta]
     """The deltas to add to the projections' kernels, by the projection's name. Any may be absent."""
     prefix: KVPrefix | None
@@ -108,9 +108,9 @@ class SelfAttention(nn.Module):
         key = rope.rotate(key, context.rotation)
 
         if cache is not None:
-            cache = cache.write(layer.index, key, value)
-            key = cache.keys[layer.index]
-            value = cache.values[layer.index]
+            cache = cache.write(layer.layer_index, key, value)
+            key = cache.keys[layer.layer_index]
+            value = cache.values[layer.layer_index]
         elif layer.prefix is not None:
             key, value = layer.prefix.extend(key, value)
 

@@ -213,7 +213,7 @@ class Decoder(nn.Module):
         def run_layer(block: DecoderBlock, carry: Carry, layer: LayerInputs) -> tuple[Carry, Any]:
             hidden, cache = carry
             activations, cache = block(hidden, context, layer, cache)
-            hidden = _add_deepstack_features(activations.output, deepstack, layer.index)
+            hidden = _add_deepstack_features(activations.output, deepstack, layer.layer_index)
             captured = capture(activations) if capture else None
             return (constrain_sharding(hidden), cache), captured
 
