@@ -1,7 +1,6 @@
 """Reads training examples, which have answers: from LLaVA's conversations, or from questions as `frism eval` does."""
 
 import dataclasses
-import random
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +9,7 @@ from typing import Any
 from conversion import storage
 from conversion.errors import InputError
 from frism_jax import progress
-from frism_jax.data import drills
 from frism_jax.data.choices import LETTERS
-from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.fields import (
     IMAGE_PLACEHOLDER,
@@ -37,8 +34,6 @@ _LOGGED_TABLE_ROWS = 3
 
 def read_training_examples(stage: TrainRecipe) -> list[Example]:
     """Returns one example for each answer in the stage's data. It has the turns before that answer as its history."""
-    if stage.method == "lsc":
-        return _episodes(stage)
     data = stage.data or ""
     all_rows, folder = read_rows(data, ALL_ROWS, stage.data_config, stage.data_split)
     rows = parse_rows(all_rows, stage.data_split if folder else None, data)
@@ -76,25 +71,6 @@ def _with_target_answer(question: Question, hide_choices: bool) -> Example:
     if question.choices and hide_choices:
         answer = question.choices[LETTERS.index(answer)]
     return dataclasses.replace(question.example, answer=answer)
-
-
-def _episodes(stage: TrainRecipe) -> list[Example]:
-    episodes, rng = read_episodes(stage, stage.seed, stage.counterbalance), random.Random(stage.seed)
-    if any(episode.captions for episode in episodes):
-        if stage.contrastive:
-            raise InputError(f"The contrastive loss compares images, but {stage.data} has captions. Leave it out.")
-        if stage.copy_query:
-            raise InputError(f"copy_query repeats an image, but {stage.data} has captions. Set copy_query=false.")
-    if stage.copy_query:
-        episodes = drills.with_copied_queries(episodes, rng)
-    if stage.counterbalance:
-        episodes, alone = drills.counterbalanced(episodes, rng)
-        if alone:
-            progress.warn(
-                f"{len(alone)} episodes, such as {alone[0].origin}, share their examples with no query of the other "
-                "side. They are mirrored, but their batches are not fully balanced."
-            )
-    return [episode.example(stage) for episode in episodes]
 
 
 def _conversation_examples(row: ParsedRow, folder: Path | None) -> list[Example]:

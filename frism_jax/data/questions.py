@@ -12,7 +12,7 @@ from conversion import storage
 from conversion.errors import InputError
 from frism_jax import progress
 from frism_jax.data.ambiguity import resolve_date_order
-from frism_jax.data.choices import CHOOSE, LETTERS, format_choices  # noqa: F401
+from frism_jax.data.choices import LETTERS, format_choices
 from frism_jax.data.example import check_images
 from frism_jax.data.fields import QUESTION_FIELDS, ParsedRow, Row, first_of, parse_rows
 from frism_jax.data.question import Question

@@ -13,10 +13,10 @@ from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.questions import read_questions
 from frism_jax.data.readers import read_examples
 from frism_jax.evaluate.scoring import score_reply
+from frism_jax.jobs.train.settings import read_stages
 from frism_jax.methods.recipe import parse_merge_recipe
 from frism_jax.recipes import Benchmark, TrainRecipe, read_recipe
 from frism_jax.recipes.benchmarks import read_benchmarks
-from frism_jax.recipes.training import read_stages
 from tests.helpers import tiny
 
 
