@@ -1,82 +1,166 @@
-"""Compares our outputs with mergekit's, entry by entry, on real checkpoints."""
+"""Compares our merges of real checkpoints with mergekit's.
+
+Deterministic methods are compared entry by entry. Random methods draw other masks than mergekit does, so they are
+compared by statistics of their updates.
+"""
 
 import collections
 import filecmp
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import typer
+from jaxtyping import Bool, Float, Int
 
-from benchmarks.checkpoints import DENSITY, GAMMA, prepare, write_recipe
-from benchmarks.processes import frism, measure
-from conversion.reader import Checkpoint
+from benchmarks.checkpoints import DENSITY, GAMMA, write_checkpoints, write_recipe
+from benchmarks.processes import measure_merge, measure_writing
+from benchmarks.tables import print_row
+from conversion.checkpoint import Checkpoint
 from conversion.source import locate
 
-EXACT = "linear,task_arithmetic,slerp,model_stock,ties,breadcrumbs,breadcrumbs_ties"
-RANDOM = "dare_linear,dare_ties,della,della_linear"
+_DETERMINISTIC_METHODS = (
+    "linear",
+    "task_arithmetic",
+    "slerp",
+    "model_stock",
+    "ties",
+    "breadcrumbs",
+    "breadcrumbs_ties",
+)
+_RANDOM_METHODS = ("dare_linear", "dare_ties", "della", "della_linear")
+_ALL_METHODS = ",".join(_DETERMINISTIC_METHODS + _RANDOM_METHODS)
+_SIGN_BIT = 0x8000
+_MAGNITUDE_BITS = 0x7FFF
 
 
-def _steps(values: np.ndarray) -> np.ndarray:
-    """Each bfloat16 value's place on the number line."""
+def _read_float32(checkpoint: Checkpoint, name: str) -> Float[np.ndarray, "*shape"]:
+    return checkpoint.read(name).astype(np.float32)
+
+
+def _bfloat16_ordinals(values: Float[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
+    """Numbers bfloat16 values in their order, so that neighbouring values get consecutive integers."""
     bits = values.view(np.uint16).astype(np.int32)
-    return np.where(bits & 0x8000, -(bits & 0x7FFF), bits)
+    return np.where(bits & _SIGN_BIT, -(bits & _MAGNITUDE_BITS), bits)
 
 
-def _tied(method: str, delta: np.ndarray) -> np.ndarray:
-    """The entries whose magnitude lies on both sides of a cut."""
-    sizes = np.abs(delta)
-    order, kept = np.sort(sizes, axis=None)[::-1], math.floor(DENSITY * delta.size)
-    cuts = [kept] if method == "ties" else [dropped := math.floor(GAMMA * delta.size), dropped + kept]
-    return np.isin(sizes, [order[cut] for cut in cuts if cut and order[cut] == order[cut - 1]])
+def _tied_at_a_threshold(method: str, delta: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+    """Marks the entries whose magnitude occurs on both sides of a threshold. Either choice among them is correct."""
+    magnitudes = np.abs(delta)
+    descending = np.sort(magnitudes, axis=None)[::-1]
+    keep_count = math.floor(DENSITY * delta.size)
+    if method == "ties":
+        cuts = [keep_count]
+    else:
+        outlier_count = math.floor(GAMMA * delta.size)
+        cuts = [outlier_count, outlier_count + keep_count]
+    tied_magnitudes = [descending[cut] for cut in cuts if cut > 0 and descending[cut] == descending[cut - 1]]
+    return np.isin(magnitudes, tied_magnitudes)
 
 
-def _exact(method: str, inputs: list[Checkpoint], ours: Checkpoint, theirs: Checkpoint) -> str:
+def _compare_entries(method: str, inputs: Sequence[Checkpoint], ours: Checkpoint, theirs: Checkpoint) -> list[str]:
+    """Returns the table cells of a deterministic method. `inputs` are the base and then the donors.
+
+    The cells are the fraction of entries that are tied at a threshold and, of the other entries: the fraction that are
+    identical, the number that are over one bfloat16 step apart, and the largest error among those, relative to the
+    entry's largest input.
+    """
     counts: collections.Counter[str] = collections.Counter()
-    worst = 0.0
+    worst_error = 0.0
     for name in ours.specs:
-        (base, *donors), a, b = (m.read(name).astype(np.float32) for m in inputs), ours.read(name), theirs.read(name)
-        apart, tied = np.abs(_steps(a) - _steps(b)), np.zeros(base.shape, bool)
+        base, *donors = (_read_float32(checkpoint, name) for checkpoint in inputs)
+        our_tensor = ours.read(name)
+        their_tensor = theirs.read(name)
+
+        is_tied = np.zeros(base.shape, bool)
         if "ties" in method or "breadcrumbs" in method:
-            tied = np.logical_or(*(_tied(method, donor - base) for donor in donors))
-        far = (apart > 1) & ~tied
-        counts.update(all=a.size, tied=tied.sum(), same=np.sum((apart == 0) & ~tied), far=far.sum())
-        size = np.max(np.abs([base[far], *(donor[far] for donor in donors)]), axis=0)
-        worst = max(worst, np.max(np.abs(a[far].astype(np.float32) - b[far].astype(np.float32)) / size, initial=0))
-    share = counts["same"] / (counts["all"] - counts["tied"])
-    return f"{counts['tied'] / counts['all']:.2%} | {share:.3%} | {counts['far']:,} | {worst:.0e}"
+            for donor in donors:
+                is_tied |= _tied_at_a_threshold(method, donor - base)
+        steps_apart = np.abs(_bfloat16_ordinals(our_tensor) - _bfloat16_ordinals(their_tensor))
+        is_identical = (steps_apart == 0) & ~is_tied
+        is_far = (steps_apart > 1) & ~is_tied
+        counts.update(all=base.size, tied=is_tied.sum(), identical=is_identical.sum(), far=is_far.sum())
+
+        errors = np.abs(our_tensor[is_far].astype(np.float32) - their_tensor[is_far].astype(np.float32))
+        largest_inputs = np.max(np.abs([tensor[is_far] for tensor in (base, *donors)]), axis=0)
+        worst_error = max(worst_error, np.max(errors / largest_inputs, initial=0))
+
+    tied_fraction = counts["tied"] / counts["all"]
+    identical_fraction = counts["identical"] / (counts["all"] - counts["tied"])
+    return [f"{tied_fraction:.2%}", f"{identical_fraction:.3%}", f"{counts['far']:,}", f"{worst_error:.0e}"]
 
 
-def _statistics(inputs: list[Checkpoint], merged: Checkpoint) -> list[float]:
-    """Shares of entries that moved where the first donor's delta is small and large; the update's norms; a cosine."""
-    sums = np.zeros(8)
-    for name in inputs[0].specs:
-        base, donor, new = (model.read(name).astype(np.float32) for model in (*inputs[:2], merged))
-        delta, update = donor - base, new - base
-        large, moved = np.abs(delta) > np.median(np.abs(delta), axis=-1, keepdims=True), update != 0
-        parts = moved & ~large, ~large, moved & large, large, np.abs(update), update**2, delta**2, update * delta
-        sums += [part.sum(dtype=np.float64) for part in parts]
-    return [sums[0] / sums[1], sums[2] / sums[3], sums[4], sums[5] ** 0.5, sums[7] / (sums[5] * sums[6]) ** 0.5]
+def _update_statistics(base: Checkpoint, donor: Checkpoint, merged: Checkpoint) -> list[float]:
+    """Returns five statistics of the update `merged - base`, over all tensors.
+
+    The first two are the fractions of entries that changed where the donor's delta is small, and where it is large
+    (above its row's median). The others are the update's L1 norm, its L2 norm, and its cosine with the delta.
+    """
+    sums: dict[str, float] = collections.defaultdict(float)
+    for name in base.specs:
+        base_tensor = _read_float32(base, name)
+        delta = _read_float32(donor, name) - base_tensor
+        update = _read_float32(merged, name) - base_tensor
+        is_large = np.abs(delta) > np.median(np.abs(delta), axis=-1, keepdims=True)
+        is_changed = update != 0
+        terms = {
+            "small": ~is_large,
+            "large": is_large,
+            "small_changed": is_changed & ~is_large,
+            "large_changed": is_changed & is_large,
+            "absolute_update": np.abs(update),
+            "squared_update": update**2,
+            "squared_delta": delta**2,
+            "product": update * delta,
+        }
+        for key, term in terms.items():
+            sums[key] += term.sum(dtype=np.float64)
+    return [
+        sums["small_changed"] / sums["small"],
+        sums["large_changed"] / sums["large"],
+        sums["absolute_update"],
+        sums["squared_update"] ** 0.5,
+        sums["product"] / (sums["squared_update"] * sums["squared_delta"]) ** 0.5,
+    ]
 
 
-def main(mergekit_yaml: Path, work: Path, size: str = "135M", methods: str = f"{EXACT},{RANDOM}") -> None:
-    """MERGEKIT_YAML is mergekit's command, in its own environment."""
-    folders = prepare(size, work)
-    inputs, outs = [Checkpoint(locate(folder)) for folder in folders], [work / "ours", work / "theirs", work / "again"]
+def _compare_statistics(inputs: Sequence[Checkpoint], ours: Checkpoint, theirs: Checkpoint) -> list[str]:
+    """Returns the table cells of a random method, each as "ours / theirs". The delta is the first donor's."""
+    base, first_donor = inputs[:2]
+    our_statistics = _update_statistics(base, first_donor, ours)
+    their_statistics = _update_statistics(base, first_donor, theirs)
+    return [f"{our:.4g} / {their:.4g}" for our, their in zip(our_statistics, their_statistics, strict=True)]
+
+
+def main(mergekit_yaml: Path, work: Path, size: str = "135M", methods: str = _ALL_METHODS) -> None:
+    """Merges SmolLM2 checkpoints with both tools, and prints a table row for each method.
+
+    MERGEKIT_YAML is the path of mergekit's command, which is installed in a separate environment.
+    """
+    folders = write_checkpoints(size, work)
+    inputs = [Checkpoint(locate(folder)) for folder in folders]
+    our_out = work / "ours"
+    their_out = work / "theirs"
+    repeated_out = work / "again"
+
     print("Deterministic: tied at a cut | identical, of the rest | over one step apart | their worst, over the inputs")
     print("Random, ours / theirs: moved, small deltas | moved, large deltas | L1 | L2 | cosine | repeats")
     for method in methods.split(","):
         recipe = write_recipe(method, folders)
-        frism(recipe, out=outs[0])
-        measure([mergekit_yaml, recipe, outs[1]], outs[1])
-        ours, theirs = (Checkpoint(locate(out)) for out in outs[:2])
-        if method in EXACT.split(","):
-            print(f"| `{method}` | {_exact(method, inputs, ours, theirs)} |", flush=True)
-            continue
-        frism(recipe, out=outs[2])
-        repeats = filecmp.cmp(outs[0] / "model.safetensors", outs[2] / "model.safetensors", shallow=False)
-        pairs = zip(_statistics(inputs, ours), _statistics(inputs, theirs), strict=True)
-        print(f"| `{method}` | {' | '.join(f'{a:.4g} / {b:.4g}' for a, b in pairs)} | {repeats} |", flush=True)
+        measure_merge(recipe, out=our_out)
+        measure_writing([mergekit_yaml, recipe, their_out], their_out)
+        ours = Checkpoint(locate(our_out))
+        theirs = Checkpoint(locate(their_out))
+        if method in _DETERMINISTIC_METHODS:
+            cells = _compare_entries(method, inputs, ours, theirs)
+        else:
+            measure_merge(recipe, out=repeated_out)
+            is_repeatable = filecmp.cmp(
+                our_out / "model.safetensors", repeated_out / "model.safetensors", shallow=False
+            )
+            cells = [*_compare_statistics(inputs, ours, theirs), str(is_repeatable)]
+        print_row([f"`{method}`", *cells])
 
 
 if __name__ == "__main__":

@@ -1,58 +1,97 @@
-"""The table of docs/scaling.md: `frism plan` for the shipped Qwen2.5-VL recipes on TPU slices and GPUs."""
+"""Prints the tables of docs/scaling.md: `frism plan` for the shipped Qwen2.5-VL recipes, on TPU slices and GPUs."""
 
 import json
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import typer
 
-TPUS = {
+from benchmarks.tables import print_header, print_row
+
+_TPUS_BY_MODEL_SIZE = {
     "3b": ("v5e:2x2", "v5p:2x2x1", "v6e:2x2"),
     "7b": ("v5e:2x2", "v5p:2x2x1", "v6e:2x2"),
     "32b": ("v5e:4x8", "v5p:2x2x2", "v6e:4x4"),
 }
-GPUS = tuple(f"{size}gb:{count}" for count in (1, 8) for size in (40, 48, 80))
+_GPUS = ("40gb:1", "48gb:1", "80gb:1", "40gb:8", "48gb:8", "80gb:8")
+_COLUMNS = (
+    "Model",
+    "Topology",
+    "Mesh",
+    "Step: frozen + temporary, GB",
+    "Peak of all stages, GB",
+    "Fits",
+    "Smallest that fits",
+    "Hours of training",
+)
 
 
 def _plan(work: Path, size: str, topology: str, *flags: str) -> dict[str, Any]:
-    kept = work / f"{size}-{topology}{''.join(flags)}.json"
-    if not kept.exists():
+    """Returns the result of `frism plan`, which is run only if `work` does not hold that result yet."""
+    path = work / f"{size}-{topology}{''.join(flags)}.json"
+    if not path.exists():
         command = [sys.executable, "-m", "frism_jax", "plan", f"qwen2.5-vl-{size}", "--topology", topology, "--json"]
-        kept.write_bytes(subprocess.check_output([*command, *flags]))
-    return json.loads(kept.read_text())
+        path.write_bytes(subprocess.check_output([*command, *flags]))
+    return json.loads(path.read_text())
 
 
-def _cells(size: str, plan: dict[str, Any]) -> list[str]:
-    step, peak = plan["stages"]["training"], plan["peak_bytes_per_device"]
-    rank = f"at rank {plan['rank_that_fits']}" if plan["rank_that_fits"] else "no"
+def _format_fit(plan: Mapping[str, Any]) -> str:
+    if plan["fits"]:
+        return "yes"
+    if plan["rank_that_fits"]:
+        return f"at rank {plan['rank_that_fits']}"
+    return "no"
+
+
+def _cells(size: str, plan: Mapping[str, Any]) -> list[str]:
+    """Returns a plan's cells for `_COLUMNS`."""
+    training = plan["stages"]["training"]
+    peak_bytes = plan["peak_bytes_per_device"]
     return [
-        *(size.upper(), f"`{plan['topology']}`", "x".join(map(str, plan["mesh"].values()))),
-        f"{step['frozen_bytes'] / 1e9:.1f} + {step['temporary_bytes'] / 1e9:.1f}",
-        f"{peak / 1e9:.1f} ({peak / plan['hbm_bytes_per_device']:.0%})",
-        "yes" if plan["fits"] else rank,
+        size.upper(),
+        f"`{plan['topology']}`",
+        "x".join(map(str, plan["mesh"].values())),
+        f"{training['frozen_bytes'] / 1e9:.1f} + {training['temporary_bytes'] / 1e9:.1f}",
+        f"{peak_bytes / 1e9:.1f} ({peak_bytes / plan['hbm_bytes_per_device']:.0%})",
+        _format_fit(plan),
         f"`{plan['smallest_fitting']}`",
         f"{plan['training_hours']:.2g}",
     ]
 
 
-def main(work: Path) -> None:
-    """WORK keeps each plan, so that the command can be stopped and run again. The TPU rows need the tpu extra."""
-    work.mkdir(parents=True, exist_ok=True)
-    header = ["Model", "Topology", "Mesh", "Step: frozen + temporary, GB", "Peak of all stages, GB", "Fits"]
-    header += ["Smallest that fits", "Hours of training"]
-    print(" | ".join(["", *header, "Estimated temporary, GB", ""]).strip(), "|---" * 9 + "|", sep="\n")
-    for size, topologies in TPUS.items():
+def _print_tpu_table(work: Path) -> None:
+    """Prints the compiled plans. The last column shows what the estimate gives where the compiler's figure is known."""
+    print_header([*_COLUMNS, "Estimated temporary, GB"])
+    for size, topologies in _TPUS_BY_MODEL_SIZE.items():
         for topology in topologies:
-            compiled, estimated = _plan(work, size, topology), _plan(work, size, topology, "--estimate")
-            guess = f"{estimated['stages']['training']['temporary_bytes'] / 1e9:.1f}"
-            note = guess if compiled["compiled"] else "(not all compiled)"
-            print(" | ".join(["", *_cells(size, compiled), note, ""]).strip(), flush=True)
-    print("", " | ".join(["", *header, ""]).strip(), "|---" * 8 + "|", sep="\n")
-    for size in TPUS:
-        for topology in GPUS:
-            print(" | ".join(["", *_cells(size, _plan(work, size, topology)), ""]).strip(), flush=True)
+            compiled = _plan(work, size, topology)
+            estimated = _plan(work, size, topology, "--estimate")
+            if compiled["compiled"]:
+                estimate = f"{estimated['stages']['training']['temporary_bytes'] / 1e9:.1f}"
+            else:
+                estimate = "(not all compiled)"
+            print_row([*_cells(size, compiled), estimate])
+
+
+def _print_gpu_table(work: Path) -> None:
+    print_header(_COLUMNS)
+    for size in _TPUS_BY_MODEL_SIZE:
+        for topology in _GPUS:
+            print_row(_cells(size, _plan(work, size, topology)))
+
+
+def main(work: Path) -> None:
+    """Prints a table for TPUs, which needs the tpu extra, and one for GPUs.
+
+    WORK keeps each plan, so the command resumes if it is stopped and run again.
+    """
+    work.mkdir(parents=True, exist_ok=True)
+    _print_tpu_table(work)
+    print()
+    _print_gpu_table(work)
 
 
 if __name__ == "__main__":

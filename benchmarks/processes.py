@@ -1,4 +1,4 @@
-"""Times whole processes."""
+"""Measures the wall-clock time and the peak memory of whole processes. It works on Linux only."""
 
 import os
 import shutil
@@ -10,49 +10,67 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-# A child's peak memory starts at its parent's, so the command is started from a small process.
+# A child's peak memory starts at its parent's, so each command is started from this small process. Its first argument
+# is the file that receives the peak in KiB, and the others are the command.
 _LAUNCHER = """
 import resource, subprocess, sys
 code = subprocess.run(sys.argv[2:]).returncode
 open(sys.argv[1], "w").write(str(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
 sys.exit(code)
 """
+_SHOWN_STDERR_CHARACTERS = 3000
 
 
 class Cost(NamedTuple):
+    """What one run of a command took."""
+
     seconds: float
     gigabytes: float
-    """Peak resident memory."""
+    """The peak resident memory."""
 
 
-def timed(command: Sequence[object], compiled: str | None = None) -> tuple[Cost, str]:
-    """What a command costs and prints, with empty caches and no earlier writes pending. Linux only.
+def measure_command(command: Sequence[object], compilation_cache: str | None = None) -> tuple[Cost, str]:
+    """Runs a command on the CPU, and returns its cost and its stdout. If it fails, the benchmark exits.
 
-    `compiled` is a compilation cache to use all the same.
+    The command starts with empty caches, unless `compilation_cache` names a folder of compiled JAX programs to use.
     """
-    os.sync()
+    os.sync()  # Otherwise the previous command's pending writes would slow this one.
     with tempfile.TemporaryDirectory() as scratch:
-        peak, environment = Path(scratch, "peak"), os.environ | {"FRISM_CACHE": scratch, "JAX_PLATFORMS": "cpu"}
-        environment["JAX_COMPILATION_CACHE_DIR"] = compiled or str(Path(scratch, "compiled"))
-        launch = [sys.executable, "-S", "-c", _LAUNCHER, str(peak), *map(str, command)]
-        began = time.perf_counter()
-        done = subprocess.run(launch, env=environment, capture_output=True, text=True, check=False)
-        seconds = time.perf_counter() - began
-        if done.returncode:
-            sys.exit(f"{command} failed:\n{done.stderr[-3000:]}")
-        return Cost(seconds, int(peak.read_text()) * 1024 / 1e9), done.stdout
+        peak_file = Path(scratch, "peak")
+        environment = os.environ | {
+            "FRISM_CACHE": scratch,
+            "JAX_PLATFORMS": "cpu",
+            "JAX_COMPILATION_CACHE_DIR": compilation_cache or str(Path(scratch, "compiled")),
+        }
+        launcher = [sys.executable, "-S", "-c", _LAUNCHER, str(peak_file), *map(str, command)]
+
+        start = time.perf_counter()
+        process = subprocess.run(launcher, env=environment, capture_output=True, text=True, check=False)
+        seconds = time.perf_counter() - start
+
+        if process.returncode != 0:
+            sys.exit(f"{command} failed:\n{process.stderr[-_SHOWN_STDERR_CHARACTERS:]}")
+        peak_bytes = int(peak_file.read_text()) * 1024
+        return Cost(seconds, peak_bytes / 1e9), process.stdout
 
 
-def measure(command: Sequence[object], out: Path) -> Cost:
-    """Of a command that writes `out`."""
+def measure_writing(command: Sequence[object], out: Path) -> Cost:
+    """Returns the cost of a command that writes the folder `out`, which is removed first."""
     shutil.rmtree(out, ignore_errors=True)
-    return timed(command)[0]
+    cost, _ = measure_command(command)
+    return cost
 
 
-def frism(*arguments: object, out: Path) -> Cost:
-    return measure([sys.executable, "-m", "frism_jax", "merge", *arguments, "--out", out], out)
+def measure_merge(*arguments: object, out: Path) -> Cost:
+    """Returns the cost of `frism merge ARGUMENTS --out OUT`."""
+    return measure_writing([sys.executable, "-m", "frism_jax", "merge", *arguments, "--out", out], out)
 
 
-def copy(source: Path, out: Path) -> Cost:
-    """A plain copy that, as our output does, reaches the disk."""
-    return measure(["sh", "-c", 'cp -rL --reflink=never "$0" "$1" && sync "$1"/*', source, out], out)
+def measure_copy(source: Path, out: Path) -> Cost:
+    """Returns the cost of copying a folder and syncing it to the disk, as a merge syncs its output."""
+    return measure_writing(["sh", "-c", 'cp -rL --reflink=never "$0" "$1" && sync "$1"/*', source, out], out)
+
+
+def set_flags(**keys: object) -> list[str]:
+    """Returns the `--set` arguments that pass recipe keys to a `frism` command."""
+    return [f"--set={key}={value}" for key, value in keys.items()]

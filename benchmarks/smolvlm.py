@@ -1,64 +1,86 @@
-"""What the experiments on the real SmolVLM share: a cheaper copy of it, resumable training, and their table."""
+"""What the experiments on the real SmolVLM have in common: a cheaper copy of the model, and resumable training."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 import frism_jax
-from conversion.errors import InputError
+from conversion.checkpoint import Checkpoint
 from conversion.files import read_json, write_json
 from conversion.model_files import copy_model_files
-from conversion.reader import Checkpoint, TensorSpec
 from conversion.record import RECORD_FILE, read_record
 from conversion.source import locate
+from conversion.tensors import TensorSpec
 from conversion.writer import LazyTensors, write_weights
 from frism_jax.recipes import TrainRecipe, make_recipe, read_recipe
 from frism_jax.recipes.training import read_stages
 
-VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_POSITIONS = "model.vision_model.embeddings.position_embedding.weight"
+_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+FULL_TILE_SIDE = 512
+"""The side of the published model's image tiles, in pixels."""
+_POSITION_EMBEDDING = "model.vision_model.embeddings.position_embedding.weight"
 
 
-def at_lower_resolution(side: int, root: Path) -> str:
-    """SmolVLM for tiles of `side` pixels. Each patch takes the position that its corner had in a full tile."""
-    if side == 512:
-        return VLM
-    if ((out := root / f"smolvlm-{side}") / "config.json").exists():
-        return str(out)
-    old = Checkpoint(source := locate(VLM))
-    config = json.loads(json.dumps(source.config))
-    tower = config["vision_config"]
-    full, kept = tower["image_size"] // tower["patch_size"], side // tower["patch_size"]
-    chosen = np.arange(kept) * full // kept
-    table = old.read(_POSITIONS)[(chosen[:, None] * full + chosen).ravel()]
-    specs = old.specs | {_POSITIONS: TensorSpec(table.shape, table.dtype)}
-    out.mkdir(parents=True, exist_ok=True)
-    write_weights(out, LazyTensors(specs, lambda name: table if name == _POSITIONS else old.read(name)))
-    copy_model_files(source, out)
-    changes = {
-        "preprocessor_config.json": {"max_image_size": {"longest_edge": side}},
-        "processor_config.json": {"image_seq_len": (kept // config["scale_factor"]) ** 2},
-        "config.json": {"vision_config": tower | {"image_size": side}},
-    }
-    for name, own in changes.items():
-        write_json(out / name, read_json(out / name) | own)
+def smolvlm_at_resolution(side: int, root: Path) -> str:
+    """Returns the Hub id or the folder of a SmolVLM whose tiles are `side` pixels wide.
+
+    For any side but the published one, a copy of the model is written under `root`, unless it is there already.
+    """
+    if side == FULL_TILE_SIDE:
+        return _VLM
+    out = root / f"smolvlm-{side}"
+    if not (out / "config.json").exists():
+        _write_resized(Checkpoint(locate(_VLM)), side, out)
     return str(out)
 
 
-def trained(recipe: str | None, out: Path, cache_dir: Path, **keys: Any) -> str:
-    """Trains, unless `out` holds this very training."""
+def _write_resized(checkpoint: Checkpoint, side: int, out: Path) -> None:
+    """Writes a copy of SmolVLM whose position embedding and config files are for tiles of `side` pixels."""
+    config = checkpoint.source.config
+    vision_config = config["vision_config"]
+    full_grid = vision_config["image_size"] // vision_config["patch_size"]
+    grid = side // vision_config["patch_size"]
+    positions = _subsample_positions(checkpoint.read(_POSITION_EMBEDDING), full_grid, grid)
+
+    def read(name: str) -> np.ndarray:
+        return positions if name == _POSITION_EMBEDDING else checkpoint.read(name)
+
+    specs = {**checkpoint.specs, _POSITION_EMBEDDING: TensorSpec(positions.shape, positions.dtype)}
+    out.mkdir(parents=True, exist_ok=True)
+    write_weights(out, LazyTensors(specs, read))
+    copy_model_files(checkpoint.source, out)
+
+    tokens_per_tile = (grid // config["scale_factor"]) ** 2
+    _update_json(out / "preprocessor_config.json", {"max_image_size": {"longest_edge": side}})
+    _update_json(out / "processor_config.json", {"image_seq_len": tokens_per_tile})
+    _update_json(out / "config.json", {"vision_config": {**vision_config, "image_size": side}})
+
+
+def _subsample_positions(
+    embedding: Float[np.ndarray, "full_patches width"], full_grid: int, grid: int
+) -> Float[np.ndarray, "patches width"]:
+    """Returns the position embedding for `grid` patches a side: each takes that of its corner in the full grid."""
+    coordinates = np.arange(grid) * full_grid // grid
+    patch_indices = coordinates[:, None] * full_grid + coordinates
+    return embedding[patch_indices.ravel()]
+
+
+def _update_json(path: Path, changes: Mapping[str, Any]) -> None:
+    write_json(path, {**read_json(path), **changes})
+
+
+def train_once(recipe: str | None, out: Path, cache_dir: Path, **keys: Any) -> str:
+    """Trains a model into `out` unless it is there already, and returns that folder.
+
+    A folder that was trained with other settings is refused, so that no table reports a stale model.
+    """
     if not (out / RECORD_FILE).exists():
         frism_jax.train(recipe, out=out, cache_dir=cache_dir, **keys)
-    elif [make_recipe(TrainRecipe, own) for own in read_record(out)["stages"]] != read_stages(
-        read_recipe(recipe), keys
-    ):
-        raise InputError(f"{out} was trained with other settings. Name another WORK.")
+        return str(out)
+    stored_stages = [make_recipe(TrainRecipe, stage) for stage in read_record(out)["stages"]]
+    if stored_stages != read_stages(read_recipe(recipe), keys):
+        raise frism_jax.InputError(f"{out} was trained with other settings. Name another WORK.")
     return str(out)
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(row), "|")

@@ -1,4 +1,4 @@
-"""Ten times the usual data: how time and memory grow. The model is tiny, so that the data's costs are what shows."""
+"""Measures how time and memory grow with ten times the usual data. The model is tiny, so the data's costs dominate."""
 
 import base64
 import io
@@ -12,54 +12,80 @@ import numpy as np
 import typer
 from PIL import Image
 
-from benchmarks.processes import Cost, frism, measure
-from benchmarks.smolvlm import print_table
+from benchmarks.processes import Cost, measure_merge, measure_writing, set_flags
+from benchmarks.tables import print_table
 
-_MODELS = Path(__file__).parent.parent / "tests/stored/format-1.zip"
-_BATCH = 50
+_TINY_MODELS = Path(__file__).parent.parent / "tests/stored/format-1.zip"
+_BATCH_SIZE = 50
+_IMAGE_SHAPE = (158, 158, 3)
+"""As an uncompressed PNG, such an image has 75 kB, which is 100 kB in base64."""
 
 
-def _images(count: int) -> Iterator[bytes]:
-    """Each is different, and has 75 kB: 100 kB in base64."""
+def _random_pngs(count: int) -> Iterator[bytes]:
+    """Yields `count` different images of noise."""
     for seed in range(count):
-        pixels = np.random.default_rng(seed).integers(0, 256, (158, 158, 3), np.uint8)
-        Image.fromarray(pixels).save(buffer := io.BytesIO(), "PNG", compress_level=0)
+        pixels = np.random.default_rng(seed).integers(0, 256, _IMAGE_SHAPE, np.uint8)
+        buffer = io.BytesIO()
+        Image.fromarray(pixels).save(buffer, "PNG", compress_level=0)
         yield buffer.getvalue()
 
 
-def calibration(work: Path, count: int) -> Cost:
-    """FRISM, for one pass over the examples."""
-    with (data := work / "data.jsonl").open("w") as file:
-        for number, image in enumerate(_images(count)):
-            (work / f"{number}.png").write_bytes(image)
-            print(json.dumps({"image": f"{number}.png", "question": f"What is {number}?"}), file=file)
-    keys = {"examples": count, "steps": count // _BATCH, "batch_size": _BATCH, "max_new_tokens": 4, "describe": 0}
-    keys |= {"scale": 1, "force": True}  # The weights are random, and only the cost counts.
-    keys |= {name: work / name for name in ("vlm", "donor", "base")} | {"data": data, "split_images": False}  # type: ignore[arg-type]
-    return frism(*(f"--set={key}={value}" for key, value in keys.items()), out=work / "out")
+def _measure_calibration(work: Path, count: int) -> Cost:
+    """Returns the cost of a FRISM merge that trains for one epoch on `count` examples."""
+    data = work / "data.jsonl"
+    with data.open("w") as file:
+        for index, png in enumerate(_random_pngs(count)):
+            (work / f"{index}.png").write_bytes(png)
+            print(json.dumps({"image": f"{index}.png", "question": f"What is {index}?"}), file=file)
+    flags = set_flags(
+        vlm=work / "vlm",
+        donor=work / "donor",
+        base=work / "base",
+        data=data,
+        split_images=False,
+        examples=count,
+        steps=count // _BATCH_SIZE,
+        batch_size=_BATCH_SIZE,
+        max_new_tokens=4,
+        describe=0,
+        scale=1,
+        force=True,  # The weights are random, and only the cost counts.
+    )
+    return measure_merge(*flags, out=work / "out")
 
 
-def table(work: Path, count: int) -> Cost:
-    """`frism eval` on every row of a table in VLMEvalKit's format."""
-    with (data := work / "data.tsv").open("w") as file:
+def _measure_evaluation(work: Path, count: int) -> Cost:
+    """Returns the cost of `frism eval` on a table of `count` rows in VLMEvalKit's format."""
+    data = work / "data.tsv"
+    with data.open("w") as file:
         print("index\timage\tquestion\tA\tB\tanswer", file=file)
-        for number, image in enumerate(_images(count)):
-            print(number, base64.b64encode(image).decode(), f"Is it {number}?", "Yes", "No", "A", sep="\t", file=file)
-    asked = ["--data", data, "--max-new-tokens=4", "--set=split_images=false", "--out", work / "out"]
-    return measure([sys.executable, "-m", "frism_jax", "eval", work / "vlm", *asked], work / "out")
+        for index, png in enumerate(_random_pngs(count)):
+            print(index, base64.b64encode(png).decode(), f"Is it {index}?", "Yes", "No", "A", sep="\t", file=file)
+    out = work / "out"
+    flags = ["--data", data, "--max-new-tokens=4", "--set=split_images=false", "--out", out]
+    return measure_writing([sys.executable, "-m", "frism_jax", "eval", work / "vlm", *flags], out)
 
 
 def main(work: Path, usual: int = 1000) -> None:
-    """WORK must not exist. It takes 1 GB, and is removed."""
+    """Runs a merge and an evaluation on USUAL examples, and on ten times as many.
+
+    WORK must not exist. It grows to 1 GB, and is removed afterwards.
+    """
     rows = []
-    for job in (calibration, table):
+    for name, measure in {"calibration": _measure_calibration, "table": _measure_evaluation}.items():
         work.mkdir(parents=True)
-        shutil.unpack_archive(_MODELS, work)
-        small, large = job(work, usual), job(work, 10 * usual)
+        shutil.unpack_archive(_TINY_MODELS, work)
+        small = measure(work, usual)
+        large = measure(work, 10 * usual)
         shutil.rmtree(work)
-        seconds, memory = (f"{small.seconds:.0f}, {large.seconds:.0f}", f"{small.gigabytes:.2f}, {large.gigabytes:.2f}")
-        ratios = [f"{more / less:.2f}" for less, more in zip(small, large, strict=True)]
-        rows.append([job.__name__, seconds, ratios[0], memory, ratios[1]])
+        cells = [
+            name,
+            f"{small.seconds:.0f}, {large.seconds:.0f}",
+            f"{large.seconds / small.seconds:.2f}",
+            f"{small.gigabytes:.2f}, {large.gigabytes:.2f}",
+            f"{large.gigabytes / small.gigabytes:.2f}",
+        ]
+        rows.append(cells)
     print_table(["Job", "Seconds", "Ratio", "Peak memory, GB", "Ratio"], rows)
 
 

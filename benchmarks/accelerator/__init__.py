@@ -1,1 +1,1 @@
-"""A whole merge and decoding at a real model's size, on random weights."""
+"""A whole merge, and decoding, at a real model's size. Run it with `python -m benchmarks.accelerator WORK`."""

@@ -17,6 +17,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+from jaxtyping import Int
 
 from frism_jax.cli.running import running
 
@@ -25,26 +26,29 @@ _NEW_TOKENS = 64
 _BATCH_SIZES = (1, 32)
 _REPEATS = 3
 
+TokenIds = Int[np.ndarray, "rows length"]
 
-def _prompt_ids(rows: int) -> np.ndarray:
+
+def _random_prompts(rows: int) -> TokenIds:
+    """Returns ids of byte tokens, which the tokenizer numbers after its special tokens."""
     return np.random.default_rng(0).integers(10, 250, (rows, _PROMPT_TOKENS))
 
 
-def _tokens_per_second(generate: Callable[[np.ndarray], Any]) -> dict[int, float]:
+def _tokens_per_second(generate: Callable[[TokenIds], Any]) -> dict[int, float]:
     """Times `generate` at each batch size, prefill included. The first call compiles, and is left out."""
     rates = {}
     for rows in _BATCH_SIZES:
         seconds = []
         for _ in range(1 + _REPEATS):
-            began = time.perf_counter()
-            generate(_prompt_ids(rows))
-            seconds.append(time.perf_counter() - began)
+            start = time.perf_counter()
+            generate(_random_prompts(rows))
+            seconds.append(time.perf_counter() - start)
         rates[rows] = round(rows * _NEW_TOKENS / statistics.median(seconds[1:]), 1)
     return rates
 
 
 def _merge(work: Path, size: str, examples: int, steps: int) -> dict[str, Any]:
-    """Runs the shipped recipe. The progress lines give each stage's time."""
+    """Runs the shipped recipe, and returns its figures and peak memory. The progress lines give each stage's time."""
     import jax
 
     import frism_jax
@@ -68,27 +72,29 @@ def _merge(work: Path, size: str, examples: int, steps: int) -> dict[str, Any]:
 
 
 def _decode(work: Path) -> dict[int, float]:
+    """Returns our tokens per second by batch size. A `Sampler` is not used, since it would stop a reply early."""
     import frism_jax
     from frism_jax.inference.generation import generate_all
     from frism_jax.processing.batching import Prompt
 
     model = frism_jax.load(work / "vlm", dtype="bfloat16")
 
-    def generate(token_ids: np.ndarray) -> Any:
-        prompts = [Prompt(row, np.zeros(len(row), bool)) for row in token_ids]
+    def generate(token_ids: TokenIds) -> Any:
+        prompts = [Prompt(row, is_image=np.zeros(len(row), bool)) for row in token_ids]
         return generate_all(model, prompts, _NEW_TOKENS, stop_tokens=(), label="")
 
     return _tokens_per_second(generate)
 
 
 def _decode_with_transformers(work: Path) -> dict[int, float]:
+    """Returns transformers' tokens per second by batch size."""
     import torch
     import transformers
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = transformers.AutoModelForImageTextToText.from_pretrained(work / "vlm", dtype=torch.bfloat16).to(device)
 
-    def generate(token_ids: np.ndarray) -> Any:
+    def generate(token_ids: TokenIds) -> Any:
         inputs = torch.tensor(token_ids, device=device)
         limits = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
         return model.generate(inputs, attention_mask=torch.ones_like(inputs), do_sample=False, **limits).cpu()
@@ -97,6 +103,7 @@ def _decode_with_transformers(work: Path) -> dict[int, float]:
 
 
 def _build(work: Path, size: str) -> str:
+    """Writes the three checkpoints. Their module imports torch, which the parts that run JAX must not."""
     from benchmarks.accelerator.checkpoints import build
 
     build(size, work)
@@ -110,6 +117,7 @@ def main(
     steps: int = 150,
     only: Annotated[str, typer.Option(help="Run one part: build, decode, transformers or merge.")] = "",
 ) -> None:
+    """Builds the checkpoints in WORK, decodes with both frameworks and merges. Each part prints a line of JSON."""
     parts: dict[str, Callable[[], Any]] = {
         "build": lambda: _build(work, size),
         "decode": lambda: _decode(work),

@@ -15,12 +15,12 @@ _VISION_TOKENS = {
     "image": "<|image_pad|>",
     "video": "<|video_pad|>",
 }
-_TEMPLATE = (
+_CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{% for part in m['content'] %}"
     "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part['type'] == 'image' else part['text'] }}"
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
-_TINY = {
+_TINY_SIZES = {
     "hidden_size": 64,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
@@ -47,21 +47,22 @@ _FINE_TUNE_SIZE = 0.2
 def _sizes(size: str) -> dict[str, Any]:
     """Returns the published sizes of Qwen2.5-VL-3B or -7B, or tiny ones that check the script itself."""
     if size == "tiny":
-        return _TINY
+        return _TINY_SIZES
     published = json.loads(resources.files("frism_jax.jobs.plan").joinpath("shapes.json").read_text())
     return published[f"Qwen/Qwen2.5-VL-{size.upper()}-Instruct"]
 
 
 def _byte_tokenizer() -> Any:
     """Returns a tokenizer with one token per byte, and Qwen's special tokens."""
-    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *_VISION_TOKENS.values()]
-    words = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    core.add_special_tokens(special)
+    special_tokens = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *_VISION_TOKENS.values()]
+    vocabulary = [*special_tokens, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    token_ids = {token: index for index, token in enumerate(vocabulary)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(token_ids, merges=[]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(special_tokens)
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=_TEMPLATE
+        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=_CHAT_TEMPLATE
     )
 
 
@@ -73,10 +74,8 @@ def _fine_tune(layers: torch.nn.Module) -> None:
             weight += _FINE_TUNE_SIZE * weight.std() * torch.randn_like(weight)
 
 
-def build(size: str, work: Path) -> None:
-    """Writes `vlm`, `base` and `donor` into `work`. The VLM's decoder and the donor both descend from the base."""
-    torch.manual_seed(0)
-    sizes, tokenizer = _sizes(size), _byte_tokenizer()
+def _configs(sizes: dict[str, Any], tokenizer: Any) -> tuple[Any, Any]:
+    """Returns transformers' configs of the language model and of the VLM, whose decoders have the same shape."""
     rope = {"rope_type": "default", "rope_theta": sizes["rope_theta"]}
     decoder = {key: sizes[key] for key in _DECODER_KEYS}
     decoder |= {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
@@ -88,6 +87,14 @@ def build(size: str, work: Path) -> None:
         **tied,
         **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in _VISION_TOKENS.items()},
     )
+    return llm_config, vlm_config
+
+
+def build(size: str, work: Path) -> None:
+    """Writes `vlm`, `base` and `donor` into `work`. The VLM's decoder and the donor both descend from the base."""
+    torch.manual_seed(0)
+    tokenizer = _byte_tokenizer()
+    llm_config, vlm_config = _configs(_sizes(size), tokenizer)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         llm = transformers.AutoModelForCausalLM.from_config(llm_config, dtype=torch.bfloat16)
         vlm = transformers.AutoModelForImageTextToText.from_config(vlm_config, dtype=torch.bfloat16)

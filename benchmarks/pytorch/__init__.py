@@ -1,1 +1,1 @@
-"""Each job beside the PyTorch that a user would write for it. `python -m benchmarks.pytorch WORK`."""
+"""Our jobs beside the PyTorch that a user would write for them. Run it with `python -m benchmarks.pytorch WORK`."""

@@ -1,1 +1,1 @@
-"""Which merge wins? `python -m benchmarks.study WORK`."""
+"""The comparison of merge methods that docs/study.md reports. Run it with `python -m benchmarks.study WORK`."""

@@ -1,12 +1,13 @@
-"""The study's table, its paired comparisons and its plot, from the test split of the searches."""
+"""Reports the study's test scores as a table, as paired comparisons and as a plot."""
 
+import collections
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.smolvlm import print_table
+from benchmarks.tables import print_table
 from frism_jax import stats
 from frism_jax.jobs.search import PREDICTIONS_FILE
 from frism_jax.jobs.search.benchmarks import SUITES
@@ -14,45 +15,73 @@ from frism_jax.report.evaluation import percent, points
 from frism_jax.report.page import with_interval
 from frism_jax.report.search import trade_off
 
-Rows = Mapping[str, Mapping[str, Any]]
-"""By name, as under `test` in a search's result. A model that is no merge has only `scores`."""
-_VARIED = ("scale", "ip_top", "ip_power", "frank_k", "alpha", "beta")
+TestResults = Mapping[str, Mapping[str, Any]]
+"""Each model's result by its name, as under `test` in a search's result. A model that is no merge has only `scores`."""
+
+_SEARCHED_KEYS = ("scale", "ip_top", "ip_power", "frank_k", "alpha", "beta")
+_COLUMNS = (
+    "Model",
+    "Settings",
+    "Skill, %",
+    "Perception, %",
+    "Skill less the VLM's",
+    "Perception less the VLM's",
+    "Tokens a reply on perception",
+    "KL on photographs",
+)
 
 
-def print_rows(rows: Rows) -> None:
-    def cells(name: str, own: Mapping[str, Any]) -> list[str]:
-        keys, scores = own.get("keys", {}), own["scores"]
-        changes = [points(own["against_vlm"][suite]) if keys else "" for suite in SUITES]
-        return [
-            name,
-            ", ".join(f"{key} {keys[key]}" for key in _VARIED if key in keys),
-            *(percent(scores[suite]) for suite in SUITES),
-            *changes,
-            f"{scores['perception']['mean_tokens']:.0f}",
-            with_interval(own["kl"], ".3f") if keys else "",
-        ]
-
-    header = ["Model", "Settings", "Skill, %", "Perception, %", "Skill less the VLM's", "Perception less the VLM's"]
-    print_table([*header, "Tokens a reply on perception", "KL on photographs"], map(cells, rows, rows.values()))
+def print_scores(results: TestResults) -> None:
+    """Prints a table with a row for each model."""
+    print_table(_COLUMNS, [_cells(name, result) for name, result in results.items()])
 
 
-def print_comparisons(searches: Sequence[Path], ours: Sequence[str], rivals: Sequence[str]) -> None:
-    """In skill, where each question has an image of its own."""
-    marks: dict[str, dict[str, float]] = {}
-    for search in searches:
-        for line in map(json.loads, (search / PREDICTIONS_FILE).read_text().splitlines()):
-            marks.setdefault(line["benchmark"], {})[line["origin"]] = line["score"]
+def _cells(name: str, result: Mapping[str, Any]) -> list[str]:
+    """Returns a model's cells for `_COLUMNS`."""
+    keys = result.get("keys", {})
+    is_merge = bool(keys)
+    scores = result["scores"]
+    settings = ", ".join(f"{key} {keys[key]}" for key in _SEARCHED_KEYS if key in keys)
+    accuracies = [percent(scores[suite]) for suite in SUITES]
+    differences = [points(result["against_vlm"][suite]) if is_merge else "" for suite in SUITES]
+    reply_length = f"{scores['perception']['mean_tokens']:.0f}"
+    kl = with_interval(result["kl"], ".3f") if is_merge else ""
+    return [name, settings, *accuracies, *differences, reply_length, kl]
 
-    def less(name: str, rival: str) -> str:
-        first, second = marks[f"{name}/reasoning"], marks[f"{rival}/reasoning"]
-        return points(dataclasses.asdict(stats.difference([*first.values()], [second[n] for n in first], [*first])))
 
-    print_table(["Skill, less that of", *rivals], ([name, *(less(name, rival) for rival in rivals)] for name in ours))
+def print_comparisons(search_folders: Sequence[Path], models: Sequence[str], baselines: Sequence[str]) -> None:
+    """Prints each model's accuracy on the skill minus each baseline's, with a paired test."""
+    scores = _read_scores(search_folders)
+    rows = []
+    for model in models:
+        model_scores = scores[f"{model}/reasoning"]
+        differences = [_format_difference(model_scores, scores[f"{baseline}/reasoning"]) for baseline in baselines]
+        rows.append([model, *differences])
+    print_table(["Skill, less that of", *baselines], rows)
 
 
-def draw(path: Path, rows: Rows, floor: float) -> None:
-    """Seeds and further settings of a method share its marker."""
-    named: dict[str, list[Any]] = {}
-    for name, own in rows.items():
-        named.setdefault(name.partition(";")[0], []).append(own["scores"])
-    path.write_bytes(trade_off(named, floor).png)
+def _read_scores(search_folders: Sequence[Path]) -> dict[str, dict[str, float]]:
+    """Returns the searches' test scores, by "MODEL/SUITE" and then by question."""
+    scores: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    for folder in search_folders:
+        for line in (folder / PREDICTIONS_FILE).read_text().splitlines():
+            prediction = json.loads(line)
+            scores[prediction["benchmark"]][prediction["origin"]] = prediction["score"]
+    return dict(scores)
+
+
+def _format_difference(first: Mapping[str, float], second: Mapping[str, float]) -> str:
+    """Formats `first - second`. No two skill questions have the same image, so each is a separate cluster."""
+    questions = list(first)
+    first_scores = [first[question] for question in questions]
+    second_scores = [second[question] for question in questions]
+    return points(dataclasses.asdict(stats.difference(first_scores, second_scores, groups=questions)))
+
+
+def write_plot(path: Path, results: TestResults, perception_floor: float) -> None:
+    """Plots skill against perception. Models whose names agree up to a semicolon are one method, with one marker."""
+    scores_by_method = collections.defaultdict(list)
+    for name, result in results.items():
+        method, _, _ = name.partition(";")
+        scores_by_method[method].append(result["scores"])
+    path.write_bytes(trade_off(scores_by_method, perception_floor).png)

@@ -1,0 +1,1 @@
+"""The time of one FRISM training step, beside PyTorch. Run it with `python -m benchmarks.step`."""
