@@ -1,4 +1,4 @@
-"""The inputs of the comparisons with mergekit: three real checkpoints of one shape, and recipes in mergekit's format."""
+"""The inputs of the comparisons with mergekit: three real checkpoints of one shape, and mergekit recipes for them."""
 
 import shutil
 from pathlib import Path

@@ -15,8 +15,9 @@ from conversion.record import RECORD_FILE, read_record
 from conversion.source import locate
 from conversion.tensors import TensorSpec
 from conversion.writer import LazyTensors, write_weights
-from frism_jax.recipes import TrainRecipe, make_recipe, read_recipe
-from frism_jax.recipes.training import read_stages
+from frism_jax.jobs.train.settings import read_stages
+from frism_jax.methods.training_methods import train_recipe_class
+from frism_jax.recipes import make_recipe, read_recipe
 
 _VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FULL_TILE_SIDE = 512
@@ -80,7 +81,7 @@ def train_once(recipe: str | None, out: Path, cache_dir: Path, **keys: Any) -> s
     if not (out / RECORD_FILE).exists():
         frism_jax.train(recipe, out=out, cache_dir=cache_dir, **keys)
         return str(out)
-    stored_stages = [make_recipe(TrainRecipe, stage) for stage in read_record(out)["stages"]]
+    stored_stages = [make_recipe(train_recipe_class(), stage) for stage in read_record(out)["stages"]]
     if stored_stages != read_stages(read_recipe(recipe), keys):
         raise frism_jax.InputError(f"{out} was trained with other settings. Name another WORK.")
     return str(out)
