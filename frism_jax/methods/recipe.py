@@ -100,9 +100,6 @@ class MergeRecipe(_SharedKeys):
         changed = [key for key, value in self.as_dict().items() if value != defaults[key]]
         return [*changed, *self.foreign_keys]
 
-    def __getattr__(self, key: str) -> Any:
-        return getattr(self.__dict__.get("merge_method"), key)
-
     def _part(self, kind: type[Part]) -> Part:
         return kind(**{key: getattr(self, key) for key in _field_names(kind)})
 

@@ -11,12 +11,11 @@ from frism_jax.recipes.keys import (
     GenerateRecipe,
     ImageOptions,
     InspectRecipe,
-    MergeRecipe,
     SearchRecipe,
     VerifyRecipe,
 )
 from frism_jax.recipes.merging import CalibrationOptions, MergeOptions
-from frism_jax.recipes.training import IGVLMOptions, TrainRecipe
+from frism_jax.recipes.training import TrainRecipe
 from frism_jax.recipes.values import make_recipe
 
 __all__ = [
@@ -28,11 +27,9 @@ __all__ = [
     "EpisodeOptions",
     "EvalRecipe",
     "GenerateRecipe",
-    "IGVLMOptions",
     "ImageOptions",
     "InspectRecipe",
     "MergeOptions",
-    "MergeRecipe",
     "SearchRecipe",
     "TrainRecipe",
     "VerifyRecipe",

@@ -1,13 +1,10 @@
 """Each command's keys, with their types and defaults. Those of `frism merge` are in `recipes.merging`."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 from conversion.errors import InputError
 from frism_jax.recipes.values import (
-    Band,
-    DonorFractions,
-    DonorWeights,
     Fraction,
     Instruction,
     MeshShape,
@@ -17,31 +14,8 @@ from frism_jax.recipes.values import (
     PositiveFloat,
     PositiveInt,
     Ranges,
-    Scale,
     Seed,
-    SmallFraction,
-    Words,
 )
-
-MethodName = Literal[
-    "frism",
-    "task_arithmetic",
-    "linear",
-    "slerp",
-    "model_stock",
-    "ties",
-    "dare",
-    "dare_linear",
-    "dare_ties",
-    "della",
-    "della_linear",
-    "breadcrumbs",
-    "breadcrumbs_ties",
-    "ip_merging",
-    "frank",
-    "spectral_band",
-    "custom",
-]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,70 +153,6 @@ class VerifyRecipe(ImageOptions):
     blockwise: bool | None = None
     tolerance: PositiveFloat = 1e-3
     files_only: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class MergeRecipe(ImageOptions, DeviceOptions):
-    """The keys of `frism merge`; docs/recipes.md explains each."""
-
-    vlm: str | None = None
-    donor: tuple[str, ...] = ()
-    base: tuple[str, ...] = ()
-    vlm_base: str | None = None
-    method: MethodName = "frism"
-    scale: Scale = 1.0
-    weight: DonorWeights = (1.0,)
-    layers: Ranges | None = None
-    modules: Words = ("projections",)
-    depth: PositiveInt | None = None
-    kl_budget: PositiveFloat | None = None
-    out_dtype: Literal["bfloat16", "float16", "float32"] | None = None
-    adapter_rank: PositiveInt | None = None
-    seed: NonNegativeInt = 0
-    force: bool = False
-
-    density: DonorFractions = (0.5,)
-    gamma: DonorFractions = (0.01,)
-    epsilon: DonorFractions = (0.15,)
-    normalize: bool | None = None
-    rescale: Literal["l1", "density", "off"] | None = None
-    vlm_role: Literal["anchor", "voter", "member"] | None = None
-    band: Band | None = None
-    frank_k: float | None = None
-    ip_threshold: Fraction = 0.4
-    ip_top: Fraction | None = None
-    ip_rank: PositiveInt = 1024
-    ip_temperature: NonNegativeFloat = 32.0
-    ip_power: NonNegativeFloat = 2.0
-
-    data: str | None = None
-    data_config: str | None = None
-    data_split: str | None = None
-    examples: PositiveInt = 256
-    held_out: SmallFraction = 0.2
-    describe: Fraction = 0.25
-    max_new_tokens: PositiveInt = 64
-
-    gates: str | None = None
-    gating: Literal["spectral", "matrix"] = "spectral"
-    rank: PositiveInt | None = None
-    alpha: NonNegativeFloat | None = None
-    donor_prompts: str | None = None
-    beta: NonNegativeFloat = 2.0
-    donor_max_new_tokens: PositiveInt = 256
-    donor_pictured: Fraction = 0.0
-    steps: NonNegativeInt = 60
-    batch_size: PositiveInt = 4
-    learning_rate: PositiveFloat = 0.2
-    accumulate: PositiveInt = 1
-    max_length: PositiveInt | None = None
-    profile: bool = False
-    custom_functions: tuple[Literal["gate", "loss", "method"], ...] = ()
-
-    def run_key(self) -> dict[str, Any]:
-        """Returns the settings that decide the merged weights. Their digest names a run's saved state."""
-        deciding = dataclasses.asdict(dataclasses.replace(self, mesh=None, accumulate=1, profile=False))
-        return {key: value for key, value in deciding.items() if key not in ("force", "custom_functions")}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,9 @@ import pytest
 
 from conversion.errors import InputError
 from frism_jax.jobs.fuse.settings import resolve_fusion
+from frism_jax.jobs.train.settings import is_training, read_stages
+from frism_jax.methods.igvlm.options import IGVLMOptions
+from frism_jax.methods.lsc.options import LSCOptions
 from frism_jax.methods.recipe import merge_keys, parse_merge_recipe
 from frism_jax.methods.visionfuse.options import FuseRecipe
 from frism_jax.recipes import (
@@ -22,7 +25,7 @@ from frism_jax.recipes import (
     shipped_recipes,
     to_yaml,
 )
-from frism_jax.recipes.training import IGVLMOptions, StageOptions, is_training, read_stages
+from frism_jax.recipes.training import StageOptions
 from tests.recipes import key_reference
 
 
@@ -80,6 +83,7 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
     [
         (DemoRecipe, "demo.md"),
         (StageOptions, "training.md"),
+        (LSCOptions, "training.md"),
         (IGVLMOptions, "igvlm.md"),
         (InspectRecipe, "inspect.md"),
         (GenerateRecipe, "generation.md"),

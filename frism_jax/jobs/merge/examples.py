@@ -87,16 +87,11 @@ def open_calibration_inputs(recipe: MergeRecipe, sources: MergeSources, trained:
     )
 
 
-def gather_examples(recipe: MergeRecipe, trained: Set[str] = frozenset(), trains: bool = True) -> Examples:
+def gather_examples(recipe: MergeRecipe, trained: Set[str] = frozenset()) -> Examples:
     """Reads or generates the examples, and splits them by image.
 
     `trained` holds the keys of the examples that saved state was trained on. They are not held out.
     """
-    if not isinstance(recipe, MergeRecipe):
-        from frism_jax.methods.recipe import parse_merge_recipe
-
-        recipe = parse_merge_recipe(dataclasses.asdict(recipe))
-    trained = frozenset() if trained is True else trained
     needs = recipe.needs
     rng = random.Random(recipe.seed)
     examples = _calibration_examples(recipe.calibration_options, recipe.seed, rng)

@@ -76,7 +76,3 @@ def _warn_of_unused_keys(recipe: MergeRecipe) -> None:
         unused.append("out_dtype")
     if unused:
         progress.warn(f"These keys have no effect on this {recipe.method} merge: {', '.join(sorted(unused))}.")
-
-
-def trains(recipe: Any) -> bool:
-    return recipe.needs.trains

@@ -155,7 +155,3 @@ def _by_path(params: Tree) -> dict[str, np.ndarray]:
         jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf)
         for path, leaf in jax.tree.leaves_with_path(params)
     }
-
-
-def built_in_loss(settings, answer_tokens):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
-    return objective.built_in_loss(settings.merge_method, settings.kl_budget, answer_tokens)
