@@ -33,6 +33,8 @@ optimizer = optax.adam(0.01)
 
 @jax.jit
 def linen_step(params: dict, state: optax.OptState, frozen: dict) -> tuple[dict, optax.OptState, jax.Array]:
+    """Takes one optimizer step, and returns the loss before it."""
+
     def loss_of(params: dict) -> jax.Array:
         return optax.l2_loss(model.apply({"params": params, "frozen": frozen}, tokens, condition), targets).mean()
 

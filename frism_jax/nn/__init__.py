@@ -3,23 +3,14 @@
 They are imported on first use, because a merge that runs no model uses `matmul.py` and must not import Flax.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import lazy_loader
 
 if TYPE_CHECKING:
-    from frism_jax.nn.adaln import AdaLNBlock
-    from frism_jax.nn.gated_svd import GatedSVDLinear
+    from frism_jax.nn.adaln import AdaLNBlock as AdaLNBlock
+    from frism_jax.nn.gated_svd import GatedSVDLinear as GatedSVDLinear
 
-__all__ = ["AdaLNBlock", "GatedSVDLinear"]
-
-_DEFINING_MODULES = {"AdaLNBlock": "frism_jax.nn.adaln", "GatedSVDLinear": "frism_jax.nn.gated_svd"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _DEFINING_MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_DEFINING_MODULES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__, submod_attrs={"adaln": ["AdaLNBlock"], "gated_svd": ["GatedSVDLinear"]}
+)
