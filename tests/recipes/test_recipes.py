@@ -71,7 +71,7 @@ def test_shipped_recipes_are_found_by_name_from_anywhere(tmp_path, monkeypatch):
     assert "smolvlm-256m" in shipped_recipes()
     for keys in map(read_recipe, shipped_recipes()):
         if "member" in keys:
-            assert resolve_fusion(keys)[1].vlm_role == "member"
+            assert resolve_fusion(keys)[1].merge_method.vlm_role == "member"
         else:
             assert read_stages(keys, {})[-1].data if is_training(keys) else parse_merge_recipe(keys).vlm
     with pytest.raises(InputError, match="Did you mean 'smolvlm-256m'"):
