@@ -132,7 +132,7 @@ def _is_random_key(leaf: jax.Array) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _storable_leaves(tree: Any) -> list[jax.Array]:
+def _storable_leaves(tree: Any) -> list[Any]:
     """Returns the tree's leaves, with integers for the random keys that optimisers such as `noisy_sgd` hold."""
     return [jax.random.key_data(leaf) if _is_random_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]
 

@@ -104,6 +104,12 @@ def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, 
     }
 
 
+def test_a_tile_has_no_patch_count_that_would_inflate_the_plan(models, data):
+    model, examples = frism_jax.load(models.vlm), read_training_examples(TrainRecipe(data=str(data)))
+    largest = StageLoader(model, model.chat, examples, TrainRecipe(split_images=False)).largest
+    assert (largest.views, largest.patches) == (1, 0)
+
+
 def test_a_files_other_splits_are_not_trained_on(tmp_path):
     rows = [{"conversations": turns(split, "A"), "split": split} for split in ("train", "test")]
     (data := tmp_path / "data.json").write_text(json.dumps(rows))
