@@ -72,22 +72,3 @@ class TrainRecipe(ImageOptions, DeviceOptions, StageOptions):
         """Returns the keys whose values differ from their defaults."""
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
         return {key: getattr(self, key) for key, default in defaults.items() if getattr(self, key) != default}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class IGVLMOptions:
-    """The architecture of the text-conditioned branch. These keys are stored with a trained adapter."""
-
-    conditioning: Literal["adaln", "cross_attention", "none"] = "adaln"
-    fusion: Literal["add", "dynamic_only", "interleave"] = "add"
-    zero_start: bool = True
-    guided_by: Literal["question", "first_line", "nothing"] = "question"
-    blocks: PositiveInt | None = None
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("is_training", "read_stages"):
-        raise AttributeError(name)
-    from frism_jax.jobs.train import settings
-
-    return getattr(settings, name)

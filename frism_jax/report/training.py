@@ -51,9 +51,3 @@ def _recipe_table(recipes: Sequence[Mapping[str, Any]]) -> Table:
         if any(value not in (None, ()) for value in values):
             rows.append([key, *map(str, values)])
     return Table(header, rows)
-
-
-def look_summary(result: Mapping[str, Any]) -> list[str]:
-    from frism_jax.methods.igvlm import report
-
-    return report.look_summary(result)

@@ -216,12 +216,3 @@ class _StagePlanner:
         patches = sizes.patches or ((tower.image_size or 0) // tower.patch_size) ** 2
         saved_inputs = (1 + len(tower.taps)) * blocks * patches * tower.width * self._itemsize
         return estimates.vision_bytes(tower, view_shapes(self._module, sizes.patches), 0) + saved_inputs
-
-
-class TuningStages:
-    bases, kv_cache = (), 0
-
-    def __init__(self, work: TrainingWorkload, mesh: AnyMesh, one: AnyMesh) -> None:
-        plan = plan_training(work, mesh)
-        self.mesh, self.dtype, self.kernel = mesh, plan.model.compute_dtype, plan.model.kernel
-        self.params, self.steps, self.all = plan.model.params, plan.steps, lambda: plan.stages

@@ -1,8 +1,20 @@
 """iGVLM's recipe keys, which docs/igvlm.md explains. This module imports no JAX."""
 
 import dataclasses
+from typing import Literal
 
-from frism_jax.recipes.training import IGVLMOptions as IGVLMOptions
+from frism_jax.recipes.values import PositiveInt
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IGVLMOptions:
+    """The architecture of the text-conditioned branch. These keys are stored with a trained adapter."""
+
+    conditioning: Literal["adaln", "cross_attention", "none"] = "adaln"
+    fusion: Literal["add", "dynamic_only", "interleave"] = "add"
+    zero_start: bool = True
+    guided_by: Literal["question", "first_line", "nothing"] = "question"
+    blocks: PositiveInt | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
