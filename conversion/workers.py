@@ -36,7 +36,7 @@ def _core_count() -> int:
 def _min_thread_count() -> int:
     """Returns the number of the host's accelerators, or 1 if it has none. It never imports JAX."""
     jax = sys.modules.get("jax")
-    if jax is None or jax.default_backend() == "cpu":
+    if jax is None or jax.local_devices()[0].platform == "cpu":
         return 1
     return jax.local_device_count()
 

@@ -48,7 +48,8 @@ def demo_page(result: Mapping[str, Any], examples: Sequence[Example], replies: M
     kl_and_accuracy = {
         model["name"]: (model["kl"]["value"], 100 * model["image_arithmetic"]["value"]) for model in result["rows"]
     }
-    figure = plots.points(kl_and_accuracy, "held-out KL per token", "sums in an image, % right")
+    best = [result["comparison"]["best"]]
+    figure = plots.points(kl_and_accuracy, "held-out KL per token", "sums in an image, % right", highlighted=best)
     sections = [Section("Scores", [demo_table(result), figure]), _replies_section(result, examples, replies)]
     return render("FRISM demo", demo_summary(result), [], sections)
 

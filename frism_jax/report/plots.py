@@ -9,7 +9,7 @@ import io
 import itertools
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Final
 
 import numpy as np
@@ -306,15 +306,17 @@ def changes(
     return _finish(canvas, "Where each question changes the image's features")
 
 
-def points(by_name: Mapping[str, tuple[float, float]], x_label: str, y_label: str) -> Figure:
-    """Plots one `(x, y)` point for each name. Names that start with "FRISM" stand out as diamonds.
+def points(
+    by_name: Mapping[str, tuple[float, float]], x_label: str, y_label: str, highlighted: Container[str] = ()
+) -> Figure:
+    """Plots one `(x, y)` point for each name. The `highlighted` names stand out as diamonds.
 
     The horizontal axis is logarithmic above 0.01 and linear below, so that it can show a KL divergence of zero.
     """
     canvas = _new_canvas(3.6)
     axes = canvas.subplots()
     for name, (x, y) in by_name.items():
-        marker = "D" if name.startswith("FRISM") else "o"
+        marker = "D" if name in highlighted else "o"
         axes.scatter(x, y, s=70, label=name, marker=marker, clip_on=False, zorder=3)
     axes.set_xscale("symlog", linthresh=0.01)
     axes.set(xlabel=x_label, ylabel=y_label, xlim=(0, None), ylim=(0, None))

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from conversion.source import locate
-from frism_jax.methods.igvlm.adapter import IGVLMAdapter, encode_instructions, init_adapter_params
+from frism_jax.methods.igvlm.adapter import IGVLMAdapter, encode_instructions
+from frism_jax.methods.igvlm.layers import init_adapter_params
 from frism_jax.methods.igvlm.options import IGVLMOptions
 from frism_jax.methods.igvlm.text_encoder import TextModel
 from frism_jax.parallel.mesh import make_mesh

@@ -13,7 +13,8 @@ from PIL import Image
 import frism_jax
 from conversion.source import locate
 from frism_jax.methods import MERGE_METHODS
-from frism_jax.methods.igvlm.adapter import IGVLMAdapter, init_adapter_params
+from frism_jax.methods.igvlm.adapter import IGVLMAdapter
+from frism_jax.methods.igvlm.layers import init_adapter_params
 from frism_jax.methods.igvlm.options import IGVLMOptions
 from frism_jax.methods.igvlm.text_encoder import TextModel
 from tests.helpers import igvlm_reference, oracle

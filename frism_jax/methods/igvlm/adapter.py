@@ -32,7 +32,6 @@ from frism_jax.data.images import Picture
 from frism_jax.inference.image_features import FeatureKey, cache_tower_features
 from frism_jax.methods.igvlm.files import StoredAdapter, write_igvlm_adapter
 from frism_jax.methods.igvlm.layers import adapter_layers, modulated_blocks
-from frism_jax.methods.igvlm.layers import init_adapter_params as init_adapter_params
 from frism_jax.methods.igvlm.options import IGVLMOptions
 from frism_jax.methods.igvlm.text_encoder import TextFeatures, TextModel, TokenizedText
 from frism_jax.models.family import LanguageModel, TowerInputs
