@@ -30,7 +30,6 @@ class Checkpoint:
         self._store = _open_store(source) if store is None else store
         self._is_from_source = store is None
         self.specs = dict(self._store.specs)
-        self.files = getattr(self._store, "file_of", None) or dict.fromkeys(self.specs, self._store)  # moved
 
     @property
     def name(self) -> str:

@@ -7,9 +7,6 @@ from pathlib import Path
 from conversion import storage
 from conversion.capacity import require_free
 
-from conversion.capacity import format_bytes  # noqa: F401  # isort: skip  # moved
-from conversion.host_memory import check_memory  # noqa: F401  # isort: skip  # moved
-
 
 def check_disk(folder: Path, needed: float, what: str, fix: str, staged: float = 0) -> None:
     """Refuses the work `what` if `needed` bytes cannot be written to `folder`, which need not exist yet.

@@ -23,7 +23,7 @@ _EDITABLE_PATTERNS = (f"*{CARD_FILE}", f"*{REPORT_FILE}", "*frism/logs/*")
 """The files that users may edit or remove without harm to the model."""
 _OVERRIDING_PATTERNS = (SINGLE_FILE, ADAPTER_CONFIG, ORBAX_MANIFEST, *BEHAVIOUR_PATTERNS)
 """The files that change a model if they are added to its folder."""
-_PIECE = 1 << 21
+_PIECE_BYTES = 1 << 21
 """How many bytes of a tensor are read at a time."""
 
 FileEntries = dict[str, dict[str, Any]]
@@ -41,7 +41,7 @@ def describe(folder: Path) -> dict[str, FileEntries]:
         yield name, {"bytes": path.stat().st_size, "xxh3_128": _checksum(path)}
 
     def read_files(local_names: Sequence[str]) -> list[dict[str, Any]]:
-        entries = dict(run_in_threads(read_file, local_names, _PIECE))
+        entries = dict(run_in_threads(read_file, local_names, _PIECE_BYTES))
         return [entries[name] for name in local_names]
 
     if (folder / ORBAX_MANIFEST).exists():
@@ -98,7 +98,7 @@ def faults(folder: Path, recorded: FileEntries, on_bytes: Callable[[int], None])
         yield name, difference(folder / name, recorded[name])
 
     differences = {}
-    for name, description in run_in_threads(check_file, list(recorded), _PIECE):
+    for name, description in run_in_threads(check_file, list(recorded), _PIECE_BYTES):
         differences[name] = description
         on_bytes(recorded[name]["bytes"])
 
@@ -140,7 +140,7 @@ def _finite_pieces(store: TensorStore, name: str) -> Iterator[Rows]:
     """Yields a tensor a few rows at a time, and refuses weights that are not finite. A stored mask need not be."""
     spec = store.specs[name]
     is_weight = spec.is_float and not name.endswith(BUFFERS)
-    for rows in spec.chunks(_PIECE // spec.dtype.itemsize):
+    for rows in spec.chunks(_PIECE_BYTES // spec.dtype.itemsize):
         piece = store.read_rows(name, rows)
         if is_weight and not is_finite(piece):
             raise not_finite(name, spec.dtype, overflow=False)

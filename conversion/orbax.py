@@ -15,8 +15,6 @@ import numpy as np
 from conversion.checkpoint import Checkpoint
 from conversion.filenames import INDEX_FILE, ORBAX_MANIFEST, SINGLE_FILE
 from conversion.files import write_json
-
-from conversion.orbax_folder import OrbaxFolder  # noqa: F401  # isort: skip  # moved
 from conversion.record import ORBAX_VERSION
 from conversion.tensors import DTYPE_NAMES
 

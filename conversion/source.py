@@ -27,11 +27,7 @@ from conversion.filenames import (
     WEIGHT_PATTERNS,
     matches_any,
 )
-
-from conversion.filenames import FUSION_FOLDER, IGVLM_FOLDER, SOFT_PROMPT_FOLDER  # noqa: F401  # isort: skip  # moved
 from conversion.files import hash_files, read_json
-
-from conversion.hub import download as _download, split_hub_id  # noqa: F401  # isort: skip  # moved
 from conversion.partial import is_unfinished
 from conversion.record import RECORD_FILE
 from conversion.tensors import Tensors

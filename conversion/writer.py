@@ -155,7 +155,6 @@ def write_weights(
     on_bytes: Callable[[int], None] = lambda count: None,
     shard_cache: ShardCache | None = None,
     notes: dict[str, Any] | None = None,
-    shelf: ShardCache | None = None,  # moved
 ) -> None:
     """Writes `model.safetensors`, or numbered shards and their index. Every host must call it, and writes some shards.
 
@@ -166,7 +165,6 @@ def write_weights(
         notes: The dictionary in which `tensors` stores a JSON value, such as a norm, for each tensor that it computes.
             These values are cached with their shard, and are put back here when the shard is reused.
     """
-    shard_cache = shard_cache or shelf  # moved
     shards = _assign_shards(tensors.specs, shard_bytes or SHARD_BYTES)
     local_shards = {shard: shards[shard] for shard in hosts.local_share(list(shards))}
     is_sharded = len(shards) > 1

@@ -14,11 +14,12 @@ import pytest
 import yaml
 
 import frism_jax
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
 from conversion.folding import AdaptedCheckpoint
 from conversion.integrity import describe
-from conversion.reader import Checkpoint, TensorFile
 from conversion.source import locate
+from conversion.tensor_file import TensorFile
 from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example

@@ -18,7 +18,7 @@ CAPPED = """
 import json, pathlib, resource, sys, psutil
 from conversion.errors import InputError
 from conversion.files import read_json as config
-from conversion.reader import TensorFile as weights
+from conversion.tensor_file import TensorFile as weights
 from frism_jax.data.images import Picture
 from frism_jax.data.readers import read_examples
 from frism_jax.recipes import read_recipe as recipe

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from conversion import hosts, storage
 from conversion.errors import InputError
-from conversion.source import split_hub_id
+from conversion.hub import split_hub_id
 from frism_jax import progress
 from frism_jax.data.example import Example
 from frism_jax.data.fields import QUESTION_FIELDS, ParsedRow, Row, fields_of, first_of, parse_rows, system_prompt

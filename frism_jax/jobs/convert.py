@@ -5,9 +5,11 @@ from typing import Any
 
 from conversion import integrity, storage
 from conversion.card import write_card
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
-from conversion.orbax import OrbaxFolder, Place, write_orbax
-from conversion.reader import ORBAX_MANIFEST, Checkpoint
+from conversion.filenames import ORBAX_MANIFEST
+from conversion.orbax import Place, write_orbax
+from conversion.orbax_folder import OrbaxFolder
 from conversion.record import CARD_FILE, RECORD_FILE, read_record, write_record
 from conversion.source import Source, locate
 from frism_jax import progress

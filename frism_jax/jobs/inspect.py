@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from conversion.adapter import adapter_base
+from conversion.checkpoint import Checkpoint
 from conversion.errors import IncompatibleModels, InputError
 from conversion.folding import AdaptedCheckpoint
 from conversion.layout import Slot
-from conversion.output import REPORT_FILE
-from conversion.reader import Checkpoint
-from conversion.record import write_record
+from conversion.record import REPORT_FILE, write_record
 from conversion.source import Source, locate
 from conversion.tokens import token_clashes
 from frism_jax import progress

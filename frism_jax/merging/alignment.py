@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from conversion.checkpoint import Checkpoint
 from conversion.errors import IncompatibleModels, InputError
 from conversion.layout import EMBEDDING_SLOT, HEAD_SLOT, NameIndex, Slot, declared_tying, find_slots
-from conversion.reader import Checkpoint, TensorSpec
+from conversion.tensors import TensorSpec
 from conversion.writer import is_finite
 from frism_jax import progress
 from frism_jax.merging.config_checks import SAME_ARCHITECTURE_ADVICE, reported_clashes

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from conversion.checkpoint import Checkpoint
 from conversion.errors import IncompatibleModels, InputError, list_first
 from conversion.layout import text_config
-from conversion.reader import Checkpoint
 from conversion.source import Source
 from conversion.tokens import Clash, token_clashes
 from frism_jax import progress

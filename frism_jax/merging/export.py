@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from conversion import hosts, writer
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError, list_first, suggestion
 from conversion.model_files import copy_model_files, files_left_out, forget_weights_file
-from conversion.reader import BUFFERS, FLOAT_DTYPES, Checkpoint, TensorSpec
 from conversion.shard_cache import ShardCache
 from conversion.source import Source
+from conversion.tensors import BUFFERS, FLOAT_DTYPES, TensorSpec
 from frism_jax import progress
 from frism_jax.merging.streaming import CHUNK_ENTRIES, StreamingMerger
 from frism_jax.merging.update import SquaredNorms

@@ -9,7 +9,7 @@ import numpy as np
 from conversion import hosts
 from conversion.folding import AdaptedCheckpoint
 from conversion.layout import HEAD_SLOT, Slot, plain_name
-from conversion.reader import split_range
+from conversion.tensors import split_range
 from conversion.workers import run_in_threads
 from frism_jax import progress
 from frism_jax.merging.alignment import AlignedCheckpoint, Alignment

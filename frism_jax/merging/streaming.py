@@ -29,7 +29,7 @@ from jaxtyping import Array
 
 from conversion.errors import InputError
 from conversion.layout import Slot
-from conversion.reader import aligned_bytes, split_range
+from conversion.tensors import aligned_bytes, split_range
 from conversion.writer import is_finite, not_finite, round_to
 from frism_jax.merging.algebra.window import Window
 from frism_jax.merging.alignment import VLM_INDEX, Alignment

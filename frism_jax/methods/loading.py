@@ -2,8 +2,8 @@
 
 from jax.sharding import Mesh
 
-from conversion.reader import Checkpoint
-from conversion.source import FUSION_FOLDER, IGVLM_FOLDER
+from conversion.checkpoint import Checkpoint
+from conversion.filenames import FUSION_FOLDER, IGVLM_FOLDER
 from frism_jax.methods.igvlm.adapter import IGVLMAdapter
 from frism_jax.methods.igvlm.files import StoredAdapter
 from frism_jax.methods.visionfuse.encoder import FusionEncoder

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError, first_line
 from conversion.files import write_json
-from conversion.reader import BUFFERS, Checkpoint, TensorSpec
 from conversion.source import Source, scratch_folder
+from conversion.tensors import BUFFERS, TensorSpec
 from frism_jax.cache import digest
 from frism_jax.models.families.text import LANGUAGE_MODELS
 from frism_jax.processing.chat import generation_settings

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from conversion.filenames import ADAPTER_CONFIG
 from conversion.files import read_json, write_json
 from conversion.model_files import copy_model_files
-from conversion.source import ADAPTER_CONFIG, Source
+from conversion.source import Source
 from frism_jax import progress
 from frism_jax.models.loading import identify
 from frism_jax.processing.processor import load_processor

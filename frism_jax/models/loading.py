@@ -8,10 +8,10 @@ import jax
 from jax.sharding import Mesh
 
 from conversion import hosts
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError, first_line
 from conversion.folding import AdaptedCheckpoint
 from conversion.names import NameTable, Tree, rules_for_checkpoint
-from conversion.reader import Checkpoint
 from conversion.source import Source
 from frism_jax import progress
 from frism_jax.models.families import FAMILIES

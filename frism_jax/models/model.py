@@ -11,11 +11,12 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
+from conversion.filenames import FUSION_FOLDER, SOFT_PROMPT_FOLDER
 from conversion.files import hash_files
 from conversion.names import NameTable, Tree
-from conversion.reader import Checkpoint, Tensors
-from conversion.source import FUSION_FOLDER, SOFT_PROMPT_FOLDER
+from conversion.tensors import Tensors
 from frism_jax.cache import digest
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.family import Family, LanguageModel, ModelConfig, TowerInputs

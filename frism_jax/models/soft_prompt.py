@@ -8,11 +8,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from conversion import storage, writer
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
+from conversion.filenames import SOFT_PROMPT_FOLDER
 from conversion.names import NameTable
-from conversion.reader import Checkpoint, TensorFile, TensorSpec
 from conversion.record import check_version
-from conversion.source import SOFT_PROMPT_FOLDER, Source
+from conversion.source import Source
+from conversion.tensor_file import TensorFile
+from conversion.tensors import TensorSpec
 from frism_jax.processing.batching import SOFT, DecoderInputs
 
 SOFT_PROMPT_VERSION = 1

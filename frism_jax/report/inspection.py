@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from conversion.disk_space import format_bytes
+from conversion.capacity import format_bytes
 from conversion.layout import Slot
 from frism_jax.merging.comparison import Spectrum
 from frism_jax.report import plots

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from conversion.disk_space import format_bytes
+from conversion.capacity import format_bytes
 
 _LENGTH_SOURCES = {
     "data": "the longest example in the data",

@@ -11,9 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import frism_jax
+from conversion.checkpoint import Checkpoint
 from conversion.folding import AdaptedCheckpoint
-from conversion.reader import Checkpoint, split_range
 from conversion.source import locate
+from conversion.tensors import split_range
 from frism_jax.report.merge import merge_summary
 from tests.helpers import oracle, tiny
 

@@ -15,12 +15,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import frism_jax
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
 from conversion.files import hash_files
 from conversion.output import Output
-from conversion.reader import Checkpoint, TensorSpec
 from conversion.record import write_record
 from conversion.source import locate
+from conversion.tensors import TensorSpec
 from conversion.writer import LazyTensors, round_to, write_weights
 from tests.helpers import oracle, tiny
 from tests.helpers.tiny import tensors_of

@@ -270,7 +270,7 @@ def test_the_template_in_the_processors_config_rules(vlms, tmp_path):
 
 def test_bfloat16_is_exact_in_a_process_without_torch(models):
     code = (
-        "import sys, tests.helpers.no_torch; from conversion.reader import Checkpoint; "
+        "import sys, tests.helpers.no_torch; from conversion.checkpoint import Checkpoint; "
         "from conversion.source import locate; "
         "print(Checkpoint(locate(sys.argv[1])).read(sys.argv[2]).astype(float).tolist())"
     )

@@ -12,8 +12,8 @@ import xxhash
 import frism_jax
 from conversion import host_memory, shard_cache, writer
 from conversion.output import Output
-from conversion.reader import TensorSpec
 from conversion.record import write_record
+from conversion.tensors import TensorSpec
 from frism_jax.cache import Cache
 from frism_jax.parallel.device_memory import check_devices
 from tests.helpers import oracle, tiny

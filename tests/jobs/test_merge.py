@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import frism_jax
-from conversion.reader import TensorFile
+from conversion.tensor_file import TensorFile
 from frism_jax.data.scenes import calibration_scenes
 from frism_jax.jobs.merge.settings import resolve_recipe
 from tests.helpers import oracle, tiny

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AbstractMesh
 
 import frism_jax
-from conversion.reader import Checkpoint
+from conversion.checkpoint import Checkpoint
 from frism_jax.jobs.plan.compiler import count_collectives
 from frism_jax.methods.recipe import parse_merge_recipe
 from frism_jax.parallel.chips import parse_topology

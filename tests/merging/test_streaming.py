@@ -10,7 +10,8 @@ import transformers
 
 import frism_jax
 from conversion import workers
-from conversion.reader import TensorFile, TensorSpec
+from conversion.tensor_file import TensorFile
+from conversion.tensors import TensorSpec
 from frism_jax.merging import streaming
 from frism_jax.merging.alignment import AlignedCheckpoint
 from tests.helpers import oracle, reference, tiny
@@ -35,7 +36,7 @@ def test_chunks_change_nothing_and_bound_every_read(plain, models, more, tmp_pat
     keys |= {"modules": "embedding,down_proj", "layers": 1, "out_dtype": "float32"}
     frism_jax.merge(**keys)
     monkeypatch.setattr(streaming, "CHUNK_ENTRIES", 7 * 48)
-    monkeypatch.setattr("conversion.integrity._PIECE", 7 * 48 * 4)  # The same bound in bytes, for reading back.
+    monkeypatch.setattr("conversion.integrity._PIECE_BYTES", 7 * 48 * 4)  # The same bound in bytes, for reading back.
     monkeypatch.setattr(streaming, "_BY_ROW_FACTOR", 1)
     monkeypatch.setattr(streaming, "_MAX_CACHED_CHUNKS", 8)
     monkeypatch.setattr("frism_jax.jobs.merge.inputs.check_deltas", lambda alignment: None)

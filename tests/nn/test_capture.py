@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import frism_jax
-from conversion.reader import Checkpoint
+from conversion.checkpoint import Checkpoint
 from conversion.source import locate
 from frism_jax.methods.loading import load_model
 from frism_jax.models.decoder import PROJECTIONS

@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import frism_jax
-from conversion.reader import Checkpoint
+from conversion.checkpoint import Checkpoint
 from conversion.source import locate
 from frism_jax.inference.generation import generate_all
 from frism_jax.methods.loading import load_model

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from conversion.checkpoint import Checkpoint
 from conversion.private import private_folder
-from conversion.reader import Checkpoint
 from conversion.record import REPORT_FILE, write_record
 from conversion.source import locate
 from conversion.storage import require_local

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from conversion.card import write_card
+from conversion.checkpoint import Checkpoint
 from conversion.output import Output
-from conversion.reader import Checkpoint
 from conversion.record import write_record
 from frism_jax.cache import Cache
 from frism_jax.data.arithmetic import problems

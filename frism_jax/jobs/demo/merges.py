@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from conversion.reader import Checkpoint
+from conversion.checkpoint import Checkpoint
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.arithmetic import problems

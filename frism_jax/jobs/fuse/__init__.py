@@ -7,8 +7,8 @@ from typing import Any
 
 from conversion import hosts, writer
 from conversion.card import write_card
+from conversion.checkpoint import Checkpoint
 from conversion.output import Output
-from conversion.reader import Checkpoint
 from conversion.record import REPORT_FILE
 from frism_jax import progress
 from frism_jax.cache import Cache

@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
-from conversion.reader import Checkpoint
 from conversion.source import Source, locate
 from conversion.tokens import added_ids, token_clashes
 from frism_jax import progress

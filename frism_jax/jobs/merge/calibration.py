@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 from typing import Any
 
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
-from conversion.reader import Checkpoint
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.example import Example

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from conversion import host_memory, hosts, storage
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
 from conversion.folding import AdaptedCheckpoint
 from conversion.output import Output
 from conversion.private import full_record
-from conversion.reader import Checkpoint
 from conversion.source import Source
 from frism_jax import progress
 from frism_jax.cache import digest

@@ -7,10 +7,10 @@ from pathlib import Path
 import xxhash
 
 from conversion import hosts, storage, writer
+from conversion.checkpoint import Checkpoint
 from conversion.files import hash_files
 from conversion.folding import AdaptedCheckpoint
 from conversion.model_files import model_files
-from conversion.reader import Checkpoint
 from conversion.shard_cache import ShardCache
 from conversion.source import Source
 from conversion.workers import run_in_threads

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence, Set
 import jax
 
 from conversion import hosts
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
+from conversion.filenames import FUSION_FOLDER
 from conversion.names import Tree
-from conversion.reader import Checkpoint
-from conversion.source import FUSION_FOLDER, Source, locate
+from conversion.source import Source, locate
 from frism_jax.cache import digest
 from frism_jax.data.example import Example
 from frism_jax.methods.loading import load_model

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from conversion.checkpoint import Checkpoint
 from conversion.names import Rule, Tree
-from conversion.reader import Checkpoint
 from frism_jax import progress
 from frism_jax.models.decoder import Decoder, HiddenStates
 from frism_jax.models.loading import name_table, parameter_shapes

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
-from conversion.reader import ORBAX_MANIFEST, Checkpoint
+from conversion.filenames import ORBAX_MANIFEST
 from conversion.source import Source
 from frism_jax import progress
 from frism_jax.data.example import Example

@@ -8,8 +8,9 @@ import numpy as np
 
 from conversion import hosts
 from conversion.errors import InputError
-from conversion.reader import TensorFile, TensorSpec
 from conversion.record import GATES_FILE, check_version
+from conversion.tensor_file import TensorFile
+from conversion.tensors import TensorSpec
 from conversion.writer import LazyTensors, write_tensor_file
 from frism_jax.merging.alignment import Alignment
 from frism_jax.methods.frism.gates import Gates, full_ranks

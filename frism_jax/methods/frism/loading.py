@@ -12,9 +12,9 @@ from flax import traverse_util
 
 from conversion import storage
 from conversion.adapter import locate_runnable
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
 from conversion.names import Tree
-from conversion.reader import Checkpoint
 from conversion.record import read_record
 from frism_jax.merging.alignment import AlignedCheckpoint
 from frism_jax.merging.deltas import in_projections, projections

@@ -21,9 +21,9 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
 from conversion.names import Tree
-from conversion.reader import Checkpoint
 from conversion.source import source_at
 from frism_jax import progress
 from frism_jax.cache import Cache, Entry, digest

@@ -11,12 +11,15 @@ from flax import traverse_util
 from jaxtyping import Float
 
 from conversion import storage, writer
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
+from conversion.filenames import IGVLM_FOLDER, SINGLE_FILE
 from conversion.model_files import copy_model_files
 from conversion.names import NameTable, Tree
-from conversion.reader import SINGLE_FILE, Checkpoint, TensorFile, TensorSpec
 from conversion.record import check_version
-from conversion.source import IGVLM_FOLDER, Source
+from conversion.source import Source
+from conversion.tensor_file import TensorFile
+from conversion.tensors import TensorSpec
 from frism_jax.methods.igvlm.layers import init_adapter_params
 from frism_jax.methods.igvlm.options import IGVLMOptions
 from frism_jax.methods.igvlm.text_encoder import TextModel

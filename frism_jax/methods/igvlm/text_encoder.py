@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from conversion import names
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError, first_line
 from conversion.names import NameTable, Tree, rules_for_checkpoint
-from conversion.reader import Checkpoint
 from conversion.source import Source
 from frism_jax.models.families.towers import CLIP_LAYER_NAMES, block_rules
 from frism_jax.models.vit import ViTConfig, stacked_blocks

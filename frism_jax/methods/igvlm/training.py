@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
+from conversion.filenames import IGVLM_FOLDER
 from conversion.names import Tree
-from conversion.reader import Checkpoint
-from conversion.source import IGVLM_FOLDER, Source
+from conversion.source import Source
 from frism_jax import progress
 from frism_jax.data.example import Example
 from frism_jax.methods.finetune import FineTuning

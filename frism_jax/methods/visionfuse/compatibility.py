@@ -17,8 +17,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from PIL import Image, ImageOps
 
+from conversion.checkpoint import Checkpoint
 from conversion.names import Tree
-from conversion.reader import Checkpoint
 from frism_jax.cache import Cache
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture

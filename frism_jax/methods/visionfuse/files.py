@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from conversion import storage, writer
+from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
+from conversion.filenames import FUSION_FOLDER, SINGLE_FILE
 from conversion.files import read_json, write_json
 from conversion.layout import find_slots
 from conversion.model_files import copy_model_files
-from conversion.reader import SINGLE_FILE, Checkpoint, Tensors
 from conversion.record import check_version
-from conversion.source import FUSION_FOLDER, Source
+from conversion.source import Source
+from conversion.tensors import Tensors
 from frism_jax.methods.visionfuse.options import FusionOptions
 from frism_jax.recipes import make_recipe
 
