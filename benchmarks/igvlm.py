@@ -13,9 +13,9 @@ import frism_jax
 from benchmarks.smolvlm import FULL_TILE_SIDE, smolvlm_at_resolution, train_once
 from benchmarks.tables import print_table
 from frism_jax.cli.running import running
-from frism_jax.data.questions import read_questions
+from frism_jax.data.question_readers import read_questions
 from frism_jax.recipes import Benchmark, parse_setting
-from frism_jax.report.evaluation import percent, points
+from frism_jax.report.evaluation import format_accuracy, format_difference
 
 _RECIPE = "igvlm-smolvlm"
 _ARMS: dict[str, dict[str, Any]] = {
@@ -73,8 +73,8 @@ def _cells(name: str, result: Mapping[str, Any]) -> list[str]:
     """Returns the cells for `_COLUMNS`, from a result of `frism_jax.eval` against the iGVLM arm."""
     group_scores = result["group_scores"]
     counts = [str(score["count"]) for score in group_scores]
-    differences = ["" if name == "igvlm" else points(score["difference"]) for score in group_scores[2:]]
-    return [name, percent(result), *counts, *differences]
+    differences = ["" if name == "igvlm" else format_difference(score["difference"]) for score in group_scores[2:]]
+    return [name, format_accuracy(result), *counts, *differences]
 
 
 def main(

@@ -12,8 +12,8 @@ from benchmarks.tables import print_table
 from frism_jax.cli.running import running
 from frism_jax.methods.lsc.verdicts import MEASURES
 from frism_jax.recipes import parse_setting, read_recipe
-from frism_jax.report.evaluation import points
-from frism_jax.report.page import with_interval
+from frism_jax.report.evaluation import format_difference
+from frism_jax.report.page import format_estimate
 
 _RECIPE = "lsc-smolvlm-drills"
 _ARMS: dict[str, dict[str, Any]] = {
@@ -38,9 +38,9 @@ _COLUMNS = (
 
 def _cells(name: str, result: Mapping[str, Any]) -> list[str]:
     """Returns the cells for `_COLUMNS`, from a result of `frism_jax.diagnose`."""
-    accuracies = [with_interval(result["intervals"][measure], ".1f", 100) for measure in MEASURES]
-    against_untouched = points(result["difference"]["generative"]) if "difference" in result else ""
-    against_ceiling = points(result["against_ceiling"]["generative"])
+    accuracies = [format_estimate(result["intervals"][measure], ".1f", 100) for measure in MEASURES]
+    against_untouched = format_difference(result["difference"]["generative"]) if "difference" in result else ""
+    against_ceiling = format_difference(result["against_ceiling"]["generative"])
     answer_counts = "{positive}, {negative}, {none}".format(**result["answers"])
     return [name, *accuracies, against_untouched, against_ceiling, answer_counts, result["verdict"]]
 

@@ -69,7 +69,7 @@ def adapter_base(source: Source) -> str:
         raise InputError(f"The adapter {source.name} does not name its base. Pass --base.")
     if config.get("revision"):
         return f"{name}@{config['revision']}"
-    return restore_paths(str(name), source.home)
+    return restore_paths(str(name), source.weights_folder)
 
 
 def locate_runnable(model: str | os.PathLike[str]) -> Source:
@@ -137,7 +137,7 @@ def _new_config(base: Source, rank_by_module: Mapping[str, int]) -> dict[str, An
     has_public_name = base.revision or base.in_memory
     return {
         "peft_type": "LORA",
-        "base_model_name_or_path": base.name if has_public_name else local_name(base.home),
+        "base_model_name_or_path": base.name if has_public_name else local_name(base.weights_folder),
         "revision": base.revision,
         # This is a pattern, since peft reads a list as endings of names, which a vision tower's layers may share.
         "target_modules": "|".join(map(re.escape, rank_by_module)),

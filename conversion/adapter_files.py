@@ -58,7 +58,7 @@ def with_adapter_files(base: Source, adapter: Source, vocab_size: int | None = N
     folder = scratch_folder()
     for name, path in (base_files | adapter_files).items():
         (folder / name).symlink_to(path)
-    combined = dataclasses.replace(base, folder=folder, separate_weights=base.home)
+    combined = dataclasses.replace(base, folder=folder, separate_weights=base.weights_folder)
 
     if changes_config:
         _replace_json(folder / "config.json", _changed_config(base.config, vocab_size, untie))

@@ -80,9 +80,9 @@ class AdapterWeights:
         self.name = source.name
         self.config = adapter_config(source)
         source.fetch([ADAPTER_FILE])
-        if not (source.home / ADAPTER_FILE).exists():
+        if not (source.weights_folder / ADAPTER_FILE).exists():
             raise InputError(f"{source.name} has no {ADAPTER_FILE}. Save the adapter with safe_serialization=True.")
-        self.file = TensorFile(source.home / ADAPTER_FILE)
+        self.file = TensorFile(source.weights_folder / ADAPTER_FILE)
         self._alpha_patterns = self._compile_alpha_patterns()
         self.saved: list[SavedTensor] = []
         self.updates: list[Update] = []

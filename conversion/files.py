@@ -34,10 +34,10 @@ def check_nesting(value: Any, where: object, most: float = math.inf) -> None:
         level = []
         for container in containers:
             level.extend(container.values() if isinstance(container, dict) else container)
-    raise too_deep(where)
+    raise too_deep_error(where)
 
 
-def too_deep(where: object) -> InputError:
+def too_deep_error(where: object) -> InputError:
     """Returns the error for a file or a row that is nested too deeply."""
     return InputError(f"{where} is nested more than {_MAX_DEPTH} levels deep. Check that it is the right file.")
 
@@ -65,7 +65,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except RecursionError as error:
-        raise too_deep(path) from error
+        raise too_deep_error(path) from error
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({first_line(error)}). Restore the file.") from error
     if not isinstance(value, dict):

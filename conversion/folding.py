@@ -43,7 +43,7 @@ class AdaptedCheckpoint(Checkpoint):
     @functools.cached_property
     def fingerprint(self) -> str:
         """A key for caches, which changes whenever the base or one of the adapter's files does."""
-        paths = [self._adapter.home / ADAPTER_FILE, self._adapter.folder / ADAPTER_CONFIG]
+        paths = [self._adapter.weights_folder / ADAPTER_FILE, self._adapter.folder / ADAPTER_CONFIG]
         return self._base.fingerprint + hash_files([*paths, *adapter_side_files(self._adapter)])
 
     def leaves_unchanged(self, name: str, base: Checkpoint) -> bool:

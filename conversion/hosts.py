@@ -49,7 +49,7 @@ def is_leader() -> bool:
     return index() == 0
 
 
-def local_share(items: Sequence[T]) -> Sequence[T]:
+def items_of_this_host(items: Sequence[T]) -> Sequence[T]:
     """Returns the items that this process works on. They are dealt out to the processes in turn."""
     return items[index() :: count()]
 
@@ -92,7 +92,7 @@ def from_leader(work: Callable[[], T]) -> T:
 
 def map_over_hosts(work: Callable[[Sequence[T]], list[Any]], items: Sequence[T]) -> list[Any]:
     """Returns a JSON value for each of `items`, in every process. `work` computes those of this process's items."""
-    local_results = run_on_all(lambda: work(local_share(items)))
+    local_results = run_on_all(lambda: work(items_of_this_host(items)))
     item_counts, results_by_process = zip(*gather([len(items), local_results]), strict=True)
     if len(set(item_counts)) > 1:
         raise InputError(
@@ -123,7 +123,7 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def require_one(job: str) -> None:
+def require_single_process(job: str) -> None:
     """Refuses a run of several processes. `job` begins the message."""
     if count() > 1:
         raise InputError(f"{job} runs in one process, and this is one of {count()}. Start it on one host.")

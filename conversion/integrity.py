@@ -17,7 +17,7 @@ from conversion.record import CARD_FILE, GATES_FILE, RECORD_FILE, REPORT_FILE
 from conversion.tensor_file import TensorFile
 from conversion.tensors import BUFFERS, Rows, TensorStore, raw_bytes
 from conversion.workers import run_in_threads
-from conversion.writer import is_finite, not_finite
+from conversion.writer import is_finite, not_finite_error
 
 _EDITABLE_PATTERNS = (f"*{CARD_FILE}", f"*{REPORT_FILE}", "*frism/logs/*")
 """The files that users may edit or remove without harm to the model."""
@@ -30,7 +30,7 @@ FileEntries = dict[str, dict[str, Any]]
 """For each file's relative name, a dictionary with its `bytes` and its `xxh3_128`."""
 
 
-def describe(folder: Path) -> dict[str, FileEntries]:
+def checksum_files(folder: Path) -> dict[str, FileEntries]:
     """Reads every file of a folder, and returns the record's `files` and `editable_files`.
 
     Weights that do not open or are not finite are refused. Every host must call it, and reads some of the files.
@@ -88,7 +88,7 @@ def difference(path: Path, entry: Mapping[str, Any]) -> str | None:
         return f"was changed. {error}"
 
 
-def faults(folder: Path, recorded: FileEntries, on_bytes: Callable[[int], None]) -> list[str]:
+def changes_since_written(folder: Path, recorded: FileEntries, on_bytes: Callable[[int], None]) -> list[str]:
     """Returns a sentence for each way in which the folder differs from its `recorded` files.
 
     `on_bytes` is called with the size of each file that has been checked.
@@ -143,7 +143,7 @@ def _finite_pieces(store: TensorStore, name: str) -> Iterator[Rows]:
     for rows in spec.chunks(_PIECE_BYTES // spec.dtype.itemsize):
         piece = store.read_rows(name, rows)
         if is_weight and not is_finite(piece):
-            raise not_finite(name, spec.dtype, overflow=False)
+            raise not_finite_error(name, spec.dtype, overflow=False)
         yield piece
 
 

@@ -155,10 +155,10 @@ class NameTable:
             sharding = sharding_by_path[rule.path]
             read_layer = functools.partial(_read_in_flax_layout, tensors, rule, shape.dtype)
             if rule.is_stacked:
-                leaves[rule.path] = stacks.stack(read_layer, shape, sharding)
+                leaves[rule.path] = stacks.stack_layers(read_layer, shape, sharding)
             else:
                 # Waiting for the transfer lets the host free its copy before it reads the next tensor.
-                leaves[rule.path] = stacks.place(read_layer(None), sharding).block_until_ready()
+                leaves[rule.path] = stacks.put_on_mesh(read_layer(None), sharding).block_until_ready()
         return traverse_util.unflatten_dict(leaves, sep="/")
 
     def from_tree(self, tree: Tree) -> dict[str, Callable[[], np.ndarray]]:

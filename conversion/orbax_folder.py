@@ -1,4 +1,4 @@
-"""Reads a folder that `conversion.orbax` wrote, under the tensors' original names and in their original layouts."""
+"""Reads a folder that `conversion.orbax_writer` wrote, with the tensors' original names and layouts."""
 
 import os
 from collections.abc import Callable

@@ -15,7 +15,7 @@ _Count = Annotated[int, pydantic.Field(strict=True, ge=0)]
 
 
 class TensorEntry(pydantic.BaseModel):
-    """An original tensor's shape and dtype, and the fields of its `conversion.orbax.Place`."""
+    """An original tensor's shape and dtype, and the fields of its `conversion.orbax_writer.OrbaxLocation`."""
 
     part: str
     path: str

@@ -22,7 +22,7 @@ from conversion.files import write_json
 from conversion.model_files import mark_if_incomplete_in_transformers
 from conversion.record import RECORD_FILE, REPORT_FILE, read_record, write_record
 
-LOGS = "logs"
+WORK_LOG_FOLDER = "logs"
 """The folder, in `Output.work`, that holds a running job's metrics."""
 LOG_FOLDER = "frism/logs"
 """Where those metrics are in the finished private folder."""
@@ -51,7 +51,7 @@ class Output:
         self, path: str | os.PathLike[str], inputs: Iterable[Path] = (), overwrite: bool = False, together: bool = False
     ) -> None:
         if not together:
-            hosts.require_one("This job")
+            hosts.require_single_process("This job")
         self._overwrite = overwrite
         self._redactor = private.Redactor()
         self._is_remote = storage.is_remote(path)
@@ -205,7 +205,9 @@ class Output:
         """Returns whether `work` holds more than the lock, the unfinished private folder and logs."""
         for path in storage.files_under(self.work):
             parts = path.relative_to(self.work).parts
-            is_log = LOGS in parts[:2]  # A job that runs several merges has a folder for each, with its logs inside.
+            is_log = (
+                WORK_LOG_FOLDER in parts[:2]
+            )  # A job that runs several merges has a folder for each, with its logs inside.
             if not is_log and parts[0] not in (publishing.LOCK_FILE, _PRIVATE_PARTIAL_FOLDER):
                 return True
         return False
@@ -244,7 +246,7 @@ class Output:
 
 def _add_checksums(folder: Path) -> None:
     """Reads every file of a finished folder back, and adds its length and checksum to the record."""
-    file_lists = integrity.describe(folder)
+    file_lists = integrity.checksum_files(folder)
     if hosts.is_leader() and (folder / RECORD_FILE).exists():
         write_json(folder / RECORD_FILE, read_record(folder) | file_lists)
 

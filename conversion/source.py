@@ -71,18 +71,18 @@ class Source:
         return self.adapter.name if self.adapter else self.name
 
     @property
-    def home(self) -> Path:
+    def weights_folder(self) -> Path:
         """The folder with the weights, which may be in a bucket."""
         return self.separate_weights or self.folder
 
     @property
-    def homes(self) -> list[Path]:
+    def input_folders(self) -> list[Path]:
         """All the folders that the model is read from, which an output must not replace."""
-        folders = [self.home]
+        folders = [self.weights_folder]
         if self.adapter:
-            folders.append(self.adapter.home)
+            folders.append(self.adapter.weights_folder)
         if self.in_memory:
-            folders += self.in_memory.origin.homes
+            folders += self.in_memory.origin.input_folders
         return folders
 
     @property
@@ -92,14 +92,14 @@ class Source:
             return self.adapter.pinned
         if self.in_memory:
             return self.name
-        return f"{self.name}@{self.revision}" if self.revision else str(self.home)
+        return f"{self.name}@{self.revision}" if self.revision else str(self.weights_folder)
 
     @property
     def public_name(self) -> str:
         """A name that reveals no local path: the Hub id with its commit, or the last part of the folder's path."""
         if self.in_memory:
             return self.name
-        return f"{self.name}@{self.revision}" if self.revision else self.home.name
+        return f"{self.name}@{self.revision}" if self.revision else self.weights_folder.name
 
     @property
     def attached(self) -> list[str]:
@@ -117,7 +117,7 @@ class Source:
         if not (self.folder / ADAPTER_CONFIG).is_file():
             return False
         self.fetch([SINGLE_FILE])
-        whole_weights = [*self.home.glob(f"{SINGLE_FILE}*"), *self.home.glob("pytorch_model.bin*")]
+        whole_weights = [*self.weights_folder.glob(f"{SINGLE_FILE}*"), *self.weights_folder.glob("pytorch_model.bin*")]
         return not whole_weights
 
     def side_files(self) -> list[Path]:
@@ -187,7 +187,7 @@ def _check_whole_model(source: Source) -> None:
         raise InputError(f"{source.name} has no config.json. Give a full-precision Hugging Face model.")
     if (source.folder / ADAPTER_CONFIG).is_file():
         source.fetch(["adapter_model.*"])
-        if any(source.home.glob("adapter_model.*")):
+        if any(source.weights_folder.glob("adapter_model.*")):
             raise InputError(
                 f"{source.name} holds both whole weights and a PEFT adapter, which transformers adds to them only if "
                 "peft is installed. Move the adapter's files to a separate folder, and name the one that you mean."
@@ -286,6 +286,8 @@ def _link_side_files(source: Source) -> Path:
         link = folder / path.relative_to(source.folder)
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(path.absolute())
-    if (source.home / RECORD_FILE).is_file():  # A merge's record holds its image options and its thinking tokens.
-        storage.copy_file(source.home / RECORD_FILE, folder / RECORD_FILE)
+    if (
+        source.weights_folder / RECORD_FILE
+    ).is_file():  # A merge's record holds its image options and its thinking tokens.
+        storage.copy_file(source.weights_folder / RECORD_FILE, folder / RECORD_FILE)
     return folder

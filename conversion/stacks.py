@@ -13,7 +13,7 @@ from conversion import hosts
 from conversion.workers import on_devices
 
 
-def place(value: Any, sharding: NamedSharding) -> jax.Array:
+def put_on_mesh(value: Any, sharding: NamedSharding) -> jax.Array:
     """Puts an array on `sharding`. Each host reads only its devices' shards, so the rest need not be filled in."""
     if isinstance(value, jax.Array):
         return jax.device_put(value, sharding)
@@ -21,7 +21,7 @@ def place(value: Any, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(host_array.shape, sharding, host_array.__getitem__)
 
 
-def stack(make_layer: Callable[[int], Any], shapes: Any, shardings: Any) -> Any:
+def stack_layers(make_layer: Callable[[int], Any], shapes: Any, shardings: Any) -> Any:
     """Builds a tree of arrays that are stacked by layer on axis 0. Every host must call it.
 
     The layers are first divided among the devices, and each device gets its layers whole. The devices then exchange
@@ -63,12 +63,12 @@ def stack(make_layer: Callable[[int], Any], shapes: Any, shardings: Any) -> Any:
             stacked_leaves.append(jax.make_array_from_single_device_arrays(padded_shape, target, blocks))
         else:
             padded = jax.make_array_from_single_device_arrays(padded_shape, by_layer, blocks)
-            stacked_leaves.append(jax.block_until_ready(trade(layer_count, target)(padded)))
+            stacked_leaves.append(jax.block_until_ready(reshard_stack(layer_count, target)(padded)))
     return jax.tree.unflatten(structure, stacked_leaves)
 
 
 @functools.cache
-def trade(layer_count: int, target: NamedSharding) -> Any:
+def reshard_stack(layer_count: int, target: NamedSharding) -> Any:
     """Returns a jitted function that reshards a padded stack from whole layers on each device to `target`.
 
     The collectives are written out because XLA, left to itself, would gather the whole stack on every device.

@@ -18,7 +18,7 @@ Vocabulary = dict[int, str]
 """Tokens by their ids."""
 
 
-class Clash(NamedTuple):
+class TokenClash(NamedTuple):
     """An id that is another token in the first model than in the second. None means that a model does not use it."""
 
     id: int
@@ -26,7 +26,7 @@ class Clash(NamedTuple):
     second: str | None
 
 
-def token_clashes(first: Source, second: Source) -> list[Clash] | None:
+def token_clashes(first: Source, second: Source) -> list[TokenClash] | None:
     """Returns the ids on which two models' tokenizers disagree, or None if their files do not tell."""
     if _have_identical_files(first, second):
         return []
@@ -39,13 +39,13 @@ def token_clashes(first: Source, second: Source) -> list[Clash] | None:
         first_tokens = _read_added_tokens(first)
         second_tokens = _read_added_tokens(second)
     return [
-        Clash(token_id, first_tokens.get(token_id), second_tokens.get(token_id))
+        TokenClash(token_id, first_tokens.get(token_id), second_tokens.get(token_id))
         for token_id in sorted(first_tokens | second_tokens)
         if first_tokens.get(token_id) != second_tokens.get(token_id)
     ]
 
 
-def share_of_tokens_in_common(first: Source, second: Source) -> float | None:
+def fraction_of_tokens_in_common(first: Source, second: Source) -> float | None:
     """Of the ids that both tokenizers use, returns the fraction that are the same token, or None if that is unknown."""
     first_tokens = _read_vocabulary(first) or {}
     second_tokens = _read_vocabulary(second) or {}
@@ -74,7 +74,7 @@ def thinking_tokens(source: Source) -> Vocabulary:
     return {token_id: token for token_id, token in tokens.items() if token in _THINKING_TAGS}
 
 
-def added_ids(source: Source) -> set[int]:
+def added_token_ids(source: Source) -> set[int]:
     """Returns the ids of the tokens that were added to the vocabulary, such as an image's placeholder."""
     entries = _read_optional_json(source.folder / "tokenizer.json").get("added_tokens") or []
     listed_ids = {entry.get("id", -1) for entry in entries if isinstance(entry, dict)}

@@ -68,7 +68,7 @@ def _open_files(source: Source) -> dict[str, WeightFile]:
 
     for filename in (SINGLE_FILE, _PICKLE_FILE):
         source.fetch([filename])
-        if (source.home / filename).exists():
+        if (source.weights_folder / filename).exists():
             file = _open_file(source, filename)
             return dict.fromkeys(sorted(file.specs), file)
         index = source.folder / f"{filename}.index.json"
@@ -82,8 +82,8 @@ def _open_files(source: Source) -> dict[str, WeightFile]:
 
 def _open_file(source: Source, filename: str) -> WeightFile:
     if filename.endswith(".bin"):
-        return PickledFile(source, source.home / filename)
-    return TensorFile(source.home / filename)
+        return PickledFile(source, source.weights_folder / filename)
+    return TensorFile(source.weights_folder / filename)
 
 
 def _read_weight_map(index: Path) -> dict[str, str]:

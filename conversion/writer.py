@@ -58,11 +58,11 @@ def round_to(name: str, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore"):
         rounded = value.astype(dtype, copy=False)
     if not is_finite(rounded):
-        raise not_finite(name, dtype, overflow=is_finite(value))
+        raise not_finite_error(name, dtype, overflow=is_finite(value))
     return rounded
 
 
-def not_finite(name: str, dtype: np.dtype, overflow: bool) -> InputError:
+def not_finite_error(name: str, dtype: np.dtype, overflow: bool) -> InputError:
     """Returns the error for a tensor that is not finite. `overflow` says that it was, until it was rounded."""
     if overflow:
         return InputError(f"{name} overflows {dtype.name}. Use a smaller scale or a wider out_dtype.")
@@ -166,7 +166,7 @@ def write_weights(
             These values are cached with their shard, and are put back here when the shard is reused.
     """
     shards = _assign_shards(tensors.specs, shard_bytes or SHARD_BYTES)
-    local_shards = {shard: shards[shard] for shard in hosts.local_share(list(shards))}
+    local_shards = {shard: shards[shard] for shard in hosts.items_of_this_host(list(shards))}
     is_sharded = len(shards) > 1
 
     def write_local_shards() -> None:

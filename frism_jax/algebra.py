@@ -74,9 +74,9 @@ def trim(delta: Tree, density: float, gamma: float = 0.0) -> Tree:
         (matrix,) = matrices
         drop_count, keep_count = sparsify.trim_counts(matrix.size, density, gamma)
         if drop_count:
-            mask = sparsify.between(matrix, drop_count, keep_count, Window())
+            mask = sparsify.top_k_mask_without_outliers(matrix, drop_count, keep_count, Window())
         else:
-            mask = sparsify.largest(matrix, keep_count, Window())
+            mask = sparsify.top_k_mask(matrix, keep_count, Window())
         return jnp.where(mask, matrix, 0)
 
     return _map_matrices(trim_matrix, [delta])
@@ -104,9 +104,9 @@ def drop(
 
     def drop_from_matrix(matrices: list[Matrix], key: Key) -> Matrix:
         (matrix,) = matrices
-        probability = sparsify.chance_by_rank(matrix, density, epsilon) if epsilon else density
-        mask = sparsify.at_random(matrix, probability, key, Window())
-        return sparsify.keep(matrix, mask, rescale, probability, Window())
+        probability = sparsify.keep_probability_by_rank(matrix, density, epsilon) if epsilon else density
+        mask = sparsify.random_mask(matrix, probability, key, Window())
+        return sparsify.apply_mask(matrix, mask, rescale, probability, Window())
 
     return _map_matrices(drop_from_matrix, [delta], seeds=(seed, donor))
 

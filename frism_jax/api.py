@@ -54,7 +54,7 @@ def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = N
     of the change since loading, the model is written in float32.
     """
     source = model.checkpoint.source
-    output = Output(out, source.homes, overwrite)
+    output = Output(out, source.input_folders, overwrite)
     export = export_keeping_change(model, out_dtype)
     with output.writing(export.size) as folder:
         export.write(folder)

@@ -96,7 +96,7 @@ class Entry:
             temporary.unlink(missing_ok=True)
 
 
-def missing(entries: Sequence[Entry]) -> list[int]:
+def missing_indices(entries: Sequence[Entry]) -> list[int]:
     """Returns the indices of the entries that are yet to be written. All hosts call this, and get the same answer."""
 
     def check(local_entries: Sequence[Entry]) -> list[bool]:

@@ -62,7 +62,7 @@ def warn(message: str) -> None:
 
 
 @contextlib.contextmanager
-def kept_warnings() -> Iterator[list[str]]:
+def collect_warnings() -> Iterator[list[str]]:
     """Yields a list that receives the message of each `warn` in the context. If they nest, the innermost does."""
     collected: list[str] = []
     token = _collected_warnings.set(collected)

@@ -32,7 +32,7 @@ class Estimate:
 
 
 @dataclasses.dataclass(frozen=True)
-class Paired:
+class PairedTest:
     """The numbers of items on which the first of two models is better and worse, and the two-sided p-value."""
 
     won: int
@@ -42,7 +42,7 @@ class Paired:
 
 @dataclasses.dataclass(frozen=True)
 class Difference(Estimate):
-    """The difference between two models' mean scores, with its interval and the fields of `Paired`."""
+    """The difference between two models' mean scores, with its interval and the fields of `PairedTest`."""
 
     won: int
     lost: int
@@ -83,13 +83,13 @@ def proportion(right: Sequence[bool], groups: Sequence[Hashable]) -> Estimate:
     return Estimate(clustered.value, low, high)
 
 
-def paired(first: Sequence[bool], second: Sequence[bool]) -> Paired:
+def mcnemar_test(first: Sequence[bool], second: Sequence[bool]) -> PairedTest:
     """Returns McNemar's exact test, given which of the same independent items each of two models has right."""
     outcomes = list(zip(first, second, strict=True))
     won = sum(first_right and not second_right for first_right, second_right in outcomes)
     lost = sum(second_right and not first_right for first_right, second_right in outcomes)
     p_value = float(stats.binomtest(won, won + lost).pvalue) if won + lost else 1.0
-    return Paired(won, lost, p_value)
+    return PairedTest(won, lost, p_value)
 
 
 def score(values: ArrayLike, groups: Sequence[Hashable]) -> Estimate:
@@ -139,7 +139,7 @@ def difference(first: ArrayLike, second: ArrayLike, groups: Sequence[Hashable]) 
     return Difference(mean, low, high, won, lost, _sign_flip_p_value(totals))
 
 
-def detectable(groups: int, disagreement: float) -> float:
+def detectable_difference(groups: int, disagreement: float) -> float:
     """Returns the smallest difference in accuracy that a paired test finds with a power of 80%.
 
     Args:

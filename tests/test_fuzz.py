@@ -17,21 +17,21 @@ import frism_jax
 from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
 from conversion.folding import AdaptedCheckpoint
-from conversion.integrity import describe
+from conversion.integrity import checksum_files
 from conversion.source import locate
 from conversion.tensor_file import TensorFile
-from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
-from frism_jax.data.questions import Question, read_questions
+from frism_jax.data.question_readers import Question, read_questions
 from frism_jax.data.readers import read_examples
-from frism_jax.evaluate.scoring import score_reply
+from frism_jax.data.training_examples import read_training_examples
+from frism_jax.evaluate.answers.scoring import score_reply
 from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.jobs.merge.settings import resolve_recipe
 from frism_jax.jobs.train.settings import read_stages
-from frism_jax.merging.config_checks import check_configs, note_rope
-from frism_jax.merging.thinking import tags_merged_into
+from frism_jax.merging.config_checks import check_configs, warn_if_rope_differs
+from frism_jax.merging.thinking_tags import tags_merged_into
 from frism_jax.recipes import Benchmark, EpisodeOptions, TrainRecipe, read_recipe, shipped_recipes
 from frism_jax.recipes.benchmarks import read_benchmarks
 from tests.helpers import tiny
@@ -135,7 +135,8 @@ def test_an_index(models, tmp_path):
 def test_a_config(models, tmp_path):
     folder, donor = shutil.copytree(models.vlm, tmp_path / "vlm"), locate(models.donor)
     fuzz_json(
-        folder / "config.json", lambda: [check_configs(locate(folder), [donor]), note_rope(locate(folder), donor)]
+        folder / "config.json",
+        lambda: [check_configs(locate(folder), [donor]), warn_if_rope_differs(locate(folder), donor)],
     )
 
 
@@ -156,7 +157,7 @@ def test_a_record(tmp_path, monkeypatch):
     shutil.unpack_archive(Path(__file__).parent / "stored/format-1.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     record = json.loads((path := tmp_path / "frism/frism/record.json").read_text())
-    path.write_text(json.dumps(record | describe(path.parent.parent) | {"history": []}))
+    path.write_text(json.dumps(record | checksum_files(path.parent.parent) | {"history": []}))
 
     def read():
         resolve_recipe(None, {"gates": "frism"}, ())

@@ -18,7 +18,7 @@ from conversion.record import RECORD_FILE
 from conversion.source import locate
 from frism_jax.cache import Cache
 from frism_jax.cli.running import running
-from frism_jax.jobs.demo.donor import BATCH_SIZE, taught_donor
+from frism_jax.jobs.demo.donor import BATCH_SIZE, fine_tune_donor
 from frism_jax.jobs.search import SEARCH_FILE
 from frism_jax.jobs.search.benchmarks import SUITES
 from frism_jax.recipes import DemoRecipe, SearchRecipe
@@ -129,7 +129,7 @@ def main(
 
     with running(str(cache.root)):
         examples = skills.training_examples(donor_steps * BATCH_SIZE)
-        donor = taught_donor(Checkpoint(locate(base)), examples, seed=0, cache=cache, dtype=compute_dtype)
+        donor = fine_tune_donor(Checkpoint(locate(base)), examples, seed=0, cache=cache, dtype=compute_dtype)
         suites = items.write_suites(data_folder, count)
         donor_prompts = items.write_donor_prompts(data_folder)
         calibration_data = items.write_calibration_data(data_folder)

@@ -11,9 +11,9 @@ from typing import Any
 from PIL import Image
 
 from benchmarks.study.skills import tasks
-from frism_jax.data.arithmetic import Split
-from frism_jax.data.scenes import SHAPES, WORDS, calibration_scenes, scene
+from frism_jax.data.synthetic.arithmetic import Split
 from frism_jax.data.synthetic.drawing import COLOURS
+from frism_jax.data.synthetic.scenes import SHAPES, WORDS, calibration_scenes, scene
 
 QUESTIONS_PER_IMAGE = 3
 """A generated scene has this many questions, and as many are taken for each image of easy-vqa."""

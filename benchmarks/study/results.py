@@ -11,8 +11,8 @@ from benchmarks.tables import print_table
 from frism_jax import stats
 from frism_jax.jobs.search import PREDICTIONS_FILE
 from frism_jax.jobs.search.benchmarks import SUITES
-from frism_jax.report.evaluation import percent, points
-from frism_jax.report.page import with_interval
+from frism_jax.report.evaluation import format_accuracy, format_difference
+from frism_jax.report.page import format_estimate
 from frism_jax.report.search import trade_off
 
 TestResults = Mapping[str, Mapping[str, Any]]
@@ -42,10 +42,10 @@ def _cells(name: str, result: Mapping[str, Any]) -> list[str]:
     is_merge = bool(keys)
     scores = result["scores"]
     settings = ", ".join(f"{key} {keys[key]}" for key in _SEARCHED_KEYS if key in keys)
-    accuracies = [percent(scores[suite]) for suite in SUITES]
-    differences = [points(result["against_vlm"][suite]) if is_merge else "" for suite in SUITES]
+    accuracies = [format_accuracy(scores[suite]) for suite in SUITES]
+    differences = [format_difference(result["against_vlm"][suite]) if is_merge else "" for suite in SUITES]
     reply_length = f"{scores['perception']['mean_tokens']:.0f}"
-    kl = with_interval(result["kl"], ".3f") if is_merge else ""
+    kl = format_estimate(result["kl"], ".3f") if is_merge else ""
     return [name, settings, *accuracies, *differences, reply_length, kl]
 
 
@@ -75,7 +75,7 @@ def _format_difference(first: Mapping[str, float], second: Mapping[str, float]) 
     questions = list(first)
     first_scores = [first[question] for question in questions]
     second_scores = [second[question] for question in questions]
-    return points(dataclasses.asdict(stats.difference(first_scores, second_scores, groups=questions)))
+    return format_difference(dataclasses.asdict(stats.difference(first_scores, second_scores, groups=questions)))
 
 
 def write_plot(path: Path, results: TestResults, perception_floor: float) -> None:

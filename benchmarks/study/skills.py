@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from frism_jax.data.arithmetic import Problem, Split, problems
+from frism_jax.data.synthetic.arithmetic import Problem, Split, problems
 from frism_jax.data.synthetic.drawing import CENTRE, COLOURS, draw_text, new_canvas
 
 _OPENING = "Let me think step by step."
@@ -67,7 +67,7 @@ def tasks(split: Split, count: int) -> list[Task]:
 
 
 def _sum_task(problem: Problem) -> Task:
-    solution, _, _ = problem.working.rpartition(" The answer")
+    solution, _, _ = problem.worked_solution.rpartition(" The answer")
     return Task("sums", str(problem), solution, problem.result)
 
 

@@ -21,8 +21,8 @@ from frism_jax import stats
 from frism_jax.cache import digest
 from frism_jax.cli.running import running
 from frism_jax.methods.visionfuse.report import fusion_summary
-from frism_jax.report.evaluation import points
-from frism_jax.report.page import with_interval
+from frism_jax.report.evaluation import format_difference
+from frism_jax.report.page import format_estimate
 
 Keys = dict[str, Any]
 """Recipe keys with their values."""
@@ -117,8 +117,8 @@ def _cells(name: str, scores: Sequence[float], fusion_scores: Sequence[float]) -
         name,
         f"{100 * shape_accuracy:.1f}",
         f"{100 * print_accuracy:.1f}",
-        with_interval(dataclasses.asdict(pooled), ".1f", 100),
-        "" if name == "fusion" else points(dataclasses.asdict(difference)),
+        format_estimate(dataclasses.asdict(pooled), ".1f", 100),
+        "" if name == "fusion" else format_difference(dataclasses.asdict(difference)),
     ]
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
-from frism_jax.data.scenes import WORDS
 from frism_jax.data.synthetic.drawing import draw_text, jitter
 from frism_jax.data.synthetic.quadrants import quadrant_rows
-from frism_jax.inference.image_features import cropped
+from frism_jax.data.synthetic.scenes import WORDS
+from frism_jax.models.image_features import cropped
 
 _CENTRE_CROP = (0.4375, 0.4375, 0.5625, 0.5625)
 CROPS = {"whole": None, "centre": _CENTRE_CROP}

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-UNIT = (
+UNIT_PATTERN = (
     r"(?:(?:square|sq\.?|cubic) )?"
     r"(?:(?:centi|milli|kilo)?(?:met(?:re|er)|lit(?:re|er)|gram)s?|units?|inch(?:es)?|feet|foot|miles?|yards?"
     r"|degrees?|radians?|percent|dollars?|cents?|pounds?|ounces?|seconds?|minutes?|hours?|days?|years?"
@@ -11,10 +11,10 @@ UNIT = (
     r"|k?Hz|k?Pa|[厘毫千分]?米|度|元|[%€£]|° ?[CFT]?)"
     r"(?: ?/ ?[a-z]{1,4})?(?: ?\^ ?\{?[23]\}?)?"
 )
-"""A common unit of measure, as `canonical` spells it."""
-FACTOR = r"(?:dozen|hundred|thousand|[mb]illion|trillion|[万亿])"
+"""A common unit of measure, as `normalize_unicode` spells it."""
+MULTIPLIER_PATTERN = r"(?:dozen|hundred|thousand|[mb]illion|trillion|[万亿])"
 """A word that multiplies the number before it."""
-LONGEST_FORMULA = 300
+MAX_FORMULA_LENGTH = 300
 """A text with more characters than this is never parsed as mathematics."""
 YES_OR_NO = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 """The answers of a yes-or-no question, in lower case, and what each means."""
@@ -35,7 +35,7 @@ _BEFORE_FRACTION_SIGN = re.compile("(?<=\\d)(?=[\u00bc-\u00be\u2150-\u215e])")
 """The position between a whole number and a one-character fraction, as in 1½."""
 _NON_ASCII_DIGIT = re.compile(r"[^\D0-9]")
 
-_AMOUNT = rf"[$€£]?\d+(?:[.,]\d+)*(?: ?{UNIT})?"
+_AMOUNT = rf"[$€£]?\d+(?:[.,]\d+)*(?: ?{UNIT_PATTERN})?"
 _AMOUNTS = rf"{_AMOUNT}(?:[/: ]{_AMOUNT})*"
 _CODE = re.compile(
     "|".join(
@@ -51,7 +51,8 @@ _CODE = re.compile(
 )
 """Digits that are not a value to compute. The lookaheads leave out numbers with separated thousands."""
 _NUMERIC = re.compile(
-    rf"(?!0\d)[-+]?[$€£(\[]?[-+]?\.?\d[\d\s.,/+\-*^()\[\]{{}}]*(?:[eE][-+]?\d+)?(?: ?{FACTOR})?(?: ?{UNIT})?"
+    rf"(?!0\d)[-+]?[$€£(\[]?[-+]?\.?\d[\d\s.,/+\-*^()\[\]{{}}]*(?:[eE][-+]?\d+)?"
+    rf"(?: ?{MULTIPLIER_PATTERN})?(?: ?{UNIT_PATTERN})?"
 )
 """A number or an arithmetic expression without variables, perhaps with a unit. A leading zero marks a code."""
 _MATH_SIGN = re.compile(r"[\\^=√π]|^\$.*\$$", re.DOTALL)
@@ -60,7 +61,7 @@ _OPERATION = re.compile(r"^-.*\w|[+<>≤≥] ?[-(.]*\w|[a-z] ?- ?\d|^(?i:([a-z])
 """An operator beside a variable, as in -x, a + b or n - 1. Prose may match too."""
 
 
-def canonical(text: str) -> str:
+def normalize_unicode(text: str) -> str:
     """Returns `text` with one spelling for each character that Unicode can write in several ways.
 
     >>> canonical("\u22125\u00a0m\u00b2")
@@ -78,15 +79,15 @@ def canonical(text: str) -> str:
     return "\n".join(line for line in lines if line)
 
 
-def is_code(text: str) -> bool:
+def is_digit_pattern(text: str) -> bool:
     """Returns whether canonical `text` is a date, range, score, time or phone number, which is never evaluated."""
-    return len(text) <= LONGEST_FORMULA and bool(_CODE.fullmatch(text))
+    return len(text) <= MAX_FORMULA_LENGTH and bool(_CODE.fullmatch(text))
 
 
 def is_math(text: str) -> bool:
     """Returns whether `text` is a number or a formula, so that an equal value is as good as the same spelling."""
-    text = canonical(text)
-    if len(text) > LONGEST_FORMULA or is_code(text.strip("$")):
+    text = normalize_unicode(text)
+    if len(text) > MAX_FORMULA_LENGTH or is_digit_pattern(text.strip("$")):
         return False
     if _NUMERIC.fullmatch(text) or _MATH_SIGN.search(text):
         return True

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from conversion.errors import InputError
-from frism_jax.data.answers import canonical
+from frism_jax.data.answers import normalize_unicode
 from frism_jax.data.fields import as_list, as_text, first_of
 
 LETTERS = string.ascii_uppercase
-CHOOSE = "Answer with the option's letter from the given choices directly."
+CHOICE_INSTRUCTION = "Answer with the option's letter from the given choices directly."
 """The default instruction after a list of options."""
 
 _MARKERS = [re.compile(rf"(?:^|(?<=[\s,]))\(?{letter}[).:](?!,)\s*") for letter in LETTERS]
@@ -93,8 +93,8 @@ def right_letter(origin: str, fields: Mapping[str, Any], answers: Sequence[str],
     answer = answers[0]
     options = dict(zip(LETTERS, choices, strict=False))
     exact_matches = [letter for letter, option in options.items() if option == answer]
-    loose_answer = canonical(answer).lower()
-    loose_matches = [letter for letter, option in options.items() if canonical(option).lower() == loose_answer]
+    loose_answer = normalize_unicode(answer).lower()
+    loose_matches = [letter for letter, option in options.items() if normalize_unicode(option).lower() == loose_answer]
     by_text = exact_matches + loose_matches
     by_letter = [answer.strip("().").upper()]
     candidates = by_text + by_letter if "choices" in fields else by_letter + by_text

@@ -9,7 +9,6 @@ from pathlib import Path
 from conversion import hosts, storage
 from conversion.errors import InputError
 from frism_jax import progress
-from frism_jax.data import bongard
 from frism_jax.data.episode_formats import episodes_of_row
 from frism_jax.data.episodes import Episode
 from frism_jax.data.example import check_images
@@ -18,9 +17,10 @@ from frism_jax.data.folders import image_files
 from frism_jax.data.images import Picture
 from frism_jax.data.readers import read_rows
 from frism_jax.data.rows import ALL_ROWS
+from frism_jax.data.synthetic import bongard
 from frism_jax.recipes import EpisodeOptions
 
-SHOTS = 6
+DEFAULT_SHOTS = 6
 """The default number of examples of each class in a drawn episode."""
 DEFAULT_EPISODES = 500
 """The default number of episodes to draw."""
@@ -53,7 +53,7 @@ def _read_or_draw(options: EpisodeOptions, rng: random.Random, in_pairs: bool) -
         contrasts = [_read_class_folders(path)]
     else:
         return _read_from_rows(str(path) if path.exists() else data, options, rng)
-    shots = options.shots or SHOTS
+    shots = options.shots or DEFAULT_SHOTS
     _check_class_sizes(data, contrasts, shots)
     return _draw_episodes(data, contrasts, shots, options.episodes or DEFAULT_EPISODES, rng, in_pairs)
 

@@ -34,7 +34,7 @@ Member = Picture | str
 class Side(enum.IntEnum):
     """How a member of an episode relates to the query."""
 
-    OWN = 1
+    SAME = 1
     """It is an example of the query's class."""
     OTHER = 2
     """It is an example of the other class."""
@@ -91,11 +91,11 @@ class Episode:
             images=tuple(item.member for item in items if isinstance(item.member, Picture)),
             answer=LABELS[self.is_positive],
             origin=self.origin,
-            leads=tuple(leads),
+            image_prefixes=tuple(leads),
             sides=tuple(int(item.side) for item in image_items + caption_items),
         )
 
-    def reworded(self, index: int, text: str) -> "Episode":
+    def with_caption(self, index: int, text: str) -> "Episode":
         """Returns the episode with `captions[index]` replaced by `text`.
 
         Only Winoground has captions. There either the query is one, or the single positive and the single negative are.
@@ -122,14 +122,14 @@ class Episode:
     def _class_items(self, is_positive: bool, label_each: bool) -> list[_PromptItem]:
         """Returns the examples of one class. The label stands before each of them, or only before the first."""
         members = self.positives if is_positive else self.negatives
-        side = Side.OWN if is_positive == self.is_positive else Side.OTHER
+        side = Side.SAME if is_positive == self.is_positive else Side.OTHER
         label = f"\n{LABELS[is_positive]}:"
         return [
             _PromptItem(label if label_each or index == 0 else "", member, side) for index, member in enumerate(members)
         ]
 
 
-def label_in(reply: str, stopped: bool, step_by_step: bool) -> bool | None:
+def parse_label(reply: str, stopped: bool, step_by_step: bool) -> bool | None:
     """Returns whether a reply calls the query positive, or None if it gives no answer or both.
 
     Args:

@@ -30,7 +30,7 @@ class Example:
     """Where the example came from, for messages. It is usually a file and a line."""
     history: tuple[tuple[str, str], ...] = ()
     """The earlier questions and answers of the conversation."""
-    leads: tuple[str, ...] = ()
+    image_prefixes: tuple[str, ...] = ()
     """If given, the text that stands before each image."""
     sides: tuple[int, ...] = ()
     """In a few-shot episode, how each image relates to the query, as a value of `episodes.Side`."""

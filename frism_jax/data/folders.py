@@ -8,7 +8,7 @@ from frism_jax import progress
 from frism_jax.data.fields import Row
 from frism_jax.data.images import IMAGE_SUFFIXES, Picture
 from frism_jax.data.rows import dataset_rows, json_rows, table_rows
-from frism_jax.data.scenes import DESCRIBE
+from frism_jax.data.synthetic.scenes import DESCRIPTION_PROMPTS
 from frism_jax.data.tables import NoHeader
 
 _JSON_METADATA = "metadata.jsonl"
@@ -99,6 +99,6 @@ def _rows_with_general_questions(images: Sequence[Path]) -> list[Row]:
     """Returns two rows for each image: a short general question, and a request to describe it."""
     rows = []
     for index, path in enumerate(images):
-        for questions in (_GENERAL_QUESTIONS, DESCRIBE):
+        for questions in (_GENERAL_QUESTIONS, DESCRIPTION_PROMPTS):
             rows.append(Row(str(path), {"image": Picture(path), "question": questions[index % len(questions)]}))
     return rows

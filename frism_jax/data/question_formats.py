@@ -11,7 +11,14 @@ from conversion.errors import InputError
 from frism_jax.cache import digest
 from frism_jax.data.ambiguity import ChoiceRow, check_not_indices, resolve_decimal_marks
 from frism_jax.data.answers import YES_OR_NO, is_math
-from frism_jax.data.choices import CHOOSE, LETTERS, choices_in_fields, choices_in_text, format_choices, right_letter
+from frism_jax.data.choices import (
+    CHOICE_INSTRUCTION,
+    LETTERS,
+    choices_in_fields,
+    choices_in_text,
+    format_choices,
+    right_letter,
+)
 from frism_jax.data.example import Example, check_text_length
 from frism_jax.data.fields import (
     QUESTION_FIELDS,
@@ -26,7 +33,7 @@ from frism_jax.data.fields import (
 from frism_jax.data.image_fields import image_values, read_images
 from frism_jax.data.images import Picture
 from frism_jax.data.question import Question
-from frism_jax.data.tables import TableRecord, check_no_error
+from frism_jax.data.tables import TableRecord, check_no_spreadsheet_error
 from frism_jax.recipes.keys import Benchmark, Kind
 
 _ID_FIELDS = ("index", "id", "question_id", "pid", "sample_index")
@@ -199,7 +206,7 @@ def _find_choices(fields: Mapping[str, Any], text: str, answers: Sequence[str]) 
 def _check_cells(row: ParsedRow, text: str, answers: Sequence[str], choices: Sequence[str]) -> None:
     """Refuses what a spreadsheet or pandas has written in place of a value."""
     for cell in (text, *answers, *choices, row.fields.get("hint")):
-        check_no_error(row.origin, cell)
+        check_no_spreadsheet_error(row.origin, cell)
     is_nan_cell = isinstance(row.record, TableRecord) and first_of(row.fields, _ANSWER_FIELDS) in _NAN_SPELLINGS
     if is_nan_cell and answers[0] not in choices:
         raise InputError(
@@ -236,7 +243,7 @@ def _with_hint(text: str, fields: Mapping[str, Any]) -> str:
 def _prompt(text: str, choices_to_list: Sequence[str], instruction: str | None) -> str:
     """Joins the question, its options and the instruction. By default only listed options get an instruction."""
     if instruction is None:
-        instruction = CHOOSE if choices_to_list else ""
+        instruction = CHOICE_INSTRUCTION if choices_to_list else ""
     parts = [text, format_choices(choices_to_list), instruction]
     return "\n".join(part for part in parts if part)
 

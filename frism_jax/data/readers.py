@@ -13,7 +13,7 @@ from frism_jax.data.folders import folder_rows
 from frism_jax.data.image_fields import read_images
 from frism_jax.data.rows import ALL_ROWS, dataset_rows, is_in_memory, json_rows, memory_rows, table_rows
 from frism_jax.data.synthetic import quadrants
-from frism_jax.data.tables import check_no_error, is_table
+from frism_jax.data.tables import check_no_spreadsheet_error, is_table
 
 _DATA_FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt", ".xlsx")
 """A name such as `folder/data.jsonl` is a missing file, although it has the form of a Hub id."""
@@ -90,6 +90,6 @@ def _as_example(row: ParsedRow, folder: Path | None) -> Example:
     question = first_of(row.fields, QUESTION_FIELDS)
     if not isinstance(question, str) or not question.strip():
         raise InputError(f'{row.origin}: no "question" text among the fields {", ".join(row.fields)}. Add one.')
-    check_no_error(row.origin, question)
+    check_no_spreadsheet_error(row.origin, question)
     images = read_images(row.origin, row.fields, folder)
     return Example(question.strip(), images, origin=row.origin, system=system_prompt(row.origin, row.fields))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from conversion.errors import InputError, first_line
-from conversion.files import check_nesting, read_text, too_deep
+from conversion.files import check_nesting, read_text, too_deep_error
 from frism_jax.cache import digest
 from frism_jax.data import cells
 from frism_jax.data.fields import QUESTION_FIELDS, Row, as_list
@@ -45,7 +45,7 @@ def json_rows(path: Path) -> Iterator[Row]:
         try:
             value, end = decoder.raw_decode(text, start)
         except RecursionError as error:
-            raise too_deep(origin) from error
+            raise too_deep_error(origin) from error
         except ValueError as error:
             # The parser may notice an unclosed object only in the next row, so its line is used only inside a list.
             error_line = getattr(error, "lineno", line) if text[start] == "[" else line
@@ -206,7 +206,7 @@ def _copy_records(rows: Any) -> list[dict[str, Any]]:
             try:
                 copy[str(name)] = cells.from_python(value, f'{origin}: the field "{name}"', encoded_images)
             except RecursionError as error:
-                raise too_deep(origin) from error
+                raise too_deep_error(origin) from error
         check_nesting(copy, origin)
         copies.append(copy)
     return copies

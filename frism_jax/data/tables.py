@@ -66,7 +66,7 @@ def read_table(path: Path, header_names: Sequence[str]) -> Iterator[TableRow]:
     return _delimited_rows(path, header_names)
 
 
-def check_no_error(origin: str, cell: Any) -> None:
+def check_no_spreadsheet_error(origin: str, cell: Any) -> None:
     """Refuses what a spreadsheet writes where a formula has failed, such as #N/A."""
     if isinstance(cell, str) and _SPREADSHEET_ERROR.fullmatch(cell.strip()):
         raise InputError(f"{origin}: a cell holds the spreadsheet error {cell.strip()}. Put its value there.")

@@ -16,7 +16,7 @@ _SIGNIFICANCE_LEVEL = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
-class Behaviour:
+class GenerationStats:
     """Statistics of the answers that a model generated."""
 
     stop_rate: float
@@ -30,15 +30,15 @@ class Behaviour:
 class Regression(NamedTuple):
     """One way in which the merged model generates worse than the VLM."""
 
-    sentence: str
+    message: str
     """What got worse and what to do about it, for the user."""
     is_significant: bool
     """Whether a one-sided paired test, clustered by image, rules out chance."""
 
 
-def behaviour(answers: Sequence[TokenIds], stop_tokens: Collection[int]) -> Behaviour:
+def generation_stats(answers: Sequence[TokenIds], stop_tokens: Collection[int]) -> GenerationStats:
     """Returns the statistics of generated answers. An answer that ended includes its stop token."""
-    return Behaviour(
+    return GenerationStats(
         stop_rate=statistics.fmean(_stopped(answers, stop_tokens)),
         repetition=statistics.fmean(_repetition(answer) for answer in answers),
         mean_length=statistics.fmean(len(answer) for answer in answers),
@@ -60,8 +60,8 @@ def regressions(
         # The caller has checked the direction, so half of the two-sided p-value is the one-sided one.
         return stats.difference(first, second, clusters).p_value / 2 < _SIGNIFICANCE_LEVEL
 
-    vlm = behaviour(vlm_answers, stop_tokens)
-    merged = behaviour(merged_answers, stop_tokens)
+    vlm = generation_stats(vlm_answers, stop_tokens)
+    merged = generation_stats(merged_answers, stop_tokens)
     results = []
     if merged.stop_rate < vlm.stop_rate - _TOLERANCE:
         message = (

@@ -109,7 +109,7 @@ def _yes_or_no_metrics(predictions: Sequence[Prediction]) -> dict[str, Any]:
     }
 
 
-def by_category(predictions: Sequence[Prediction]) -> dict[str, dict[str, Any]]:
+def accuracy_by_category(predictions: Sequence[Prediction]) -> dict[str, dict[str, Any]]:
     """Returns the `accuracy` of each category, in alphabetical order, or nothing if no question has a category."""
     if not any(prediction.question.category for prediction in predictions):
         return {}
@@ -128,7 +128,7 @@ def difference(first: Sequence[Prediction], second: Sequence[Prediction]) -> dic
     return dataclasses.asdict(paired)
 
 
-def changed(
+def won_and_lost(
     first: Sequence[Prediction], second: Sequence[Prediction]
 ) -> dict[str, list[tuple[Prediction, Prediction]]]:
     """Returns the questions that the first model "won" and "lost" against the second, as pairs of their replies.

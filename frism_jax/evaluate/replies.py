@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from conversion.errors import InputError, list_first
 from frism_jax.data.fields import as_id, as_text, fields_of, first_of
 from frism_jax.data.question import Question
-from frism_jax.data.questions import read_ids
+from frism_jax.data.question_readers import read_ids
 from frism_jax.data.rows import json_rows
-from frism_jax.data.tables import check_no_error, is_table, read_table
+from frism_jax.data.tables import check_no_spreadsheet_error, is_table, read_table
 from frism_jax.evaluate.answers.markup import ends_in_thinking
+from frism_jax.evaluate.answers.scoring import score_reply
 from frism_jax.evaluate.metrics import Prediction
-from frism_jax.evaluate.scoring import score_reply
 from frism_jax.recipes import Benchmark
 
 _ID_FIELDS = ("id", "index", "question_id", "pid", "sample_index")
@@ -63,7 +63,7 @@ def _parse_reply(origin: str, record: Any) -> SavedReply:
     reply = fields[reply_field]
     if isinstance(reply, list | dict):
         raise InputError(f'{origin}: "{reply_field}" is not text. Give one reply for each question.')
-    check_no_error(origin, reply)
+    check_no_spreadsheet_error(origin, reply)
     text = reply if isinstance(reply, str) else as_text(reply)  # `as_text` would strip a string's white space.
     opening = as_text(fields.get("opening"))
     token_ids = fields.get("token_ids")

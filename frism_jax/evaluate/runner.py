@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from frism_jax.cache import Cache
 from frism_jax.data.question import Question
+from frism_jax.evaluate.answers.scoring import score_reply
 from frism_jax.evaluate.metrics import Prediction
-from frism_jax.evaluate.scoring import score_reply
 from frism_jax.inference.generation_config import Decoding
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.models.model import Model
@@ -16,7 +16,7 @@ from frism_jax.processing.chat import Chat
 from frism_jax.recipes import Benchmark, ImageOptions
 from frism_jax.training.teacher import answer_entries, cached_answers
 
-LONGEST_REPLY = 2048
+DEFAULT_MAX_REPLY_TOKENS = 2048
 """The default `max_new_tokens`. It is long enough for a model to think, since a truncated reply counts as wrong."""
 
 _THINKING_TAG = "<think>"
@@ -38,19 +38,19 @@ class Evaluator:
 
     model: Model
     chat: Chat
-    rules: Decoding
+    decoding: Decoding
     """How to sample, and the default limit on a reply's length."""
-    thinking: Mapping[int, str]
+    thinking_tags: Mapping[int, str]
     """The text of each thinking tag, by token id. The VLM's tokenizer may spell a donor's tags differently."""
-    images: ImageOptions
+    image_options: ImageOptions
     cache: Cache
 
     def prompts(self, data: BenchmarkData) -> list[Prompt]:
         """Returns the tokenised prompt of each question. The images' features are computed once and cached."""
         examples = [question.example for question in data.questions]
-        return encode_prompts(self.model, self.chat, examples, self.images, self.cache)
+        return encode_prompts(self.model, self.chat, examples, self.image_options, self.cache)
 
-    def sit(
+    def evaluate(
         self, data: BenchmarkData, label: str, merged: tuple[str, Callable[[], Model]] | None = None
     ) -> list[Prediction]:
         """Returns a scored reply to each question. Replies that are in the cache are not generated again.
@@ -65,7 +65,7 @@ class Evaluator:
             merged = (self.model.fingerprint, lambda: self.model)
         model_key, load_model = merged
         prompts = self.prompts(data)
-        sampling = self.rules.how
+        sampling = self.decoding.sampling
         stop_tokens = self.chat.stop_tokens
         max_new_tokens = self._max_new_tokens(data.benchmark)
         entries = answer_entries(model_key, prompts, max_new_tokens, self.cache, sampling)
@@ -85,9 +85,9 @@ class Evaluator:
         """Returns the benchmark's limit, or else that of the generation settings, or else the default."""
         if benchmark.max_new_tokens:
             return benchmark.max_new_tokens
-        if self.rules.max_new_tokens:
-            return self.rules.max_new_tokens
-        return LONGEST_REPLY
+        if self.decoding.max_new_tokens:
+            return self.decoding.max_new_tokens
+        return DEFAULT_MAX_REPLY_TOKENS
 
     def opening(self, prompt: Prompt) -> str:
         """Returns the thinking tag if the prompt ends with it, as some chat templates do, or else an empty string."""
@@ -98,6 +98,6 @@ class Evaluator:
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the text of `token_ids` with its thinking tags, which the tokenizer may drop as special tokens."""
         pieces = []
-        for tag, consecutive_ids in itertools.groupby(token_ids, self.thinking.get):
+        for tag, consecutive_ids in itertools.groupby(token_ids, self.thinking_tags.get):
             pieces.append(tag if tag else self.chat.decode(list(consecutive_ids)))
         return "".join(pieces)

@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from conversion.names import Tree
 from frism_jax.models.decoder import DecoderConfig
-from frism_jax.nn.matmul import flipped_bytes
+from frism_jax.nn.matmul import transposed_copy_bytes
 from frism_jax.parallel.mesh import AnyMesh, platform
 
 _MIN_UNSTACKED_LAYER = 10**6
@@ -71,7 +71,7 @@ def fastest_weights(config: DecoderConfig, params: Tree, batch: int, mesh: AnyMe
         return weights
     if config.mixed:
         return weights.replace(stacks=_map_kernels(lambda kernel: kernel.astype(jnp.bfloat16), weights.stacks))
-    if params["embed"]["embedding"].dtype == np.float32 and flipped_bytes(layer_parameters):
+    if params["embed"]["embedding"].dtype == np.float32 and transposed_copy_bytes(layer_parameters):
         return _transposed(weights)
     return weights
 

@@ -126,7 +126,9 @@ class _Scheduler:
         self._on_states = on_states
         self._max_images = 0
         if on_states:
-            self._max_images = 1 + max(prompt.owners.max() for prompt in prompts if prompt.owners is not None)
+            self._max_images = 1 + max(
+                prompt.image_indices.max() for prompt in prompts if prompt.image_indices is not None
+            )
 
         lengths = [len(prompt) for prompt in prompts]
         self._slots = concurrent_sequences(len(prompts), np.add(lengths, limits).max(), self._mesh)

@@ -56,7 +56,7 @@ _OFF_AT_ONE_KEYS = (
 class Decoding:
     """How tokens are chosen, and how long an answer may be."""
 
-    how: Sampling
+    sampling: Sampling
     max_new_tokens: int | None
     max_length: int | None
     """A limit on the prompt and the answer together. It applies only without `max_new_tokens`."""
@@ -72,7 +72,7 @@ class Decoding:
         return self.max_length - prompt_length
 
 
-def decoding(stored: Mapping[str, Any], settings: GenerateRecipe, label: str) -> Decoding:
+def resolve_decoding(stored: Mapping[str, Any], settings: GenerateRecipe, label: str) -> Decoding:
     """Returns the checkpoint's generation config `stored`, overridden by the user's `settings`.
 
     Decoding is greedy unless the user asks for sampling or sets one of its keys, whatever the checkpoint's `do_sample`

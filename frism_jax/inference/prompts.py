@@ -10,7 +10,7 @@ from conversion import hosts
 from conversion.errors import InputError
 from frism_jax.cache import Cache, digest
 from frism_jax.data.example import Example
-from frism_jax.inference.image_features import read_layout
+from frism_jax.models.image_features import read_layout
 from frism_jax.models.model import Model
 from frism_jax.processing.batching import LazyArray, Prompt
 from frism_jax.processing.chat import Chat
@@ -58,11 +58,11 @@ def build_prompt(model: Model, chat: Chat, example: Example, images: Sequence[Im
     """Returns the example in the chat template, with positions reserved for its images and the model's soft prompt."""
     image_token_id = model.config.image_token_id
     token_ids = chat.prompt_ids(
-        example.question, len(images), example.history, example.leads, example.system, example.images_per_turn
+        example.question, len(images), example.history, example.image_prefixes, example.system, example.images_per_turn
     )
     if sum(token == image_token_id for token in token_ids) != len(images):
         raise InputError(f"The chat template of {model.checkpoint.name} does not place images. Restore the template.")
-    soft_prompt_lengths = model.soft.counts if model.soft else (0, 0)
+    soft_prompt_lengths = model.soft.lengths if model.soft else (0, 0)
     return expand_images(token_ids, images, image_token_id, model.config.uses_grid_positions, soft_prompt_lengths)
 
 

@@ -15,7 +15,7 @@ from frism_jax.cache import Cache
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.images import ImageLike, Picture, as_pictures
 from frism_jax.inference.generation import generate_tokens
-from frism_jax.inference.generation_config import Decoding, decoding
+from frism_jax.inference.generation_config import Decoding, resolve_decoding
 from frism_jax.inference.likelihood import answer_log_likelihoods
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.models.model import Model
@@ -56,7 +56,7 @@ class GenerationSetup:
     @classmethod
     def create(cls, source: Source, template: Chat, settings: GenerateRecipe) -> "GenerationSetup":
         """Lays the user's settings over the generation config of the checkpoint at `source`."""
-        return cls(settings, template, decoding(generation_settings(source), settings, source.name))
+        return cls(settings, template, resolve_decoding(generation_settings(source), settings, source.name))
 
 
 class Sampler:
@@ -213,7 +213,7 @@ class Sampler:
             limits,
             template.stop_tokens,
             progress_label,
-            setup.decoding.how,
+            setup.decoding.sampling,
             settings.seed,
             on_token,
         )

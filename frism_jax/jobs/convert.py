@@ -8,8 +8,8 @@ from conversion.card import write_card
 from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
 from conversion.filenames import ORBAX_MANIFEST
-from conversion.orbax import Place, write_orbax
 from conversion.orbax_folder import OrbaxFolder
+from conversion.orbax_writer import OrbaxLocation, write_orbax
 from conversion.record import CARD_FILE, RECORD_FILE, read_record, write_record
 from conversion.source import Source, locate
 from frism_jax import progress
@@ -33,7 +33,7 @@ def convert(model: PathLike, out: PathLike, *, to: str, overwrite: bool = False)
     with start_job() as job:
         output = job.open_output(out, overwrite, multi_host=False)
         source = locate(model)
-        output.protect([source.home])
+        output.protect([source.weights_folder])
         is_orbax = (source.folder / ORBAX_MANIFEST).exists()
         if is_orbax == to_orbax:
             raise InputError(f"{source.name} is in the {to} format already. Pass the other one as --to.")
@@ -56,7 +56,7 @@ def convert(model: PathLike, out: PathLike, *, to: str, overwrite: bool = False)
     return {"out": str(output.path), "format": to, "tensors": len(checkpoint.specs), "bytes": size}
 
 
-def _plan_orbax_layout(source: Source) -> tuple[Checkpoint, dict[str, Place]]:
+def _plan_orbax_layout(source: Source) -> tuple[Checkpoint, dict[str, OrbaxLocation]]:
     """Opens a Hugging Face checkpoint, and returns it with each tensor's place in the Orbax folder."""
     from frism_jax.models.loading import identify, plan_model  # The other direction needs no Flax.
 
@@ -71,7 +71,7 @@ def _plan_orbax_layout(source: Source) -> tuple[Checkpoint, dict[str, Place]]:
     places = {}
     for name, (rule, layer) in name_table.slots.items():
         part, path_in_part = _split_into_part(rule.path, layer)
-        places[name] = Place(part, path_in_part, rule.axes, rule.ones)
+        places[name] = OrbaxLocation(part, path_in_part, rule.axes, rule.ones)
     return checkpoint, places
 
 
@@ -103,7 +103,9 @@ def _has_public_card(source: Source) -> bool:
     card = source.folder / CARD_FILE
     if source.revision:
         return card.is_file()
-    if not (source.home / RECORD_FILE).is_file():
+    if not (source.weights_folder / RECORD_FILE).is_file():
         return False
-    recorded = integrity.recorded_files(read_record(source.home), source.home, "editable_files").get(CARD_FILE)
+    recorded = integrity.recorded_files(
+        read_record(source.weights_folder), source.weights_folder, "editable_files"
+    ).get(CARD_FILE)
     return recorded is not None and integrity.difference(card, recorded) is None

@@ -14,7 +14,7 @@ from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.example import Example, image_paths
 from frism_jax.data.question import Question
-from frism_jax.data.questions import read_questions
+from frism_jax.data.question_readers import read_questions
 from frism_jax.evaluate import groups, metrics, saving
 from frism_jax.evaluate.metrics import Prediction
 from frism_jax.evaluate.replies import read_replies, score_replies
@@ -124,7 +124,7 @@ def _check_what_is_scored(
 def _ask_and_score(candidate: Candidate, benchmarks: Sequence[BenchmarkData], cache: Cache) -> Predictions:
     """Loads the model and scores it. Its weights are freed on return, before another model is loaded."""
     evaluator = candidate.evaluator(cache)
-    return {data.benchmark.name or "": evaluator.sit(data, candidate.short_label) for data in benchmarks}
+    return {data.benchmark.name or "": evaluator.evaluate(data, candidate.short_label) for data in benchmarks}
 
 
 def _score_saved_replies(path: Path, benchmarks: Sequence[BenchmarkData]) -> Predictions:
@@ -160,7 +160,10 @@ def _scores(predictions: Predictions) -> dict[str, Any]:
     """Returns the scores over all questions, with those of each benchmark under `benchmarks`."""
     by_benchmark = {}
     for name, of_benchmark in predictions.items():
-        details = {"categories": metrics.by_category(of_benchmark), "group_scores": groups.group_scores(of_benchmark)}
+        details = {
+            "categories": metrics.accuracy_by_category(of_benchmark),
+            "group_scores": groups.group_scores(of_benchmark),
+        }
         by_benchmark[name] = metrics.summary(of_benchmark) | details
     if len(by_benchmark) == 1:
         (overall,) = by_benchmark.values()
@@ -172,7 +175,7 @@ def _scores(predictions: Predictions) -> dict[str, Any]:
 def _difference(first: Sequence[Prediction], second: Sequence[Prediction]) -> dict[str, Any]:
     """Returns the paired difference, with the origins of the questions that the first model won and lost."""
     difference = metrics.difference(first, second)
-    for outcome, pairs in metrics.changed(first, second).items():
+    for outcome, pairs in metrics.won_and_lost(first, second).items():
         difference[f"{outcome}_examples"] = [prediction.question.example.origin for prediction, _ in pairs]
     return difference
 

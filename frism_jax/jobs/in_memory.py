@@ -71,7 +71,7 @@ class InMemoryInputs:
         """Registers the model's present parameters as a checkpoint: the one that `frism_jax.save` would write."""
         if key not in _MODEL_KEYS:
             raise InputError(f"{key} cannot be a loaded Model. Pass a folder or a Hub id.")
-        hosts.require_one(f"A job whose {key} is a loaded Model")
+        hosts.require_single_process(f"A job whose {key} is a loaded Model")
         if not model.has_stored_attachments():
             # A job copies those parts from the checkpoint's folder, and would silently get the old ones.
             raise InputError(
@@ -85,7 +85,7 @@ class InMemoryInputs:
             fingerprint = digest(model.fingerprint, "exported")
             registration = in_memory(source, export_keeping_change(model), fingerprint)
             self._model_names[id(model)] = self._registrations.enter_context(registration)
-            self.checkpoint_folders += source.homes
+            self.checkpoint_folders += source.input_folders
         return self._model_names[id(model)]
 
 

@@ -20,10 +20,10 @@ from conversion.tokens import token_clashes
 from frism_jax import progress
 from frism_jax.jobs.preamble import PathLike, start_job
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.comparison import Energies, Spectrum, energies, measure_spectra, total_energies
-from frism_jax.merging.config_checks import check_configs, note_rope
+from frism_jax.merging.comparison import Energies, Spectrum, measure_energies, measure_spectra, total_energies
+from frism_jax.merging.config_checks import check_configs, warn_if_rope_differs
 from frism_jax.merging.costs import estimate_costs
-from frism_jax.merging.lineage import FAR, lineage_faults
+from frism_jax.merging.lineage import MAX_FINE_TUNING_DISTANCE, lineage_faults
 from frism_jax.recipes import InspectRecipe, make_recipe
 from frism_jax.report.inspection import inspection_page
 
@@ -79,7 +79,7 @@ def inspect(*, out: PathLike | None = None, overwrite: bool = False, **keys: Any
         sources = _locate_models(settings)
         if output is not None:
             all_sources = [sources.vlm, sources.donor, *sources.bases, sources.vlm_base]
-            output.protect(source.home for source in all_sources if source is not None)
+            output.protect(source.weights_folder for source in all_sources if source is not None)
 
         findings = _Findings(vlm=sources.vlm.name, donor=sources.donor.name)
         try:
@@ -123,7 +123,7 @@ def _measure(findings: _Findings, sources: _Sources, settings: InspectRecipe) ->
     pairs = _fitting_pairs(findings, vlm, sources.donor, sources.bases)
 
     donor_checkpoint, _ = pairs[0]
-    note_rope(sources.vlm, donor_checkpoint.source)
+    warn_if_rope_differs(sources.vlm, donor_checkpoint.source)
     findings.tokens = _compare_tokens(sources.vlm, donor_checkpoint.source)
     findings.costs = estimate_costs(Alignment(vlm, pairs[:1]))
     if not sources.bases:
@@ -136,7 +136,7 @@ def _measure(findings: _Findings, sources: _Sources, settings: InspectRecipe) ->
 
     # One more pair, at the end, measures the VLM's distance from `vlm_base` in the same pass.
     measured_pairs = pairs if vlm_base is None else [*pairs, (vlm_base, vlm_base)]
-    energies_by_slot = energies(Alignment(vlm, measured_pairs))
+    energies_by_slot = measure_energies(Alignment(vlm, measured_pairs))
     totals = total_energies(energies_by_slot)
     candidates = [base for base in findings.bases if base["fits"]]
     for index, candidate in enumerate(candidates):
@@ -147,7 +147,7 @@ def _measure(findings: _Findings, sources: _Sources, settings: InspectRecipe) ->
     alignment = alignments[nearest]
     findings.base = candidates[nearest]["name"]
     findings.note_problems(lineage_faults(alignment))
-    if findings.fits and candidates[nearest]["vlm_distance"] > FAR:
+    if findings.fits and candidates[nearest]["vlm_distance"] > MAX_FINE_TUNING_DISTANCE:
         progress.warn(
             f"{vlm.name} is very far from {findings.base}. A delta seldom carries over to a model that does not "
             "descend from a relative of its base. Merge with --data, which measures the harm."
@@ -222,7 +222,11 @@ def _nearest_base(candidates: Sequence[Mapping[str, Any]], donor: Source) -> int
 
     distances = [candidate["donor_distance"] or np.inf for candidate in candidates]
     nearest, *others = sorted(range(len(candidates)), key=lambda index: distances[index])
-    if others and distances[nearest] <= FAR and distances[others[0]] < _CLEAR_MARGIN * distances[nearest]:
+    if (
+        others
+        and distances[nearest] <= MAX_FINE_TUNING_DISTANCE
+        and distances[others[0]] < _CLEAR_MARGIN * distances[nearest]
+    ):
         progress.warn(
             f"{candidates[nearest]['name']} and {candidates[others[0]]['name']} are about equally near the donor. "
             "Check the donor's model card."

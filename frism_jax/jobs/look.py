@@ -31,7 +31,7 @@ def look(
         examples = [Example(prompt, pictures, origin=f"Prompt {number}") for number, prompt in enumerate(prompts, 1)]
         check_images(examples[:1])
         output = job.open_output(out, overwrite, multi_host=False)
-        output.protect([*runnable.source.homes, *image_paths(examples)])
+        output.protect([*runnable.source.input_folders, *image_paths(examples)])
 
         with output.writing() as folder:
             loaded = runnable.load()

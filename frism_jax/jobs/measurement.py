@@ -13,10 +13,10 @@ from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.example import Example
 from frism_jax.evaluate.runner import Evaluator
-from frism_jax.inference.generation_config import decoding
+from frism_jax.inference.generation_config import resolve_decoding
 from frism_jax.jobs.preamble import Job, PathLike
 from frism_jax.jobs.runnable import ModelLike, RunnableModel
-from frism_jax.merging.thinking import tags_merged_into, tags_of_donors
+from frism_jax.merging.thinking_tags import tags_merged_into, tags_of_donors
 from frism_jax.processing.chat import Chat, generation_settings
 from frism_jax.recipes import EvalRecipe, GenerateRecipe, ImageOptions, make_recipe
 
@@ -52,7 +52,7 @@ class Candidate:
             self._chat.check(example)
         model.check_same_on_all_hosts(examples)
         greedy = GenerateRecipe(sample=False, repetition_penalty=settings.repetition_penalty)
-        self._decoding = decoding(generation_settings(model.source), greedy, model.source.name)
+        self._decoding = resolve_decoding(generation_settings(model.source), greedy, model.source.name)
         self._thinking_tags = _thinking_tags(model.source, donors, settings.think_end)
 
     def evaluator(self, cache: Cache) -> Evaluator:
@@ -105,7 +105,7 @@ class Measurement:
     def protect(self, files: Iterable[Path]) -> None:
         """Refuses an output that would replace a model or one of `files`."""
         if self._output:
-            model_folders = [folder for model in self.models for folder in model.source.homes]
+            model_folders = [folder for model in self.models for folder in model.source.input_folders]
             self._output.protect([*model_folders, *files])
 
     def finish(
@@ -135,7 +135,7 @@ def _with_stored_image_options(settings: EvalRecipe, sources: Sequence[Source]) 
     if settings.image_options != ImageOptions():
         return settings
     # An adapter's folder comes before its base's.
-    folders = [folder for source in sources for folder in reversed(source.homes)]
+    folders = [folder for source in sources for folder in reversed(source.input_folders)]
     for folder in folders:
         if not (folder / RECORD_FILE).is_file():
             continue

@@ -90,7 +90,7 @@ class Job:
             multi_host: False for a job that must run in a single process.
         """
         if not multi_host:
-            hosts.require_one("This job")
+            hosts.require_single_process("This job")
         recipe_files = [path for path in existing_paths([recipe]) if path.is_file()]
         inputs = [*recipe_files, *self._in_memory.checkpoint_folders]
         output = hosts.run_on_all(lambda: Output(out, inputs, overwrite, multi_host))
@@ -102,7 +102,7 @@ class Job:
 @contextlib.contextmanager
 def start_job() -> Iterator[Job]:
     """Starts the clock and collects warnings. The names of in-memory inputs are valid until the block ends."""
-    with progress.kept_warnings() as warnings, contextlib.ExitStack() as registrations:
+    with progress.collect_warnings() as warnings, contextlib.ExitStack() as registrations:
         yield Job(warnings, InMemoryInputs(registrations))
 
 

@@ -17,7 +17,7 @@ from conversion.layout import EMBEDDING_SLOT, HEAD_SLOT, NameIndex, Slot, declar
 from conversion.tensors import TensorSpec
 from conversion.writer import is_finite
 from frism_jax import progress
-from frism_jax.merging.config_checks import SAME_ARCHITECTURE_ADVICE, reported_clashes
+from frism_jax.merging.config_checks import SAME_ARCHITECTURE_ADVICE, check_token_clashes
 from frism_jax.merging.selection import Selection, select
 from frism_jax.recipes.schedules import Schedule, value_at
 
@@ -170,7 +170,7 @@ class Alignment:
         """Returns the token ids that do not mean the same in all the models."""
         token_ids: set[int] = set()
         for other in self.models[1:]:
-            clashes = reported_clashes(self.vlm.checkpoint, other.checkpoint)
+            clashes = check_token_clashes(self.vlm.checkpoint, other.checkpoint)
             if clashes is None:
                 progress.warn(
                     f"The tokenizers of {self.vlm.checkpoint.name} and {other.checkpoint.name} cannot be compared. "

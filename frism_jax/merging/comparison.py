@@ -27,7 +27,7 @@ class Energies(NamedTuple):
     """The squared norm of `vlm - base`."""
 
 
-def energies(alignment: Alignment) -> dict[Slot, Energies]:
+def measure_energies(alignment: Alignment) -> dict[Slot, Energies]:
     """Returns the squared norms of each selected tensor. It reads every model once, in chunks."""
     by_slot = {}
     for slot in progress.track(alignment.slots, "Measuring distances"):

@@ -7,7 +7,7 @@ from conversion.checkpoint import Checkpoint
 from conversion.errors import IncompatibleModels, InputError, list_first
 from conversion.layout import text_config
 from conversion.source import Source
-from conversion.tokens import Clash, token_clashes
+from conversion.tokens import TokenClash, token_clashes
 from frism_jax import progress
 
 SAME_ARCHITECTURE_ADVICE = "The donor and its base must have the architecture of the VLM's language model."
@@ -35,7 +35,7 @@ def check_configs(vlm: Source, others: Sequence[Source]) -> None:
             )
 
 
-def note_rope(vlm: Source, donor: Source) -> None:
+def warn_if_rope_differs(vlm: Source, donor: Source) -> None:
     """Warns if the donor was trained with another base frequency of the rotary embedding than the VLM's."""
     donor_theta = _rope_theta(text_config(donor.config))
     vlm_theta = _rope_theta(text_config(vlm.config))
@@ -58,7 +58,7 @@ def has_vision_tower(source: Source) -> bool:
     return "vision_config" in source.config or "visual" in source.config
 
 
-def reported_clashes(vlm: Checkpoint, other: Checkpoint) -> list[Clash] | None:
+def check_token_clashes(vlm: Checkpoint, other: Checkpoint) -> list[TokenClash] | None:
     """Returns the token ids that mean different things in the two models, or None if their files do not tell.
 
     It warns of ids that the two use for different tokens, and of tokens that only the other model has.
@@ -84,7 +84,7 @@ def reported_clashes(vlm: Checkpoint, other: Checkpoint) -> list[Clash] | None:
     return clashes
 
 
-def nothing_to_inject(donor: str, base: str) -> InputError:
+def zero_delta_error(donor: str, base: str) -> InputError:
     """Returns the error for a donor whose delta is zero."""
     return InputError(
         f"The donor {donor} equals its base {base} in every merged matrix, so there is nothing "

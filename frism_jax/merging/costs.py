@@ -4,8 +4,8 @@ import math
 
 from conversion.workers import thread_count
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.streaming import job_bytes
-from frism_jax.nn.matmul import flipped_bytes
+from frism_jax.merging.streaming import working_memory_bytes
+from frism_jax.nn.matmul import transposed_copy_bytes
 
 _FLOAT32_BYTES = 4
 _STREAMING_PROCESS_BYTES = 450 * 10**6
@@ -47,7 +47,7 @@ def _smaller_sides(alignment: Alignment) -> list[int]:
 
 
 def _executor_bytes(alignment: Alignment, whole: bool) -> int:
-    bytes_per_thread = job_bytes(alignment, whole)
+    bytes_per_thread = working_memory_bytes(alignment, whole)
     return bytes_per_thread * thread_count(bytes_per_thread)
 
 
@@ -59,5 +59,5 @@ def _gate_training_bytes(alignment: Alignment) -> int:
     vlm_entries = sum(math.prod(spec.shape) for spec in alignment.vlm.checkpoint.specs.values())
     merged_entries = sum(math.prod(alignment.vlm.spec(slot).matrix) for slot in alignment.slots)
     training_bytes = _FLOAT32_BYTES * len(alignment.pairs) * merged_entries + basis_bytes(alignment, None)
-    generation_bytes = _FLOAT32_BYTES * merged_entries + flipped_bytes(merged_entries)
+    generation_bytes = _FLOAT32_BYTES * merged_entries + transposed_copy_bytes(merged_entries)
     return _FLOAT32_BYTES * vlm_entries + max(training_bytes, generation_bytes)

@@ -26,7 +26,7 @@ from frism_jax.recipes.schedules import Schedule
 if TYPE_CHECKING:
     from frism_jax.models.model import Model
 
-LEAST_SURVIVING = 0.5
+MIN_SURVIVING_FRACTION = 0.5
 """The fraction of a change's squared norm that must survive rounding to the output's dtype."""
 _DTYPES_BY_NAME = {dtype.name: dtype for dtype in FLOAT_DTYPES.values()}
 _MAX_LISTED_FILES = 20
@@ -158,7 +158,7 @@ def export_keeping_change(model: "Model", out_dtype: str | None = None, only: Co
     for name in export.changed:
         export.read(name)  # This measures the tensor.
     total = export.total
-    if total.surviving >= LEAST_SURVIVING * total.update:
+    if total.surviving >= MIN_SURVIVING_FRACTION * total.update:
         return export
     progress.warn(
         f"Only {total.surviving / total.update:.0%} of the change would outlive rounding to the checkpoint's dtype, so "

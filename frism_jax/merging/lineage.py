@@ -14,11 +14,11 @@ from conversion.errors import InputError, list_first
 from conversion.folding import AdaptedCheckpoint
 from conversion.layout import Slot, text_config
 from conversion.source import Source
-from conversion.tokens import share_of_tokens_in_common
+from conversion.tokens import fraction_of_tokens_in_common
 from frism_jax import progress
 from frism_jax.merging.alignment import AlignedCheckpoint, Alignment
 
-FAR = 0.7
+MAX_FINE_TUNING_DISTANCE = 0.7
 """A delta above this fraction of the base's norm is more than a fine-tune makes. Unrelated weights give about 1.4."""
 _MIN_RELATED_COSINE = 0.4
 """Weights with a smaller cosine have no common ancestor to speak of. Unrelated weights give about 0."""
@@ -163,7 +163,7 @@ def _difference_of_design(vlm: AlignedCheckpoint, donor: AlignedCheckpoint) -> s
     if all(activations) and activations[0] != activations[1]:
         return f"their activations are {activations[0]} and {activations[1]}"
     try:
-        in_common = share_of_tokens_in_common(*sources)
+        in_common = fraction_of_tokens_in_common(*sources)
     except InputError:  # Most merges need no tokenizer of the donor's, so a damaged one is no fault here.
         return None
     if in_common is not None and in_common < _MIN_TOKENS_IN_COMMON:
@@ -189,7 +189,7 @@ def _norms_and_biases(model: AlignedCheckpoint) -> set[str]:
 def _unrelated_base(donor: AlignedCheckpoint, base: AlignedCheckpoint, sample: _Sample) -> list[str]:
     """Returns a fault for a base that is no relative of the donor. One that is only distant gets a warning."""
     distance = math.sqrt(sample.delta_delta / sample.base_base)
-    if distance <= FAR:
+    if distance <= MAX_FINE_TUNING_DISTANCE:
         return []
     cosine = sample.cosine_of_donor_and_base
     finding = f"{donor.checkpoint.name} is very far from {base.checkpoint.name}: {distance:.0%} of its norm away"
@@ -284,5 +284,5 @@ def _card_names_as_base(model: Source, parent: Source) -> bool:
     if len(names) != 1 or not isinstance(names[0], str):
         return False
     declared = names[0].lower()
-    is_local_copy = parent.revision is None and parent.home.name.lower() == declared.rpartition("/")[2]
+    is_local_copy = parent.revision is None and parent.weights_folder.name.lower() == declared.rpartition("/")[2]
     return declared == parent.name.lower() or is_local_copy

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from conversion.errors import InputError, suggestion
 from conversion.layout import KINDS, Slot
 from frism_jax import progress
-from frism_jax.recipes.schedules import highest_index, indices
+from frism_jax.recipes.schedules import expand_ranges, highest_index
 
 _SUBLAYER_SPELLINGS = {
     "attention": ("attn", "attention"),
@@ -31,7 +31,7 @@ class Selection:
     def __init__(self, depth: int, modules: Sequence[str], layers: str | None) -> None:
         if layers and highest_index(layers) >= depth:
             raise InputError(f"layers names layer {highest_index(layers)}, but the model's layers are 0-{depth - 1}.")
-        self._layers = set(indices(layers, depth) if layers else range(depth))
+        self._layers = set(expand_ranges(layers, depth) if layers else range(depth))
         self.excluded = [word.removeprefix("-") for word in modules if word.startswith("-")]
         self.included = [word for word in modules if not word.startswith("-")]
         if not self.included:

@@ -171,8 +171,8 @@ def _basis_from_eigenvectors(
 
 
 _decompose_on_device = exact_jit(decompose, static=(1,))
-gram = exact_jit(_gram)
-ordered = exact_jit(_basis_from_eigenvectors, static=(2,))
+gram_compiled = exact_jit(_gram)
+basis_from_eigenvectors_compiled = exact_jit(_basis_from_eigenvectors, static=(2,))
 fold_compiled = exact_jit(fold)
 
 
@@ -185,11 +185,11 @@ def decompose_compiled(delta: Float[Array | np.ndarray, "rows columns"], rank: i
     platform = platform_of(delta)
     if platform == "tpu":
         # A TPU's `eigh` is very slow to compile, for each size, so the host finds the eigenvectors. SciPy refuses NaN.
-        gram_matrix = np.nan_to_num(np.asarray(gram(delta)))
+        gram_matrix = np.nan_to_num(np.asarray(gram_compiled(delta)))
         _, eigenvectors = scipy.linalg.eigh(gram_matrix, driver="evd")
-        return ordered(delta, eigenvectors, rank)
+        return basis_from_eigenvectors_compiled(delta, eigenvectors, rank)
     if platform == "cpu" and min(delta.shape) >= _LARGE_SIDE:
         with jax.default_device(next(iter(delta.devices()))):
             _, eigenvectors = jnp.linalg.eigh(_gram_in_numpy(np.asarray(delta)))
-        return ordered(delta, eigenvectors, rank)
+        return basis_from_eigenvectors_compiled(delta, eigenvectors, rank)
     return _decompose_on_device(delta, rank)

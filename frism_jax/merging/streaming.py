@@ -30,7 +30,7 @@ from jaxtyping import Array
 from conversion.errors import InputError
 from conversion.layout import Slot
 from conversion.tensors import aligned_bytes, split_range
-from conversion.writer import is_finite, not_finite, round_to
+from conversion.writer import is_finite, not_finite_error, round_to
 from frism_jax.merging.algebra.window import Window
 from frism_jax.merging.alignment import VLM_INDEX, Alignment
 from frism_jax.merging.update import (
@@ -80,7 +80,7 @@ class StreamingMerger:
     @property
     def memory(self) -> int:
         """About how many bytes one call of `pieces` needs. The writer limits its threads by this."""
-        return job_bytes(self.alignment, self.method.whole)
+        return working_memory_bytes(self.alignment, self.method.whole)
 
     def pieces(self, slot: Slot, scale: float, dtype: np.dtype | None) -> Iterator[tuple[np.ndarray, SquaredNorms]]:
         """Yields the merged tensor in `dtype`, a few rows at a time, each [rows, columns] with its squared norms.
@@ -197,7 +197,7 @@ class StreamingMerger:
         name = self.alignment.vlm.names[slot]
         if math.isnan(norms.update):
             raise InputError(f"The method gives NaN for {name}. Check its settings.")
-        raise not_finite(name, piece.dtype, overflow=True)
+        raise not_finite_error(name, piece.dtype, overflow=True)
 
     def _restore_unshared_rows(self, slot: Slot, rows: range, piece: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Puts the VLM's values back into the rows of an embedding or a head that `_read_rows` set to zero."""
@@ -209,7 +209,7 @@ class StreamingMerger:
         return np.where(is_unshared[:, None], original, piece)
 
 
-def job_bytes(alignment: Alignment, whole: bool) -> int:
+def working_memory_bytes(alignment: Alignment, whole: bool) -> int:
     """Returns about how many bytes it takes to merge the largest selected tensor, whole or in chunks."""
     entries = max(math.prod(alignment.vlm.spec(slot).shape) for slot in alignment.slots)
     # Per entry: a 16-bit copy from each model, and in float32 two intermediates per donor and four more.

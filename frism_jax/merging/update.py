@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from conversion.layout import Slot
-from frism_jax.merging.algebra.combine import add_up
+from frism_jax.merging.algebra.combine import sum_arrays
 from frism_jax.merging.algebra.window import Count, Matrix, Window, row_sums
 from frism_jax.merging.alignment import VLM_INDEX, Roles
 
@@ -92,7 +92,7 @@ def _apply_update(
     norms = SquaredNorms(
         update=_squared_norm(update),
         surviving=_squared_norm(jnp.where(survives_rounding, update, 0)),
-        delta=_squared_norm(add_up(deltas)),
+        delta=_squared_norm(sum_arrays(deltas)),
         weight=_squared_norm(weight),
     )
     if dtype is None:

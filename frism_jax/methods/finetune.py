@@ -1,7 +1,7 @@
 """Plain supervised fine-tuning: the next-token loss on the answers of conversations or questions."""
 
-from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.example import Example
+from frism_jax.data.training_examples import read_training_examples
 from frism_jax.recipes.training import TrainRecipe
 from frism_jax.training.method import TrainingMethod
 

@@ -18,8 +18,8 @@ from jaxtyping import Array, Float
 from conversion import hosts
 from conversion.layout import Slot
 from frism_jax import progress
-from frism_jax.merging.algebra.combine import add_up
-from frism_jax.merging.algebra.sparsify import safe_ratio
+from frism_jax.merging.algebra.combine import sum_arrays
+from frism_jax.merging.algebra.sparsify import safe_divide
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.exact import exact_jit
@@ -119,7 +119,7 @@ def similarities(vlm: Basis, donor: Basis) -> Float[Array, " rank"]:
 
 def size_ratio(vlm: Basis, donor: Basis) -> Float[Array, ""]:
     """Returns how many times as far as the donor the VLM has moved, by the sums of the singular values."""
-    return safe_ratio(vlm.values.sum(), donor.values.sum())
+    return safe_divide(vlm.values.sum(), donor.values.sum())
 
 
 def direction_gains(vlm: Basis, donor: Basis, sharpness: Sharpness) -> Float[Array, " rank"]:
@@ -187,7 +187,7 @@ class _Merger:
                 gains = direction_gains(vlm_basis, donor_basis, self._sharpness)
                 self._check_gain(float(jnp.abs(factor * gains).max()), donor, slot)
                 updates.append(factor * projected_delta(vlm_basis, donor_basis, self._sharpness))
-        return add_up(updates) if updates else jnp.zeros_like(operands.weight)
+        return sum_arrays(updates) if updates else jnp.zeros_like(operands.weight)
 
     def findings(self) -> dict[str, Any]:
         """Returns each donor's chosen matrices, and every matrix's similarity and size ratio."""

@@ -9,14 +9,14 @@ from jaxtyping import Array, Float
 
 from conversion.errors import InputError
 from conversion.layout import Slot
-from frism_jax.merging.algebra.combine import add_up
+from frism_jax.merging.algebra.combine import sum_arrays
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.spectra import decompose_compiled, fold_compiled
 from frism_jax.merging.update import Operands, TensorUpdate
 from frism_jax.methods.base import DirectMerge, Needs, donor_weights
 from frism_jax.recipes import MergeOptions
-from frism_jax.recipes.schedules import indices
+from frism_jax.recipes.schedules import expand_ranges
 from frism_jax.recipes.values import Band
 
 
@@ -40,18 +40,18 @@ class SpectralBand(DirectMerge):
         """Returns the update. A matrix that has no direction in the band stays as it is."""
         band = self.band or ""
         largest_rank = max(min(alignment.vlm.spec(slot).shape) for slot in alignment.slots)
-        if not indices(band, largest_rank):
+        if not expand_ranges(band, largest_rank):
             raise InputError(
                 f"The band {band} is empty: no merged matrix has directions past {largest_rank - 1}. Lower it."
             )
 
         def update(operands: Operands, scale: Float[Array, ""], slot: Slot, window: Window) -> Matrix:
-            directions = indices(band, min(operands.weight.shape))
+            directions = expand_ranges(band, min(operands.weight.shape))
             if not directions:
                 return jnp.zeros_like(operands.weight)
             rank = directions[-1] + 1
             gates = np.isin(np.arange(rank), directions).astype(np.float32)
-            return add_up(
+            return sum_arrays(
                 fold_compiled(decompose_compiled(delta, rank), scale * weight * gates)
                 for weight, delta in zip(donor_weights(alignment, options, slot), operands.deltas, strict=True)
             )

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from conversion.layout import Slot
-from frism_jax.merging.algebra.combine import add_up
-from frism_jax.merging.algebra.sparsify import safe_ratio
+from frism_jax.merging.algebra.combine import sum_arrays
+from frism_jax.merging.algebra.sparsify import safe_divide
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.spectra import decompose_compiled, fold_compiled
@@ -42,7 +42,7 @@ class Star(DirectMerge):
 
         def update(operands: Operands, scale: Float[Array, ""], slot: Slot, window: Window) -> Matrix:
             weighted = zip(donor_weights(alignment, options, slot), operands.deltas, strict=True)
-            return add_up(truncated(delta, scale * weight) for weight, delta in weighted)
+            return sum_arrays(truncated(delta, scale * weight) for weight, delta in weighted)
 
         return TensorUpdate(update, lambda slot: slot, whole=True)
 
@@ -56,5 +56,5 @@ def direction_gains(values: Float[Array, " rank"], eta: float) -> Float[Array, "
     running_sum = jnp.cumsum(values)
     nuclear_norm = running_sum[-1]
     last_kept = jnp.sum(running_sum < eta * nuclear_norm)
-    gain = safe_ratio(nuclear_norm, running_sum[last_kept])
+    gain = safe_divide(nuclear_norm, running_sum[last_kept])
     return jnp.where(jnp.arange(len(values)) <= last_kept, gain, 0)

@@ -101,7 +101,7 @@ def assembled_source(tower: Source, llm: Source) -> Source:
     return Source(f"{tower.name} with {llm.name}", folder)
 
 
-class Assembled(Checkpoint):
+class AssembledCheckpoint(Checkpoint):
     """The checkpoint of a new LLaVA. `source` is the result of `assembled_source`, and `seed` draws the projector."""
 
     def __init__(self, source: Source, tower: Checkpoint, llm: Checkpoint, seed: int) -> None:

@@ -33,7 +33,7 @@ class ProjectorConfig:
     """The side of the square of patches that becomes one image token."""
     activation: str = "gelu"
     bias: bool = True
-    drops_first: bool = False
+    drops_class_token: bool = False
     """Whether the tower's first output, which is usually its class token, is left out."""
     grids: tuple[tuple[int, int], ...] = ()
     """The heights and widths, in pixels, that LLaVA-NeXT may resize an image to."""
@@ -124,7 +124,7 @@ class LanguageModel(nn.Module):
         hidden_states, _ = self.decoder(self.embed_text(jnp.zeros((1, 1), jnp.int32)))
         self.decoder.unembed(hidden_states)
         if self.config.vision:
-            self.embed_images(self.config.vision.blank())
+            self.embed_images(self.config.vision.dummy_input())
 
 
 class Projector(nn.Module):
@@ -192,11 +192,11 @@ class Family:
     rules: Sequence[Rule]
     """Map the names that transformers gives the loaded model's parameters to paths in our parameter tree."""
     vision: ImageProcessing | None = None
-    older: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    older_prefixes: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     """Maps a prefix of those names to the other prefixes that checkpoint files may have."""
-    unused: tuple[str, ...] = ()
+    unused_tensors: tuple[str, ...] = ()
     """Substrings of the names of tensors that the model never reads. They are copied when it is saved."""
-    remote: bool = False
+    needs_remote_code: bool = False
     """Whether transformers needs the checkpoint's code for this family. If so, `config` is given the `Source`."""
 
     def __hash__(self) -> int:

@@ -15,8 +15,8 @@ from conversion.errors import InputError
 from frism_jax.cache import Cache, Entry
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
-from frism_jax.inference.image_features import FeatureKey, cache_tower_features
 from frism_jax.models.family import TowerInputs
+from frism_jax.models.image_features import FeatureKey, cache_tower_features
 from frism_jax.processing.chat import Chat
 from frism_jax.processing.model_batch import ModelBatch, PreparedImages, batch_grid_positions
 from frism_jax.recipes import ImageOptions

@@ -20,7 +20,7 @@ from frism_jax.models.model import Model
 from frism_jax.models.soft_prompt import read_soft_prompt
 from frism_jax.nn.fused_attention import Kernel
 from frism_jax.nn.matmul import MIXED, stored_dtype
-from frism_jax.parallel.device_memory import bytes_per_device, check_devices
+from frism_jax.parallel.device_memory import bytes_per_device, check_device_memory
 from frism_jax.parallel.mesh import AnyMesh, make_mesh, platform
 from frism_jax.parallel.sharding import shardings
 
@@ -41,7 +41,7 @@ def identify(source: Source) -> tuple[Family, ModelConfig]:
 
     family = FAMILIES[model_type]
     try:
-        if family.remote:
+        if family.needs_remote_code:
             return family, family.config(source)
         return family, family.config(transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False))
     except InputError as error:
@@ -60,8 +60,8 @@ def parameter_shapes(module: LanguageModel) -> Tree:
 
 def name_table(family: Family, module: LanguageModel, checkpoint: Checkpoint) -> NameTable:
     """Returns the mapping between the checkpoint's tensor names and the module's parameters."""
-    rules = rules_for_checkpoint(family.rules, family.older, checkpoint.specs)
-    return NameTable(rules, parameter_shapes(module), family.unused)
+    rules = rules_for_checkpoint(family.rules, family.older_prefixes, checkpoint.specs)
+    return NameTable(rules, parameter_shapes(module), family.unused_tensors)
 
 
 def loaded_names(model: Model) -> dict[str, str]:
@@ -136,7 +136,7 @@ def plan_model(
 ) -> Model:
     """Returns a model whose parameters are only shapes. Every name and shape is checked against the files' headers."""
     family, config = identify(checkpoint.source)
-    rules = rules_for_checkpoint(family.rules, family.older, checkpoint.specs)
+    rules = rules_for_checkpoint(family.rules, family.older_prefixes, checkpoint.specs)
     if any(rule.path == "decoder/head/kernel" and rule.name in checkpoint.specs for rule in rules):
         # A stored head is used even if the config ties it. If it is a copy of the embedding, the result is the same.
         config = dataclasses.replace(config, decoder=dataclasses.replace(config.decoder, tied=False))
@@ -144,7 +144,7 @@ def plan_model(
     module, shapes = configure_module(family, config, dtype, choose_kernel(config, mesh, dtype, fused))
     if not with_decoder:
         shapes = {name: subtree for name, subtree in shapes.items() if name != "decoder"}
-    table = NameTable(rules, shapes, family.unused)
+    table = NameTable(rules, shapes, family.unused_tensors)
     table.check(checkpoint, checkpoint.source.name)
     return Model(shapes, module, family, checkpoint, table, mesh)
 
@@ -153,7 +153,9 @@ def load_weights(plan: Model) -> Model:
     """Checks that the devices can hold a model from `plan_model`, and then reads its weights and its soft prompt."""
     mesh = plan.mesh
     advice = "Use more devices, or compute in bfloat16."
-    hosts.run_on_all(lambda: check_devices(mesh, bytes_per_device(plan.params, mesh), plan.checkpoint.name, advice))
+    hosts.run_on_all(
+        lambda: check_device_memory(mesh, bytes_per_device(plan.params, mesh), plan.checkpoint.name, advice)
+    )
     largest_kernel = shardings(plan.params, mesh)["decoder"]["layers"]["down_proj"]["kernel"]
     if mesh.shape["fsdp"] * mesh.shape["tensor"] > 1 and largest_kernel.is_fully_replicated:
         progress.warn(f"The weights do not divide over {mesh.size} devices, so each holds them all. Use fewer.")

@@ -171,7 +171,7 @@ class Model(struct.PyTreeNode):
             if not is_traced(batch):
                 check_image_token_count(batch["input_ids"], self.config.image_token_id, len(features))
         inputs = decoder_inputs(batch, features, self.config.image_token_id, self.config.decoder.feature_width)
-        return self.soft.around(inputs) if self.soft else inputs
+        return self.soft.surround(inputs) if self.soft else inputs
 
     def _prepare_batch(
         self, input_ids: Any, attention_mask: Any, prepared_images: PreparedImages | None = None, **image_inputs: Any

@@ -31,21 +31,25 @@ class SoftPrompt(NamedTuple):
     postfix: Float[Array | np.ndarray, "after width"]
 
     @classmethod
-    def of(cls, vectors: Float[Array | np.ndarray, "count width"], before: int) -> "SoftPrompt":
+    def from_vectors(cls, vectors: Float[Array | np.ndarray, "count width"], before: int) -> "SoftPrompt":
         """Takes the first `before` vectors as the prefix, and the others as the postfix."""
         return cls(vectors[:before], vectors[before:])
 
     @classmethod
-    def drawn(cls, checkpoint: Checkpoint, table: NameTable, before: int, after: int, seed: int) -> "SoftPrompt | None":
+    def from_random_tokens(
+        cls, checkpoint: Checkpoint, table: NameTable, before: int, after: int, seed: int
+    ) -> "SoftPrompt | None":
         """Returns a soft prompt made of random tokens' embeddings, or None if both lengths are 0."""
         if before + after == 0:
             return None
         name = next(name for name, (rule, _) in table.slots.items() if rule.path == "decoder/embed/embedding")
         embeddings = checkpoint.read_rows(name, range(min(_COMMON_TOKENS, checkpoint.specs[name].shape[0])))
-        return cls.of(np.random.default_rng(seed).choice(embeddings.astype(np.float32), before + after), before)
+        return cls.from_vectors(
+            np.random.default_rng(seed).choice(embeddings.astype(np.float32), before + after), before
+        )
 
     @property
-    def counts(self) -> tuple[int, int]:
+    def lengths(self) -> tuple[int, int]:
         """The lengths of the prefix and the postfix."""
         return len(self.prefix), len(self.postfix)
 
@@ -54,7 +58,7 @@ class SoftPrompt(NamedTuple):
         padding = [(0, 0), (0, feature_width - self.prefix.shape[1])]
         return SoftPrompt(jnp.pad(self.prefix, padding), jnp.pad(self.postfix, padding))
 
-    def among(
+    def insert_into(
         self, features: Float[Array, "batch length features"], image_indices: Int[Array | np.ndarray, "batch length"]
     ) -> Float[Array, "batch length features"]:
         """Writes the vectors into `features`, at the positions that `image_indices` marks as `SOFT`."""
@@ -62,9 +66,9 @@ class SoftPrompt(NamedTuple):
         is_soft = jnp.asarray(image_indices == SOFT)
         return jnp.where(is_soft[..., None], vectors[jnp.cumsum(is_soft, axis=1) - 1], features)
 
-    def around(self, inputs: DecoderInputs) -> DecoderInputs:
+    def surround(self, inputs: DecoderInputs) -> DecoderInputs:
         """Makes each row longer by the prefix and the postfix. The positions count as if the rows had no padding."""
-        before, after = self.counts
+        before, after = self.lengths
         visible = inputs.visible[..., None]
         first_position = jnp.min(inputs.positions, (1, 2), keepdims=True, where=visible, initial=visible.shape[1])
         positions = inputs.positions - first_position + before
@@ -99,7 +103,9 @@ def read_soft_prompt(source: Source, width: int) -> SoftPrompt | None:
         raise InputError(
             f"{file.path} holds no soft prompt of width {width}. Use it with the model that it was made for."
         )
-    return SoftPrompt.of(writer.round_to("vectors", file.read("vectors"), np.dtype(np.float32)), int(prefix_length))
+    return SoftPrompt.from_vectors(
+        writer.round_to("vectors", file.read("vectors"), np.dtype(np.float32)), int(prefix_length)
+    )
 
 
 def write_soft_prompt(folder: Path, soft: SoftPrompt | None) -> None:

@@ -55,7 +55,7 @@ class ViTConfig:
     """Qwen-VL's `temporal_patch_size`. If it is set, the input is `Patches`, which repeat their pixels this often."""
     rope: Rope | None = None
     """The rotary embedding of a patch's row and column."""
-    group: int = 1
+    window_patches: int = 1
     """The number of patches in an attention window. `Patches` are ordered by window, and padded to whole windows."""
     windowed: tuple[bool, ...] = ()
     """For each block, whether a patch attends only within its window."""
@@ -66,14 +66,14 @@ class ViTConfig:
     causal: bool = False
     """Whether attention is causal. This is for CLIP's text encoder, which is built from the same blocks."""
 
-    def blank(self) -> Any:
+    def dummy_input(self) -> Any:
         """Returns the smallest valid input: one tile, or one window of `Patches`, filled with zeros."""
         if not self.frames:
             return jnp.zeros((1, _CHANNELS, self.image_size, self.image_size))
         return Patches(
-            jnp.zeros((1, self.group, _CHANNELS * self.frames * self.patch_size**2)),
-            jnp.zeros((1, self.group, 2), jnp.int32),
-            jnp.ones((1, self.group), bool),
+            jnp.zeros((1, self.window_patches, _CHANNELS * self.frames * self.patch_size**2)),
+            jnp.zeros((1, self.window_patches, 2), jnp.int32),
+            jnp.ones((1, self.window_patches), bool),
             jnp.ones((1, 2), jnp.int32),
         )
 
@@ -82,9 +82,9 @@ class Patches(NamedTuple):
     """Images of any size, each as a padded list of flattened patches."""
 
     pixels: Float[Array, "count patches values"]
-    places: Int[Array, "count patches 2"]
+    positions: Int[Array, "count patches 2"]
     """Each patch's row and column in its image."""
-    real: Bool[Array, "count patches"]
+    visible: Bool[Array, "count patches"]
     """False at padding."""
     shape: Int[Array, "count 2"]
     """Each image's number of rows and columns of patches."""
@@ -96,8 +96,8 @@ class ViTState(NamedTuple):
     states: States
     tapped: list[States]
     """The hidden states for `ViTConfig.taps`. Those of later blocks are placeholders until their block has run."""
-    places: Int[Array, "count patches 2"] | None
-    real: Bool[Array, "count patches"] | None
+    positions: Int[Array, "count patches 2"] | None
+    visible: Bool[Array, "count patches"] | None
     """These two are as in `Patches`, and None for tiles."""
 
 
@@ -132,7 +132,7 @@ class ViTLayer(nn.Module):
             norm_epsilon=config.norm_epsilon,
             rms_norm=config.rms_norm,
             causal=config.causal,
-            window=config.group if has_windows else None,
+            window=config.window_patches if has_windows else None,
             fused_qkv=config.fused_qkv,
             qkv_bias=config.qkv_bias,
             qk_norms=config.qk_norms,
@@ -206,11 +206,11 @@ class ViT(nn.Module):
         config = self.config
         state = images if isinstance(images, ViTState) else self._embed(images)
         rotation = None
-        if config.rope and state.places is not None:
-            rotation = config.rope.rotation(state.places)
+        if config.rope and state.positions is not None:
+            rotation = config.rope.rotation(state.positions)
         layers = jnp.array(blocks or range(config.depth))
         (x, tapped), _ = stacked_blocks(config)(
-            (state.states, state.tapped), layers, conditioning, rotation, state.real
+            (state.states, state.tapped), layers, conditioning, rotation, state.visible
         )
         if config.last_norm:
             x = layer_norm(config.norm_epsilon, "norm")(x)
@@ -242,7 +242,7 @@ class ViT(nn.Module):
             x = layer_norm(config.norm_epsilon, "first_norm")(x)
         tapped = [x] * len(config.taps)
         if isinstance(images, Patches):
-            return ViTState(x, tapped, images.places, images.real)
+            return ViTState(x, tapped, images.positions, images.visible)
         return ViTState(x, tapped, None, None)
 
 
@@ -256,7 +256,7 @@ def _split_into_patches(tiles: Tiles, per_side: int, patch_size: int) -> Float[A
 def _interpolate_positions(table: Float[Array, "positions width"], patches: Patches) -> States:
     """Interpolates a square table of position embeddings bilinearly, with its corners aligned to each image's."""
     side = round(len(table) ** 0.5)
-    coordinates = patches.places * (side - 1) / jnp.maximum(patches.shape[:, None] - 1, 1)
+    coordinates = patches.positions * (side - 1) / jnp.maximum(patches.shape[:, None] - 1, 1)
     lower = jnp.floor(coordinates).astype(jnp.int32)
     upper = jnp.minimum(lower + 1, side - 1)
     upper_weight = coordinates - lower

@@ -43,7 +43,7 @@ class GatedDelta(NamedTuple):
             return (left * gates[..., None, :]).astype(left.dtype), right
         return left, (gates[..., None] * right).astype(right.dtype)
 
-    def summed(self, count: int) -> "GatedDelta":
+    def sum_groups(self, count: int) -> "GatedDelta":
         """Splits the stack into `count` consecutive groups, and returns the stack of each group's sum.
 
         A sum of factored matrices is their factors side by side, so the rank grows by the size of a group. This joins

@@ -21,7 +21,7 @@ def stored_dtype(compute_dtype: str) -> jnp.dtype:
     return jnp.dtype("float32" if compute_dtype == MIXED else compute_dtype)
 
 
-def flipped_bytes(parameters: int) -> int:
+def transposed_copy_bytes(parameters: int) -> int:
     """Returns the size of the transposed float32 copy that CPU decoding makes of so many block parameters.
 
     It is 0 if the blocks are too large, in which case no copy is made.

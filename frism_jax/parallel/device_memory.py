@@ -16,7 +16,7 @@ def device_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def on_mesh(tree: Any, mesh: AnyMesh, sharding: NamedSharding | None = None) -> Any:
+def abstract_on_mesh(tree: Any, mesh: AnyMesh, sharding: NamedSharding | None = None) -> Any:
     """Returns a `ShapeDtypeStruct` for each leaf, with the given sharding or else the one that the rules give it."""
 
     def abstract_array(leaf: Any, leaf_sharding: NamedSharding) -> jax.ShapeDtypeStruct:
@@ -29,10 +29,10 @@ def on_mesh(tree: Any, mesh: AnyMesh, sharding: NamedSharding | None = None) -> 
 
 def bytes_per_device(shapes: Any, mesh: Mesh) -> int:
     """Returns the bytes that one device would hold if parameters of these shapes were sharded over the mesh."""
-    return device_bytes(on_mesh(shapes, mesh))
+    return device_bytes(abstract_on_mesh(shapes, mesh))
 
 
-def check_devices(mesh: Mesh, needed_bytes: int, what: str, fix: str) -> None:
+def check_device_memory(mesh: Mesh, needed_bytes: int, what: str, fix: str) -> None:
     """Raises an InputError unless each of this host's devices has `needed_bytes` free.
 
     The message names `what` needs the memory, and ends with `fix`. A device that reports no limit passes.

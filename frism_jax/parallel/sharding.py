@@ -14,7 +14,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
-from conversion.stacks import place
+from conversion.stacks import put_on_mesh
 from frism_jax.parallel.mesh import AXES, BATCH_AXES, AnyMesh, batch_shards
 
 Tree = TypeVar("Tree")
@@ -83,7 +83,7 @@ def _partition_spec(path: str, shape: tuple[int, ...], mesh: AnyMesh) -> Partiti
 
 def shard(tree: Tree, mesh: Mesh) -> Tree:
     """Returns a tree of parameters placed on the mesh as `RULES` say."""
-    return jax.tree.map(place, tree, shardings(tree, mesh))
+    return jax.tree.map(put_on_mesh, tree, shardings(tree, mesh))
 
 
 def replicated(tree: Tree, mesh: Mesh) -> Tree:
@@ -96,7 +96,7 @@ def _identity(tree: Tree) -> Tree:
     return tree
 
 
-def batch_spec(mesh: AnyMesh) -> NamedSharding:
+def batch_sharding(mesh: AnyMesh) -> NamedSharding:
     """Returns the sharding that splits an array's first axis, which is the batch."""
     return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
 
@@ -115,14 +115,14 @@ def shard_batch(batch: Tree, mesh: Mesh) -> Tree:
     """
     for leaf in jax.tree.leaves(batch):
         _assert_rows_divide(len(leaf), mesh)
-    return jax.tree.map(lambda leaf: place(leaf, batch_spec(mesh)), batch)
+    return jax.tree.map(lambda leaf: put_on_mesh(leaf, batch_sharding(mesh)), batch)
 
 
 def local_rows(rows: int, mesh: Mesh) -> set[int]:
     """Returns the indices of the rows that this host's devices hold, in a batch of `rows`."""
     _assert_rows_divide(rows, mesh)
     indices: set[int] = set()
-    for slices in batch_spec(mesh).addressable_devices_indices_map((rows,)).values():
+    for slices in batch_sharding(mesh).addressable_devices_indices_map((rows,)).values():
         if slices:
             indices.update(range(rows)[slices[0]])
     return indices
@@ -149,7 +149,7 @@ def constrain_batch_sharding(x: Shaped[Array, "batch *rest"]) -> Shaped[Array, "
     mesh = mesh_of(x)
     if mesh is None or len(x) % batch_shards(mesh):
         return x
-    return jax.lax.with_sharding_constraint(x, batch_spec(mesh))
+    return jax.lax.with_sharding_constraint(x, batch_sharding(mesh))
 
 
 def constrain_head_sharding(x: Shaped[Array, "layers batch heads *rest"]) -> Shaped[Array, "layers batch heads *rest"]:

@@ -12,9 +12,9 @@ from frism_jax.models.loading import choose_kernel, configure_module
 from frism_jax.models.placement import compute_dtype
 from frism_jax.nn.fused_attention import Kernel
 from frism_jax.nn.matmul import stored_dtype
-from frism_jax.parallel.device_memory import device_bytes, on_mesh
+from frism_jax.parallel.device_memory import abstract_on_mesh, device_bytes
 from frism_jax.parallel.mesh import AnyMesh, platform
-from frism_jax.parallel.sharding import batch_spec
+from frism_jax.parallel.sharding import batch_sharding
 from frism_jax.processing.batching import Batch, stack_answered
 from frism_jax.recipes import DeviceOptions, MergeOptions
 
@@ -37,7 +37,7 @@ class AbstractModel:
         kernel = choose_kernel(config, mesh, dtype, options.fused_attention)
         traceable_kernel = "xla" if kernel == "cudnn" else kernel  # cuDNN must be installed even to be traced.
         module, shapes = configure_module(family, config, dtype, traceable_kernel)
-        return cls(module, on_mesh(shapes, mesh), mesh, dtype, kernel)
+        return cls(module, abstract_on_mesh(shapes, mesh), mesh, dtype, kernel)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -63,4 +63,4 @@ class AbstractModel:
         config = self.module.config.decoder
         one_row = stack_answered([], 1, length, answer_length, config.width, config.feature_width)
         shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct((rows, *array.shape[1:]), array.dtype), one_row)
-        return on_mesh(shapes, self.mesh, batch_spec(self.mesh))
+        return abstract_on_mesh(shapes, self.mesh, batch_sharding(self.mesh))

@@ -60,7 +60,7 @@ def vision_bytes(config: ViTConfig, view: Any, itemsize: int) -> int:
     `view` has the shapes of the tower's input, which is one tile or one image's `Patches`.
     """
     patches_per_side = (config.image_size or 0) // config.patch_size
-    patches = view.real.shape[1] if config.frames else patches_per_side**2
+    patches = view.visible.shape[1] if config.frames else patches_per_side**2
     activations = _FLOAT32_BYTES * patches * (3 * config.mlp_width + 6 * config.width)
     scores_and_weights = 0 if config.kernel else 2 * _FLOAT32_BYTES * config.heads * patches**2
     block_parameters = 12 * config.width**2

@@ -40,7 +40,7 @@ class Prompt:
     """A digest of the tokens and the images, for cache keys."""
     positions: Int[np.ndarray, "length 3"] | None = None
     """The rope coordinates, or None if they are the tokens' indices."""
-    owners: Int[np.ndarray, " length"] | None = None
+    image_indices: Int[np.ndarray, " length"] | None = None
     """For each token, the index of the image that it belongs to, or `TEXT` or `SOFT`."""
 
     def __len__(self) -> int:
@@ -76,7 +76,7 @@ class DecoderInputs(NamedTuple):
 class EpisodeLabels(NamedTuple):
     """What a soft prompt and a contrastive loss need to know about each row."""
 
-    owners: Int[Array | np.ndarray, "batch length"]
+    image_indices: Int[Array | np.ndarray, "batch length"]
     """For each token, the index of the image that it belongs to, or `TEXT` or `SOFT`."""
     sides: Int[Array | np.ndarray, "batch images"]
     """Each image's `Side` in its episode, padded with zeros."""
@@ -96,11 +96,11 @@ class Batch(NamedTuple):
     """The answer positions that have a cross-entropy loss against `labels`."""
     teacher: Float[Array, "batch answer width"]
     """The teacher's final hidden states."""
-    tokens: Float[Array, " 2"] | None = None
+    token_counts: Float[Array, " 2"] | None = None
     """In a microbatch, the numbers of distilled and of imitated positions, averaged over the step's microbatches."""
-    sights: Any = None
+    images: Any = None
     """If image features are computed inside the training step, a pytree of their inputs, with one row per example."""
-    marks: EpisodeLabels | None = None
+    episodes: EpisodeLabels | None = None
 
 
 def bucket(length: int, longest: int, fractions: Sequence[float] = _TRAINING_BUCKETS) -> int:
@@ -164,8 +164,8 @@ def stack_image_indices(prompts: Sequence[Prompt], rows: int, length: int) -> In
     """Returns the index of the image that each token belongs to. Padding counts as `TEXT`."""
     image_indices = np.full((rows, length), TEXT, np.int32)
     for row, prompt in enumerate(prompts):
-        if prompt.owners is not None:
-            image_indices[row, : len(prompt)] = prompt.owners
+        if prompt.image_indices is not None:
+            image_indices[row, : len(prompt)] = prompt.image_indices
     return image_indices
 
 

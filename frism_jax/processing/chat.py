@@ -36,7 +36,7 @@ def generation_settings(source: Source) -> dict[str, Any]:
     return (source.config.get("text_config") or {}) | top_level
 
 
-def shared_start(first: Sequence[object], second: Sequence[object]) -> int:
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Returns the length of the two sequences' common prefix."""
     for index, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
@@ -49,7 +49,7 @@ class Chat:
 
     Attributes:
         stop_tokens: The ids that end an answer.
-        one_at_a_time: A lock for callers with threads, since a tokenizer cannot be called from two at once.
+        tokenizer_lock: A lock for callers with threads, since a tokenizer cannot be called from two at once.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Chat:
         self._system = system
         self.processor = load_processor(source, family, config)
         self.tokenizer = self.processor.tokenizer if self._reads_images else self.processor
-        self.one_at_a_time = threading.Lock()
+        self.tokenizer_lock = threading.Lock()
         if self._reads_images and not self.processor.chat_template:
             raise InputError(f"{source.name} has no chat template. Use the model's Instruct variant.")
         self.stop_tokens = self._find_stop_tokens(source)
@@ -97,7 +97,7 @@ class Chat:
         """Raises an InputError for an example that the model would misread, such as one with a control token."""
         if example.images and not self._reads_images:
             raise InputError(f"{self._name} is a language model and reads no images. Leave them out.")
-        earlier = [example.system or "", *example.leads, *itertools.chain(*example.history)]
+        earlier = [example.system or "", *example.image_prefixes, *itertools.chain(*example.history)]
         text = "\n".join([*earlier, example.question, example.answer or ""])
         if _LONE_SURROGATE.search(text):
             raise InputError(f"{example.origin}: the text has half an emoji, or a byte that is not UTF-8. Remove it.")
@@ -113,7 +113,7 @@ class Chat:
         question: str,
         images: int = 0,
         history: History = (),
-        leads: Sequence[str] = (),
+        image_prefixes: Sequence[str] = (),
         system: str | None = None,
         images_per_turn: Sequence[int] = (),
     ) -> list[int]:
@@ -121,12 +121,14 @@ class Chat:
 
         Args:
             images: The number of images. By default they all stand before the first question.
-            leads: If given, the text before each image. The images then stand in the last question.
+            image_prefixes: If given, the text before each image. The images then stand in the last question.
             system: The conversation's system turn. A system prompt that was set for the whole run replaces it.
             images_per_turn: If given, how many of the images stand before each question, the earliest first.
         """
-        if leads:  # Some templates move all images to the front, so their placeholders are written into the text.
-            question = self._image_placeholder.join([*leads, question])
+        if (
+            image_prefixes
+        ):  # Some templates move all images to the front, so their placeholders are written into the text.
+            question = self._image_placeholder.join([*image_prefixes, question])
             images = 0
         text = self._render(question, images_per_turn or [images], history=history, system=system)
         if self._reads_images:
@@ -159,7 +161,7 @@ class Chat:
         """Returns the one question in the tokens that follow a prompt's images, without any answer."""
         after_question = self._render(_PROBE).rpartition(_PROBE)[2]
         after_answered_question = self._render(_PROBE, answer="reply").rpartition(_PROBE)[2]
-        end_of_question = after_question[: shared_start(after_question, after_answered_question)].strip()
+        end_of_question = after_question[: common_prefix_length(after_question, after_answered_question)].strip()
         pieces = self.tokenizer.decode(token_ids).split(end_of_question) if end_of_question else [""]
         question = pieces[0]
         for token in self._control_tokens:
@@ -190,7 +192,7 @@ class Chat:
         """The text that the template writes for one image."""
         with_one = self._render(_PROBE, [1])
         with_two = self._render(_PROBE, [2])
-        start = shared_start(with_one, with_two)
+        start = common_prefix_length(with_one, with_two)
         return with_two[start : start + len(with_two) - len(with_one)]
 
     def _encode(self, text: str) -> list[int]:

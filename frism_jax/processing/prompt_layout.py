@@ -50,7 +50,7 @@ def expand_images(
     padded_ids = np.pad(np.array(expanded, np.int32), soft_prompt_lengths, constant_values=image_token_id or 0)
     padded_indices = np.pad(np.array(image_indices), soft_prompt_lengths, constant_values=SOFT)
     positions = _positions_on_grids(padded_indices, layouts) if uses_grid_positions else None
-    return Prompt(padded_ids, padded_indices != TEXT, positions=positions, owners=padded_indices)
+    return Prompt(padded_ids, padded_indices != TEXT, positions=positions, image_indices=padded_indices)
 
 
 def _positions_on_grids(

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from conversion.errors import InputError, suggestion
-from conversion.files import check_nesting, read_text, too_deep
+from conversion.files import check_nesting, read_text, too_deep_error
 from conversion.private import restore_paths
 from conversion.record import RECIPE_FILE
 from conversion.storage import as_path
@@ -122,7 +122,7 @@ def _parse_yaml(text: str, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: {error.problem}. Correct the YAML.") from error
     except RecursionError as error:
-        raise too_deep(origin) from error
+        raise too_deep_error(origin) from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # An escape of no character raises the last two.
         raise InputError(f"{origin} is not readable YAML. Save it as plain UTF-8 text.") from error
     check_nesting(value, origin, _MAX_ENTRIES)

@@ -5,10 +5,10 @@ from typing import Literal
 
 from conversion.errors import InputError
 from frism_jax.recipes.values import (
+    ColumnNames,
     Fraction,
     Instruction,
     MeshShape,
-    Names,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -89,7 +89,7 @@ class Benchmark:
     data_split: str | None = None
     name: str | None = None
     images: str | None = None
-    fields: Names = ()
+    fields: ColumnNames = ()
     kind: Kind | None = None
     instruction: Instruction = None
     hide_choices: bool = False

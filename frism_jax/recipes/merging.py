@@ -9,13 +9,13 @@ from typing import Literal
 from frism_jax.recipes.values import (
     DonorWeights,
     Fraction,
+    ModuleNames,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     Ranges,
     Scale,
     SmallFraction,
-    Words,
 )
 
 
@@ -41,7 +41,7 @@ class MergeOptions:
     """A factor on each donor's delta: one for all, or a list."""
     layers: Ranges | None = None
     """The layers to merge, as indices from 0 and ranges with both ends, such as `0-9,20,25-`. If unset, all."""
-    modules: Words = ("projections",)
+    modules: ModuleNames = ("projections",)
     """[The tensors to merge](methods.md#selecting-tensors)."""
     depth: PositiveInt | None = None
     """The number of layers that the recipe is for. Other models are refused."""

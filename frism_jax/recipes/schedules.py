@@ -135,7 +135,7 @@ def parse_band(key: str, value: Any) -> str:
     return parse_ranges(key, value)
 
 
-def indices(ranges: str, count: int) -> list[int]:
+def expand_ranges(ranges: str, count: int) -> list[int]:
     """Returns, in order, the integers below `count` that `ranges` covers. `ranges` comes from `parse_ranges`."""
     covered: set[int] = set()
     for first, dash, last in _RANGE.findall(ranges):

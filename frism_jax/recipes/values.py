@@ -113,11 +113,11 @@ def _parse_instruction(key: str, value: Any) -> str | None:
 
 
 Instruction = Annotated[str | None, _parse_instruction]
-Names = Annotated[tuple[tuple[str, str], ...], _parse_column_names]
+ColumnNames = Annotated[tuple[tuple[str, str], ...], _parse_column_names]
 MeshShape = Annotated[tuple[int, int, int], _parse_mesh]
 Scale = Annotated[Schedule, functools.partial(_parse_schedule_of, float)]
 DonorWeights = Annotated[tuple[Schedule, ...], functools.partial(_parse_schedule_per_donor, float)]
 DonorFractions = Annotated[tuple[Schedule, ...], functools.partial(_parse_schedule_per_donor, Fraction)]
 Ranges = Annotated[str, parse_ranges]
 Band = Annotated[str, parse_band]
-Words = Annotated[tuple[str, ...], _parse_words]
+ModuleNames = Annotated[tuple[str, ...], _parse_words]

@@ -5,7 +5,7 @@ from typing import Any
 
 from frism_jax.data.example import Example
 from frism_jax.report import plots
-from frism_jax.report.page import Figure, Section, Table, render, with_interval
+from frism_jax.report.page import Figure, Section, Table, format_estimate, render
 
 _TASK_TITLES = {
     "image_arithmetic": "Sums in an image",
@@ -20,8 +20,8 @@ def demo_table(result: Mapping[str, Any]) -> Table:
     task_columns = [f"{title}\n% of {result['items'][task]}" for task, title in _TASK_TITLES.items()]
     rows = []
     for model in result["rows"]:
-        accuracies = [with_interval(model[task], ".0f", 100) for task in _TASK_TITLES]
-        rows.append([model["name"], *accuracies, with_interval(model["kl"], ".3f")])
+        accuracies = [format_estimate(model[task], ".0f", 100) for task in _TASK_TITLES]
+        rows.append([model["name"], *accuracies, format_estimate(model["kl"], ".3f")])
     return Table(["Model", *task_columns, "Held-out KL\nnats per token"], rows)
 
 
@@ -49,7 +49,9 @@ def demo_page(result: Mapping[str, Any], examples: Sequence[Example], replies: M
         model["name"]: (model["kl"]["value"], 100 * model["image_arithmetic"]["value"]) for model in result["rows"]
     }
     best = [result["comparison"]["best"]]
-    figure = plots.points(kl_and_accuracy, "held-out KL per token", "sums in an image, % right", highlighted=best)
+    figure = plots.method_scatter(
+        kl_and_accuracy, "held-out KL per token", "sums in an image, % right", highlighted=best
+    )
     sections = [Section("Scores", [demo_table(result), figure]), _replies_section(result, examples, replies)]
     return render("FRISM demo", demo_summary(result), [], sections)
 

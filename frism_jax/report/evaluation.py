@@ -14,8 +14,8 @@ from conversion.errors import InputError
 from frism_jax.data.choices import LETTERS
 from frism_jax.data.images import Picture
 from frism_jax.data.question import Question
-from frism_jax.evaluate.metrics import Prediction, changed
-from frism_jax.report.page import Cell, Figure, Section, Table, encodable, render, with_interval
+from frism_jax.evaluate.metrics import Prediction, won_and_lost
+from frism_jax.report.page import Cell, Figure, Section, Table, escape_surrogates, format_estimate, render
 
 Scores = Mapping[str, Any]
 
@@ -27,18 +27,18 @@ _SHORTENED_TAIL = 22
 _ELLIPSIS = " ... "
 
 
-def percent(scores: Scores) -> str:
+def format_accuracy(scores: Scores) -> str:
     """Formats an accuracy with its interval, in percent and without the sign: `62.5 (55.0 to 69.4)`."""
     return _percent_with_interval({**scores, "value": scores["accuracy"]})
 
 
-def points(difference: Scores) -> str:
+def format_difference(difference: Scores) -> str:
     """Formats a paired difference in percentage points: `+2.5 (+0.5 to +4.5) points, p = 0.02`."""
-    return f"{with_interval(difference, '+.1f', 100)} points, p = {difference['p_value']:.2g}"
+    return f"{format_estimate(difference, '+.1f', 100)} points, p = {difference['p_value']:.2g}"
 
 
 def _percent_with_interval(estimate: Scores) -> str:
-    return with_interval(estimate, ".1f", 100)
+    return format_estimate(estimate, ".1f", 100)
 
 
 def evaluation_summary(result: Scores) -> list[str]:
@@ -68,10 +68,14 @@ def _score_lines(result: Scores) -> list[str]:
         verdict = "significant" if difference["p_value"] < _SIGNIFICANCE_LEVEL else "not significant"
         lines += _model_lines(result["against"])
         lines.append(
-            f"Difference: {points(difference)}, which is {verdict}. {difference['won']} won, {difference['lost']} lost."
+            f"Difference: {format_difference(difference)}, which is {verdict}. "
+            f"{difference['won']} won, {difference['lost']} lost."
         )
         for benchmark in result["benchmarks"].values():
-            lines += [f"    score({score['n']}): {points(score['difference'])}" for score in benchmark["group_scores"]]
+            lines += [
+                f"    score({score['n']}): {format_difference(score['difference'])}"
+                for score in benchmark["group_scores"]
+            ]
     return [*lines, "Confidence intervals are at 95%, clustered by image."]
 
 
@@ -81,17 +85,18 @@ def _model_lines(scores: Scores) -> list[str]:
     if scores["mean_tokens"] is not None:
         mean_length = f"; the mean reply has {scores['mean_tokens']:.0f} tokens"
     lines = [
-        f"{scores['model']}: {percent(scores)}% of {scores['n']}. {scores['unanswered']} replies gave no answer and "
+        f"{scores['model']}: {format_accuracy(scores)}% of {scores['n']}. "
+        f"{scores['unanswered']} replies gave no answer and "
         f"{scores['truncated']} were cut short{mean_length}."
     ]
     for name, benchmark in scores["benchmarks"].items():
-        line = f"  {name}: {percent(benchmark)}% of {benchmark['n']}"
+        line = f"  {name}: {format_accuracy(benchmark)}% of {benchmark['n']}"
         if benchmark.get("f1"):
             lines.append(f"{line}, F1 {_percent_with_interval(benchmark['f1'])}")
         elif len(scores["benchmarks"]) > 1:  # The line of a single benchmark would only repeat the first.
             lines.append(line)
         for category, category_scores in benchmark["categories"].items():
-            lines.append(f"    {category}: {percent(category_scores)}% of {category_scores['n']}")
+            lines.append(f"    {category}: {format_accuracy(category_scores)}% of {category_scores['n']}")
         for score in benchmark["group_scores"]:
             fraction = _percent_with_interval(score["share"])
             lines.append(f"    score({score['n']}): {score['count']} of {score['groups']} groups, {fraction}%")
@@ -108,7 +113,7 @@ def evaluation_page(result: Scores, predictions: Sequence[Prediction], against: 
             sections.append(_groups_section(name, models))
 
     if against:
-        changed_pairs = changed(predictions, against)
+        changed_pairs = won_and_lost(predictions, against)
         sections.append(_examples_section("Won", changed_pairs["won"], model_names))
         sections.append(_examples_section("Lost", changed_pairs["lost"], model_names))
     unanswered = [[prediction] for prediction in predictions if prediction.answer is None]
@@ -134,13 +139,13 @@ def _scores_section(models: Sequence[Scores]) -> Section:
     rows = []
     for name, benchmark in models[0]["benchmarks"].items():
         by_model = [model["benchmarks"][name] for model in models]
-        row = [name, str(benchmark["n"]), *(percent(scores) for scores in by_model)]
+        row = [name, str(benchmark["n"]), *(format_accuracy(scores) for scores in by_model)]
         if is_comparison:
-            row.append(points(benchmark["difference"]))
+            row.append(format_difference(benchmark["difference"]))
         rows.append(row)
         for category, category_scores in benchmark["categories"].items():
             row = [f"    {category}", str(category_scores["n"])]
-            row += [percent(scores["categories"][category]) for scores in by_model]
+            row += [format_accuracy(scores["categories"][category]) for scores in by_model]
             if is_comparison:
                 row.append("")  # Differences are not tested by category.
             rows.append(row)
@@ -168,7 +173,7 @@ def _groups_section(benchmark_name: str, models: Sequence[Scores]) -> Section:
         row = [str(score["n"]), f"{score['count']} of {score['groups']}"]
         row += [_percent_with_interval(scores[index]["share"]) for scores in by_model]
         if len(models) > 1:
-            row.append(points(score["difference"]))
+            row.append(format_difference(score["difference"]))
         row.append("" if score["chance"] is None else f"{100 * score['chance']:.1f}")
         rows.append(row)
     header = ["At least n correct", "Groups", *_model_columns(models), "Guessing, %"]
@@ -184,7 +189,7 @@ def _groups_figure(model_names: Sequence[str], by_model: Sequence[Sequence[Score
         estimates = [score["share"] for score in scores]
         fractions.append([(estimate["value"], estimate["low"], estimate["high"]) for estimate in estimates])
     chances = [score["chance"] for score in by_model[0]]
-    labels = [encodable(name) for name in model_names]
+    labels = [escape_surrogates(name) for name in model_names]
     return plots.group_scores(labels, np.array(fractions), None if None in chances else np.array(chances))
 
 

@@ -7,7 +7,7 @@ from conversion.layout import Slot
 from frism_jax.merging.update import SquaredNorms
 from frism_jax.recipes.schedules import format_schedule
 from frism_jax.report.left_out import left_out_summary
-from frism_jax.report.page import Section, Table, render, with_interval
+from frism_jax.report.page import Section, Table, format_estimate, render
 
 
 def merge_summary(result: Mapping[str, Any], method_sentences: Sequence[str] = ()) -> list[str]:
@@ -24,7 +24,7 @@ def merge_summary(result: Mapping[str, Any], method_sentences: Sequence[str] = (
     lines += method_sentences
 
     if "held_out_kl" in result:
-        kl = with_interval(result["held_out_kl"], ".3g")
+        kl = format_estimate(result["held_out_kl"], ".3g")
         lines.append(f"Held-out KL from the VLM is {kl} nats per token, on {result['examples']['test']} examples.")
     else:
         lines.append("Drift was not measured. For a VLM that frism runs, --data (or --data builtin) measures it.")

@@ -70,10 +70,10 @@ def render(title: str, summary: Sequence[str], warnings: Sequence[str], sections
     )
     template = environment.get_template("page.html.jinja")
     html = template.render(title=title, summary=summary, warnings=warnings, sections=sections)
-    return encodable(html)
+    return escape_surrogates(html)
 
 
-def encodable(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """Escapes the lone surrogates in `text`, so that it can be written as UTF-8.
 
     They come from half of an emoji, or from a file name that is not UTF-8.
@@ -81,7 +81,7 @@ def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def with_interval(estimate: Mapping[str, Any], format_spec: str, factor: float = 1) -> str:
+def format_estimate(estimate: Mapping[str, Any], format_spec: str, factor: float = 1) -> str:
     """Formats the dictionary of a `stats.Estimate`, multiplied by `factor`. It may lack an interval.
 
     >>> with_interval({"value": 0.5, "low": 0.4, "high": 0.6}, ".0f", factor=100)

@@ -84,7 +84,7 @@ def _error_bars(intervals: Float[np.ndarray, "points 3"]) -> Float[np.ndarray, "
     return np.abs(intervals[:, 1:] - intervals[:, :1]).T
 
 
-def curves(series: Mapping[str, Sequence[float]]) -> Figure:
+def training_curves(series: Mapping[str, Sequence[float]]) -> Figure:
     """Plots each named series against the training step, in a separate panel."""
     canvas = _new_canvas(2.7)
     panels = canvas.subplots(1, len(series), squeeze=False)[0]
@@ -175,7 +175,7 @@ def layer_lines(series: Mapping[str, Mapping[int, float]], quantity: str) -> Fig
     return _finish(canvas, f"{quantity}, by layer")
 
 
-def front(
+def pareto_front(
     candidates: Mapping[str, Sequence[tuple[Interval, Interval]]],
     pareto_points: Sequence[tuple[float, float]],
     perception_floor: float,
@@ -259,7 +259,7 @@ def probe_accuracy(
     return _finish(canvas, "The probe's accuracy by layer")
 
 
-def scatter(panels: Mapping[str, Float[np.ndarray, "points 2"]], labels: Sequence[str]) -> Figure:
+def embedding_scatter(panels: Mapping[str, Float[np.ndarray, "points 2"]], labels: Sequence[str]) -> Figure:
     """Plots several 2-D projections of the same embeddings side by side. Points with one label share a color."""
     canvas = _new_canvas(3.8)
     classes = sorted(set(labels))
@@ -275,7 +275,7 @@ def scatter(panels: Mapping[str, Float[np.ndarray, "points 2"]], labels: Sequenc
     return _finish(canvas, "A projection of the embeddings")
 
 
-def changes(
+def feature_change_maps(
     image: Float[np.ndarray, "height width 3"],
     maps: Float[np.ndarray, "2 questions rows columns"],
     questions: Sequence[str],
@@ -306,7 +306,7 @@ def changes(
     return _finish(canvas, "Where each question changes the image's features")
 
 
-def points(
+def method_scatter(
     by_name: Mapping[str, tuple[float, float]], x_label: str, y_label: str, highlighted: Container[str] = ()
 ) -> Figure:
     """Plots one `(x, y)` point for each name. The `highlighted` names stand out as diamonds.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from frism_jax.recipes.schedules import format_schedule
-from frism_jax.report.evaluation import percent, points
+from frism_jax.report.evaluation import format_accuracy, format_difference
 from frism_jax.report.page import Figure, Section, Table, render
 
 Scores = Mapping[str, Mapping[str, Any]]
@@ -29,8 +29,8 @@ def search_summary(result: Mapping[str, Any]) -> list[str]:
     for suite in _SUITES:
         scores = test["scores"][suite]
         lines.append(
-            f"Test, {suite}: {percent(scores)}% of {scores['n']} against the VLM's "
-            f"{percent(result['vlm']['test'][suite])}%: {points(test['against_vlm'][suite])}."
+            f"Test, {suite}: {format_accuracy(scores)}% of {scores['n']} against the VLM's "
+            f"{format_accuracy(result['vlm']['test'][suite])}%: {format_difference(test['against_vlm'][suite])}."
         )
     return lines
 
@@ -51,7 +51,7 @@ def trade_off(scores_by_name: Mapping[str, Sequence[Scores]], floor: float) -> F
         estimates[name] = [(_in_percent(scores["perception"]), _in_percent(scores["reasoning"])) for scores in models]
         accuracies += [(perception[0], reasoning[0]) for perception, reasoning in estimates[name]]
     front = [point for point in accuracies if not is_dominated(point, accuracies)]
-    return plots.front(estimates, front, 100 * floor)
+    return plots.pareto_front(estimates, front, 100 * floor)
 
 
 def is_dominated(point: tuple[float, float], others: Sequence[tuple[float, float]]) -> bool:
@@ -67,7 +67,7 @@ def _in_percent(summary: Mapping[str, Any]) -> list[float]:
 def _test_section(result: Mapping[str, Any]) -> Section:
     rows = [[*_cells("The VLM", {}, result["vlm"]["test"]), ""]]
     for arm, test in result["test"].items():
-        rows.append([*_cells(arm, test["keys"], test["scores"]), points(test["against_vlm"]["reasoning"])])
+        rows.append([*_cells(arm, test["keys"], test["scores"]), format_difference(test["against_vlm"]["reasoning"])])
     return Section("Test", [Table([*_COLUMNS, "Reasoning minus the VLM's"], rows)])
 
 
@@ -84,7 +84,7 @@ def _validation_section(result: Mapping[str, Any]) -> Section:
 
 def _cells(name: str, keys: Mapping[str, Any], scores: Scores) -> list[str]:
     """Returns one model's cells under `_COLUMNS`. The last two have a number for each suite."""
-    accuracies = [percent(scores[suite]) for suite in _SUITES]
+    accuracies = [format_accuracy(scores[suite]) for suite in _SUITES]
     mean_tokens = " / ".join(f"{scores[suite]['mean_tokens']:.0f}" for suite in _SUITES)
     truncated = " / ".join(f"{scores[suite]['truncated']:.0f}" for suite in _SUITES)
     return [name, _format_keys(keys), *accuracies, mean_tokens, truncated]

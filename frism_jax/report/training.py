@@ -36,7 +36,7 @@ def training_page(
     for number, history in enumerate(histories, 1):
         if history:
             curves = {metric: [step[metric] for step in history] for metric in history[0]}
-            sections.append(Section(f"Stage {number}", [plots.curves(curves)]))
+            sections.append(Section(f"Stage {number}", [plots.training_curves(curves)]))
     sections += [*method_sections, Section("Recipe", [_recipe_table(recipes)])]
     lead = [*training_summary(result), "These are training losses. frism eval tells whether the model got better."]
     return render(f"Training: {result['method']}", lead, result.get("warnings", ()), sections)

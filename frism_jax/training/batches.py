@@ -10,7 +10,7 @@ from frism_jax.models.model import Model
 from frism_jax.parallel.mesh import padded_batch_size, tokens_per_batch
 from frism_jax.parallel.sharding import local_rows, shard_batch
 from frism_jax.processing.batching import AnsweredPrompt, Batch, batches_by_length, bucket, sample_batch, stack_answered
-from frism_jax.training.step import Split
+from frism_jax.training.step import SplitBatch
 
 
 def _sharded_batch(model: Model, items: Sequence[AnsweredPrompt], rows: int, length: int, answer_length: int) -> Batch:
@@ -63,7 +63,7 @@ def training_batches(
     return batch_at
 
 
-def split_into_microbatches(count: int) -> Split | None:
+def split_into_microbatches(count: int) -> SplitBatch | None:
     """Returns the function that splits a batch for gradient accumulation, or None if `count` is 1.
 
     Each microbatch takes every `count`-th row, and so the same number of rows from each device. Its `tokens` are the

@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from conversion.names import Tree
-from frism_jax.cache import Cache, Entry, missing
+from frism_jax.cache import Cache, Entry, missing_indices
 from frism_jax.data.images import Picture
-from frism_jax.inference.image_features import check_tokens, prepare_image
 from frism_jax.models.family import LanguageModel
+from frism_jax.models.image_features import check_token_count, prepare_image
 from frism_jax.models.model import Model, apply_module
 from frism_jax.models.vit import Patches
 from frism_jax.parallel.spread import parallel_map
@@ -54,7 +54,7 @@ class ImageSizes(NamedTuple):
 def view_shapes(module: LanguageModel, patches: int) -> Any:
     """Returns the shapes of the tower's input for one view that has this many patches."""
     tower = module.config.tower
-    return jax.eval_shape(dataclasses.replace(tower, group=patches or tower.group).blank)
+    return jax.eval_shape(dataclasses.replace(tower, window_patches=patches or tower.window_patches).dummy_input)
 
 
 def empty_image_batch(
@@ -113,9 +113,9 @@ class ImageLoader:
     def _measure(self, picture: Picture) -> ImageSizes:
         layout, tower_inputs = prepare_image(self._model, self._chat, picture, self._options)
         views = tower_inputs.view_count
-        patches = tower_inputs.pixels.real.size if isinstance(tower_inputs.pixels, Patches) else 0
+        patches = tower_inputs.pixels.visible.size if isinstance(tower_inputs.pixels, Patches) else 0
         tokens = views * self._tokens_per_view(patches) if tower_inputs.order is None else len(tower_inputs.order)
-        check_tokens(self._model, layout, tokens * self._model.copies)
+        check_token_count(self._model, layout, tokens * self._model.copies)
         return ImageSizes(layout, views, patches)
 
     def cache_tower_outputs(self, model: Model, cache: Cache) -> None:
@@ -136,7 +136,7 @@ class ImageLoader:
             entries[key].write(order=order, **{str(index): leaf for index, leaf in enumerate(leaves)})
 
         keys = list(entries)
-        uncached_keys = [keys[index] for index in missing(list(entries.values()))]
+        uncached_keys = [keys[index] for index in missing_indices(list(entries.values()))]
         parallel_map(encode, uncached_keys, "Encoding images", list(towers))
         self._cache_entries = entries
 

@@ -24,7 +24,7 @@ from frism_jax.training.flops import count_flops
 from frism_jax.training.hooks import OnStep
 from frism_jax.training.logs import Logs
 from frism_jax.training.state import History, RunState
-from frism_jax.training.step import Objective, Split, TrainState, make_trainer
+from frism_jax.training.step import Objective, SplitBatch, TrainState, make_trainer
 
 SAVE_SECONDS = 30.0
 """The shortest time between two checkpoints."""
@@ -43,7 +43,7 @@ def train(
     mesh: Mesh,
     state_folder: Path,
     label: str = "Training",
-    split: Split | None = None,
+    split: SplitBatch | None = None,
     log_folder: Path | None = None,
     profile: bool = False,
     on_step: OnStep | None = None,

@@ -25,10 +25,12 @@ def answer_states(decoder: Decoder, batch: Batch, deltas: Tree | None = None) ->
 
     `deltas` are added to the projections, as in `Decoder.forward`.
     """
-    return at_answers(decoder.forward(batch.inputs, deltas=deltas).hidden, batch)
+    return select_answer_positions(decoder.forward(batch.inputs, deltas=deltas).hidden, batch)
 
 
-def at_answers(hidden: Float[Array, "batch length width"], batch: Batch) -> Float[Array, "batch answer width"]:
+def select_answer_positions(
+    hidden: Float[Array, "batch length width"], batch: Batch
+) -> Float[Array, "batch answer width"]:
     """Selects the hidden states at `batch.positions`, which predict the answer's tokens."""
     return jnp.take_along_axis(hidden, batch.positions[..., None], axis=1)
 

@@ -84,7 +84,7 @@ class StageLoader:
     def fingerprint(self) -> str:
         """Returns a digest of the examples' texts and images, which goes into the name of the stage's run state."""
         contents = [
-            (example.system, example.history, example.leads, example.question, example.answer, example.group)
+            (example.system, example.history, example.image_prefixes, example.question, example.answer, example.group)
             for example in self.examples
         ]
         return digest(contents)
@@ -155,7 +155,7 @@ class StageLoader:
         batch = stack_tokens(tokenized, rows, sizes)
         image_indices = stack_image_indices([item.prompt for item in tokenized], rows, sizes.length)
         if self._model.soft or self._batching.with_episode_labels:
-            batch = batch._replace(marks=self._episode_labels(examples, image_indices, sizes.views, step))
+            batch = batch._replace(episodes=self._episode_labels(examples, image_indices, sizes.views, step))
         if sizes.views:
             host_rows = local_rows(rows, mesh)
             pictures_by_row = {
@@ -163,7 +163,7 @@ class StageLoader:
             }
             questions = [example.question for example in examples] + [""] * (rows - len(examples))
             images = self._images.stack(pictures_by_row, image_indices >= 0, sizes)
-            batch = batch._replace(sights=images._replace(conditioning=self._conditioner(questions)))
+            batch = batch._replace(images=images._replace(conditioning=self._conditioner(questions)))
         return shard_batch(batch, mesh)
 
     def _episode_labels(
@@ -186,7 +186,7 @@ class StageLoader:
             length=length,
             answer=min(length, _round_up(needed.answer, self.largest.answer, _ANSWER_LENGTH_MULTIPLE)),
             views=_round_up(needed.views, self.largest.views),
-            patches=_round_up(needed.patches, self.largest.patches, tower.group if tower else 1),
+            patches=_round_up(needed.patches, self.largest.patches, tower.window_patches if tower else 1),
         )
 
 

@@ -18,7 +18,7 @@ from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from conversion import hosts, storage
 from conversion.record import check_version
-from conversion.stacks import place
+from conversion.stacks import put_on_mesh
 from frism_jax.parallel.sharding import to_host
 
 STATE_VERSION = 1
@@ -94,7 +94,7 @@ class RunState:
             request = ocp.args.Composite(arrays=ocp.args.StandardRestore(saved))
             saved = dict(self._manager.restore(len(history), args=request)["arrays"])
         saved = broadcast_one_to_all(saved)
-        placed = [place(saved[str(index)], leaf.sharding) for index, leaf in enumerate(templates)]
+        placed = [put_on_mesh(saved[str(index)], leaf.sharding) for index, leaf in enumerate(templates)]
         return _from_storable_leaves(placed, like), history
 
     def _read_history(self) -> History:

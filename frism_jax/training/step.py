@@ -15,7 +15,7 @@ from frism_jax.parallel.sharding import shardings
 Metrics = dict[str, Float[Array, ""]]
 Objective = Callable[[Any, Any, Any], tuple[Float[Array, ""], Metrics]]
 """A function from the trainable parameters, the frozen arrays and a batch to the loss and the metrics to log."""
-Split = Callable[[Any], Any]
+SplitBatch = Callable[[Any], Any]
 """A function from a batch to its microbatches, stacked on a new first axis. Their losses and gradients are averaged."""
 TrainState = tuple[Any, optax.OptState]
 """The trainable parameters and the optimiser's state."""
@@ -38,7 +38,7 @@ def make_trainer(
     params: Any,
     optimizer: optax.GradientTransformation,
     mesh: AnyMesh,
-    split: Split | None = None,
+    split: SplitBatch | None = None,
 ) -> Trainer:
     """Returns the functions that minimise `objective`, with the state sharded over `mesh`.
 

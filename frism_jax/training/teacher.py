@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from conversion import hosts
 from conversion.names import Tree
-from frism_jax.cache import Cache, Entry, missing
+from frism_jax.cache import Cache, Entry, missing_indices
 from frism_jax.inference.generation import generate_tokens
 from frism_jax.inference.sampling import Sampling
 from frism_jax.models.decoder import Decoder
@@ -32,13 +32,13 @@ def run_teacher(
     answered = [AnsweredPrompt(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
     entries = [cache.entry("states", model.fingerprint, item.prompt.key, item.answer) for item in answered]
 
-    uncached = set(missing(entries))
+    uncached = set(missing_indices(entries))
     bytes_per_token = np.dtype(np.float32).itemsize * model.config.decoder.width
     cache.check_disk_space(bytes_per_token * sum(len(answers[index]) for index in uncached))
     for indices, batch in forward_batches(model, answered, "Teacher states", uncached):
         states = to_host(final_states(model.decoder, model.params["decoder"], batch))
         to_write = [(row, index) for row, index in enumerate(indices) if index in uncached]
-        for row, index in hosts.local_share(to_write):
+        for row, index in hosts.items_of_this_host(to_write):
             entries[index].write(states=states[row, : len(answers[index])].astype(np.float32))
     hosts.gather(None)  # A barrier: no host reads an entry before the host that writes it is done.
 
@@ -85,10 +85,10 @@ def cached_answers(
     `load_model` is called only if an answer is missing. Each answer is stored as soon as it ends, so an interrupted run
     resumes. `with_states` also stores, as `states`, the mean hidden states of each of the prompt's images.
     """
-    uncached = missing(entries)
+    uncached = missing_indices(entries)
     if uncached:
         # Every host takes part in generating every answer, and one of them writes it.
-        written_by_this_host = set(hosts.local_share(range(len(entries))))
+        written_by_this_host = set(hosts.items_of_this_host(range(len(entries))))
         pooled_states: dict[int, np.ndarray] = {}
         on_states = pooled_states.__setitem__ if with_states else None
         new_prompts = [prompts[index] for index in uncached]

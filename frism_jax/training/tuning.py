@@ -17,7 +17,7 @@ from frism_jax.processing.batching import Batch
 from frism_jax.recipes.training import TrainRecipe
 from frism_jax.training import lora
 from frism_jax.training.image_pipeline import ImagePipeline
-from frism_jax.training.losses import at_answers, masked_mean, token_losses
+from frism_jax.training.losses import masked_mean, select_answer_positions, token_losses
 from frism_jax.training.method import Loss
 from frism_jax.training.step import Metrics, Objective
 
@@ -98,12 +98,14 @@ def make_objective(
         tuned_tower = lora.merged_kernels(params, deltas, deltas.keys() - {"decoder"})
         params = overlay(params | trainable[WEIGHTS], tuned_tower)
 
-        if batch.sights:
-            features = pipeline.features(module, params, batch.sights, adapter, trainable.get(ADAPTER))
+        if batch.images:
+            features = pipeline.features(module, params, batch.images, adapter, trainable.get(ADAPTER))
         else:
             features = jnp.zeros((*batch.inputs.token_ids.shape, config.feature_width))
-        if batch.marks and SOFT_PROMPT in trainable:
-            features = SoftPrompt.of(trainable[SOFT_PROMPT], stage.prefix).among(features, batch.marks.owners)
+        if batch.episodes and SOFT_PROMPT in trainable:
+            features = SoftPrompt.from_vectors(trainable[SOFT_PROMPT], stage.prefix).insert_into(
+                features, batch.episodes.image_indices
+            )
         inputs = batch.inputs._replace(image_features=features)
 
         decoder = Decoder(config).bind({"params": params["decoder"]})
@@ -116,9 +118,9 @@ def make_objective(
         else:
             hidden = decoder.forward(inputs, deltas=deltas.get("decoder")).hidden
 
-        _, token_cross_entropy = token_losses(decoder.unembed, at_answers(hidden, batch), batch.labels)
+        _, token_cross_entropy = token_losses(decoder.unembed, select_answer_positions(hidden, batch), batch.labels)
         # A microbatch is divided by the mean count of all microbatches, so that every token weighs the same.
-        answer_tokens = None if batch.tokens is None else batch.tokens[1]
+        answer_tokens = None if batch.token_counts is None else batch.token_counts[1]
         cross_entropy = masked_mean(token_cross_entropy, batch.imitated, answer_tokens)
         return (cross_entropy, {}) if loss is None else loss(cross_entropy, hidden, batch)
 

@@ -35,7 +35,7 @@ def test_the_name_finds_another_model_with_the_same_side_files(models):
         assert source == locate_runnable(name) == locate(source.pinned)
         assert source.config == origin.config
         assert [path.name for path in source.side_files()] == [path.name for path in origin.side_files()]
-        for attribute in ("folder", "home", "pinned"):
+        for attribute in ("folder", "weights_folder", "pinned"):
             assert len({getattr(model, attribute) for model in (source, origin, locate(other))}) == 3
         assert same_model(name, name) and not same_model(name, other) and not same_model(name, str(models.vlm))
         checkpoint = Checkpoint(source)

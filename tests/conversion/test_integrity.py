@@ -15,7 +15,7 @@ from conversion.output import Output
 from conversion.record import write_record
 from conversion.tensors import TensorSpec
 from frism_jax.cache import Cache
-from frism_jax.parallel.device_memory import check_devices
+from frism_jax.parallel.device_memory import check_device_memory
 from tests.helpers import oracle, tiny
 from tests.helpers.cli import frism
 from tests.helpers.commands import command
@@ -125,11 +125,11 @@ def test_a_containers_limit_and_an_accelerators_count_and_the_check_can_be_skipp
     assert host_memory.free_memory() == 0
     chip = types.SimpleNamespace(platform="tpu", memory_stats=lambda: {"bytes_limit": 9 * 10**9, "bytes_in_use": 10**9})
     mesh = types.SimpleNamespace(local_devices=[chip] * 4)
-    check_devices(mesh, 8 * 10**9, "It", "")
+    check_device_memory(mesh, 8 * 10**9, "It", "")
     with pytest.raises(frism_jax.InputError, match=r"8\.5 GB on each device, and 8\.0 GB is free"):
-        check_devices(mesh, 8.5e9, "It", "")
+        check_device_memory(mesh, 8.5e9, "It", "")
     monkeypatch.setenv("FRISM_SKIP_ROOM_CHECKS", "1")
-    check_devices(mesh, 8.5e9, "It", "")
+    check_device_memory(mesh, 8.5e9, "It", "")
 
 
 def test_a_cache_entry_that_is_damaged_while_in_use_is_named_and_then_made_anew(tmp_path):

@@ -11,12 +11,12 @@ import pytest
 from PIL import Image
 
 from conversion.errors import InputError
-from frism_jax.data import arithmetic, scenes
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
-from frism_jax.data.questions import read_questions
+from frism_jax.data.question_readers import read_questions
 from frism_jax.data.readers import read_examples
-from frism_jax.data.text_images import can_render, render_as_image
+from frism_jax.data.synthetic import arithmetic, scenes
+from frism_jax.data.synthetic.text_images import can_render, render_as_image
 from frism_jax.evaluate.metrics import Prediction
 from frism_jax.evaluate.saving import write_for_vlmevalkit
 from frism_jax.evaluate.splits import split_by_image
@@ -84,7 +84,7 @@ def test_a_folder_gives_each_image_a_short_and_a_long_question(folder):
     (folder / "notes.txt").write_text("")
     found = seen(read_examples(str(folder), 100))
     assert [images for _, images in found] == [[index] for index in range(8) for _ in range(2)]
-    assert [question in scenes.DESCRIBE for question, _ in found] == [False, True] * 8
+    assert [question in scenes.DESCRIPTION_PROMPTS for question, _ in found] == [False, True] * 8
 
 
 def test_a_folders_metadata_is_read_and_a_stray_table_is_not(folder):
@@ -184,13 +184,13 @@ def test_short_questions_are_joined_by_requests_to_describe(folder):
     rows = [json.dumps({"image": f"pictures/{index}.png", "question": "Colour?"}) for index in range(8)]
     (folder / "data.jsonl").write_text("\n".join(rows))
     examples = gather_examples(parse_merge_recipe({"data": str(folder / "data.jsonl")})).all()
-    assert sum(example.question in scenes.DESCRIBE for example in examples) == 2 == len(examples) - 8
+    assert sum(example.question in scenes.DESCRIPTION_PROMPTS for example in examples) == 2 == len(examples) - 8
 
 
 def test_the_demos_items_serve_one_use_each():
     pools = [set(arithmetic.problems(use, 2000)) for use in ("teaching", "prompts", "validation", "test")]
     assert len(set.union(*pools)) == 8000
-    assert arithmetic.Problem(47, 38, 21).working == "47 + 38 = 85. 85 - 21 = 64. The answer is 64."
+    assert arithmetic.Problem(47, 38, 21).worked_solution == "47 + 38 = 85. 85 - 21 = 64. The answer is 64."
     assert not any(character.isdigit() for character in arithmetic.Problem(47, 38, 21).as_image().question)
     assert (
         len({scenes.scene(name, n)[0].group for name in ("calibration/0", "validation", "test") for n in range(6)})

@@ -13,11 +13,11 @@ import pytest
 from PIL import Image
 
 from conversion.errors import InputError
-from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.episode_readers import read_episodes
-from frism_jax.data.questions import read_questions
+from frism_jax.data.question_readers import read_questions
 from frism_jax.data.readers import read_examples
 from frism_jax.data.rows import in_memory_rows
+from frism_jax.data.training_examples import read_training_examples
 from frism_jax.recipes import Benchmark, EpisodeOptions, TrainRecipe
 from tests.helpers.tiny import noise_image
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from frism_jax.cache import digest
-from frism_jax.data import arithmetic, scenes
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.images import Picture
-from frism_jax.data.questions import read_questions
+from frism_jax.data.question_readers import read_questions
+from frism_jax.data.synthetic import arithmetic, scenes
 from frism_jax.recipes import Benchmark, EpisodeOptions
 from frism_jax.stats import Estimate
 

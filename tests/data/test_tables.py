@@ -8,11 +8,11 @@ import openpyxl
 import pytest
 
 from frism_jax import InputError, progress
-from frism_jax.data.choices import CHOOSE
-from frism_jax.data.conversations import read_training_examples
-from frism_jax.data.questions import read_questions
+from frism_jax.data.choices import CHOICE_INSTRUCTION
+from frism_jax.data.question_readers import read_questions
 from frism_jax.data.readers import read_examples
-from frism_jax.evaluate.scoring import score_reply
+from frism_jax.data.training_examples import read_training_examples
+from frism_jax.evaluate.answers.scoring import score_reply
 from frism_jax.jobs.train.settings import read_stages
 from frism_jax.methods.recipe import parse_merge_recipe
 from frism_jax.recipes import Benchmark, TrainRecipe, read_recipe
@@ -102,7 +102,7 @@ def test_a_stray_quote_does_not_join_rows(write):
     rows = [("Sign?", '"Stop'), ("Colour?", "red"), ("Length?", '5"'), ('"Go" means?', "walk")]
     lines = [("question", "answer"), *rows]
     assert read(write("a.tsv", "".join("\t".join(line) + "\n" for line in lines))) == rows
-    with progress.kept_warnings() as warnings:
+    with progress.collect_warnings() as warnings:
         read(write("a.csv", "".join(",".join(line) + "\n" for line in lines[:4])))
     assert "line 2: quotes make one row of 3 lines" in warnings[0]
     short_first_row = 'question\tanswer\thint\n"Stop\ta\nmid\tb\t\nis it 5"\tc\t\n'
@@ -166,7 +166,7 @@ def test_an_image_column_under_another_name_is_refused(write, column):
     assert read(write("b.csv", "question,answer\nWhich file?,b.png\n")) == [("Which file?", "b.png")]
 
 
-@pytest.mark.parametrize(("line", "ending"), [('instruction: ""', "B. y"), ("instruction: null", CHOOSE)])
+@pytest.mark.parametrize(("line", "ending"), [('instruction: ""', "B. y"), ("instruction: null", CHOICE_INSTRUCTION)])
 def test_an_empty_instruction_is_no_instruction(write, line, ending):
     data = write("a.jsonl", [{"question": "?", "choices": ["x", "y"], "answer": "x"}])
     (question,) = read_questions(*read_benchmarks(write("b.yaml", f"data: {data}\n{line}\n"), {}))
@@ -227,7 +227,9 @@ def test_nan_may_be_meant_as_text(write):
 
 @pytest.mark.parametrize("header", ["option_a,option_b", "Choice A,Choice B"])
 def test_options_in_columns_with_longer_names(write, header):
-    assert read(write("a.csv", f"question,{header},answer\nWhich?,x,y,B\n")) == [(f"Which?\nA. x\nB. y\n{CHOOSE}", "B")]
+    assert read(write("a.csv", f"question,{header},answer\nWhich?,x,y,B\n")) == [
+        (f"Which?\nA. x\nB. y\n{CHOICE_INSTRUCTION}", "B")
+    ]
     with pytest.raises(InputError, match="line 2: the answer 'z' is not one of the choices"):
         read(write("b.csv", f"question,{header},answer\nWhich?,x,y,z\n"))
 
@@ -236,7 +238,7 @@ def test_options_in_columns_with_longer_names(write, header):
     ("other", "scores"), [("24/03/2021", [1, 1, 0]), ("03/24/2021", [1, 0, 1]), ("02/02/2021", [1, 0, 0])]
 )
 def test_other_rows_show_the_order_of_a_date_or_it_is_warned_of(write, other, scores):
-    with progress.kept_warnings() as warnings:
+    with progress.collect_warnings() as warnings:
         question, _ = read_questions(Benchmark(write("a.csv", f"question,answer\na,05/01/2020\nb,{other}\n")))
     assert [score_reply(question, reply, True).score for reply in ("05/01/2020", "2020-01-05", "2020-05-01")] == scores
     is_warned = any("line 2: the answer 05/01/2020 may be 2020-01-05 or 2020-05-01" in text for text in warnings)

@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 
 from frism_jax import stats
-from frism_jax.evaluate.free_running import Behaviour, behaviour, regressions
+from frism_jax.evaluate.free_running import GenerationStats, generation_stats, regressions
 from frism_jax.jobs.demo import _compare
 from frism_jax.jobs.demo.scorers import number_is_right, word_is_right
 from frism_jax.jobs.demo.scoring import Scores
@@ -38,8 +38,8 @@ def test_proportions():
 
 def test_the_paired_test():
     first, second = [True] * 5 + [False, True, False], [False] * 5 + [True, True, False]
-    assert stats.paired(first, second) == stats.Paired(5, 1, pytest.approx(2 * 7 / 64))
-    assert stats.paired(first, first).p_value == 1
+    assert stats.mcnemar_test(first, second) == stats.PairedTest(5, 1, pytest.approx(2 * 7 / 64))
+    assert stats.mcnemar_test(first, first).p_value == 1
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,9 @@ def test_words(reply, answer, right):
 
 def test_a_model_that_loops_is_caught():
     sound, looping = [[1, 2, 3, 4, 5, 0]] * 2, [[1, 2] * 4, [7, 0]]
-    assert behaviour(looping, {0}) == Behaviour(stop_rate=0.5, repetition=pytest.approx(0.3), mean_length=5)
+    assert generation_stats(looping, {0}) == GenerationStats(
+        stop_rate=0.5, repetition=pytest.approx(0.3), mean_length=5
+    )
     assert len(regressions(sound, looping, {0}, range(2))) == 2
     assert not regressions(looping, sound, {0}, range(2))
 

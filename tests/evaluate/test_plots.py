@@ -17,16 +17,18 @@ GATES = np.array([[0.1, 0.5, 0.9], [np.nan, np.nan, np.nan]])
 SINGULAR_VALUES = np.array([[3.0, 2.0, 1.0], [0.0, 0.0, 0.0]])
 
 PLOTS = {
-    "training": lambda: plots.curves({"Loss": [3.0, 2.0]}),
+    "training": lambda: plots.training_curves({"Loss": [3.0, 2.0]}),
     "gates": lambda: plots.gate_maps({"q_proj": GATES}, {"q_proj": SINGULAR_VALUES}),
     "spectra": lambda: plots.spectra({"q_proj": {0: SINGULAR_VALUES[0]}}),
     "layers": lambda: plots.layer_lines({"q_proj": {0: 1.0, 1: 2.0}}, "norm"),
-    "search": lambda: plots.front({NOT_A_FORMULA: [((60, 50, 70), (40, 20, 50))]}, [(60, 40)], 55),
+    "search": lambda: plots.pareto_front({NOT_A_FORMULA: [((60, 50, 70), (40, 20, 50))]}, [(60, 40)], 55),
     "groups": lambda: plots.group_scores([NOT_A_FORMULA], INTERVALS[None], np.array([0.4, 0.1])),
     "probe": lambda: plots.probe_accuracy([NOT_A_FORMULA], [INTERVALS], [0.5]),
-    "embeddings": lambda: plots.scatter({"final states": INTERVALS.T}, ["cat", "dog", "cat"]),
-    "changes": lambda: plots.changes(np.zeros((4, 4, 3)), np.arange(8.0).reshape(2, 1, 2, 2), [NOT_A_FORMULA]),
-    "methods": lambda: plots.points({"FRISM": (0.0, 1.0), "TIES": (0.5, 2.0)}, "KL", "accuracy"),
+    "embeddings": lambda: plots.embedding_scatter({"final states": INTERVALS.T}, ["cat", "dog", "cat"]),
+    "changes": lambda: plots.feature_change_maps(
+        np.zeros((4, 4, 3)), np.arange(8.0).reshape(2, 1, 2, 2), [NOT_A_FORMULA]
+    ),
+    "methods": lambda: plots.method_scatter({"FRISM": (0.0, 1.0), "TIES": (0.5, 2.0)}, "KL", "accuracy"),
 }
 
 

@@ -15,11 +15,11 @@ from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.proportion import proportion_confint
 
 from frism_jax import InputError, stats
-from frism_jax.data.choices import CHOOSE
-from frism_jax.data.questions import read_questions
+from frism_jax.data.choices import CHOICE_INSTRUCTION
+from frism_jax.data.question_readers import read_questions
 from frism_jax.evaluate import answers, metrics
+from frism_jax.evaluate.answers.scoring import score_reply
 from frism_jax.evaluate.answers.vqa import normalise, vqa_accuracy
-from frism_jax.evaluate.scoring import score_reply
 from frism_jax.recipes import shipped_recipes
 from frism_jax.recipes.benchmarks import read_benchmarks
 from frism_jax.report import evaluation, page
@@ -236,7 +236,9 @@ def test_mmbench_is_right_only_in_every_rotation(read, tmp_path):
         for first in (241, 242)
     ]
     given = read(tsv(rows), "MMBench_DEV_EN.tsv", "mmbench")
-    assert given[0].example.question == f"Hint: Look.\nQuestion: Which?\nSay.\nA. w\nB. None\nC. y\n{CHOOSE}"
+    assert (
+        given[0].example.question == f"Hint: Look.\nQuestion: Which?\nSay.\nA. w\nB. None\nC. y\n{CHOICE_INSTRUCTION}"
+    )
     assert given[-1].example.images[0].open() == tiny.noise_image(ord("a"))
     found = metrics.summary(marked(given, "AABBCA"))
     assert (found["n"], found["replies"], found["accuracy"]) == (2, 6, 0.5)
@@ -330,6 +332,6 @@ def test_intervals_cover_at_their_rate_and_the_test_holds_its_level(each, mean, 
 
 
 def test_the_detectable_difference_is_found_about_four_times_in_five():
-    rng, gap = np.random.default_rng(0), stats.detectable(400, 0.2)
+    rng, gap = np.random.default_rng(0), stats.detectable_difference(400, 0.2)
     changes = rng.choice([1, -1, 0], (200, 400), p=[(0.2 + gap) / 2, (0.2 - gap) / 2, 0.8])
     assert 0.7 < np.mean([stats.difference(c > 0, c < 0, range(400)).p_value < 0.05 for c in changes]) < 0.9

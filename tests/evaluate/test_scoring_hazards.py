@@ -7,8 +7,8 @@ import unicodedata
 
 import pytest
 
-from frism_jax.data.questions import read_questions
-from frism_jax.evaluate.scoring import score_reply
+from frism_jax.data.question_readers import read_questions
+from frism_jax.evaluate.answers.scoring import score_reply
 from frism_jax.recipes import Benchmark
 
 FRUIT = ["apple", "pear", "plum", "fig"]

@@ -47,9 +47,9 @@ def their_meaning(name, texts):
 
 def text_encoder_error(name, texts):
     """The largest difference of the states or the pooled vector, over the largest entry."""
-    text, theirs = TextModel.at(locate(name)), their_meaning(name, texts)
+    text, theirs = TextModel.open(locate(name)), their_meaning(name, texts)
     ours = encode_instructions(
-        IGVLMAdapter({}, text.load(make_mesh(), "float32"), text, IGVLMOptions()), text.words(texts)
+        IGVLMAdapter({}, text.load(make_mesh(), "float32"), text, IGVLMOptions()), text.tokenize(texts)
     )
     pairs = (ours.states, theirs.last_hidden_state.numpy()), (ours.pooled, theirs.pooler_output.numpy())
     return max(np.abs(own - other).max() / np.abs(other).max() for own, other in pairs)
@@ -57,7 +57,7 @@ def text_encoder_error(name, texts):
 
 def wrapped(model, encoder, noise=0.0, **options):
     """The model with a fresh guide, or with `noise` on all its parameters as if it had been trained."""
-    text, own, rng = TextModel.at(locate(encoder)), IGVLMOptions(**options), np.random.default_rng(0)
+    text, own, rng = TextModel.open(locate(encoder)), IGVLMOptions(**options), np.random.default_rng(0)
     params = init_adapter_params(model.module, own, text.module.blocks.width, jax.random.key(0))
     params = jax.tree.map(lambda x: np.asarray(x) + noise * rng.standard_normal(x.shape, np.float32), params)
     return model.replace(guide=IGVLMAdapter(params, text.load(model.mesh, "float32"), text, own))

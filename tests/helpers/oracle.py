@@ -128,7 +128,7 @@ def episode_error(model, theirs=None, options=None, **keys):
     """The largest difference in the first episode's pooled states: after the projector, and final."""
     outcome, processor = probed(model, max_new_tokens=1, **keys)[0], frism_jax.load(model).processor
     example, theirs = outcome.episode.example(make_recipe(DiagnoseRecipe, keys)), theirs or load_vlm(model)
-    parts = [part for lead in example.leads for part in ({"type": "text", "text": lead}, {"type": "image"})]
+    parts = [part for lead in example.image_prefixes for part in ({"type": "text", "text": lead}, {"type": "image"})]
     turn = {"role": "user", "content": [*parts, {"type": "text", "text": example.question}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
     images = [[picture.open() for picture in example.images]]

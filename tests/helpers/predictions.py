@@ -1,7 +1,7 @@
 """Builds scored predictions."""
 
 from frism_jax.evaluate import metrics
-from frism_jax.evaluate.scoring import score_reply
+from frism_jax.evaluate.answers.scoring import score_reply
 
 
 def marked(questions, replies):

@@ -144,7 +144,7 @@ def test_training_starts_from_the_present_parameters(edited, tmp_path):
 
 def test_a_soft_prompt_that_was_never_saved_is_run_and_is_not_dropped_by_a_merge(vlm, rows, models, tmp_path):
     vectors = np.random.default_rng(0).standard_normal((4, vlm.config.decoder.width), np.float32)
-    model = vlm.replace(soft=SoftPrompt.of(vectors, 2))
+    model = vlm.replace(soft=SoftPrompt.from_vectors(vectors, 2))
     saved = frism_jax.save(model, tmp_path / "saved")
     assert replies(model, rows) == replies(saved, rows) != replies(vlm, rows)
 

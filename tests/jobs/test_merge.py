@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import frism_jax
 from conversion.tensor_file import TensorFile
-from frism_jax.data.scenes import calibration_scenes
+from frism_jax.data.synthetic.scenes import calibration_scenes
 from frism_jax.jobs.merge.settings import resolve_recipe
 from tests.helpers import oracle, tiny
 from tests.helpers.records import private_of, record_of

@@ -14,8 +14,8 @@ import transformers
 import frism_jax
 from conversion import disk_space
 from conversion.record import read_record
-from frism_jax.data.conversations import read_training_examples
 from frism_jax.data.example import Example
+from frism_jax.data.training_examples import read_training_examples
 from frism_jax.jobs.train import run_keys
 from frism_jax.jobs.train.settings import read_stages
 from frism_jax.methods.igvlm.training import IGVLMPipeline
@@ -95,7 +95,7 @@ def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, 
     rows = {
         model.guide.text.tokenizer.decode(words, skip_special_tokens=True): (chat.decode(ids[seen]), chat.decode(y[m]))
         for words, ids, seen, y, m in zip(
-            batch.sights.conditioning.token_ids, *batch.inputs[:2], batch.labels, batch.imitated, strict=True
+            batch.images.conditioning.token_ids, *batch.inputs[:2], batch.labels, batch.imitated, strict=True
         )
     }
     assert rows == {

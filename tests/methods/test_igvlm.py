@@ -11,7 +11,7 @@ import scipy.stats
 import frism_jax
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
-from frism_jax.data.questions import read_questions
+from frism_jax.data.question_readers import read_questions
 from frism_jax.evaluate import groups
 from frism_jax.jobs.plan.tuning import plan_training, training_workload
 from frism_jax.jobs.train.settings import read_stages
@@ -63,7 +63,7 @@ def test_training_generation_and_logits_see_the_same_features(vlms, encoders, fa
     examples = [Example(question, tuple(map(Picture.of, images)), "Yes") for question, images in CASES]
     pipeline = IGVLMPipeline(ours.guide)
     batch = StageLoader(ours, oracle.chat_of(ours), examples, TrainRecipe(batch_size=3), pipeline=pipeline).batch_at(0)
-    trained = jax.jit(pipeline.features, static_argnums=0)(ours.module, ours.params, batch.sights, ours.guide)
+    trained = jax.jit(pipeline.features, static_argnums=0)(ours.module, ours.params, batch.images, ours.guide)
     direct = ours.inputs(**oracle.process(ours.processor, CASES, "right"))
     for row, prompt in enumerate(oracle.our_prompts(ours, CASES)):
         (own,) = np.flatnonzero((batch.inputs.token_ids[:, : len(prompt)] == prompt.token_ids).all(axis=1))
@@ -116,7 +116,7 @@ def test_at_llava_7bs_size_the_branch_adds_under_7_percent():
 
     def steered(params, own, pixels, questions):
         seen = adapter.run_static_branch(module, own.options, params, pixels)
-        meanings = [adapter.encode_instructions(own, own.text.module.blank()) for _ in range(questions)]
+        meanings = [adapter.encode_instructions(own, own.text.module.dummy_input()) for _ in range(questions)]
         return [adapter.project_branches(module, params, seen, own, meaning) for meaning in meanings]
 
     one, four = (count_flops(jax.jit(steered, static_argnums=3).trace(params, own, pixels, k).jaxpr) for k in (1, 4))

@@ -10,16 +10,16 @@ from sklearn.preprocessing import normalize
 from statsmodels.stats.contingency_tables import mcnemar
 
 import frism_jax
-from frism_jax.data import bongard
 from frism_jax.data.episode_readers import read_episodes
-from frism_jax.data.episodes import Episode, Side, label_in
+from frism_jax.data.episodes import Episode, Side, parse_label
+from frism_jax.data.synthetic import bongard
 from frism_jax.methods.lsc import contrastive, verdicts
 from frism_jax.methods.lsc.probing import Outcome
 from frism_jax.recipes import EpisodeOptions
 from tests.helpers import oracle, tiny
 from tests.helpers.cli import frism
 
-SIDES = np.array([Side.OWN] * 6 + [Side.OTHER] * 6 + [Side.QUERY])
+SIDES = np.array([Side.SAME] * 6 + [Side.OTHER] * 6 + [Side.QUERY])
 
 
 def clusters(rng, count=500):
@@ -118,12 +118,12 @@ def test_winogrounds_scores_need_both_choices_of_a_kind():
     ],
 )
 def test_a_replys_label(reply, steps, expected):
-    assert label_in(reply, True, steps) is expected
+    assert parse_label(reply, True, steps) is expected
 
 
 def test_a_cut_reply_counts_only_if_it_has_given_its_answer():
     cut = ["The cat_2 images are red, and", "Comparing with cat_1, I", "cat_2, because", "The query is cat_1 since"]
-    assert [label_in(reply, False, False) for reply in cut] == [None, None, True, False]
+    assert [parse_label(reply, False, False) for reply in cut] == [None, None, True, False]
 
 
 @pytest.fixture(scope="module")

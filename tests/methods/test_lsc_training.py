@@ -14,7 +14,7 @@ import torch
 import frism_jax
 from conversion import card
 from conversion.source import locate
-from frism_jax.data import drills
+from frism_jax.data import episode_augmentation
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.episodes import LABELS, Side
 from frism_jax.jobs.train.settings import as_recipe, read_stages
@@ -23,7 +23,7 @@ from frism_jax.methods.lsc.training import LSCTraining
 from frism_jax.methods.training_methods import train_recipe_class
 from frism_jax.models.soft_prompt import SoftPrompt
 from frism_jax.processing.batching import Batch, EpisodeLabels
-from frism_jax.progress import kept_warnings
+from frism_jax.progress import collect_warnings
 from frism_jax.training import tuning
 from frism_jax.training.flops import count_flops
 from frism_jax.training.image_pipeline import ImagePipeline
@@ -103,7 +103,7 @@ def test_the_combined_loss_is_the_papers():
     contrast = float(torch.nn.functional.cross_entropy(cosines / 0.07, torch.tensor(1)))
     loss = contrastive.combined_loss(0.4, batch_size=1)
     for progress, weights in [(0, (0, 0)), (1 / 3, (0.134, 0.2309)), (2 / 3, (0.5, 0.2)), (1, (1, 0))]:
-        batch = Batch(*[None] * 6, marks=EpisodeLabels(owners, sides, np.array([progress], float)))
+        batch = Batch(*[None] * 6, episodes=EpisodeLabels(owners, sides, np.array([progress], float)))
         value, _ = loss(jnp.array(3.0), jnp.array(hidden), batch)
         assert value == pytest.approx(np.dot(weights, [3, contrast]), rel=1e-3, abs=1e-6)
 
@@ -129,7 +129,7 @@ def test_a_postfix_has_the_same_gradient_for_less_work_without_the_prompts_backw
     """One family has M-RoPE and deep features, and the other a sliding window."""
     model, stage = frism_jax.load(vlms(family)), TrainRecipe(postfix=5, **QUICK | {"batch_size": 3})
     vectors = np.random.default_rng(0).normal(size=(5, model.config.decoder.width)).astype(np.float32)
-    model = model.replace(soft=SoftPrompt.of(vectors, 0))
+    model = model.replace(soft=SoftPrompt.from_vectors(vectors, 0))
     examples = METHOD.read_examples(stage)[:3]
     examples[0] = dataclasses.replace(examples[0], question="Why? " * 30)
     examples[1] = dataclasses.replace(examples[1], answer="It is the first of the two.")
@@ -149,7 +149,7 @@ def test_a_copied_query_is_an_example_of_the_side_that_is_taught():
     for example in METHOD.read_examples(TrainRecipe(copy_query=True, counterbalance=True, **keys)):
         *shown, query = example.images
         place = shown.index(query)
-        assert example.answer == LABELS[place < 2] and example.sides[place] == Side.OWN
+        assert example.answer == LABELS[place < 2] and example.sides[place] == Side.SAME
 
 
 def test_in_a_counterbalanced_batch_neither_the_query_nor_the_examples_tell_the_label(models):
@@ -157,7 +157,7 @@ def test_in_a_counterbalanced_batch_neither_the_query_nor_the_examples_tell_the_
     loader, seen = loader_of(model, METHOD.read_examples(stage), stage), set()
     for step in range(4):
         batch = loader.batch_at(step)
-        views, labels = np.asarray(batch.sights.pixels), [row.tobytes() for row in np.asarray(batch.labels)]
+        views, labels = np.asarray(batch.images.pixels), [row.tobytes() for row in np.asarray(batch.labels)]
         for part in (views[:, :2], views[:, 2]):
             shown = [row.tobytes() for row in part]
             assert len(set(shown)) == len(set(labels)) == 2 and len(set(zip(shown, labels, strict=True))) == 4
@@ -167,7 +167,9 @@ def test_in_a_counterbalanced_batch_neither_the_query_nor_the_examples_tell_the_
 
 def test_fours_are_found_in_any_order_and_the_unpaired_come_last():
     episodes = read_episodes(TrainRecipe(**QUICK | {"episodes": 9}), 0, in_pairs=True)
-    examples, alone = drills.counterbalanced(sorted(episodes, key=lambda own: own.is_positive), random.Random(0))
+    examples, alone = episode_augmentation.counterbalanced(
+        sorted(episodes, key=lambda own: own.is_positive), random.Random(0)
+    )
     assert len(alone) == 1 and len(examples) == 18 and examples[16] == alone[0]
     for start in range(0, 16, 4):
         four = examples[start : start + 4]
@@ -181,7 +183,7 @@ def test_an_episode_without_a_partner_is_named(tmp_path):
         tiny.noise_image(seed).save(tmp_path / f"{name}.png")
     row = {"positives": ["a.png"], "negatives": ["b.png"], "query": "c.png", "label": "positive"}
     (data := tmp_path / "episodes.jsonl").write_text(json.dumps(row))
-    with kept_warnings() as warnings:
+    with collect_warnings() as warnings:
         examples = METHOD.read_examples(TrainRecipe(method="lsc", data=str(data), counterbalance=True, batch_size=4))
     assert [example.answer for example in examples] == ["cat_2", "cat_1"]
     assert any("episodes.jsonl" in warning and "not fully balanced" in warning for warning in warnings)

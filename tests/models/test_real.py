@@ -91,7 +91,7 @@ def test_siglips_text_encoder():
 @pytest.mark.slow
 def test_before_training_the_guided_model_is_exactly_the_plain_one(ours):
     require(SIGLIP)
-    text, options = TextModel.at(locate(SIGLIP)), IGVLMOptions(blocks=3)
+    text, options = TextModel.open(locate(SIGLIP)), IGVLMOptions(blocks=3)
     steering = init_adapter_params(ours.module, options, text.module.blocks.width, jax.random.key(0))
     wrapped = ours.replace(guide=IGVLMAdapter(steering, text.load(ours.mesh, "float32"), text, options))
     inputs = oracle.process(ours.processor, [("What animal is this?", [CAT])], do_image_splitting=False)

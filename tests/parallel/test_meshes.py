@@ -87,7 +87,7 @@ def stacked_layers(models):
 def test_functions_refuse_a_sharding_that_they_do_not_expect():
     mesh = AbstractMesh((1, 4, 1), AXES)
     with pytest.raises(AssertionError, match="by layer"):
-        stacks.trade(8, NamedSharding(mesh, PartitionSpec("fsdp", None)))
+        stacks.reshard_stack(8, NamedSharding(mesh, PartitionSpec("fsdp", None)))
     with pytest.raises(AssertionError, match="6 rows"):
         shard_batch(np.zeros((6, 2)), mesh)
     with pytest.raises(AssertionError, match="6 rows"):

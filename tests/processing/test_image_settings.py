@@ -8,7 +8,7 @@ import transformers
 import frism_jax
 from conversion.source import locate
 from frism_jax.data.images import Picture
-from frism_jax.inference.image_features import prepare_image
+from frism_jax.models.image_features import prepare_image
 from frism_jax.models.image_settings import store_image_options
 from frism_jax.recipes import ImageOptions
 from tests.helpers import families, oracle, tiny

@@ -9,7 +9,7 @@ from PIL import Image
 
 import frism_jax
 from frism_jax import InputError
-from frism_jax.data.conversations import read_training_examples
+from frism_jax.data.training_examples import read_training_examples
 from frism_jax.inference.prompts import build_prompt
 from frism_jax.methods.lsc import probing
 from frism_jax.models.families import qwen_vl_images

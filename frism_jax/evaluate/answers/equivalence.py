@@ -11,7 +11,7 @@ from collections.abc import Collection
 from fractions import Fraction
 from typing import NamedTuple
 
-from frism_jax.data.answers import LONGEST_FORMULA, UNIT, is_code
+from frism_jax.data.answers import MAX_FORMULA_LENGTH, UNIT_PATTERN, is_digit_pattern
 from frism_jax.evaluate.answers.exact_numbers import as_latex_fraction, parse_number, round_half_up
 from frism_jax.evaluate.answers.latex import normalise_formula
 from frism_jax.evaluate.answers.units import PERCENT, are_different_units, split_off_factor
@@ -33,8 +33,8 @@ r"""Matches "apples", but not "sin" or `\frac`."""
 _PROSE = re.compile(rf"{_WORD}| (?:or|to) ")
 """Matches in "42 apples" and "10 to 20"."""
 _TRAILING_UNIT = re.compile(
-    rf"(?:(?<=[\d}}).])|(?<=\\pi)) ?({UNIT})$"  # The end of "36 cm^3".
-    rf"|(?<=[a-z]) ((?=[a-z]{{2}}){UNIT})$"  # The end of "2x cm".
+    rf"(?:(?<=[\d}}).])|(?<=\\pi)) ?({UNIT_PATTERN})$"  # The end of "36 cm^3".
+    rf"|(?<=[a-z]) ((?=[a-z]{{2}}){UNIT_PATTERN})$"  # The end of "2x cm".
     rf"|(?<=\d) (?!(?:and|not|plus|minus|squared|cubed)\b)({_WORD})(?: (?!or\b)[a-zA-Z]+)*$"  # Of "42 red apples".
     r"|(?<=\d) ?(?![或到至])[\u4e00-\u9fff]{1,4}$"  # The end of "42个", which names no unit.
 )
@@ -84,11 +84,11 @@ def is_same_value(
         precision: If given, both are first rounded to this many decimal places.
         implied_factors: The factors that the question names. If it asks "in millions", 3.5 stands for 3.5 million.
     """
-    if max(len(answer), len(reference)) > LONGEST_FORMULA:
+    if max(len(answer), len(reference)) > MAX_FORMULA_LENGTH:
         return answer.split() == reference.split()
     answer, reference = _rename_clashing_capitals(normalise_formula(answer), normalise_formula(reference))
     are_written_alike = _compact(answer) != "" and _compact(answer) == _compact(reference)
-    if are_written_alike and not is_code(answer) and not is_code(reference):
+    if are_written_alike and not is_digit_pattern(answer) and not is_digit_pattern(reference):
         return True
 
     answers = [_parse_quantity(part) for part in _BETWEEN_ALTERNATIVES.split(answer)]
@@ -219,7 +219,7 @@ def _results(calculation: str) -> list[str]:
 
 def _is_same_formula(answer: str, reference: str, precision: int | None) -> bool:
     """Compares two values without their units, by the cheapest method that can decide."""
-    if is_code(answer) or is_code(reference) or _are_months(answer, reference):
+    if is_digit_pattern(answer) or is_digit_pattern(reference) or _are_months(answer, reference):
         return is_same_text(answer, reference)
 
     answer_number = parse_number(answer)

@@ -6,7 +6,7 @@ A cue is a phrase such as "The answer is", and a statement is what follows a cue
 import re
 from typing import NamedTuple
 
-from frism_jax.data.answers import canonical
+from frism_jax.data.answers import normalize_unicode
 from frism_jax.evaluate.answers import markup
 from frism_jax.evaluate.answers.latex import DISPLAY_MATH, Box, last_box
 from frism_jax.evaluate.answers.sentences import FULL_STOP, first_sentence, unfinished_sentence
@@ -70,7 +70,7 @@ def find_answer_spans(reply: str, stopped: bool) -> list[AnswerSpan]:
     if enclosed is not None:
         text = enclosed
         stopped = True  # The answer was closed, even if the reply was cut off later.
-    text = markup.remove_markdown(canonical(text))
+    text = markup.remove_markdown(normalize_unicode(text))
     text = _OR_OPENS_SENTENCE.sub(" or", text)
 
     box = last_box(text)

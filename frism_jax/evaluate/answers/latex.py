@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from frism_jax.data.answers import canonical
+from frism_jax.data.answers import normalize_unicode
 
 DISPLAY_MATH = r"\$\$[^$]{1,400}\$\$|\\\[[\s\S]{1,400}?\\\]"
 r"""Matches `$$x + 1$$` and `\[x + 1\]`."""
@@ -69,7 +69,7 @@ def normalise_formula(text: str) -> str:
     >>> print(normalise_formula(r"$\dfrac{√3}{2}\,\text{cm}$."))
     \frac{\sqrt{3}}{2} cm
     """
-    text = remove_fonts(canonical(text))
+    text = remove_fonts(normalize_unicode(text))
     for pattern, replacement in _REWRITES.values():
         text = re.sub(pattern, replacement, text)
     return text.strip().removesuffix(".").strip()

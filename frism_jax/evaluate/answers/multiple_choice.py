@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from frism_jax.data.answers import canonical, is_math
+from frism_jax.data.answers import is_math, normalize_unicode
 from frism_jax.data.choices import LETTERS
 from frism_jax.evaluate.answers.equivalence import is_same_value
 from frism_jax.evaluate.answers.extraction import AnswerSpan
@@ -65,7 +65,7 @@ def read_chosen_option(span: AnswerSpan, choices: Sequence[str], lettered: bool,
         lettered: Whether the model was shown the options under their letters. If not, only their texts count.
         question: The sentence that asks the question.
     """
-    options = {letter: canonical(choice) for letter, choice in zip(LETTERS, choices, strict=False)}
+    options = {letter: normalize_unicode(choice) for letter, choice in zip(LETTERS, choices, strict=False)}
     text = remove_fonts(first_sentence(span.text) if span.is_truncated else span.text)
 
     # The whole span may be a letter, or an option's text.

@@ -2,7 +2,7 @@
 
 import re
 
-from frism_jax.data.answers import FACTOR, LONGEST_FORMULA, UNIT
+from frism_jax.data.answers import MAX_FORMULA_LENGTH, MULTIPLIER_PATTERN, UNIT_PATTERN
 from frism_jax.evaluate.answers.extraction import AnswerSpan
 from frism_jax.evaluate.answers.latex import DISPLAY_MATH, remove_fonts
 from frism_jax.evaluate.answers.numerals import words_to_digits
@@ -47,11 +47,11 @@ _NUMBER_ON_FIRST_LINE = re.compile(rf"{_NUMBER.pattern}(?=\.?\n)")
 
 # Units.
 
-_OPTIONAL_UNITS = re.compile(rf"(?: ?{FACTOR})?(?: ?(?!in\b){UNIT}(?![a-zA-Z\d]))?")
+_OPTIONAL_UNITS = re.compile(rf"(?: ?{MULTIPLIER_PATTERN})?(?: ?(?!in\b){UNIT_PATTERN}(?![a-zA-Z\d]))?")
 """Matches " million dollars", " cm" or nothing. In "5 in all", "in" is no unit."""
 _UNITS_AFTER_DIGIT = re.compile(rf"(?<=\d){_OPTIONAL_UNITS.pattern}")
 """Matches each " cm" of "10 cm to 20 cm"."""
-_UNIT_AFTER_FORMULA = re.compile(rf"(?<=[\d}}i] ){UNIT}\$?$")
+_UNIT_AFTER_FORMULA = re.compile(rf"(?<=[\d}}i] ){UNIT_PATTERN}\$?$")
 r"""Matches the "metres" of `2\pi metres`."""
 _NUMBER_WITH_UNITS = re.compile(rf"[$€£]?{_NUMBER.pattern}{_OPTIONAL_UNITS.pattern}")
 """Matches "$3.5 million" and "42 cm"."""
@@ -175,7 +175,7 @@ def _headline(text: str) -> str | None:
 
 def _is_free_of_prose(text: str) -> bool:
     """Returns whether `text` could be one formula: it is short, and has no words but a closing unit."""
-    if len(text) > LONGEST_FORMULA:
+    if len(text) > MAX_FORMULA_LENGTH:
         return False
     without_unit = _UNIT_AFTER_FORMULA.sub("", remove_fonts(text))
     return not _PROSE.search(without_unit)

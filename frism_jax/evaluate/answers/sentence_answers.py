@@ -2,7 +2,7 @@
 
 import re
 
-from frism_jax.data.answers import YES_OR_NO, canonical
+from frism_jax.data.answers import YES_OR_NO, normalize_unicode
 from frism_jax.evaluate.answers.sentences import declines, first_sentence, split_sentences
 
 _AUXILIARIES = ("is", "are", "was", "were", "do", "does", "did", "can", "could", "will", "would", "has", "have", "had")
@@ -51,7 +51,7 @@ _OPENS_WITH_THERE_IS = re.compile(r"\W*there(?: is| are|'s)\b")
 
 def question_sentence(prompt: str) -> str:
     """Returns the prompt's last sentence that ends with a question mark, without the mark, or an empty string."""
-    before_question_mark = canonical(prompt).rpartition("?")[0]
+    before_question_mark = normalize_unicode(prompt).rpartition("?")[0]
     sentences = split_sentences(before_question_mark)
     return sentences[-1].removeprefix("Question: ") if sentences else ""
 

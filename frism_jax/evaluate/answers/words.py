@@ -5,7 +5,7 @@ import datetime
 import re
 import unicodedata
 
-from frism_jax.data.answers import canonical
+from frism_jax.data.answers import normalize_unicode
 from frism_jax.evaluate.answers.vqa import ARTICLES, NUMBER_WORDS
 
 _TOKEN = re.compile(
@@ -47,7 +47,7 @@ def is_same_spelling(answer: str, reference: str) -> bool:
 
 
 def _fold_case_and_spacing(text: str) -> str:
-    return " ".join(canonical(text).casefold().split())
+    return " ".join(normalize_unicode(text).casefold().split())
 
 
 def is_same_text(answer: str, reference: str) -> bool:
@@ -83,7 +83,7 @@ def significant_words(text: str) -> tuple[str, ...]:
     >>> significant_words("The two t-shirts, at -5.")
     ('2', 't', 'shirts', 'at', '-5')
     """
-    text = canonical(text).casefold()
+    text = normalize_unicode(text).casefold()
     text = _MARK_INSIDE_TOKEN.sub("", text)
     text = _RANGE_SEPARATOR.sub(" ", text)
     tokens = [token for token in _TOKEN.findall(text) if not _is_punctuation(token)]
@@ -100,7 +100,7 @@ def _is_punctuation(token: str) -> bool:
 
 def _parse_date(text: str) -> datetime.date | None:
     """Returns the day that `text` names. One such as 05/01/2020, which could be either of two days, gives None."""
-    text = canonical(text).removesuffix(".")
+    text = normalize_unicode(text).removesuffix(".")
     date_formats = (_DAY_FIRST_FORMAT,) if _DOTTED_DATE.fullmatch(text) else _DATE_FORMATS
     space_separated = " ".join(_DATE_FILLER.sub(" ", text).split())
     days = set()

@@ -47,7 +47,7 @@ def demo(*, out: PathLike, overwrite: bool = False, cache_dir: PathLike | None =
         output = job.open_output(out, overwrite, multi_host=False)
         vlm_source = locate(settings.vlm)
         base_source = locate(settings.base)
-        output.protect([vlm_source.home, base_source.home])
+        output.protect([vlm_source.weights_folder, base_source.weights_folder])
         require_local(output.path, "The demo's output")
         require_local(cache.root, "The demo's cache")
         check_configs(vlm_source, [base_source])
@@ -128,8 +128,8 @@ def _compare(scores: Mapping[str, Scores]) -> dict[str, Any]:
 
     best = max(FRISM_LABELS.values(), key=accuracy)
 
-    def best_against(label: str) -> stats.Paired:
-        return stats.paired(scores[best].right[_MAIN_TASK], scores[label].right[_MAIN_TASK])
+    def best_against(label: str) -> stats.PairedTest:
+        return stats.mcnemar_test(scores[best].right[_MAIN_TASK], scores[label].right[_MAIN_TASK])
 
     def matches_best(label: str) -> bool:
         return accuracy(label) >= accuracy(best) or best_against(label).p_value >= _SIGNIFICANCE_LEVEL

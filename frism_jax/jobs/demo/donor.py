@@ -10,7 +10,7 @@ from conversion.checkpoint import Checkpoint
 from conversion.output import Output
 from conversion.record import write_record
 from frism_jax.cache import Cache
-from frism_jax.data.arithmetic import problems
+from frism_jax.data.synthetic.arithmetic import problems
 from frism_jax.merging.export import export_model
 from frism_jax.methods.loading import load_model
 from frism_jax.models.loading import identify
@@ -35,10 +35,12 @@ WorkedExample = tuple[str, str]
 def make_donor(base: Checkpoint, steps: int, seed: int, cache: Cache) -> Path:
     """Returns the folder, in the cache, of `base` after `steps` steps of fine-tuning on generated sums."""
     sums = problems("teaching", steps * BATCH_SIZE)
-    return taught_donor(base, [(problem.as_text().question, problem.working) for problem in sums], seed, cache)
+    return fine_tune_donor(
+        base, [(problem.as_text().question, problem.worked_solution) for problem in sums], seed, cache
+    )
 
 
-def taught_donor(
+def fine_tune_donor(
     base: Checkpoint, examples: Sequence[WorkedExample], seed: int, cache: Cache, dtype: str = "float32"
 ) -> Path:
     """Returns the folder, in the cache, of `base` after its projections are fine-tuned for one epoch on `examples`."""

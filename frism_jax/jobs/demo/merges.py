@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from conversion.checkpoint import Checkpoint
 from frism_jax import progress
 from frism_jax.cache import Cache
-from frism_jax.data.arithmetic import problems
+from frism_jax.data.synthetic.arithmetic import problems
 from frism_jax.jobs.demo.scoring import IMAGES, MAX_NEW_TOKENS
 from frism_jax.jobs.merge import merge
 from frism_jax.jobs.merge.examples import BUILT_IN

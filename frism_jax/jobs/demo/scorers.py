@@ -5,7 +5,7 @@ The demo compares models whose replies differ in style, so neither rule depends 
 
 import re
 
-from frism_jax.data import scenes
+from frism_jax.data.synthetic import scenes
 
 _NUMBER = r"(?<![\d.])-?\d+(?:\.\d+)?"
 _NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")

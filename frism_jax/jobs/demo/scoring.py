@@ -13,10 +13,10 @@ import numpy as np
 
 from frism_jax import stats
 from frism_jax.cache import Cache
-from frism_jax.data import scenes
-from frism_jax.data.arithmetic import problems
 from frism_jax.data.example import Example
 from frism_jax.data.question import Question
+from frism_jax.data.synthetic import scenes
+from frism_jax.data.synthetic.arithmetic import problems
 from frism_jax.evaluate.drift import measure_kl
 from frism_jax.evaluate.runner import BenchmarkData
 from frism_jax.inference.prompts import encode_prompts
@@ -87,7 +87,7 @@ class Scorer:
         kl = self._kl(label, fingerprint, load)
         replies, right, accuracy = {}, {}, {}
         for name, task in self.tasks.items():
-            predictions = self._evaluator.sit(_as_benchmark(name, task), label, (fingerprint, load))
+            predictions = self._evaluator.evaluate(_as_benchmark(name, task), label, (fingerprint, load))
             replies[name] = [prediction.reply for prediction in predictions]
             right[name] = [
                 task.is_right(reply, example.answer or "")
@@ -113,7 +113,7 @@ def _kl_examples(questions_by_scene: Sequence[Sequence[Example]]) -> list[Exampl
     examples = []
     for index, questions in enumerate(questions_by_scene):
         examples.append(questions[index // _QUESTIONS_PER_SCENE % _QUESTIONS_PER_SCENE])
-        examples.append(Example(scenes.DESCRIBE[index % _DESCRIPTION_WORDINGS], questions[0].images))
+        examples.append(Example(scenes.DESCRIPTION_PROMPTS[index % _DESCRIPTION_WORDINGS], questions[0].images))
     return examples
 
 

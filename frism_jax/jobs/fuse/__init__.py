@@ -53,7 +53,7 @@ def fuse(
         output.protect(existing_paths([settings.check_data]))
         examples = read_check_examples(settings)
         members = hosts.run_on_all(lambda: open_members(settings, merge, examples))
-        output.protect([*image_paths(examples), *(source.home for _, source in members.parents)])
+        output.protect([*image_paths(examples), *(source.weights_folder for _, source in members.parents)])
         # A member whose language model was frozen equals the base, so a delta of zero is no fault here.
         merge_inputs = open_inputs(merge, output, needs_deltas=False) if settings.merge_llm else None
 

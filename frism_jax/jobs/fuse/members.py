@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
 from conversion.source import Source, locate
-from conversion.tokens import added_ids, token_clashes
+from conversion.tokens import added_token_ids, token_clashes
 from frism_jax import progress
-from frism_jax.data import scenes
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import read_examples
-from frism_jax.inference.image_features import prepare_image
+from frism_jax.data.synthetic import scenes
 from frism_jax.methods.recipe import MergeRecipe
 from frism_jax.methods.visionfuse import tokens
 from frism_jax.methods.visionfuse.options import FuseRecipe
+from frism_jax.models.image_features import prepare_image
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.model import Model
 from frism_jax.models.placement import place
@@ -124,7 +124,7 @@ def _check_tokenizers(first: Source, second: Source) -> None:
     clashes = token_clashes(first, second)
     if clashes is None:
         progress.warn(f"The tokenizers of {first.name} and {second.name} cannot be compared.")
-    added_in_both = added_ids(first) & added_ids(second)
+    added_in_both = added_token_ids(first) & added_token_ids(second)
     harmful = [
         clash
         for clash in clashes or ()

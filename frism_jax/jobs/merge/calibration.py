@@ -113,16 +113,16 @@ def check_held_out(
     before = [row.answer for row in test.answered]
     after = generate_all(model, prompts, calibration.options.max_new_tokens, chat.stop_tokens, "Free-running check")
     regressions = free_running.regressions(before, after, chat.stop_tokens, test.image_groups)
-    refuse([regression.sentence for regression in regressions if regression.is_significant], options.force)
+    refuse([regression.message for regression in regressions if regression.is_significant], options.force)
     for regression in regressions:
         if not regression.is_significant:
-            progress.warn(f"{regression.sentence} With {len(after)} answers this may be chance. Use more examples.")
+            progress.warn(f"{regression.message} With {len(after)} answers this may be chance. Use more examples.")
 
     measurements = {
         "held_out_kl": dataclasses.asdict(kl),
         "free_running": {
-            "vlm": dataclasses.asdict(free_running.behaviour(before, chat.stop_tokens)),
-            "merged": dataclasses.asdict(free_running.behaviour(after, chat.stop_tokens)),
+            "vlm": dataclasses.asdict(free_running.generation_stats(before, chat.stop_tokens)),
+            "merged": dataclasses.asdict(free_running.generation_stats(after, chat.stop_tokens)),
         },
         "examples": {
             "train": len(calibration.train.answered),

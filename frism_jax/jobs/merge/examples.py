@@ -11,7 +11,7 @@ from frism_jax import progress
 from frism_jax.cache import digest
 from frism_jax.data.example import Example, check_images
 from frism_jax.data.readers import read_examples
-from frism_jax.data.scenes import DESCRIBE, calibration_scenes
+from frism_jax.data.synthetic.scenes import DESCRIPTION_PROMPTS, calibration_scenes
 from frism_jax.evaluate.splits import Splits, split_by_image
 from frism_jax.jobs.merge.sources import MergeSources
 from frism_jax.merging.alignment import Alignment
@@ -19,7 +19,7 @@ from frism_jax.methods.base import MergeMethod, Needs
 from frism_jax.methods.recipe import MergeRecipe
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.placement import Placement, place
-from frism_jax.parallel.device_memory import bytes_per_device, check_devices
+from frism_jax.parallel.device_memory import bytes_per_device, check_device_memory
 from frism_jax.parallel.mesh import padded_batch_size
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import CalibrationOptions, DeviceOptions, ImageOptions
@@ -68,7 +68,7 @@ class CalibrationInputs:
         vlm_bytes = 0 if is_loaded else bytes_per_device(plan.params, plan.mesh)
         method_bytes = bytes_per_device(method.device_arrays(alignment, plan.params), plan.mesh)
         fix = "Use more devices, a lower rank, or a method that needs no data; frism plan tells what fits."
-        check_devices(plan.mesh, vlm_bytes + method_bytes, "This merge", fix)
+        check_device_memory(plan.mesh, vlm_bytes + method_bytes, "This merge", fix)
 
 
 def open_calibration_inputs(recipe: MergeRecipe, sources: MergeSources, trained: Set[str]) -> CalibrationInputs:
@@ -162,11 +162,11 @@ def _with_descriptions(examples: Sequence[Example], fraction: float) -> list[Exa
     A merge that is trained on short answers alone may drift on long ones.
     """
     by_images = {example.images: example for example in examples if example.images}
-    described = {example.images for example in examples if example.images and example.question in DESCRIBE}
+    described = {example.images for example in examples if example.images and example.question in DESCRIPTION_PROMPTS}
     missing_count = max(0, round(fraction * len(by_images)) - len(described))
     undescribed = [example for images, example in by_images.items() if images not in described]
     requests = [
-        dataclasses.replace(example, question=DESCRIBE[index % len(DESCRIBE)])
+        dataclasses.replace(example, question=DESCRIPTION_PROMPTS[index % len(DESCRIPTION_PROMPTS)])
         for index, example in enumerate(undescribed[:missing_count])
     ]
     return [*examples, *requests]

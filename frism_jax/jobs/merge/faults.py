@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from frism_jax.merging.export import LEAST_SURVIVING
+from frism_jax.merging.export import MIN_SURVIVING_FRACTION
 from frism_jax.merging.update import SquaredNorms
 from frism_jax.recipes.schedules import Schedule
 
@@ -21,7 +21,7 @@ def size_faults(total: SquaredNorms, scale: Schedule) -> list[str]:
         if scale == 0:  # The user asked for no change.
             return []
         return ["The merge adds nothing to any tensor. Check scale, weight and the selection."]
-    if total.surviving < LEAST_SURVIVING * total.update:
+    if total.surviving < MIN_SURVIVING_FRACTION * total.update:
         return [
             f"Only {total.surviving / total.update:.0%} of the change outlives rounding. "
             "Set out_dtype=float32, or make a larger change."

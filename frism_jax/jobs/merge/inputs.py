@@ -18,12 +18,12 @@ from frism_jax.cache import digest
 from frism_jax.jobs.merge.selection import check_selection, warn_of_unmatched_filters
 from frism_jax.jobs.merge.sources import MergeSources, check_sources, locate_sources
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.config_checks import reported_clashes
+from frism_jax.merging.config_checks import check_token_clashes
 from frism_jax.merging.export import stored_bytes
 from frism_jax.merging.lineage import lineage_faults
 from frism_jax.merging.refusal import refuse
-from frism_jax.merging.streaming import job_bytes
-from frism_jax.merging.survey import check_deltas, fingerprint_deltas
+from frism_jax.merging.streaming import working_memory_bytes
+from frism_jax.merging.weight_checks import check_deltas, fingerprint_deltas
 from frism_jax.methods.base import Needs, SavedState
 from frism_jax.methods.recipe import MergeRecipe
 from frism_jax.recipes import MergeOptions
@@ -90,7 +90,7 @@ def open_inputs(recipe: MergeRecipe, output: Output, needs_deltas: bool = True, 
     paths = _input_paths(recipe)
     output.protect(paths.values())
     sources = hosts.run_on_all(lambda: locate_sources(options, needs.base))
-    output.protect(source.home for source in sources.all())
+    output.protect(source.weights_folder for source in sources.all())
     hosts.run_on_all(lambda: check_sources(sources, needs.base, needs_deltas, options.force))
 
     earlier_inputs = full_record(storage.as_path(needs.earlier_merge))["inputs"] if needs.earlier_merge else {}
@@ -176,7 +176,7 @@ def _align_and_check(sources: MergeSources, recipe: MergeRecipe, needs_deltas: b
         # Warn of tokenizers that differ. The alignment has done so already if an embedding or a head is merged.
         for donor, _ in alignment.pairs:
             with contextlib.suppress(InputError):  # This merge does not need the donor's tokenizer.
-                reported_clashes(alignment.vlm.checkpoint, donor.checkpoint)
+                check_token_clashes(alignment.vlm.checkpoint, donor.checkpoint)
     if needs_deltas:
         if needs.base:
             check_deltas(alignment)
@@ -188,7 +188,7 @@ def _check_memory(
     alignment: Alignment, recipe: MergeRecipe, calibration: "CalibrationInputs | None", is_loaded: bool
 ) -> None:
     whole_tensors = recipe.needs.whole_tensors or bool(recipe.adapter_rank)
-    needed_bytes = job_bytes(alignment, whole_tensors)
+    needed_bytes = working_memory_bytes(alignment, whole_tensors)
     host_memory.check_memory(needed_bytes, "Merging the largest tensor", "Use a host with more.")
     if calibration:
         calibration.check_device_memory(alignment, recipe.merge_method, is_loaded)

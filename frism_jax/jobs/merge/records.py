@@ -10,11 +10,11 @@ from typing import Any
 
 from conversion import storage
 from conversion.card import write_card
-from conversion.output import LOG_FOLDER, LOGS, Output
+from conversion.output import LOG_FOLDER, WORK_LOG_FOLDER, Output
 from conversion.record import RECIPE_FILE, REPORT_FILE
 from frism_jax.jobs.merge.inputs import MergeInputs
 from frism_jax.merging.export import Export
-from frism_jax.merging.thinking import tags_to_record
+from frism_jax.merging.thinking_tags import tags_to_record
 from frism_jax.methods import load_method
 from frism_jax.methods.base import FittedMerge
 from frism_jax.recipes import ImageOptions, MergeOptions, to_yaml
@@ -66,7 +66,7 @@ def write_records(
 
         store_image_options(output.partial, inputs.alignment.vlm.checkpoint.source, image_options)
     if fitted.history:
-        storage.copy_folder(work_folder / LOGS, output.private_partial / LOG_FOLDER)
+        storage.copy_folder(work_folder / WORK_LOG_FOLDER, output.private_partial / LOG_FOLDER)
 
     keys = recipe.as_dict()
     parents = inputs.sources.by_role()

@@ -38,7 +38,7 @@ def open_shard_cache(inputs: MergeInputs, fitted: FittedMerge, work_folder: Path
 
 def _digest_files(sources: Sequence[Source]) -> str:
     """Returns a digest of every file's size and time, and of the content of configs and tokenizers."""
-    return digest([(storage.stamps(source.home), hash_files(model_files(source))) for source in sources])
+    return digest([(storage.stamps(source.weights_folder), hash_files(model_files(source))) for source in sources])
 
 
 def _digest_input_tensors(alignment: Alignment, names: Sequence[str]) -> str:
@@ -61,7 +61,7 @@ def _digest_input_tensors(alignment: Alignment, names: Sequence[str]) -> str:
 
 def _can_change_unseen(checkpoint: Checkpoint) -> bool:
     source = checkpoint.source
-    is_versioned = bool(source.revision) or storage.is_remote(source.home)
+    is_versioned = bool(source.revision) or storage.is_remote(source.weights_folder)
     return isinstance(checkpoint, AdaptedCheckpoint) or not is_versioned
 
 

@@ -8,7 +8,7 @@ from conversion.adapter import adapter_base, adapter_config
 from conversion.errors import InputError
 from conversion.source import Source, locate
 from frism_jax import progress
-from frism_jax.merging.config_checks import check_configs, has_vision_tower, note_rope, nothing_to_inject
+from frism_jax.merging.config_checks import check_configs, has_vision_tower, warn_if_rope_differs, zero_delta_error
 from frism_jax.merging.refusal import refuse
 from frism_jax.recipes import MergeOptions
 
@@ -79,8 +79,8 @@ def check_sources(sources: MergeSources, needs_base: bool, needs_deltas: bool, f
         if donor.is_adapter:
             adapter_config(donor)  # Refuses a kind of adapter that cannot be folded into weights.
         elif needs_deltas and donor.folder == base.folder and not is_mean_of_weights:
-            raise nothing_to_inject(donor.name, base.name)
-        note_rope(vlm, base if donor.is_adapter else donor)
+            raise zero_delta_error(donor.name, base.name)
+        warn_if_rope_differs(vlm, base if donor.is_adapter else donor)
     is_llm_merge = any(source.folder == vlm.folder for source in others)
     if not is_llm_merge and not has_vision_tower(vlm):
         _check_not_swapped(sources, force)

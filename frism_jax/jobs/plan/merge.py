@@ -20,9 +20,9 @@ from frism_jax.methods.recipe import MergeRecipe
 from frism_jax.models.family import Family, ModelConfig
 from frism_jax.models.loading import identify
 from frism_jax.models.model import apply_module
-from frism_jax.parallel.device_memory import device_bytes, on_mesh
+from frism_jax.parallel.device_memory import abstract_on_mesh, device_bytes
 from frism_jax.parallel.mesh import AnyMesh, padded_batch_size, tokens_per_batch
-from frism_jax.parallel.sharding import batch_spec
+from frism_jax.parallel.sharding import batch_sharding
 from frism_jax.planning import estimates
 from frism_jax.planning.abstract_model import AbstractModel
 from frism_jax.planning.stage import MethodPlan, RunPlan, Stage
@@ -147,8 +147,10 @@ def _shapes_of_one_view(pixels: Any) -> Any:
 
 def _vision_stage(model: AbstractModel, view: Any, single_device: AnyMesh) -> Stage:
     """Each device encodes different images, with a whole copy of the vision tower."""
-    tower_params = on_mesh({name: tree for name, tree in model.params.items() if name != "decoder"}, single_device)
-    pixels = on_mesh(view, single_device, batch_spec(single_device))
+    tower_params = abstract_on_mesh(
+        {name: tree for name, tree in model.params.items() if name != "decoder"}, single_device
+    )
+    pixels = abstract_on_mesh(view, single_device, batch_sharding(single_device))
     frozen = device_bytes(model.params)
     if model.mesh.size > 1:
         frozen += device_bytes(tower_params)

@@ -17,9 +17,9 @@ from frism_jax.models.assembly import llava_config
 from frism_jax.models.family import Family, ModelConfig
 from frism_jax.models.loading import identify
 from frism_jax.models.soft_prompt import SoftPrompt
-from frism_jax.parallel.device_memory import device_bytes, on_mesh
+from frism_jax.parallel.device_memory import abstract_on_mesh, device_bytes
 from frism_jax.parallel.mesh import AnyMesh, batch_shards, padded_batch_size
-from frism_jax.parallel.sharding import batch_spec
+from frism_jax.parallel.sharding import batch_sharding
 from frism_jax.planning import estimates
 from frism_jax.planning.abstract_model import AbstractModel
 from frism_jax.planning.stage import RunPlan, Stage
@@ -106,7 +106,7 @@ def _assumed_workload(stages: Sequence[TrainRecipe]) -> TrainingWorkload:
     example = load_training_method(first.method).assumed_example(first, length)
     if config.vision:
         pipeline = choose_image_pipeline(first, source, set(), config_of)
-        patches = largest_view(config, first, length).real.size if config.vision.frames else 0
+        patches = largest_view(config, first, length).visible.size if config.vision.frames else 0
         sizes = RowSizes(length, example.answer_length, example.images, patches)
     else:
         pipeline = ImagePipeline()
@@ -148,7 +148,7 @@ class _StagePlanner:
         self._method = method
         self._pipeline = pipeline
         adapter, self._adapter_params = pipeline.adapter_shapes(model.module, model.dtype)
-        self._adapter = on_mesh(adapter, model.mesh)
+        self._adapter = abstract_on_mesh(adapter, model.mesh)
 
     def plan(self, stage: TrainRecipe, sizes: RowSizes) -> Stage:
         """Builds the step that `frism train` would run, on shapes, and adds up the memory that it needs."""
@@ -158,7 +158,7 @@ class _StagePlanner:
         optimizer = tuning.make_optimizer(stage, stage.steps or _PLACEHOLDER_STEPS)
         objective = tuning.make_objective(self._module, stage, self._pipeline, self._method.loss(stage))
         trainer = make_trainer(objective, trainable, optimizer, self._mesh, split_into_microbatches(stage.accumulate))
-        state = on_mesh((trainable, jax.eval_shape(optimizer.init, trainable)), self._mesh)
+        state = abstract_on_mesh((trainable, jax.eval_shape(optimizer.init, trainable)), self._mesh)
         # The initial parameters stay beside the state, and the next batch is prefetched.
         buffers = device_bytes([state, trainable]) + 2 * device_bytes(batch)
         scratch = self._scratch_bytes(stage, sizes, trainable, batch)
@@ -169,20 +169,20 @@ class _StagePlanner:
         row = stack_tokens([], 1, sizes)
         if sizes.views:
             images = empty_image_batch(self._module, self._params, self._pipeline, 1, sizes, stage.cache_tower)
-            row = row._replace(sights=images)
+            row = row._replace(images=images)
         if stage.prefix or stage.postfix or self._method.batching(stage).with_episode_labels:
             sides = np.zeros((1, sizes.views), np.int32)
-            row = row._replace(marks=EpisodeLabels(row.inputs.token_ids, sides, np.zeros(1, np.float32)))
+            row = row._replace(episodes=EpisodeLabels(row.inputs.token_ids, sides, np.zeros(1, np.float32)))
         rows = padded_batch_size(stage.batch_size, self._mesh, stage.accumulate)
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), row)
-        return on_mesh(batch, self._mesh, batch_spec(self._mesh))
+        return abstract_on_mesh(batch, self._mesh, batch_sharding(self._mesh))
 
     def _trainable_shapes(self, stage: TrainRecipe) -> Tree:
         vectors = np.zeros((stage.prefix + stage.postfix, self._module.config.decoder.width), np.float32)
-        soft_prompt = SoftPrompt.of(vectors, stage.prefix) if len(vectors) else None
+        soft_prompt = SoftPrompt.from_vectors(vectors, stage.prefix) if len(vectors) else None
         adapter_params = self._adapter_params if self._method.trains_image_pipeline else None
         init = functools.partial(tuning.init_trainable, soft=soft_prompt, stage=stage, key=jax.random.key(0))
-        return on_mesh(jax.eval_shape(init, self._params, adapter_params), self._mesh)
+        return abstract_on_mesh(jax.eval_shape(init, self._params, adapter_params), self._mesh)
 
     def _scratch_bytes(self, stage: TrainRecipe, sizes: RowSizes, trainable: Tree, batch: Batch) -> int:
         """Estimates what one device holds during a step, beyond the step's inputs and outputs."""

@@ -38,11 +38,11 @@ def largest_view(config: ModelConfig, settings: ImageOptions, length: int) -> An
     """
     tower = config.tower
     if not tower.frames:
-        return jax.eval_shape(tower.blank)
+        return jax.eval_shape(tower.dummy_input)
     if settings.max_pixels:
         patches = settings.max_pixels / tower.patch_size**2
     else:
         patches = length * config.projector.shuffle**2
-    padded_patches = math.ceil(_WINDOW_PADDING * patches / tower.group) * tower.group
+    padded_patches = math.ceil(_WINDOW_PADDING * patches / tower.window_patches) * tower.window_patches
     # The smallest input is one window, so this makes it an input of all the patches.
-    return jax.eval_shape(dataclasses.replace(tower, group=padded_patches).blank)
+    return jax.eval_shape(dataclasses.replace(tower, window_patches=padded_patches).dummy_input)

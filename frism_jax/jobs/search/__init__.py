@@ -175,7 +175,7 @@ def _split_sizes(split: Split) -> dict[str, dict[str, Any]]:
         sizes[suite] = {
             "n": len({question.unit for question in questions}),
             "clusters": clusters,
-            "detectable": stats.detectable(clusters, DISAGREEMENT),
+            "detectable": stats.detectable_difference(clusters, DISAGREEMENT),
         }
     return sizes
 

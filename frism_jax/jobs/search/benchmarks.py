@@ -6,7 +6,7 @@ from typing import Any
 
 from conversion.errors import InputError
 from frism_jax.data.question import Question
-from frism_jax.data.questions import read_questions
+from frism_jax.data.question_readers import read_questions
 from frism_jax.evaluate.runner import BenchmarkData
 from frism_jax.evaluate.splits import split_benchmarks
 from frism_jax.merging.refusal import refuse

@@ -111,7 +111,7 @@ class TrialRunner:
         predictions: SuitePredictions = {suite: [] for suite in split}
         for suite, benchmarks in split.items():
             for data in benchmarks:
-                predictions[suite] += self._evaluator.sit(data, label, merge)
+                predictions[suite] += self._evaluator.evaluate(data, label, merge)
         return predictions
 
     def decide(self, keys: Mapping[str, Any]) -> DecidedMerge:
@@ -122,7 +122,7 @@ class TrialRunner:
         """Returns KL(VLM ‖ merge) per token of the VLM's answers to `examples`."""
         vlm, chat, cache = self._evaluator.model, self._evaluator.chat, self._evaluator.cache
         decided = self.decide({**keys, **_EVEN_IF_BAD})
-        prompts = encode_prompts(vlm, chat, examples, self._evaluator.images, cache)
+        prompts = encode_prompts(vlm, chat, examples, self._evaluator.image_options, cache)
         answered = run_teacher(vlm, prompts, CalibrationOptions.max_new_tokens, chat.stop_tokens, cache)
         groups = [example.group for example in examples]
         return measure_kl(vlm, self._as_model(decided), answered, groups, "Drift")

@@ -6,7 +6,7 @@ import optax
 
 from conversion import hosts
 from conversion.errors import InputError
-from conversion.output import LOGS, Output
+from conversion.output import WORK_LOG_FOLDER, Output
 from frism_jax.data.example import Example, image_paths
 from frism_jax.jobs.preamble import PathLike, existing_paths, start_job
 from frism_jax.jobs.train.initial_model import InitialModel
@@ -55,7 +55,7 @@ def train(
             cache.check_shared()
         output = job.open_output(out, overwrite, recipe=recipe)
         initial = InitialModel(stages, given_keys={*recipe_keys, *keys})
-        output.protect([source.home for source in initial.sources.values()])
+        output.protect([source.weights_folder for source in initial.sources.values()])
 
         examples_by_stage = [_read_examples(method, stage, output) for stage in stages]
         plan = initial.plan()
@@ -82,7 +82,7 @@ def train(
                 if stage.cache_tower and loader.largest.views:
                     loader.cache_frozen_encoders(trainer.model, cache)
                 state_folder = state_folders.for_next_stage(stage, loader)
-                log_folder = output.work / LOGS / f"stage-{number}"
+                log_folder = output.work / WORK_LOG_FOLDER / f"stage-{number}"
                 stage_results.append(trainer.run_stage(number, stage, loader, state_folder, log_folder))
 
             write_model(output, trainer, settings)

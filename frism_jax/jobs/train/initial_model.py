@@ -14,13 +14,13 @@ from frism_jax.cache import digest
 from frism_jax.data.example import Example
 from frism_jax.methods.loading import load_model
 from frism_jax.methods.training_methods import TRAINING_METHODS, load_training_method
-from frism_jax.models.assembly import Assembled, assembled_source
+from frism_jax.models.assembly import AssembledCheckpoint, assembled_source
 from frism_jax.models.family import ModelConfig
 from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.model import Model
 from frism_jax.models.placement import place
 from frism_jax.models.soft_prompt import SoftPrompt, read_soft_prompt
-from frism_jax.parallel.device_memory import bytes_per_device, check_devices
+from frism_jax.parallel.device_memory import bytes_per_device, check_device_memory
 from frism_jax.parallel.mesh import all_devices, checked_shape
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes.training import TrainRecipe
@@ -101,8 +101,8 @@ class InitialModel:
     def _read_soft_prompt(self, config: ModelConfig) -> SoftPrompt | None:
         """Returns the soft prompt that the model already has. The recipe must give the same lengths."""
         soft_prompt = read_soft_prompt(self._source, config.decoder.width)
-        if soft_prompt and soft_prompt.counts != (self._settings.prefix, self._settings.postfix):
-            prefix, postfix = soft_prompt.counts
+        if soft_prompt and soft_prompt.lengths != (self._settings.prefix, self._settings.postfix):
+            prefix, postfix = soft_prompt.lengths
             raise InputError(f"{self._source.name} has a soft prompt. Set prefix: {prefix} and postfix: {postfix}.")
         return soft_prompt
 
@@ -114,12 +114,14 @@ class InitialModel:
         else:
             tower = Checkpoint(self.sources["vision_tower"])
             llm = Checkpoint(self.sources["llm"])
-            checkpoint = Assembled(self._source, tower, llm, settings.seed)
+            checkpoint = AssembledCheckpoint(self._source, tower, llm, settings.seed)
         plan = plan_model(checkpoint, *self._placement)
         hosts.run_on_all(lambda: self._check_device_memory(plan))
         soft_prompt = self._stored_soft_prompt
         if soft_prompt is None:
-            soft_prompt = SoftPrompt.drawn(checkpoint, plan.table, settings.prefix, settings.postfix, settings.seed)
+            soft_prompt = SoftPrompt.from_random_tokens(
+                checkpoint, plan.table, settings.prefix, settings.postfix, settings.seed
+            )
         return self.pipeline.add_to_plan(plan.replace(soft=soft_prompt))
 
     def _check_device_memory(self, plan: Model) -> None:
@@ -128,7 +130,9 @@ class InitialModel:
         if any(stage.llm_tuning == "full" and stage.steps != 0 for stage in self._stages):
             decoder = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, "float32"), plan.params["decoder"])
             needed += _FLOAT32_COPIES_TO_TUNE * bytes_per_device({"decoder": decoder}, plan.mesh)
-        check_devices(plan.mesh, needed, "This training", "Use more devices, or tune less; frism plan tells what fits.")
+        check_device_memory(
+            plan.mesh, needed, "This training", "Use more devices, or tune less; frism plan tells what fits."
+        )
 
     def load(self, plan: Model, examples: Sequence[Example]) -> tuple[Model, Tree | None]:
         """Reads the weights of `plan`. Returns the model, and in float32 the parameters of the pipeline's adapter."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from conversion import hosts, storage
 from conversion.card import write_card
-from conversion.output import LOG_FOLDER, LOGS, Output
+from conversion.output import LOG_FOLDER, WORK_LOG_FOLDER, Output
 from conversion.record import RECORD_FILE, REPORT_FILE
 from conversion.source import Source
 from frism_jax.jobs.train.peft_export import write_lora
@@ -61,7 +61,7 @@ def write_documents(
         result=result,
         history=histories,
     )
-    storage.copy_folder(output.work / LOGS, output.private_partial / LOG_FOLDER)
+    storage.copy_folder(output.work / WORK_LOG_FOLDER, output.private_partial / LOG_FOLDER)
 
     private_page = training_page(result, recipes, histories, private_sections)
     public_page = training_page(output.redact(result), output.redact(recipes), histories)

@@ -65,7 +65,8 @@ def _version_1_key(previous_key: str | None, stage: TrainRecipe, examples: Seque
     hashed_keys = _VERSION_1_KEYS | (_VERSION_1_KEYS_IF_SET & changed_keys)
     values = {key: getattr(stage, key) for key in hashed_keys} | _EXECUTION_KEYS
     contents = [
-        (example.question, example.answer, len(example.history), example.group, *example.leads) for example in examples
+        (example.question, example.answer, len(example.history), example.group, *example.image_prefixes)
+        for example in examples
     ]
     system_turns = [example.system for example in examples]
     examples_digest = digest(contents, system_turns) if any(system_turns) else digest(contents)

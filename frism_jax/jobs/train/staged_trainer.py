@@ -126,7 +126,7 @@ class StagedTrainer:
             self._adapter_params = trained[tuning.ADAPTER]
             model = self._pipeline.with_adapter_params(model, tuning.cast(trained[tuning.ADAPTER], model.dtype))
         if tuning.SOFT_PROMPT in trained:
-            model = model.replace(soft=SoftPrompt.of(to_host(trained[tuning.SOFT_PROMPT]), stage.prefix))
+            model = model.replace(soft=SoftPrompt.from_vectors(to_host(trained[tuning.SOFT_PROMPT]), stage.prefix))
         self.model = model
 
     def model_to_write(self) -> Model:

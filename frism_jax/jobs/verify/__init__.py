@@ -60,14 +60,14 @@ def verify(model: str | os.PathLike[str], images: Sequence[ImageLike] | ImageLik
 
 def _check_files(source: Source) -> dict[str, Any]:
     """Hashes the files that the model's record lists, and returns the keys `intact`, `files` and `faults`."""
-    record = read_record(source.home) if (source.home / RECORD_FILE).is_file() else {}
+    record = read_record(source.weights_folder) if (source.weights_folder / RECORD_FILE).is_file() else {}
     if record.get("files") is None:
         return {"intact": None, "files": 0, "faults": []}
-    recorded_files = integrity.recorded_files(record, source.home)
+    recorded_files = integrity.recorded_files(record, source.weights_folder)
     source.fetch([glob.escape(name) for name in recorded_files])
-    files = integrity.needed_files(source.home, recorded_files)
+    files = integrity.needed_files(source.weights_folder, recorded_files)
     with progress.task("Checking files", sum(entry["bytes"] for entry in files.values())) as advance:
-        faults = integrity.faults(source.home, files, advance)
+        faults = integrity.changes_since_written(source.weights_folder, files, advance)
     return {"intact": not faults, "files": len(files), "faults": faults}
 
 
@@ -81,7 +81,7 @@ def _require_comparable(model: str | os.PathLike[str]) -> None:
     from frism_jax.models.loading import identify  # It imports Flax, which checking the files does without.
 
     family, _ = identify(source)
-    if family.remote:
+    if family.needs_remote_code:
         raise InputError(
             f"transformers runs {source.name} only through the code in the checkpoint, which frism never runs. "
             "Verify the same model in its -hf layout."

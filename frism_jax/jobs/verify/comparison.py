@@ -16,7 +16,7 @@ from conversion.source import Source
 from frism_jax import progress
 from frism_jax.data.example import Example
 from frism_jax.data.images import ImageLike, as_pictures
-from frism_jax.data.scenes import calibration_scenes
+from frism_jax.data.synthetic.scenes import calibration_scenes
 from frism_jax.jobs.verify.blockwise import blockwise_activations
 from frism_jax.jobs.verify.reference import reference_activations
 from frism_jax.models.family import ModelConfig

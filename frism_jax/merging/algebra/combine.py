@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from frism_jax.merging.algebra.sparsify import Scalar, safe_ratio
+from frism_jax.merging.algebra.sparsify import Scalar, safe_divide
 from frism_jax.merging.algebra.window import Matrix, Window, row_sums
 
 _PARALLEL_COSINE = 0.9995
@@ -16,17 +16,17 @@ _PARALLEL_COSINE = 0.9995
 _ROUNDING_ERROR = 1e-6
 
 
-def add_up(terms: Iterable[Array]) -> Array:
+def sum_arrays(terms: Iterable[Array]) -> Array:
     """Returns the sum of the terms from left to right. Unlike `sum`, it does not start by adding a zero."""
     return functools.reduce(operator.add, terms)
 
 
 def weighted_sum(deltas: Sequence[Matrix], weights: Sequence[Scalar], normalize: bool) -> Matrix:
     """Returns Σ weight · delta. With `normalize` it is divided by Σ weight, unless that is zero."""
-    total = add_up(_weighted(deltas, weights))
+    total = sum_arrays(_weighted(deltas, weights))
     if not normalize:
         return total
-    return total / _one_if_zero(add_up(map(jnp.asarray, weights)))
+    return total / _one_if_zero(sum_arrays(map(jnp.asarray, weights)))
 
 
 def elect(
@@ -38,12 +38,12 @@ def elect(
     election but add nothing. With `normalize`, each entry is divided by the sum of the weights of the deltas in it.
     """
     weighted = _weighted(deltas, weights)
-    is_positive = add_up([*weighted, *voters]) >= 0
+    is_positive = sum_arrays([*weighted, *voters]) >= 0
     agreements = [jnp.where(is_positive, delta > 0, delta < 0) for delta in weighted]
-    total = add_up(jnp.where(agrees, delta, 0) for agrees, delta in zip(agreements, weighted, strict=True))
+    total = sum_arrays(jnp.where(agrees, delta, 0) for agrees, delta in zip(agreements, weighted, strict=True))
     if not normalize:
         return total
-    total_weight = add_up(jnp.where(agrees, weight, 0) for agrees, weight in zip(agreements, weights, strict=True))
+    total_weight = sum_arrays(jnp.where(agrees, weight, 0) for agrees, weight in zip(agreements, weights, strict=True))
     return total / _one_if_zero(total_weight)
 
 
@@ -69,7 +69,7 @@ def model_stock(deltas: Sequence[Matrix], window: Window) -> Matrix:
     divisor = 1 + (len(deltas) - 1) * cosine
     # Deltas that cancel give a divisor of zero, up to rounding, and then nothing is added.
     divisor = jnp.where(jnp.abs(divisor) < _ROUNDING_ERROR, 0, divisor)
-    return safe_ratio(cosine, divisor) * add_up(deltas)
+    return safe_divide(cosine, divisor) * sum_arrays(deltas)
 
 
 def _weighted(deltas: Sequence[Matrix], weights: Sequence[Scalar]) -> list[Matrix]:
@@ -94,6 +94,6 @@ def _pairwise_cosines(matrices: Sequence[Matrix], window: Window) -> list[Float[
     squared_norms, inner_products = window.total((squared_norms, inner_products))
     norms = [jnp.sqrt(squared_norm) for squared_norm in squared_norms]
     return [
-        safe_ratio(inner_product, norms[i] * norms[j]).clip(-1, 1)
+        safe_divide(inner_product, norms[i] * norms[j]).clip(-1, 1)
         for inner_product, (i, j) in zip(inner_products, pairs, strict=True)
     ]

@@ -41,7 +41,7 @@ def trim_counts(entries: int, density: float, gamma: float) -> tuple[int, int]:
     return drop_count, keep_count
 
 
-def largest(delta: Matrix, count: Count | int, window: Window) -> Mask:
+def top_k_mask(delta: Matrix, count: Count | int, window: Window) -> Mask:
     """Returns a mask of exactly `count` entries of largest magnitude. Ties go to the first in row-major order.
 
     This is a radix select. It sorts nothing, and its histograms add up over chunks.
@@ -53,10 +53,12 @@ def largest(delta: Matrix, count: Count | int, window: Window) -> Mask:
     return sort_keys - (flat_indices(delta) < end_of_ties) < threshold
 
 
-def between(delta: Matrix, drop_count: Count | int, keep_count: Count | int, window: Window) -> Mask:
+def top_k_mask_without_outliers(
+    delta: Matrix, drop_count: Count | int, keep_count: Count | int, window: Window
+) -> Mask:
     """Returns a mask of the `keep_count` entries that follow the `drop_count` largest in magnitude."""
     counts = (drop_count, drop_count + keep_count)
-    is_outlier, is_outlier_or_kept = window.map(lambda count: largest(delta, count, window), counts)
+    is_outlier, is_outlier_or_kept = window.map(lambda count: top_k_mask(delta, count, window), counts)
     return is_outlier_or_kept & ~is_outlier
 
 
@@ -113,11 +115,11 @@ def _find_bin(counts: Int[Array, " bins"], target: Count) -> tuple[Count, Count]
 
 
 def random_key(seed: int, name: str, donor: int) -> Key:
-    """Returns the key for `at_random` of one donor's delta of the tensor `name`."""
+    """Returns the key for `random_mask` of one donor's delta of the tensor `name`."""
     return np.frombuffer(xxhash.xxh3_64_digest(f"{seed}/{donor}/{name}".encode()), "<u4")
 
 
-def at_random(delta: Matrix, probability: Matrix | Scalar, key: Key, window: Window) -> Mask:
+def random_mask(delta: Matrix, probability: Matrix | Scalar, key: Key, window: Window) -> Mask:
     """Returns a mask that has each entry with the given probability.
 
     An entry's random number is a hash of the key and of its index in the whole matrix, so chunks do not change it.
@@ -135,7 +137,7 @@ def _hash(bits: UInt32[Array, "rows columns"]) -> UInt32[Array, "rows columns"]:
     return bits ^ (bits >> 16)
 
 
-def chance_by_rank(delta: Matrix, density: Scalar, epsilon: Scalar) -> Matrix:
+def keep_probability_by_rank(delta: Matrix, density: Scalar, epsilon: Scalar) -> Matrix:
     """Returns DELLA's probability of keeping each entry. `delta` must consist of whole rows of the matrix.
 
     It rises linearly with an entry's rank by magnitude in its row, from `density - epsilon` to `density + epsilon`.
@@ -152,7 +154,7 @@ def chance_by_rank(delta: Matrix, density: Scalar, epsilon: Scalar) -> Matrix:
     return density + epsilon * centered_ranks
 
 
-def keep(delta: Matrix, mask: Mask, rescale: Rescale, probability: Matrix | Scalar, window: Window) -> Matrix:
+def apply_mask(delta: Matrix, mask: Mask, rescale: Rescale, probability: Matrix | Scalar, window: Window) -> Matrix:
     """Returns the delta with zeros outside `mask`, and the remaining entries rescaled.
 
     `l1` restores the whole matrix's L1 norm. `density` divides each entry by its `probability` of being kept, which
@@ -164,10 +166,10 @@ def keep(delta: Matrix, mask: Mask, rescale: Rescale, probability: Matrix | Scal
     if rescale == "off":
         return sparse
     dense_norm, sparse_norm = window.total((row_sums(jnp.abs(delta)).sum(), row_sums(jnp.abs(sparse)).sum()))
-    return sparse * safe_ratio(dense_norm, sparse_norm)
+    return sparse * safe_divide(dense_norm, sparse_norm)
 
 
-def safe_ratio(numerator: Array, denominator: Array) -> Array:
+def safe_divide(numerator: Array, denominator: Array) -> Array:
     """Returns `numerator / denominator`, and zero where the denominator is zero. Its gradient is finite there too."""
     is_defined = denominator != 0
     return jnp.where(is_defined, numerator / jnp.where(is_defined, denominator, 1), 0)

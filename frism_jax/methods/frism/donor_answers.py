@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from frism_jax import progress
 from frism_jax.data.example import Example
-from frism_jax.data.text_images import can_render, render_as_image
+from frism_jax.data.synthetic.text_images import can_render, render_as_image
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.merging.refusal import refuse
 from frism_jax.methods.base import MergeContext

@@ -3,7 +3,7 @@
 import dataclasses
 
 from conversion import hosts
-from frism_jax.cache import missing
+from frism_jax.cache import missing_indices
 from frism_jax.merging.budget import fit_to_budget
 from frism_jax.methods.base import BudgetSearch, MergeContext
 from frism_jax.methods.frism.gated_merge import FULLY_OPEN, GatedMerge, gated_merge
@@ -60,7 +60,7 @@ def _training_scale_factor(ungated: GatedMerge, ungated_kl: float, budget: float
     It is stored, so that a resumed run finds its state even if another mesh would round the KL differently.
     """
     entry = scale_entry(context.work_folder, context.run_key, context.fingerprints)
-    if missing([entry]):
+    if missing_indices([entry]):
         allowed = (budget / ungated_kl) ** 0.5  # The KL grows about as the square of the scale.
         if _HEADROOM * allowed < 1:
             probed = fit_to_budget(

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from conversion.layout import Slot
-from frism_jax.cache import Cache, digest, missing
-from frism_jax.merging.algebra.combine import add_up
+from frism_jax.cache import Cache, digest, missing_indices
+from frism_jax.merging.algebra.combine import sum_arrays
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.exact import exact_jit
@@ -81,7 +81,7 @@ class Gates:
                 delta = DeltaId(slot, donor)
                 return gated(operands.deltas[donor], self.read_vectors(delta), self.openness[delta], scale * weight)
 
-            return add_up(gated_delta(donor, weight) for donor, weight in enumerate(weights_of(slot)))
+            return sum_arrays(gated_delta(donor, weight) for donor, weight in enumerate(weights_of(slot)))
 
         return TensorUpdate(update, lambda slot: slot, whole=True)
 
@@ -132,7 +132,7 @@ def decompose_deltas(alignment: Alignment, delta_fingerprint: str, rank: int | N
         basis = decompose_compiled(alignment.delta(delta.slot, delta.donor).T, rank)
         entries[delta].write(vectors=basis.vectors, values=basis.values)
 
-    uncached = [deltas[index] for index in missing(list(entries.values()))]
+    uncached = [deltas[index] for index in missing_indices(list(entries.values()))]
     vector_entries = sum(ranks[delta] * min(ranks[delta], rank or ranks[delta]) for delta in uncached)
     cache.check_disk_space(_FLOAT32_BYTES * vector_entries)
     parallel_map(decompose, uncached, "Decomposing")

@@ -179,7 +179,7 @@ def make_objective(decoder: Decoder, gate: Gate, loss: Loss) -> Objective:
         gates = gate_values(gate, params, basis)
 
         def gated_delta(leaf: Basis, leaf_gates: Values, scale: Float[Array, "layers 1"]) -> Any:
-            return leaf.gated(scale * leaf_gates).summed(decoder.config.depth)
+            return leaf.gated(scale * leaf_gates).sum_groups(decoder.config.depth)
 
         deltas = jax.tree.map(gated_delta, basis, gates, scales, is_leaf=is_basis)
         student = decoder.bind({"params": weights})
@@ -187,7 +187,7 @@ def make_objective(decoder: Decoder, gate: Gate, loss: Loss) -> Objective:
         token_kl, cross_entropy = token_losses(student.unembed, states, batch.labels, batch.teacher)
 
         # A microbatch carries its fraction of the whole batch's token counts, so that its means add up to the batch's.
-        distilled_count, imitated_count = (None, None) if batch.tokens is None else batch.tokens
+        distilled_count, imitated_count = (None, None) if batch.token_counts is None else batch.token_counts
         metrics = {
             "kl": masked_mean(token_kl, batch.distilled, distilled_count),
             "energy": energy_share(gates, basis),

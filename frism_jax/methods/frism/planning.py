@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from conversion.layout import Slot
-from conversion.stacks import trade
+from conversion.stacks import reshard_stack
 from frism_jax.merging import spectra
 from frism_jax.merging.deltas import projections
 from frism_jax.merging.selection import select
@@ -21,7 +21,7 @@ from frism_jax.methods.frism.options import FrismOptions
 from frism_jax.methods.frism.training import project_compiled
 from frism_jax.methods.recipe import MergeRecipe
 from frism_jax.models.decoder import PROJECTIONS
-from frism_jax.parallel.device_memory import device_bytes, on_mesh
+from frism_jax.parallel.device_memory import abstract_on_mesh, device_bytes
 from frism_jax.parallel.mesh import AnyMesh, padded_batch_size
 from frism_jax.planning import estimates
 from frism_jax.planning.abstract_model import AbstractModel
@@ -86,7 +86,7 @@ class _StagePlanner:
         names = _selected_projections(recipe, depth)
         stack_heights = dict.fromkeys(names, depth * len(recipe.donor))
         frozen_shapes = objective.frozen_shapes(model.params, stack_heights, self._options.rank)
-        self.bases, self._scales = on_mesh(frozen_shapes, model.mesh)
+        self.bases, self._scales = abstract_on_mesh(frozen_shapes, model.mesh)
 
         kernels = projections(model.params)
         self._largest_stack = max((kernels[name] for name in names), key=lambda stack: stack.size)
@@ -100,8 +100,8 @@ class _StagePlanner:
         vectors = self._local_array(self._smaller_side, self._smaller_side)
 
         def programs() -> list[Any]:
-            gram = spectra.gram.on("tpu").trace(delta)
-            return [gram, spectra.ordered.on("tpu").trace(delta, vectors, self._options.rank)]
+            gram = spectra.gram_compiled.on("tpu").trace(delta)
+            return [gram, spectra.basis_from_eigenvectors_compiled.on("tpu").trace(delta, vectors, self._options.rank)]
 
         return Stage(
             frozen=device_bytes(self._model.params),
@@ -144,7 +144,7 @@ class _StagePlanner:
             model.mesh,
             split_into_microbatches(options.accumulate),
         )
-        state = on_mesh((gate_params, jax.eval_shape(optimizer.init, gate_params)), model.mesh)
+        state = abstract_on_mesh((gate_params, jax.eval_shape(optimizer.init, gate_params)), model.mesh)
         frozen = (model.params["decoder"], self.bases, self._scales)
 
         stacks = jax.tree.leaves((model.params["decoder"]["layers"], self.bases))
@@ -174,7 +174,7 @@ class _StagePlanner:
         def programs() -> list[Any]:
             traced = [gates.gated.on("tpu").trace(delta, vectors, self._local_array(self._rank), self._local_array())]
             if mesh.size > 1:
-                traced.append(trade(depth, self._largest_stack.sharding).trace(merged_stack))
+                traced.append(reshard_stack(depth, self._largest_stack.sharding).trace(merged_stack))
             return traced
 
         matrices = 3 + 2 * len(self._recipe.donor)  # The weight, the update and their sum, and each donor and base.

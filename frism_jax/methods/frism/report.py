@@ -19,7 +19,7 @@ def training_section(history: Sequence[Mapping[str, float]], parameter_count: in
     if not any(step["donor"] for step in history):
         del series[_CURVE_TITLES["donor"]]
     text = f"{parameter_count:,} gate parameters were trained for {len(history)} steps. Each point is one batch."
-    return Section("Training", [text, plots.curves(series)])
+    return Section("Training", [text, plots.training_curves(series)])
 
 
 def gate_sections(gates: Gates) -> list[Section]:

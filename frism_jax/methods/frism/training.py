@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from conversion import stacks
 from conversion.names import Tree
-from conversion.output import LOGS
+from conversion.output import WORK_LOG_FOLDER
 from frism_jax import progress
 from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.deltas import in_projections, projections
@@ -75,7 +75,7 @@ def train_gates(open_gates: Gates, scale: Schedule, frism: FrismOptions, context
             state_folder=state_folder(context.work_folder, context.run_key, training_inputs),
             label="Training gates",
             split=split_into_microbatches(frism.accumulate),
-            log_folder=context.work_folder / LOGS,
+            log_folder=context.work_folder / WORK_LOG_FOLDER,
             profile=frism.profile,
             on_step=hooks.on_step,
         )
@@ -119,7 +119,7 @@ def _place_basis(
     def stack_projection(name: str, rows: Sequence[DeltaId | None]) -> tuple[Basis, jax.Array]:
         shape = tuple(projections(tree)[name] for tree in shapes)
         placement = tuple(projections(tree)[name] for tree in placements)
-        return stacks.stack(lambda row: basis_and_scale(rows[row]), shape, placement)
+        return stacks.stack_layers(lambda row: basis_and_scale(rows[row]), shape, placement)
 
     bases = {}
     scales = {}

@@ -29,13 +29,13 @@ from frism_jax import progress
 from frism_jax.cache import Cache, Entry, digest
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
-from frism_jax.inference.image_features import FeatureKey, cache_tower_features
 from frism_jax.methods.igvlm.files import StoredAdapter, write_igvlm_adapter
 from frism_jax.methods.igvlm.layers import adapter_layers, modulated_blocks
 from frism_jax.methods.igvlm.options import IGVLMOptions
 from frism_jax.methods.igvlm.text_encoder import TextFeatures, TextModel, TokenizedText
 from frism_jax.models.family import LanguageModel, TowerInputs
 from frism_jax.models.image_encoder import SHORTEN_PROMPT
+from frism_jax.models.image_features import FeatureKey, cache_tower_features
 from frism_jax.models.model import Model, apply_module
 from frism_jax.models.tower import encode_views
 from frism_jax.models.vit import ViT, ViTState
@@ -87,9 +87,9 @@ class IGVLMAdapter(struct.PyTreeNode):
             return lines[0] if lines else ""
         return question
 
-    def words(self, questions: Sequence[str]) -> TokenizedText:
+    def tokenize(self, questions: Sequence[str]) -> TokenizedText:
         """Returns the questions' instructions, tokenized for the text encoder."""
-        return self.text.words([self.instruction(question) for question in questions])
+        return self.text.tokenize([self.instruction(question) for question in questions])
 
     def check_examples(self, examples: Sequence[Example]) -> None:
         """Warns if an instruction is longer than the text encoder reads."""
@@ -113,7 +113,7 @@ class IGVLMAdapter(struct.PyTreeNode):
     ) -> dict[FeatureKey, Entry]:
         """Runs the static branch once for each picture, and the dynamic branch once for each of its instructions."""
         # The images are encoded on several threads, from which a tokenizer cannot be called.
-        tokenized = {instruction: self.text.words([instruction]) for instruction in {key[1] for key in pictures}}
+        tokenized = {instruction: self.text.tokenize([instruction]) for instruction in {key[1] for key in pictures}}
 
         def embed(tower: Model, views: TowerInputs, keys: Sequence[FeatureKey]) -> list[Array]:
             return embed_with_instructions(tower, views, [tokenized[key[1]] for key in keys])
@@ -135,7 +135,7 @@ class IGVLMAdapter(struct.PyTreeNode):
         elif isinstance(instructions, str) or len(instructions) != len(input_ids):
             raise InputError("instructions is for an iGVLM model, and is a list with one text for each row.")
         tokens_per_row = (np.asarray(input_ids) == image_token_id).sum(axis=1)
-        pairs = _pair_with_rows(model, views, self.words(instructions), tokens_per_row)
+        pairs = _pair_with_rows(model, views, self.tokenize(instructions), tokens_per_row)
 
         input_ids, attention_mask = repeat_image_tokens(input_ids, attention_mask, image_token_id, self.copies)
         grids = [(view.grid[0], self.copies * view.grid[1]) for view in views if view.grid]
@@ -222,7 +222,7 @@ def run_static_branch(module: LanguageModel, options: IGVLMOptions, params: Tree
     outputs = module.tower_outputs(last, projector_taps)
     if not has_dynamic_branch:
         return StaticBranch(None, outputs)
-    geometry = (pixels.places, pixels.real) if config.frames else (None, None)
+    geometry = (pixels.positions, pixels.visible) if config.frames else (None, None)
     return StaticBranch(ViTState(tapped[-1], projector_taps, *geometry), outputs)
 
 

@@ -26,7 +26,7 @@ def change_maps(model: Model, view: Any, questions: Sequence[str]) -> ChangeMaps
     frozen_features = _single_view(static.outputs[-1])
     conditioned_features = []
     for question in questions:
-        text_features = encode_instructions(adapter, adapter.words([question]))
+        text_features = encode_instructions(adapter, adapter.tokenize([question]))
         outputs_by_branch = run_dynamic_branch(model.module, model.params, static, adapter, text_features)
         conditioned_features.append(_single_view(outputs_by_branch[-1][-1]))
 
@@ -38,8 +38,8 @@ def change_maps(model: Model, view: Any, questions: Sequence[str]) -> ChangeMaps
         side = (tower.image_size or 0) // tower.patch_size
         return by_patch[..., int(tower.class_token) :].reshape(2, -1, side, side)
     maps = np.zeros((2, len(questions), *view.shape[0]), np.float32)
-    is_real = view.real[0]
-    rows, columns = view.places[0, is_real].T
+    is_real = view.visible[0]
+    rows, columns = view.positions[0, is_real].T
     maps[..., rows, columns] = by_patch[..., is_real]
     return maps
 

@@ -52,7 +52,9 @@ class StoredAdapter:
         self._file = TensorFile(source.folder / _ADAPTER_FILE)
         check_version(self._file.path, self._file.metadata.get("format_version"), ADAPTER_VERSION)
         self.options = make_recipe(IGVLMOptions, json.loads(self._file.metadata["options"]))
-        self.text = TextModel.at(Source(f"{source.name}/{_TEXT_ENCODER_FOLDER}", source.folder / _TEXT_ENCODER_FOLDER))
+        self.text = TextModel.open(
+            Source(f"{source.name}/{_TEXT_ENCODER_FOLDER}", source.folder / _TEXT_ENCODER_FOLDER)
+        )
 
     def check_fit(self, checkpoint: Checkpoint, table: NameTable) -> None:
         """Raises an InputError unless `checkpoint` has the tower and projector that the adapter was trained with."""

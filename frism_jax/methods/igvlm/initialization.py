@@ -30,7 +30,7 @@ def initial_adapter_params(module: LanguageModel, adapter: IGVLMAdapter, questio
         return params
 
     sampled_indices = np.random.default_rng(seed).permutation(len(instructions))[:_SAMPLED_INSTRUCTIONS]
-    tokens = adapter.text.words([instructions[index] for index in sampled_indices])
+    tokens = adapter.text.tokenize([instructions[index] for index in sampled_indices])
     pooled = to_host(encode_instructions(adapter, tokens).pooled).astype(np.float32)
     normalized = (pooled - pooled.mean(axis=1, keepdims=True)) / pooled.std(axis=1, keepdims=True)
     standard_deviation = float(normalized.var(axis=0).mean()) ** 0.5

@@ -8,8 +8,8 @@ import numpy as np
 
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
-from frism_jax.inference.image_features import prepare_image
 from frism_jax.methods.igvlm.feature_changes import ChangeMaps, change_maps
+from frism_jax.models.image_features import prepare_image
 from frism_jax.models.model import Model
 from frism_jax.processing.chat import Chat
 from frism_jax.recipes import ImageOptions
@@ -34,7 +34,7 @@ def changes_figure(model: Model, chat: Chat, picture: Picture, questions: Sequen
     is_tile = isinstance(view, np.ndarray)  # A tile may be cropped or padded, so it is shown as the tower sees it.
     image = np.moveaxis(view[0], 0, -1) if is_tile else np.asarray(picture.open(), np.float32)
     scaled_image = (image - image.min()) / (np.ptp(image) or 1)
-    return plots.changes(scaled_image, maps, questions), maps
+    return plots.feature_change_maps(scaled_image, maps, questions), maps
 
 
 def training_sections(model: Model, chat: Chat, examples: Sequence[Example]) -> list[Section]:

@@ -78,13 +78,13 @@ class TextEncoder(nn.Module):
             return TextFeatures(x, visible, x[jnp.arange(len(x)), end_positions])
         return TextFeatures(x, visible, nn.Dense(config.width, name="pooler")(x[:, -1]))
 
-    def blank(self, rows: int = 1) -> TokenizedText:
+    def dummy_input(self, rows: int = 1) -> TokenizedText:
         """Returns an input of the right shape, whose token ids are all zero."""
         return TokenizedText(np.zeros((rows, self.length), np.int32), np.ones((rows, self.length), bool))
 
     def shapes(self, dtype: Any) -> Tree:
         """Returns the parameter tree with a `ShapeDtypeStruct` of `dtype` at each leaf."""
-        shapes = jax.eval_shape(lambda: self.init(jax.random.key(0), self.blank()))["params"]
+        shapes = jax.eval_shape(lambda: self.init(jax.random.key(0), self.dummy_input()))["params"]
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(dtype)), shapes)
 
 
@@ -96,7 +96,7 @@ class TextModel:
     module: TextEncoder
 
     @classmethod
-    def at(cls, source: Source) -> "TextModel":
+    def open(cls, source: Source) -> "TextModel":
         """Opens a CLIP or SigLIP model, which may have a vision tower too."""
         import transformers
 
@@ -145,7 +145,7 @@ class TextModel:
         """Reads the text tower's parameters onto `mesh`."""
         return self.table(dtype).to_tree(self.checkpoint, shardings(self.module.shapes(dtype), mesh))
 
-    def words(self, texts: Sequence[str]) -> TokenizedText:
+    def tokenize(self, texts: Sequence[str]) -> TokenizedText:
         """Tokenizes and pads the texts. One that is too long keeps its start and its end token."""
         encoded = self.tokenizer(
             list(texts),

@@ -77,7 +77,7 @@ class IGVLMTraining(FineTuning):
             return IGVLMPipeline(IGVLMAdapter({}, {}, stored.text, stored.options), sources, stored)
         if is_selected:
             text_encoder = locate(names.text_encoder)
-            adapter = IGVLMAdapter({}, {}, TextModel.at(text_encoder), options)
+            adapter = IGVLMAdapter({}, {}, TextModel.open(text_encoder), options)
             return IGVLMPipeline(adapter, {"text_encoder": text_encoder})
         unused_keys = [key for key in (*dataclasses.asdict(options), "text_encoder") if key in given_keys]
         if unused_keys:
@@ -162,7 +162,7 @@ class IGVLMPipeline(ImagePipeline):
 
     def conditioner(self) -> Conditioner:
         """Returns the function that tokenises the instruction of each question."""
-        return self._adapter.words
+        return self._adapter.tokenize
 
     def cached_conditioner(self, model: Model, questions: Sequence[str]) -> Conditioner:
         """Runs the text encoder once on each distinct instruction, unless their features would take too much memory."""
@@ -170,7 +170,7 @@ class IGVLMPipeline(ImagePipeline):
         instructions = dict.fromkeys(["", *map(adapter.instruction, questions)])  # A padding row's is empty.
         if len(instructions) > _MAX_CACHED_INSTRUCTIONS:
             return self.conditioner()
-        features = {text: to_host(encode_instructions(adapter, adapter.text.words([text]))) for text in instructions}
+        features = {text: to_host(encode_instructions(adapter, adapter.text.tokenize([text]))) for text in instructions}
 
         def look_up(batch_questions: Sequence[str]) -> TextFeatures:
             rows = [features[adapter.instruction(question)] for question in batch_questions]
@@ -180,7 +180,7 @@ class IGVLMPipeline(ImagePipeline):
 
     def blank_conditioning(self, rows: int) -> TokenizedText:
         """Returns empty instructions, padded to the text encoder's length."""
-        return self._adapter.text.module.blank(rows)
+        return self._adapter.text.module.dummy_input(rows)
 
     def run_tower(self, module: LanguageModel, params: Tree, pixels: Any) -> StaticBranch:
         """Runs the frozen branch, and also keeps the states from which the conditioned branch starts."""

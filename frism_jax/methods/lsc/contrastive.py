@@ -18,7 +18,7 @@ _EPSILON = 1e-20
 """This keeps a vector of zeros, such as a padding row's, from becoming NaN."""
 
 
-def unit(x: Any) -> Any:
+def l2_normalize(x: Any) -> Any:
     """Scales the vectors along the last axis of a NumPy or JAX array to length 1."""
     return x / ((x * x).sum(axis=-1, keepdims=True) + _EPSILON) ** 0.5
 
@@ -34,9 +34,9 @@ def margin(
 
     def centroid(side: Side) -> Any:
         is_on_side = sides == int(side)
-        return unit((unit(states) * is_on_side[..., None]).sum(axis=-2))
+        return l2_normalize((l2_normalize(states) * is_on_side[..., None]).sum(axis=-2))
 
-    return (centroid(Side.QUERY) * (centroid(Side.OWN) - centroid(Side.OTHER))).sum(axis=-1)
+    return (centroid(Side.QUERY) * (centroid(Side.SAME) - centroid(Side.OTHER))).sum(axis=-1)
 
 
 def loss_weights(fraction_done: Float[Array, ""], contrastive: float) -> tuple[Float[Array, ""], Float[Array, ""]]:
@@ -59,9 +59,9 @@ def combined_loss(contrastive: float, batch_size: int, accumulate: int = 1) -> L
     def loss(
         next_token: Float[Array, ""], hidden: Float[Array, "batch length width"], batch: Batch
     ) -> tuple[Float[Array, ""], Metrics]:
-        if batch.marks is None:
+        if batch.episodes is None:
             raise ValueError("The contrastive loss needs a batch with episode labels.")
-        image_indices, sides, fraction_done = map(jnp.asarray, batch.marks)
+        image_indices, sides, fraction_done = map(jnp.asarray, batch.episodes)
         image_states = mean_pool(hidden, group_masks(image_indices, sides.shape[1]))
         # The cross-entropy over two cosines depends only on their difference.
         episode_losses = jax.nn.softplus(-margin(image_states, sides) / TEMPERATURE)

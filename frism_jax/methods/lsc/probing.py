@@ -11,12 +11,12 @@ from jaxtyping import Float
 
 from conversion import hosts
 from frism_jax.cache import Entry
-from frism_jax.data.episodes import Episode, label_in
-from frism_jax.evaluate.runner import LONGEST_REPLY, Evaluator
+from frism_jax.data.episodes import Episode, parse_label
+from frism_jax.evaluate.runner import DEFAULT_MAX_REPLY_TOKENS, Evaluator
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.methods.lsc import contrastive
 from frism_jax.processing.batching import Prompt
-from frism_jax.processing.chat import shared_start
+from frism_jax.processing.chat import common_prefix_length
 from frism_jax.recipes import DiagnoseRecipe
 from frism_jax.training.teacher import cached_answers
 
@@ -80,9 +80,9 @@ def probe(evaluator: Evaluator, episodes: Sequence[Episode], settings: DiagnoseR
         _mark_captions(evaluator, episode, prompt, settings) for episode, prompt in zip(episodes, prompts, strict=True)
     ]
     limit = _max_new_tokens(evaluator, settings)
-    sampling = evaluator.rules.how
+    sampling = evaluator.decoding.sampling
     entries = [
-        evaluator.cache.entry("episodes", model.fingerprint, prompt.key, prompt.owners, limit, sampling)
+        evaluator.cache.entry("episodes", model.fingerprint, prompt.key, prompt.image_indices, limit, sampling)
         for prompt in prompts
     ]
     replies = cached_answers(lambda: model, prompts, entries, limit, stop_tokens, label, sampling, with_states=True)
@@ -96,7 +96,7 @@ def probe(evaluator: Evaluator, episodes: Sequence[Episode], settings: DiagnoseR
     for index, episode in enumerate(episodes):
         reply = evaluator.decode(replies[index])
         stopped = replies[index][-1] in stop_tokens
-        answer = label_in(evaluator.opening(prompts[index]) + reply, stopped, settings.step_by_step)
+        answer = parse_label(evaluator.opening(prompts[index]) + reply, stopped, settings.step_by_step)
         outcomes.append(Outcome(episode, margins[index], reply, stopped, answer, entries[index], examples[index].sides))
     return outcomes
 
@@ -104,8 +104,8 @@ def probe(evaluator: Evaluator, episodes: Sequence[Episode], settings: DiagnoseR
 def _max_new_tokens(evaluator: Evaluator, settings: DiagnoseRecipe) -> int:
     if settings.max_new_tokens:
         return settings.max_new_tokens
-    if evaluator.thinking:
-        return LONGEST_REPLY
+    if evaluator.thinking_tags:
+        return DEFAULT_MAX_REPLY_TOKENS
     return _STEP_BY_STEP_TOKENS if settings.step_by_step else _DIRECT_ANSWER_TOKENS
 
 
@@ -118,15 +118,15 @@ def _mark_captions(evaluator: Evaluator, episode: Episode, prompt: Prompt, setti
 
     def tokenize(variant: Episode) -> list[int]:
         example = variant.example(settings, settings.step_by_step)
-        return evaluator.chat.prompt_ids(example.question, len(example.images), leads=example.leads)
+        return evaluator.chat.prompt_ids(example.question, len(example.images), image_prefixes=example.image_prefixes)
 
-    member_indices = np.array(prompt.owners)
+    member_indices = np.array(prompt.image_indices)
     soft_prompt = evaluator.model.soft
     text_end = len(prompt) - (len(soft_prompt.postfix) if soft_prompt else 0)
     for caption_index in range(len(episode.captions)):
         original = tokenize(episode)
-        replaced = tokenize(episode.reworded(caption_index, _PLACEHOLDER_CAPTION))
-        common_prefix = shared_start(original, replaced)
-        common_suffix = shared_start(original[::-1], replaced[::-1])
+        replaced = tokenize(episode.with_caption(caption_index, _PLACEHOLDER_CAPTION))
+        common_prefix = common_prefix_length(original, replaced)
+        common_suffix = common_prefix_length(original[::-1], replaced[::-1])
         member_indices[text_end - len(original) + common_prefix : text_end - common_suffix] = member_indices.max() + 1
-    return dataclasses.replace(prompt, owners=member_indices)
+    return dataclasses.replace(prompt, image_indices=member_indices)

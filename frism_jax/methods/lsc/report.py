@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from frism_jax.data.episodes import LABELS, Side
-from frism_jax.methods.lsc.contrastive import unit
+from frism_jax.methods.lsc.contrastive import l2_normalize
 from frism_jax.methods.lsc.probing import Outcome
 from frism_jax.methods.lsc.verdicts import MEASURES, MIN_EPISODES, MIN_GROUPS
-from frism_jax.report.evaluation import points
-from frism_jax.report.page import Figure, Section, Table, render, with_interval
+from frism_jax.report.evaluation import format_difference
+from frism_jax.report.page import Figure, Section, Table, format_estimate, render
 
 VERDICTS = {
     "too_few": f"There are too few episodes for a verdict, which takes {MIN_EPISODES} in {MIN_GROUPS} groups.",
@@ -34,7 +34,7 @@ ModelResult = Mapping[str, Any]
 
 
 def _percent(estimate: Mapping[str, Any]) -> str:
-    return with_interval(estimate, ".1f", 100)
+    return format_estimate(estimate, ".1f", 100)
 
 
 def _model_results(result: Mapping[str, Any]) -> list[ModelResult]:
@@ -43,7 +43,7 @@ def _model_results(result: Mapping[str, Any]) -> list[ModelResult]:
 
 def _describe_difference(difference: Mapping[str, Any]) -> str:
     relation = "over" if difference["significant"] else "within"
-    return f"{points(difference)}, {relation} the paper's threshold of {100 * difference['threshold']:.1f}"
+    return f"{format_difference(difference)}, {relation} the paper's threshold of {100 * difference['threshold']:.1f}"
 
 
 def _headline(model: ModelResult) -> list[str]:
@@ -141,7 +141,7 @@ def _projection(outcomes: Sequence[Outcome]) -> list[str | Figure]:
 
     concept = statistics.mode(outcome.episode.concept for outcome in outcomes)
     plotted = [outcome for outcome in outcomes if outcome.episode.concept == concept][:_PLOTTED_EPISODES]
-    first_layer, last_layer = unit(np.concatenate([outcome.states()[[0, -1]] for outcome in plotted], axis=1))
+    first_layer, last_layer = l2_normalize(np.concatenate([outcome.states()[[0, -1]] for outcome in plotted], axis=1))
     labels = []
     for outcome in plotted:
         is_positive = outcome.episode.is_positive
@@ -149,7 +149,7 @@ def _projection(outcomes: Sequence[Outcome]) -> list[str | Figure]:
     panels = {"after the projector": _two_components(first_layer), "final states": _two_components(last_layer)}
     subject = f"the concept '{concept}'" if concept else "no named concept"
     caption = f"Two principal components of the members of {len(plotted)} episodes with {subject}."
-    return [caption, plots.scatter(panels, labels)]
+    return [caption, plots.embedding_scatter(panels, labels)]
 
 
 def _two_components(vectors: Float[np.ndarray, "members width"]) -> Float[np.ndarray, "members 2"]:

@@ -4,8 +4,8 @@ import random
 
 from conversion.errors import InputError
 from frism_jax import progress
-from frism_jax.data import drills
-from frism_jax.data.episode_readers import SHOTS, read_episodes
+from frism_jax.data import episode_augmentation
+from frism_jax.data.episode_readers import DEFAULT_SHOTS, read_episodes
 from frism_jax.data.example import Example
 from frism_jax.methods.lsc.contrastive import combined_loss
 from frism_jax.methods.lsc.options import LSCOptions
@@ -28,7 +28,7 @@ class LSCTraining(TrainingMethod):
             for key in ("copy_query", "counterbalance"):
                 if getattr(options, key):
                     raise InputError(f"{key} needs episodes. Set method: lsc, or leave it out.")
-        group_size = drills.COUNTERBALANCED_GROUP
+        group_size = episode_augmentation.COUNTERBALANCED_GROUP_SIZE
         if options.counterbalance and stage.batch_size % group_size:
             raise InputError(
                 f"A counterbalanced batch holds groups of {group_size} episodes. Make batch_size a multiple of "
@@ -48,9 +48,9 @@ class LSCTraining(TrainingMethod):
                 raise InputError(f"copy_query repeats an image, but {stage.data} has captions. Set copy_query=false.")
         rng = random.Random(stage.seed)
         if options.copy_query:
-            episodes = drills.with_copied_queries(episodes, rng)
+            episodes = episode_augmentation.with_copied_queries(episodes, rng)
         if options.counterbalance:
-            episodes, unpaired = drills.counterbalanced(episodes, rng)
+            episodes, unpaired = episode_augmentation.counterbalanced(episodes, rng)
             if unpaired:
                 progress.warn(
                     f"{len(unpaired)} episodes, such as {unpaired[0].origin}, share their examples with no query of "
@@ -61,7 +61,7 @@ class LSCTraining(TrainingMethod):
     def batching(self, stage: TrainRecipe) -> Batching:
         """Keeps counterbalanced episodes together, and asks for the labels that the contrastive loss reads."""
         options = stage.options(LSCOptions)
-        group_size = drills.COUNTERBALANCED_GROUP if options.counterbalance else 1
+        group_size = episode_augmentation.COUNTERBALANCED_GROUP_SIZE if options.counterbalance else 1
         return Batching(group_size, with_episode_labels=options.contrastive > 0)
 
     def loss(self, stage: TrainRecipe) -> Loss | None:
@@ -71,4 +71,4 @@ class LSCTraining(TrainingMethod):
 
     def assumed_example(self, stage: TrainRecipe, length: int) -> AssumedExample:
         """Returns the size of an episode: `shots` images on each side and the query, answered by a label."""
-        return AssumedExample(answer_length=min(_LABEL_TOKENS, length), images=2 * (stage.shots or SHOTS) + 1)
+        return AssumedExample(answer_length=min(_LABEL_TOKENS, length), images=2 * (stage.shots or DEFAULT_SHOTS) + 1)

@@ -44,7 +44,7 @@ def compare(first: Sequence[bool], second: Sequence[bool], groups: Sequence[str]
     return dataclasses.asdict(difference) | {
         "threshold": threshold,
         "significant": abs(difference.value) > threshold,
-        "mcnemar_p_value": stats.paired(first, second).p_value,
+        "mcnemar_p_value": stats.mcnemar_test(first, second).p_value,
         "chi_squared": chi_squared,
         "chi_squared_p_value": chi_squared_p_value,
     }

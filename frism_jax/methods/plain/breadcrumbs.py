@@ -21,7 +21,7 @@ class Breadcrumbs(SparseMerge):
     @staticmethod
     def mask(delta: Matrix, parameters: DeltaParameters, window: Window) -> MaskAndChance:
         """Selects the entries that follow the very largest in magnitude."""
-        mask = sparsify.between(delta, parameters["drop_count"], parameters["keep_count"], window)
+        mask = sparsify.top_k_mask_without_outliers(delta, parameters["drop_count"], parameters["keep_count"], window)
         return mask, parameters["density"]
 
     def mask_parameters(self, delta: DeltaInTensor, density: float) -> DeltaParameters:

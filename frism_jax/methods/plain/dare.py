@@ -17,7 +17,7 @@ class Dare(SparseMerge):
     def mask(delta: Matrix, parameters: DeltaParameters, window: Window) -> MaskAndChance:
         """Selects every entry with the same probability."""
         chance = parameters["density"]
-        return sparsify.at_random(delta, chance, parameters["key"], window), chance
+        return sparsify.random_mask(delta, chance, parameters["key"], window), chance
 
     def mask_parameters(self, delta: DeltaInTensor, density: float) -> DeltaParameters:
         """Returns the key of the random mask."""

@@ -24,8 +24,8 @@ class DellaLinear(SparseMerge):
     @staticmethod
     def mask(delta: Matrix, parameters: DeltaParameters, window: Window) -> MaskAndChance:
         """Selects entries with probabilities from `density - epsilon` to `density + epsilon`."""
-        chance = sparsify.chance_by_rank(delta, parameters["density"], parameters["epsilon"])
-        return sparsify.at_random(delta, chance, parameters["key"], window), chance
+        chance = sparsify.keep_probability_by_rank(delta, parameters["density"], parameters["epsilon"])
+        return sparsify.random_mask(delta, chance, parameters["key"], window), chance
 
     def mask_parameters(self, delta: DeltaInTensor, density: float) -> DeltaParameters:
         """Returns the spread of the probabilities, and the key of the random mask."""

@@ -65,4 +65,4 @@ def _toward_mean(operands: Operands, scale: Float[Array, ""], weights: list[Arra
 def _toward_sum(operands: Operands, scale: Float[Array, ""], weights: list[Array], window: Window) -> Matrix:
     """Uses `Σ weight · W_donor - W = Σ weight · (W_donor - W) + (Σ weight - 1) · W`."""
     summed_deltas = combine.weighted_sum(operands.deltas, weights, normalize=False)
-    return scale * (summed_deltas + (combine.add_up(weights) - 1) * operands.weight)
+    return scale * (summed_deltas + (combine.sum_arrays(weights) - 1) * operands.weight)

@@ -68,7 +68,7 @@ class CombineDeltas:
 
         def make_sparse(delta: Matrix, numbers: DeltaParameters) -> Matrix:
             mask, chance = choose_entries(delta, numbers, window)
-            return sparsify.keep(delta, mask, self.rescale, jnp.asarray(chance), window)
+            return sparsify.apply_mask(delta, mask, self.rescale, jnp.asarray(chance), window)
 
         return window.map(make_sparse, deltas, parameters)
 

@@ -19,7 +19,7 @@ class Ties(SparseMerge):
     @staticmethod
     def mask(delta: Matrix, parameters: DeltaParameters, window: Window) -> MaskAndChance:
         """Selects the entries of largest magnitude."""
-        return sparsify.largest(delta, parameters["keep_count"], window), parameters["density"]
+        return sparsify.top_k_mask(delta, parameters["keep_count"], window), parameters["density"]
 
     def mask_parameters(self, delta: DeltaInTensor, density: float) -> DeltaParameters:
         """Returns the number of entries to keep."""

@@ -22,12 +22,12 @@ from conversion.names import Tree
 from frism_jax.cache import Cache
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
-from frism_jax.inference.image_features import cropped
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.comparison import energies
+from frism_jax.merging.comparison import measure_energies
 from frism_jax.methods.visionfuse.options import Crop
 from frism_jax.models.decoder import Decoder
+from frism_jax.models.image_features import cropped
 from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import to_host
 from frism_jax.processing.batching import AnsweredPrompt, Batch
@@ -57,7 +57,7 @@ def weight_distances(members: Sequence[Checkpoint], base: Checkpoint | None) -> 
     if not compared:
         return {"from_base": [], "pairs": []}
 
-    by_matrix = energies(Alignment(members[0], compared)).values()
+    by_matrix = measure_energies(Alignment(members[0], compared)).values()
     squared_norm = np.sum([matrix.weight for matrix in by_matrix], axis=0)
     squared_distances = np.sum([matrix.delta for matrix in by_matrix], axis=0)
     distances = np.sqrt(squared_distances / squared_norm).tolist()

@@ -10,14 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from conversion.errors import InputError
-from frism_jax.cache import Cache, Entry, missing
+from frism_jax.cache import Cache, Entry, missing_indices
 from frism_jax.data.example import Example
 from frism_jax.data.images import ImageLike, Picture, as_pictures
-from frism_jax.inference.image_features import FeatureKey, cache_tower_features, prepare_image, read_layout
 from frism_jax.merging.export import export_model
 from frism_jax.methods.visionfuse.files import write_fusion
 from frism_jax.methods.visionfuse.options import FusionOptions
 from frism_jax.methods.visionfuse.tokens import Tokens, fused_token_ids, indices_within_budget, join
+from frism_jax.models.image_features import FeatureKey, cache_tower_features, prepare_image, read_layout
 from frism_jax.models.model import Model
 from frism_jax.parallel.spread import parallel_map
 from frism_jax.processing.batching import stack_prompts
@@ -61,7 +61,9 @@ class FusionEncoder:
             fused[key].write(features=features, **layout._asdict())
 
         keys = list(fused)
-        parallel_map(store, [keys[index] for index in missing(list(fused.values()))], "Joining the members' tokens")
+        parallel_map(
+            store, [keys[index] for index in missing_indices(list(fused.values()))], "Joining the members' tokens"
+        )
         return fused
 
     def prepare_batch(

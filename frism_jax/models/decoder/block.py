@@ -101,7 +101,7 @@ class SelfAttention(nn.Module):
         query = project_to_heads("q_proj", config.heads)
         key = project_to_heads("k_proj", config.kv_heads)
         value = project_to_heads("v_proj", config.kv_heads)
-        if config.head_norms:
+        if config.qk_norms:
             query = nn.RMSNorm(config.norm_epsilon, name="q_norm")(query)
             key = nn.RMSNorm(config.norm_epsilon, name="k_norm")(key)
         query = rope.rotate(query, context.rotation)

@@ -28,11 +28,11 @@ class DecoderConfig:
     output_bias: bool = False
     """Whether the attention's output projection has a bias."""
     mlp_bias: bool = False
-    head_norms: bool = False
+    qk_norms: bool = False
     """Whether each head's queries and keys pass through an RMSNorm, as in Qwen3."""
     window: int | None = None
     """For sliding-window attention, how many of the latest keys a query attends to."""
-    deep_layers: int = 0
+    deepstack_layers: int = 0
     """For Qwen3-VL's DeepStack, how many of the first layers have further image features added to their output."""
     tied: bool = False
     """Whether the embedding matrix also serves as the output head."""
@@ -47,4 +47,4 @@ class DecoderConfig:
     @property
     def feature_width(self) -> int:
         """The number of features per image token: its embedding, followed by one vector for each DeepStack layer."""
-        return self.width * (1 + self.deep_layers)
+        return self.width * (1 + self.deepstack_layers)

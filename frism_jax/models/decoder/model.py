@@ -143,7 +143,7 @@ class Decoder(nn.Module):
         text = self.embed(inputs.token_ids)
         is_image = inputs.is_image[..., None]
         features = jnp.where(is_image, inputs.image_features, 0).astype(text.dtype)
-        features = features.reshape(*inputs.token_ids.shape, 1 + self.config.deep_layers, self.config.width)
+        features = features.reshape(*inputs.token_ids.shape, 1 + self.config.deepstack_layers, self.config.width)
         features_by_layer = jnp.moveaxis(features, 2, 0)
         return jnp.where(is_image, features_by_layer[0], text), features_by_layer[1:]
 

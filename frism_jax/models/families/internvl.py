@@ -183,6 +183,6 @@ FAMILY = family.Family(
     config=_config,
     rules=[*decoder_rules("model.language_model."), *_VISION_RULES],
     vision=family.ImageProcessing(Processor.prepare, llava.tiles_as_views, _processor, _stored_options),
-    older=llava.OLDER_NAMES,
-    unused=("embeddings.mask_token",),
+    older_prefixes=llava.OLDER_NAMES,
+    unused_tensors=("embeddings.mask_token",),
 )

@@ -128,5 +128,5 @@ FAMILY = family.Family(
     config=_config,
     rules=[*decoder_rules("language_model.model.", head="language_model.lm_head"), *_VISION_RULES],
     vision=family.ImageProcessing(Processor.prepare, llava.tiles_as_views, _processor, _stored_options),
-    remote=True,
+    needs_remote_code=True,
 )

@@ -39,7 +39,7 @@ class Llava(family.LanguageModel):
     def project(self, outputs: list[States]) -> Float[Array, "tiles tokens width"]:
         """Concatenates the selected layers' features, drops the class token if the config says so, and projects."""
         features = jnp.concatenate(outputs, axis=-1)
-        return self.projector(features[:, 1:] if self.config.projector.drops_first else features)
+        return self.projector(features[:, 1:] if self.config.projector.drops_class_token else features)
 
 
 def convert_config(config: Any) -> ModelConfig:
@@ -49,7 +49,7 @@ def convert_config(config: Any) -> ModelConfig:
     projector = family.ProjectorConfig(
         activation=config.projector_hidden_act,
         bias=config.multimodal_projector_bias,
-        drops_first=config.vision_feature_select_strategy == "default",
+        drops_class_token=config.vision_feature_select_strategy == "default",
     )
     decoder = decoder_config(config.text_config, config.tie_word_embeddings)
     return ModelConfig(decoder, vision, config.image_token_id, projector)
@@ -70,7 +70,7 @@ def _prepare(
 ) -> tuple[Sequence[int], ImageInputs]:
     """Preprocesses an image as one tile, whatever the options say."""
     patches = (config.tile_size // config.tower.patch_size) ** 2
-    token_count = patches + int(config.tower.class_token) - int(config.projector.drops_first)
+    token_count = patches + int(config.tower.class_token) - int(config.projector.drops_class_token)
     return [config.image_token] * token_count, preprocess(processor, image)
 
 
@@ -84,6 +84,6 @@ FAMILY = family.Family(
         *names.linear("model.multi_modal_projector.linear_2", "projector/fc2"),
     ],
     vision=family.ImageProcessing(_prepare, tiles_as_views),
-    older=OLDER_NAMES,
-    unused=("vision_tower.head.", "vision_model.head."),
+    older_prefixes=OLDER_NAMES,
+    unused_tensors=("vision_tower.head.", "vision_model.head."),
 )

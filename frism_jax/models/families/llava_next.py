@@ -43,7 +43,7 @@ class LlavaNext(llava.Llava):
 
 def _config(config: Any) -> ModelConfig:
     converted = llava.convert_config(config)
-    if converted.projector.drops_first != converted.tower.class_token:
+    if converted.projector.drops_class_token != converted.tower.class_token:
         raise InputError("vision_feature_select_strategy must leave a square of patches: default for CLIP, else full")
     grids = tuple((height, width) for height, width in config.image_grid_pinpoints)
     return dataclasses.replace(converted, projector=dataclasses.replace(converted.projector, grids=grids))

@@ -45,7 +45,9 @@ class QwenVL(family.LanguageModel):
         """Adds the patch merger and, for Qwen3-VL, another for each of its deepstack layers."""
         super().setup()
         self.projector = PatchMerger(self.config)
-        self.deep = [PatchMerger(self.config, norm_after_merging=True) for _ in range(self.config.decoder.deep_layers)]
+        self.deep = [
+            PatchMerger(self.config, norm_after_merging=True) for _ in range(self.config.decoder.deepstack_layers)
+        ]
 
     def project(self, outputs: list[States]) -> Float[Array, "images tokens features"]:
         """Returns each token's embedding, followed by what the deepstack adds after the decoder's first layers."""
@@ -64,7 +66,7 @@ def _config(config: Any, **tower_options: Any) -> ModelConfig:
     head_size = tower_options["width"] // tower.num_heads
     frequencies = rope.frequencies(head_size // 2, float(tower.rope_parameters["rope_theta"])).tolist()
     coordinates = (0,) * len(frequencies) + (1,) * len(frequencies)
-    defaults: dict[str, Any] = {"image_size": None, "patch_bias": False, "group": tower.spatial_merge_size**2}
+    defaults: dict[str, Any] = {"image_size": None, "patch_bias": False, "window_patches": tower.spatial_merge_size**2}
     vision = ViTConfig(
         patch_size=tower.patch_size,
         depth=tower.depth,
@@ -77,7 +79,7 @@ def _config(config: Any, **tower_options: Any) -> ModelConfig:
         rope=rope.Rope((*frequencies, *frequencies), coordinates),
         **defaults | tower_options,
     )
-    decoder = decoder_config(config.text_config, config.tie_word_embeddings, deep_layers=len(vision.taps))
+    decoder = decoder_config(config.text_config, config.tie_word_embeddings, deepstack_layers=len(vision.taps))
     return ModelConfig(decoder, vision, config.image_token_id, family.ProjectorConfig(shuffle=tower.spatial_merge_size))
 
 
@@ -97,7 +99,7 @@ def _qwen2_5_config(config: Any) -> ModelConfig:
         rms_norm=True,
         gated_mlp=True,
         windowed=tuple(layer not in tower.fullatt_block_indexes for layer in range(tower.depth)),
-        group=window_side**2,
+        window_patches=window_side**2,
     )
 
 

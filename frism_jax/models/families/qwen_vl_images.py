@@ -48,7 +48,7 @@ def _in_windows(
     """
     merge = config.projector.shuffle
     patches_per_token = merge**2
-    window_side = round(config.tower.group**0.5) // merge  # In tokens.
+    window_side = round(config.tower.window_patches**0.5) // merge  # In tokens.
     rows = height // merge
     columns = width // merge
 
@@ -56,7 +56,7 @@ def _in_windows(
     window = token_row // window_side * math.ceil(columns / window_side) + token_column // window_side
     index_in_window = token_row % window_side * window_side + token_column % window_side
     token_order = window * window_side**2 + index_in_window
-    padded_length = _round_up(int(window[-1]) + 1) * config.tower.group
+    padded_length = _round_up(int(window[-1]) + 1) * config.tower.window_patches
 
     patch_order = (token_order[:, None] * patches_per_token + np.arange(patches_per_token)).ravel()
     offsets_in_token = np.stack(np.divmod(np.arange(patches_per_token), merge), -1)

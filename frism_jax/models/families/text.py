@@ -22,12 +22,12 @@ _DEFAULT_MROPE_SECTIONS = {
 """For the models with multimodal rope, how many frequencies follow the time, the row and the column."""
 
 
-def decoder_config(config: Any, tied: bool = False, deep_layers: int = 0) -> DecoderConfig:
+def decoder_config(config: Any, tied: bool = False, deepstack_layers: int = 0) -> DecoderConfig:
     """Converts transformers' config of a language model.
 
     Args:
         tied: Whether the enclosing VLM's config ties the head to the embeddings.
-        deep_layers: After how many of the first layers further image features are added, as in Qwen3-VL.
+        deepstack_layers: After how many of the first layers further image features are added, as in Qwen3-VL.
     """
     architecture = _VLM_DECODERS.get(config.model_type, config.model_type)
     if architecture not in LANGUAGE_MODELS:
@@ -54,9 +54,9 @@ def decoder_config(config: Any, tied: bool = False, deep_layers: int = 0) -> Dec
         qkv_bias=has_attention_bias or architecture == "qwen2",
         output_bias=has_attention_bias,
         mlp_bias=architecture == "llama" and config.mlp_bias,
-        head_norms=architecture == "qwen3",
+        qk_norms=architecture == "qwen3",
         window=config.sliding_window if architecture == "mistral" else None,
-        deep_layers=deep_layers,
+        deepstack_layers=deepstack_layers,
         tied=bool(tied or getattr(config, "tie_word_embeddings", False)),
     )
 
@@ -103,5 +103,5 @@ FAMILY = Family(
     module=LanguageModel,
     config=lambda config: ModelConfig(decoder_config(config)),
     rules=decoder_rules("model."),
-    older={"model.": ("",)},
+    older_prefixes={"model.": ("",)},
 )

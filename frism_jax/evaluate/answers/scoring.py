@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from frism_jax.data.answers import YES_OR_NO, canonical, is_code
+from frism_jax.data.answers import YES_OR_NO, is_digit_pattern, normalize_unicode
 from frism_jax.data.choices import LETTERS
 from frism_jax.data.question import Question
 from frism_jax.evaluate.answers.equivalence import is_case_sensitive, is_same_value
@@ -81,8 +81,8 @@ def _is_rounding_of(answer: str, exact_value: str) -> bool:
 def _score_span(question: Question, span: AnswerSpan) -> ReplyScore:
     """Reads an answer of the question's kind from `span`, and scores it."""
     if question.kind == "vqa":
-        votes = [canonical(vote) for vote in question.answers]
-        return ReplyScore(span.text, vqa_accuracy(canonical(span.text), votes))
+        votes = [normalize_unicode(vote) for vote in question.answers]
+        return ReplyScore(span.text, vqa_accuracy(normalize_unicode(span.text), votes))
     may_be_cut_number = span.is_truncated and question.kind != "text"  # A truncated "42" may be the start of 420.
     if not may_be_cut_number and _is_exact_match(question, span.text):
         return ReplyScore(span.text, 1.0)
@@ -116,7 +116,7 @@ def _score_text(question: Question, span: AnswerSpan) -> ReplyScore:
 
 def _is_date_or_digit_pattern(reference: str) -> bool:
     """Returns whether `reference` is a range, time, phone number or date, which can be found inside a sentence."""
-    return is_code(canonical(reference)) or find_single_date(reference) == reference
+    return is_digit_pattern(normalize_unicode(reference)) or find_single_date(reference) == reference
 
 
 def _score_choice(question: Question, span: AnswerSpan) -> ReplyScore:

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from PIL import Image
 
 from conversion.errors import InputError
-from frism_jax.cache import Cache, Entry, missing
+from frism_jax.cache import Cache, Entry, missing_indices
 from frism_jax.data.images import Picture
 from frism_jax.models.family import TowerInputs
 from frism_jax.parallel.spread import parallel_map
@@ -60,7 +60,7 @@ def cache_tower_features(
     entries = {key: cache.entry("features", *shared_key, *key) for key in pictures}
     keys = list(entries)
     keys_by_picture = collections.defaultdict(list)
-    for index in missing(list(entries.values())):
+    for index in missing_indices(list(entries.values())):
         keys_by_picture[keys[index][0]].append(keys[index])
     if not keys_by_picture:
         return entries
@@ -71,7 +71,7 @@ def cache_tower_features(
         tower = towers[jax.default_device.value]
         layout, views = prepare_image(tower, chat, pictures[picture_keys[0]], options, crop)
         for key, features in zip(picture_keys, embed(tower, views, picture_keys), strict=True):
-            check_tokens(tower, layout, len(features))
+            check_token_count(tower, layout, len(features))
             entries[key].write(features=np.asarray(features, np.float32), **layout._asdict())
 
     parallel_map(encode, list(keys_by_picture.values()), "Encoding images", list(towers))
@@ -97,7 +97,7 @@ def prepare_image(
     """Opens and preprocesses one image. Returns its layout in a prompt and the tower's inputs. No weights are read."""
     image_processing = model.family.image_processing()
     image = cropped(picture.open(), crop)
-    with chat.one_at_a_time:
+    with chat.tokenizer_lock:
         token_ids, image_inputs = image_processing.prepare(model.config, chat.processor, image, options)
     (views,) = model.views(**image_inputs)
 
@@ -106,7 +106,7 @@ def prepare_image(
     return ImageLayout(np.repeat(token_ids, repeats).tolist(), grid), views
 
 
-def check_tokens(model: "Model", layout: ImageLayout, from_tower: int) -> None:
+def check_token_count(model: "Model", layout: ImageLayout, from_tower: int) -> None:
     """Raises an InputError unless the processor reserves as many image tokens as the tower gives."""
     from_processor = layout.token_ids.count(model.config.image_token_id)
     if from_processor != from_tower:

@@ -15,7 +15,7 @@ WORDS = (
     *("jacket", "kitchen", "lemon", "market", "museum", "ocean", "pencil", "rabbit", "river", "school"),
     *("station", "ticket", "tower", "valley", "window", "winter", "exit", "open", "hotel", "bakery"),
 )
-DESCRIBE = (
+DESCRIPTION_PROMPTS = (
     "Describe this image in detail.",
     "What do you see in this image? Describe it fully.",
     "Write a detailed caption for this picture.",
@@ -55,7 +55,7 @@ def calibration_scenes(count: int, seed: int) -> list[Example]:
     examples = []
     for index in range(math.ceil(count / _QUESTIONS_PER_SCENE)):
         first, second = rng.sample(scene(f"calibration/{seed}", index), 2)
-        for question in (first.question, second.question, rng.choice(DESCRIBE)):
+        for question in (first.question, second.question, rng.choice(DESCRIPTION_PROMPTS)):
             examples.append(Example(question, first.images, origin=first.origin))
     return examples[:count]
 

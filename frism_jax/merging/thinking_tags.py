@@ -27,7 +27,7 @@ def tags_of_donors(donors: Iterable[str]) -> dict[int, str]:
 def tags_merged_into(source: Source) -> dict[int, str]:
     """Returns the thinking tags that earlier merges brought into a model, by token id."""
     tags: dict[int, str] = {}
-    for folder in source.homes:
+    for folder in source.input_folders:
         if not (folder / RECORD_FILE).is_file():
             continue
         record = read_record(folder)

@@ -44,7 +44,7 @@ class Problem:
         return self.a + self.b - self.c
 
     @property
-    def working(self) -> str:
+    def worked_solution(self) -> str:
         """The solution in two steps, as the donor learns to write it."""
         total = self.a + self.b
         return f"{self.a} + {self.b} = {total}. {total} - {self.c} = {self.result}. The answer is {self.result}."

@@ -6,7 +6,7 @@ import xxhash
 from conversion.errors import InputError, list_first
 from conversion.layout import Slot
 from frism_jax.merging.alignment import AlignedCheckpoint, Alignment
-from frism_jax.merging.config_checks import nothing_to_inject
+from frism_jax.merging.config_checks import zero_delta_error
 from frism_jax.merging.left_out import changed_but_unselected
 from frism_jax.merging.streaming import CHUNK_ENTRIES
 from frism_jax.parallel.spread import parallel_map
@@ -19,7 +19,7 @@ def check_deltas(alignment: Alignment) -> None:
             continue
         changed_names = changed_but_unselected(alignment, donor, base)
         if not changed_names:
-            raise nothing_to_inject(donor.checkpoint.name, base.checkpoint.name)
+            raise zero_delta_error(donor.checkpoint.name, base.checkpoint.name)
         raise InputError(
             f"The donor {donor.checkpoint.name} equals its base {base.checkpoint.name} in every merged matrix, so "
             f"there is nothing to inject. It changed {list_first(changed_names)}. Select those with modules and "

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 
 from frism_jax.data.episodes import Episode, Member
 
-COUNTERBALANCED_GROUP = 4
+COUNTERBALANCED_GROUP_SIZE = 4
 """The number of consecutive episodes that `counterbalanced` makes from one pair."""
 
 

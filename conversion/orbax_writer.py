@@ -20,7 +20,7 @@ from conversion.tensors import DTYPE_NAMES
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class OrbaxLocation:
     """Where and how a tensor is stored. The fields' names are keys of the manifest.
 
     Attributes:
@@ -37,14 +37,16 @@ class Place:
 
 
 def write_orbax(
-    folder: Path, checkpoint: Checkpoint, places: Mapping[str, Place], on_bytes: Callable[[int], None]
+    folder: Path, checkpoint: Checkpoint, places: Mapping[str, OrbaxLocation], on_bytes: Callable[[int], None]
 ) -> None:
     """Writes `orbax/` in `folder`. Tensors without a place, which the model does not read, go in the part `unused`."""
     import orbax.checkpoint as ocp
     from flax.traverse_util import unflatten_dict
 
     logging.getLogger("absl").addFilter(_is_not_about_ocdbt)
-    all_places = {name: places.get(name, Place("unused", str(index))) for index, name in enumerate(checkpoint.specs)}
+    all_places = {
+        name: places.get(name, OrbaxLocation("unused", str(index))) for index, name in enumerate(checkpoint.specs)
+    }
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, use_compression=False)
     with ocp.Checkpointer(handler) as checkpointer:
         for part in sorted({place.part for place in all_places.values()}):
@@ -62,7 +64,7 @@ def write_orbax(
     write_json(folder / ORBAX_MANIFEST, _manifest(checkpoint, all_places))
 
 
-def _in_stored_layout(value: np.ndarray, place: Place) -> np.ndarray:
+def _in_stored_layout(value: np.ndarray, place: OrbaxLocation) -> np.ndarray:
     value = value.reshape(value.shape[place.ones :])
     if place.axes:
         value = value.transpose(place.axes)
@@ -81,7 +83,7 @@ def _is_not_about_ocdbt(record: logging.LogRecord) -> bool:
     return "Skipping merge of OCDBT" not in str(record.msg)
 
 
-def _manifest(checkpoint: Checkpoint, places: Mapping[str, Place]) -> dict[str, Any]:
+def _manifest(checkpoint: Checkpoint, places: Mapping[str, OrbaxLocation]) -> dict[str, Any]:
     """Returns the JSON that `conversion.orbax_manifest.Manifest` describes."""
     tensors = {}
     for name, place in places.items():
