@@ -73,6 +73,6 @@ def split_into_microbatches(count: int) -> SplitBatch | None:
     def split(batch: Batch) -> Batch:
         microbatches = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
         mean_token_counts = jnp.stack([batch.distilled.sum(), batch.imitated.sum()]) / count
-        return microbatches._replace(tokens=jnp.tile(mean_token_counts, (count, 1)))
+        return microbatches._replace(token_counts=jnp.tile(mean_token_counts, (count, 1)))
 
     return split if count > 1 else None
