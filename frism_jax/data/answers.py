@@ -64,7 +64,7 @@ _OPERATION = re.compile(r"^-.*\w|[+<>≤≥] ?[-(.]*\w|[a-z] ?- ?\d|^(?i:([a-z])
 def normalize_unicode(text: str) -> str:
     """Returns `text` with one spelling for each character that Unicode can write in several ways.
 
-    >>> canonical("\u22125\u00a0m\u00b2")
+    >>> normalize_unicode("\u22125\u00a0m\u00b2")
     '-5 m^{2}'
     """
     # NFKC alone would turn ten squared into 102, and one and a half into 11/2.
@@ -80,7 +80,10 @@ def normalize_unicode(text: str) -> str:
 
 
 def is_digit_pattern(text: str) -> bool:
-    """Returns whether canonical `text` is a date, range, score, time or phone number, which is never evaluated."""
+    """Returns whether `text` is a date, range, score, time or phone number, which is never evaluated.
+
+    It must have been through `normalize_unicode`.
+    """
     return len(text) <= MAX_FORMULA_LENGTH and bool(_CODE.fullmatch(text))
 
 

@@ -74,15 +74,15 @@ class Episode:
     def example(self, options: EpisodeOptions, step_by_step: bool = False) -> Example:
         """Returns the episode as a prompt, with its label as the answer.
 
-        The images come first, each after its text in `leads`. Captions are part of the question. `sides` has an entry
-        for each image and then for each caption.
+        The images come first, each after its text in `image_prefixes`. Captions are part of the question. `sides` has
+        an entry for each image and then for each caption.
         """
         items = self._prompt_items(options)
         image_items = [item for item in items if isinstance(item.member, Picture)]
         caption_items = [item for item in items if isinstance(item.member, str)]
 
-        leads = [item.prefix for item in image_items]
-        leads[0] = leads[0].lstrip() if caption_items else _TASK + leads[0]
+        prefixes = [item.prefix for item in image_items]
+        prefixes[0] = prefixes[0].lstrip() if caption_items else _TASK + prefixes[0]
         caption_lines = "".join(f"{item.prefix} {item.member}" for item in caption_items)
         question = _MATCH_QUESTION if caption_items else _CLASSIFY_QUESTION
         instruction = _STEP_BY_STEP_INSTRUCTION if step_by_step else _DIRECT_INSTRUCTION
@@ -91,7 +91,7 @@ class Episode:
             images=tuple(item.member for item in items if isinstance(item.member, Picture)),
             answer=LABELS[self.is_positive],
             origin=self.origin,
-            image_prefixes=tuple(leads),
+            image_prefixes=tuple(prefixes),
             sides=tuple(int(item.side) for item in image_items + caption_items),
         )
 

@@ -22,7 +22,6 @@ from frism_jax.evaluate.runner import BenchmarkData
 from frism_jax.jobs.measurement import Candidate, Measurement
 from frism_jax.jobs.preamble import PathLike, existing_paths, start_job
 from frism_jax.jobs.runnable import ModelLike
-from frism_jax.models.model import Model
 from frism_jax.recipes import EvalRecipe, make_recipe
 from frism_jax.recipes.benchmarks import BENCHMARK_KEYS, read_benchmarks
 from frism_jax.report.evaluation import evaluation_page
@@ -114,8 +113,11 @@ def _check_what_is_scored(
         return
     if predictions is None:
         raise InputError("There is nothing to score. Name a model, or pass --predictions with a file of saved replies.")
-    if isinstance(predictions, Model) or isinstance(against, Model):
-        raise InputError("With predictions, both it and against are files of saved replies. Pass a Model as model.")
+    if not isinstance(predictions, str | os.PathLike) or not isinstance(against, str | os.PathLike | None):
+        raise InputError(
+            "With predictions, both it and against are files of saved replies. Write rows to JSON Lines and pass the "
+            "path, or pass a Model as model."
+        )
     for key, value in dataclasses.asdict(settings).items():
         if value is not None:
             raise InputError(f"{key} sets how a model is run, and --predictions runs none. Leave it out.")

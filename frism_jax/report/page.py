@@ -84,7 +84,7 @@ def escape_surrogates(text: str) -> str:
 def format_estimate(estimate: Mapping[str, Any], format_spec: str, factor: float = 1) -> str:
     """Formats the dictionary of a `stats.Estimate`, multiplied by `factor`. It may lack an interval.
 
-    >>> with_interval({"value": 0.5, "low": 0.4, "high": 0.6}, ".0f", factor=100)
+    >>> format_estimate({"value": 0.5, "low": 0.4, "high": 0.6}, ".0f", factor=100)
     '50 (40 to 60)'
     """
 

@@ -38,8 +38,8 @@ def training_page(
             curves = {metric: [step[metric] for step in history] for metric in history[0]}
             sections.append(Section(f"Stage {number}", [plots.training_curves(curves)]))
     sections += [*method_sections, Section("Recipe", [_recipe_table(recipes)])]
-    lead = [*training_summary(result), "These are training losses. frism eval tells whether the model got better."]
-    return render(f"Training: {result['method']}", lead, result.get("warnings", ()), sections)
+    summary = [*training_summary(result), "These are training losses. frism eval tells whether the model got better."]
+    return render(f"Training: {result['method']}", summary, result.get("warnings", ()), sections)
 
 
 def _recipe_table(recipes: Sequence[Mapping[str, Any]]) -> Table:

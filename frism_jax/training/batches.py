@@ -66,8 +66,8 @@ def training_batches(
 def split_into_microbatches(count: int) -> SplitBatch | None:
     """Returns the function that splits a batch for gradient accumulation, or None if `count` is 1.
 
-    Each microbatch takes every `count`-th row, and so the same number of rows from each device. Its `tokens` are the
-    mean counts over all microbatches, so that the mean of their losses is the whole batch's loss.
+    Each microbatch takes every `count`-th row, and so the same number of rows from each device. Its `token_counts`
+    are the means over all microbatches, so that the mean of their losses is the whole batch's loss.
     """
 
     def split(batch: Batch) -> Batch:

@@ -65,7 +65,7 @@ class ImagePipeline:
         return plan
 
     def fingerprints(self) -> tuple[str | None, str | None]:
-        """Returns those of a trained adapter that the run starts from, and of the frozen model inside the adapter."""
+        """Returns the fingerprints of a trained adapter that the run starts from, and of the adapter's frozen model."""
         return None, None
 
     def load(self, model: Model, examples: Sequence[Example], seed: int) -> tuple[Model, Tree | None]:

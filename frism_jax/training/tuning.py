@@ -43,7 +43,10 @@ def cast(tree: Tree, dtype: jax.typing.DTypeLike) -> Tree:
 
 
 def _is_fully_tuned(part: str, stage: TrainRecipe) -> bool:
-    """Returns whether a top-level part of the parameters is. All but the tower and the decoder count as projector."""
+    """Returns whether the stage trains every weight of a top-level part of the parameters.
+
+    All parts but the tower and the decoder belong to the projector.
+    """
     if part == "vision":
         return False
     if part == "decoder":
@@ -103,9 +106,8 @@ def make_objective(
         else:
             features = jnp.zeros((*batch.inputs.token_ids.shape, config.feature_width))
         if batch.episodes and SOFT_PROMPT in trainable:
-            features = SoftPrompt.from_vectors(trainable[SOFT_PROMPT], stage.prefix).insert_into(
-                features, batch.episodes.image_indices
-            )
+            soft_prompt = SoftPrompt.from_vectors(trainable[SOFT_PROMPT], stage.prefix)
+            features = soft_prompt.insert_into(features, batch.episodes.image_indices)
         inputs = batch.inputs._replace(image_features=features)
 
         decoder = Decoder(config).bind({"params": params["decoder"]})

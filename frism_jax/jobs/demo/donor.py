@@ -35,9 +35,8 @@ WorkedExample = tuple[str, str]
 def make_donor(base: Checkpoint, steps: int, seed: int, cache: Cache) -> Path:
     """Returns the folder, in the cache, of `base` after `steps` steps of fine-tuning on generated sums."""
     sums = problems("teaching", steps * BATCH_SIZE)
-    return fine_tune_donor(
-        base, [(problem.as_text().question, problem.worked_solution) for problem in sums], seed, cache
-    )
+    examples = [(problem.as_text().question, problem.worked_solution) for problem in sums]
+    return fine_tune_donor(base, examples, seed, cache)
 
 
 def fine_tune_donor(

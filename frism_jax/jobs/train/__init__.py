@@ -48,7 +48,7 @@ def train(
         keys = job.name_inputs(keys)
         recipe_keys = hosts.run_on_all(lambda: read_recipe(recipe))
         stages = job.resolve(lambda: record_optimizer(read_stages(recipe_keys, keys), optimizer is not None))
-        settings = stages[0]  # Every stage has the keys that hold for the whole run.
+        settings = stages[0]  # The keys that hold for the whole run are the same in every stage.
         method = load_training_method(settings.method)
         cache = job.open_cache(cache_dir)
         if settings.cache_tower:

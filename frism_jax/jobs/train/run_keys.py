@@ -23,8 +23,8 @@ class StateFolders:
     """Gives each stage, in order, its folder in `work`.
 
     Args:
-        inputs_fingerprint: That of the models that the training starts from.
-        optimizer_fingerprint: That of the user's optimizer, or None for the built-in one.
+        inputs_fingerprint: A digest of the weights that the training starts from.
+        optimizer_fingerprint: A digest of the user's optimizer, or None for the built-in one.
     """
 
     def __init__(self, work: Path, inputs_fingerprint: str, optimizer_fingerprint: str | None = None) -> None:

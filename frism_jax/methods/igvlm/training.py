@@ -133,7 +133,7 @@ class IGVLMPipeline(ImagePipeline):
         return plan.replace(guide=self._adapter)
 
     def fingerprints(self) -> tuple[str | None, str | None]:
-        """Returns those of the model that `adapter` names, if any, and of the text encoder."""
+        """Returns the fingerprints of the model that `adapter` names, if any, and of the text encoder."""
         holder = self._sources.get("adapter")
         return Checkpoint(holder).fingerprint if holder else None, self._adapter.text.checkpoint.fingerprint
 

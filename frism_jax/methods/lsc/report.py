@@ -83,14 +83,14 @@ def diagnosis_summary(result: Mapping[str, Any]) -> list[str]:
 def diagnosis_page(result: Mapping[str, Any], outcomes_by_model: Sequence[Sequence[Outcome]]) -> str:
     """Returns the report: the probe's accuracy by layer, and then a section for each model."""
     models = _model_results(result)
-    lead = []
+    summary = []
     sections = [Section("Separability by layer", [_accuracy_by_layer(models)])]
     for model, outcomes in zip(models, outcomes_by_model, strict=True):
-        lead += _headline(model)
+        summary += _headline(model)
         counts = "{positive} replies say cat_2, {negative} say cat_1, and {none} neither.".format(**model["answers"])
         blocks = [_scores_table(model), _tests_table(model), *_projection(outcomes), counts, _replies_table(outcomes)]
         sections.append(Section(model["model"], blocks))
-    return render("Linear Separability Ceiling", lead + _comparison(result), result["warnings"], sections)
+    return render("Linear Separability Ceiling", summary + _comparison(result), result["warnings"], sections)
 
 
 def _accuracy_by_layer(models: Sequence[ModelResult]) -> Figure:
