@@ -5,7 +5,7 @@ from pathlib import Path
 
 from conversion.errors import InputError
 from frism_jax import progress
-from frism_jax.data.fields import Row
+from frism_jax.data.fields import QUESTION_FIELDS, Row, fields_of
 from frism_jax.data.images import IMAGE_SUFFIXES, Picture
 from frism_jax.data.rows import dataset_rows, json_rows, table_rows
 from frism_jax.data.synthetic.scenes import DESCRIPTION_PROMPTS
@@ -58,7 +58,11 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def _is_parquet_dataset(root: Path, parquet_files: Sequence[Path], image_count: int) -> bool:
-    """Tells a data set that has a few images for its README from a folder of images that has a stray Parquet file."""
+    """Returns whether to read the folder's Parquet files, and not its images.
+
+    A folder may have both. A data set can include a few images for its README, and a folder of images can include a
+    stray Parquet file.
+    """
     has_hub_layout = any(path.parent == root / "data" or path.stem == "metadata" for path in parquet_files)
     return has_hub_layout or len(parquet_files) >= image_count
 
@@ -82,17 +86,26 @@ def _find_split_folder(root: Path, images: Sequence[Path], split: str | None) ->
 
 
 def _image_folder_rows(folder: Path, question_column: str | None) -> list[Row]:
-    """Returns the rows of the folder's metadata file or, if that has no questions, general ones for its images."""
-    if (folder / _JSON_METADATA).is_file():
-        return list(json_rows(folder / _JSON_METADATA))
+    """Returns the rows of the folder's metadata file. If no such file has questions, each image gets general ones."""
+    json_file = folder / _JSON_METADATA
+    if json_file.is_file():
+        rows = list(json_rows(json_file))
+        if any(_has_question_field(row, question_column) for row in rows):
+            return rows
+        progress.warn(f'{json_file} has no "question" field, so it is not read.')
     table = folder / _CSV_METADATA
     if table.is_file():
         try:
-            # The usual other names of the column are not accepted, because in this layout "text" is a caption.
+            # The column may not be called "text" or "prompt" here, because such a column of metadata.csv is a caption.
             return table_rows(table, question_column or "question")
         except NoHeader:
             progress.warn(f'{table} has no "question" column, so it is not read.')
     return _rows_with_general_questions(image_files(folder))
+
+
+def _has_question_field(row: Row, question_column: str | None) -> bool:
+    fields = fields_of(row.origin, row.record)
+    return any(name in fields for name in (*QUESTION_FIELDS, question_column))
 
 
 def _rows_with_general_questions(images: Sequence[Path]) -> list[Row]:

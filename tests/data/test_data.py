@@ -1,6 +1,7 @@
 """Readers, images, generated data and splits."""
 
 import csv
+import doctest
 import io
 import json
 import shutil
@@ -11,6 +12,7 @@ import pytest
 from PIL import Image
 
 from conversion.errors import InputError
+from frism_jax.data import answers, fields
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.data.question_readers import read_questions
@@ -92,6 +94,13 @@ def test_a_folders_metadata_is_read_and_a_stray_table_is_not(folder):
     assert len(read_examples(str(folder), 100)) == 16
     (folder / "metadata.jsonl").write_text('{"file_name": "pictures/3.png", "question": "Mine"}')
     assert seen(read_examples(str(folder), 100)) == [("Mine", [3])]
+
+
+def test_json_metadata_without_questions_gives_way_to_general_ones(folder, caplog):
+    (folder / "metadata.jsonl").write_text('{"file_name": "pictures/3.png", "caption": "Mine", "answer": "So."}')
+    assert len(read_examples(str(folder), 100)) == 16 and "is not read" in caplog.text
+    (question,) = read_questions(Benchmark(str(folder), fields=(("question", "caption"),)))
+    assert question.example.question == "Mine"
 
 
 @pytest.fixture
@@ -260,6 +269,12 @@ def test_a_folders_questions_are_found_in_each_of_the_hubs_layouts(folder, datas
     caplog.clear()
     (split_folder / "metadata.csv").write_text("file_name,text\na.png,A cat\n")
     assert len(read_examples(str(split_folder), 10)) == 2 and "is not read" in caplog.text
+
+
+@pytest.mark.parametrize("module", [answers, fields])
+def test_the_examples_in_the_docstrings_hold(module):
+    outcome = doctest.testmod(module)
+    assert outcome.attempted and not outcome.failed
 
 
 def test_a_formula_stays_text_in_the_exported_table(tmp_path):
