@@ -113,7 +113,7 @@ class Picture:
 
 
 def _open_header(encoded: bytes) -> Image.Image:
-    """Opens an image without decoding it. PostScript is refused: it is a program, which Pillow has Ghostscript run."""
+    """Opens an image without decoding. PostScript is refused, because Pillow would execute it with Ghostscript."""
     image = Image.open(io.BytesIO(encoded))
     if image.format == "EPS":
         raise ValueError("it is PostScript, which is not run")

@@ -70,7 +70,7 @@ def _correct_counts(groups: Sequence[Group]) -> Int[np.ndarray, " groups"]:
 
 
 def _group_clusters(groups: Sequence[Group], predictions: Sequence[Prediction]) -> list[int]:
-    """Returns the index of each group's cluster. A group lies within one cluster, so its first question tells."""
+    """Returns the index of each group's cluster. All questions of a group are in the same cluster."""
     cluster_of_unit = cluster_indices(predictions)
     return [cluster_of_unit[group[0].question.unit] for group in groups]
 

@@ -23,7 +23,7 @@ from frism_jax.recipes import DiagnoseRecipe, make_recipe
 _MAX_UNANSWERED = 0.05
 """If a larger fraction of the replies names no label, the user is warned."""
 _MAX_IMBALANCE = 0.1
-"""Likewise if the fraction of positive queries is further than this from a half."""
+"""The user is also warned if the fraction of positive queries is further than this from a half."""
 
 
 def diagnose(

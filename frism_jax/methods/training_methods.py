@@ -21,7 +21,7 @@ class TrainingMethodEntry(NamedTuple):
     Attributes:
         implementation: Its `TrainingMethod`.
         run_options: Frozen dataclasses whose fields are its recipe keys that hold for the whole run.
-        stage_options: Likewise for its keys that may differ from stage to stage.
+        stage_options: Frozen dataclasses whose fields are its recipe keys that may differ from stage to stage.
     """
 
     implementation: str

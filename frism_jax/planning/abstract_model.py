@@ -52,7 +52,7 @@ class AbstractModel:
     def bytes_with_candidate_merge(self, options: MergeOptions) -> int:
         """Returns the bytes per device of this model together with a candidate merge, or with a donor of its size.
 
-        The candidate shares the vision tower, unless the output's dtype or format has every tensor read again.
+        The candidate shares the vision tower's arrays. With `out_dtype` or `adapter_rank` it is loaded whole instead.
         """
         is_read_whole = options.out_dtype or options.adapter_rank
         candidate = self.params if is_read_whole else self.params["decoder"]

@@ -26,7 +26,11 @@ def demo_table(result: Mapping[str, Any]) -> Table:
 
 
 def demo_summary(result: Mapping[str, Any]) -> list[str]:
-    """Returns sentences that compare the better FRISM merge with the VLM and with task arithmetic."""
+    """Returns sentences that compare one FRISM merge with the VLM and with the baseline.
+
+    Of the demo's two FRISM merges, `best` is the more accurate on sums in an image. The baseline, whose key is `rival`,
+    is task arithmetic at one of the scales that were tried.
+    """
     comparison = result["comparison"]
     test = comparison["against_vlm"]
     lines = [
@@ -38,7 +42,7 @@ def demo_summary(result: Mapping[str, Any]) -> list[str]:
         if comparison["rival_matches"]:
             why_chosen = "the scale with the lowest KL among those that are not significantly less accurate"
         else:
-            why_chosen = "the most accurate scale; none matches it"
+            why_chosen = "the most accurate scale, though even that is significantly less accurate"
         lines.append(f"Its KL is {comparison['kl_ratio']:.2g} times that of {comparison['rival']}, {why_chosen}.")
     return [*lines, f"Intervals are at 95%, on the {result['split']} split.", result["caveat"]]
 
@@ -59,7 +63,7 @@ def demo_page(result: Mapping[str, Any], examples: Sequence[Example], replies: M
 def _replies_section(
     result: Mapping[str, Any], examples: Sequence[Example], replies: Mapping[str, Sequence[str]]
 ) -> Section:
-    """Shows the first sums with the replies of the VLM, the rival scale and the better FRISM merge."""
+    """Shows the first sums with the replies of the VLM, the baseline and the more accurate FRISM merge."""
     vlm = result["rows"][0]["name"]
     models = [name for name in (vlm, result["comparison"]["rival"], result["comparison"]["best"]) if name]
     rows: list[list[Any]] = []

@@ -43,7 +43,7 @@ class RowSizes(NamedTuple):
 
 
 class ImageSizes(NamedTuple):
-    """How an image stands in a prompt, and its `views` and `patches` as in `RowSizes`."""
+    """The `layout` of an image's tokens in a prompt, and the image's `views` and `patches`, as in `RowSizes`."""
 
     layout: ImageLayout
     views: int
@@ -74,7 +74,7 @@ def empty_image_batch(
 
 
 class ImageLoader:
-    """The images of one stage. Creating it measures them, for which `model` need only have shapes.
+    """Loads the images of one stage. The constructor measures every image, and uses only the shapes of `model`.
 
     Attributes:
         sizes: Each picture's sizes, by its key.
@@ -183,7 +183,10 @@ class ImageLoader:
     def _feature_indices(
         self, picture: Picture, order: TokenOrder, first_view: int, padded_patches: int
     ) -> Int[np.ndarray, " image_tokens"]:
-        """Returns where a picture's tokens are among its row's features, which are `[views, tokens, copies]`."""
+        """Returns where a picture's tokens are among its row's features, which are `[views, tokens, copies]`.
+
+        `copies` is 1, except for an image encoder that gives several image tokens for each of the tower's.
+        """
         copies = self._model.copies
         view, token_in_view = np.divmod(order, self._tokens_per_view(self.sizes[picture.key].patches))
         token_in_row = (first_view + view) * self._tokens_per_view(padded_patches) + token_in_view

@@ -45,7 +45,10 @@ class ImageBatch(NamedTuple):
 
 
 class ImagePipeline:
-    """The model's vision tower, followed by its projector. A method that adds an adapter to them subclasses this.
+    """The model's vision tower, followed by its projector.
+
+    A method that adds trainable layers to those two, as iGVLM does, subclasses this. Here "adapter" means those layers,
+    and not a LoRA.
 
     To the rest of the training code, the adapter is an opaque pytree, and its parameters a tree inside it. The plain
     pipeline has None for both. A pipeline itself holds no arrays.
@@ -60,9 +63,9 @@ class ImagePipeline:
     def check_architecture(self, module: LanguageModel) -> None:
         """Refuses a model that the adapter cannot be added to. This runs before any weights are downloaded."""
 
-    def add_to_plan(self, plan: Model) -> Model:
-        """Returns `plan`, a model of shapes, with the adapter. It checks the headers of the adapter's files."""
-        return plan
+    def attach_adapter(self, unloaded: Model) -> Model:
+        """Checks the headers of the adapter's files, and adds the adapter to a model that has only shapes."""
+        return unloaded
 
     def fingerprints(self) -> tuple[str | None, str | None]:
         """Returns the fingerprints of a trained adapter that the run starts from, and of the adapter's frozen model."""

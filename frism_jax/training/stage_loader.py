@@ -39,7 +39,7 @@ _ANSWER_LENGTH_MULTIPLE = 4
 class StageLoader:
     """Tokenises and measures a stage's examples, and builds the batch for any step.
 
-    `model` need only have shapes. Since every example is measured first, all hosts know the shape of every batch.
+    Only the shapes of `model` are used. Since every example is measured first, all hosts know the shape of every batch.
 
     Attributes:
         rows: The examples that are short enough to train on, each with its sizes.

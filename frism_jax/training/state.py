@@ -1,6 +1,7 @@
 """Orbax checkpoints of a training run, from which it can resume on any number of devices.
 
-Only the first host saves and restores. A save therefore waits for no other host, and none can leave it half done.
+All hosts gather the arrays, but only the first one writes and reads files. So writing waits for no other host, and the
+loss of another host cannot leave a checkpoint half written.
 """
 
 import contextlib

@@ -55,7 +55,7 @@ def _is_fully_tuned(part: str, stage: TrainRecipe) -> bool:
 
 
 def init_trainable(
-    params: Tree, adapter_params: Tree | None, soft: SoftPrompt | None, stage: TrainRecipe, key: Array
+    params: Tree, adapter_params: Tree | None, soft: SoftPrompt | None, stage: TrainRecipe, rng: Array
 ) -> Tree:
     """Returns the stage's trainable parameters, in float32. An adapter that stays frozen is passed as None."""
     trainable: Tree = {WEIGHTS: {part: params[part] for part in params if _is_fully_tuned(part, stage)}}
@@ -63,7 +63,7 @@ def init_trainable(
         trainable[ADAPTER] = adapter_params
     if soft:
         trainable[SOFT_PROMPT] = jnp.concatenate(soft)
-    factors = lora.init_factors(params, stage, key)
+    factors = lora.init_factors(params, stage, rng)
     if factors:
         trainable[LORA] = factors
     return cast(trainable, jnp.float32)
@@ -121,7 +121,8 @@ def make_objective(
             hidden = decoder.forward(inputs, deltas=deltas.get("decoder")).hidden
 
         _, token_cross_entropy = token_losses(decoder.unembed, select_answer_positions(hidden, batch), batch.labels)
-        # A microbatch is divided by the mean count of all microbatches, so that every token weighs the same.
+        # A microbatch's loss is divided by the mean number of answer tokens per microbatch, so that every token weighs
+        # the same. That number is the second of `token_counts`, and the first counts distilled tokens.
         answer_tokens = None if batch.token_counts is None else batch.token_counts[1]
         cross_entropy = masked_mean(token_cross_entropy, batch.imitated, answer_tokens)
         return (cross_entropy, {}) if loss is None else loss(cross_entropy, hidden, batch)

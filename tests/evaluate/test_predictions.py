@@ -49,6 +49,13 @@ def test_saved_replies_are_scored_without_a_model_or_images(data, tmp_path):
     assert (compared["difference"]["won"], compared["against"]["unanswered"]) == (2, 3)
 
 
+def test_rows_in_place_of_a_file_of_replies_are_refused_and_not_skipped(data, tmp_path):
+    replies = write(tmp_path / "replies.jsonl", REPLIES)
+    for predictions, against in ((REPLIES, None), (REPLIES, replies), (replies, REPLIES)):
+        with pytest.raises(InputError, match="files of saved replies"):
+            frism_jax.eval(predictions=predictions, against=against, data=data)
+
+
 def test_vlmevalkits_workbook_holds_both_questions_and_replies(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["index", "question", "A", "B", "answer", "prediction"])

@@ -13,7 +13,7 @@ from frism_jax.data.images import Picture
 from frism_jax.data.synthetic.drawing import CENTRE, draw_text, jitter, new_canvas
 
 Split = Literal["teaching", "prompts", "validation", "test"]
-"""The split "teaching" fine-tunes the donor, and "prompts" holds the questions that it answers during a merge."""
+"""The donor is fine-tuned on "teaching", and a merge asks the donor the "prompts". The other two splits are scored."""
 
 _SPLITS = typing.get_args(Split)
 _TWO_DIGIT_NUMBERS = range(10, 100)
@@ -29,7 +29,10 @@ _IMAGE_QUESTION = "Calculate the result of the expression in the image."
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The expression `a + b - c`. Its text seeds its wording and its image, so both are always the same."""
+    """The expression `a + b - c`.
+
+    The random choices of a wording and of an image's layout are seeded by the expression, so they never change.
+    """
 
     a: int
     b: int

@@ -114,10 +114,11 @@ def _table_row(label: str, scores: Scores) -> dict[str, Any]:
 
 
 def _compare(scores: Mapping[str, Scores]) -> dict[str, Any]:
-    """Compares the better FRISM merge with the VLM, and with its rival among the scales of task arithmetic.
+    """Compares the more accurate of the two FRISM merges with the VLM, and with a baseline under the key `rival`.
 
-    The rival is the scale with the lowest KL among those that match FRISM's accuracy on sums in an image. To favour the
-    baseline, a scale matches unless it is significantly worse. If none does, the rival is the most accurate scale.
+    Accuracy here is that on sums in an image. The baseline is task arithmetic, at the scale with the lowest KL among
+    the scales that match FRISM's accuracy. To favour the baseline, a scale matches unless it is significantly less
+    accurate. If no scale matches, the most accurate one is the baseline.
     """
 
     def accuracy(label: str) -> float:
@@ -134,15 +135,15 @@ def _compare(scores: Mapping[str, Scores]) -> dict[str, Any]:
     def matches_best(label: str) -> bool:
         return accuracy(label) >= accuracy(best) or best_against(label).p_value >= _SIGNIFICANCE_LEVEL
 
-    baselines = [label for label in scores if label != _VLM_LABEL and label not in FRISM_LABELS.values()]
-    matching = [label for label in baselines if matches_best(label)]
-    rival = min(matching, key=kl) if matching else max(baselines, key=accuracy, default=None)
+    task_arithmetic_labels = [label for label in scores if label != _VLM_LABEL and label not in FRISM_LABELS.values()]
+    matching = [label for label in task_arithmetic_labels if matches_best(label)]
+    baseline = min(matching, key=kl) if matching else max(task_arithmetic_labels, key=accuracy, default=None)
     perception = {label: scores[label].accuracy["perception"].value for label in (best, _VLM_LABEL)}
     return {
         "best": best,
         "against_vlm": dataclasses.asdict(best_against(_VLM_LABEL)),
         "perception_change": perception[best] - perception[_VLM_LABEL],
-        "rival": rival,
+        "rival": baseline,
         "rival_matches": bool(matching),
-        "kl_ratio": kl(best) / kl(rival) if rival and kl(rival) else None,
+        "kl_ratio": kl(best) / kl(baseline) if baseline and kl(baseline) else None,
     }

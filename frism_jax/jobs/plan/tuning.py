@@ -87,14 +87,15 @@ def _measured_workload(stages: Sequence[TrainRecipe]) -> TrainingWorkload:
     # The recipe's mesh and kernel are meant for the planned devices, not for this machine's.
     local_stages = [dataclasses.replace(stage, mesh=None, fused_attention=None) for stage in stages]
     initial = InitialModel(local_stages, given_keys=set())
-    plan = initial.plan()
+    unloaded = initial.open_unloaded()
     method = load_training_method(stages[0].method)
     planned = []
     for stage in stages:
         examples = method.read_examples(stage)
-        loader = StageLoader(plan, initial.chat, examples, stage, method.batching(stage), initial.pipeline)
+        loader = StageLoader(unloaded, initial.chat, examples, stage, method.batching(stage), initial.pipeline)
         planned.append(PlannedStage(stage, loader.largest, loader.steps))
-    return TrainingWorkload(_smallest_microbatch(stages), planned, plan.family, plan.config, initial.pipeline, "data")
+    settings = _smallest_microbatch(stages)
+    return TrainingWorkload(settings, planned, unloaded.family, unloaded.config, initial.pipeline, "data")
 
 
 def _assumed_workload(stages: Sequence[TrainRecipe]) -> TrainingWorkload:
@@ -181,7 +182,7 @@ class _StagePlanner:
         vectors = np.zeros((stage.prefix + stage.postfix, self._module.config.decoder.width), np.float32)
         soft_prompt = SoftPrompt.from_vectors(vectors, stage.prefix) if len(vectors) else None
         adapter_params = self._adapter_params if self._method.trains_image_pipeline else None
-        init = functools.partial(tuning.init_trainable, soft=soft_prompt, stage=stage, key=jax.random.key(0))
+        init = functools.partial(tuning.init_trainable, soft=soft_prompt, stage=stage, rng=jax.random.key(0))
         return abstract_on_mesh(jax.eval_shape(init, self._params, adapter_params), self._mesh)
 
     def _scratch_bytes(self, stage: TrainRecipe, sizes: RowSizes, trainable: Tree, batch: Batch) -> int:
@@ -214,5 +215,8 @@ class _StagePlanner:
         if stage.tower_tuning != "frozen":
             blocks += tower.depth
         patches = sizes.patches or ((tower.image_size or 0) // tower.patch_size) ** 2
-        saved_inputs = (1 + len(tower.taps)) * blocks * patches * tower.width * self._itemsize
-        return estimates.vision_bytes(tower, view_shapes(self._module, sizes.patches), 0) + saved_inputs
+        arrays_per_block = 1 + len(tower.taps)  # The earlier hidden states that the projector reads are carried along.
+        saved_inputs = arrays_per_block * blocks * patches * tower.width * self._itemsize
+        # All views share one copy of a block's weights, so an itemsize of 0 leaves the weights out.
+        activations = estimates.vision_bytes(tower, view_shapes(self._module, sizes.patches), itemsize=0)
+        return activations + saved_inputs

@@ -58,22 +58,22 @@ def train(
         output.protect([source.weights_folder for source in initial.sources.values()])
 
         examples_by_stage = [_read_examples(method, stage, output) for stage in stages]
-        plan = initial.plan()
+        unloaded = initial.open_unloaded()
         loaders = [
-            StageLoader(plan, initial.chat, examples, stage, method.batching(stage), initial.pipeline)
+            StageLoader(unloaded, initial.chat, examples, stage, method.batching(stage), initial.pipeline)
             if examples
             else None
             for stage, examples in zip(stages, examples_by_stage, strict=True)
         ]
         all_examples = [example for examples in examples_by_stage for example in examples]
-        plan.image_encoder.check_examples(all_examples)
+        unloaded.image_encoder.check_examples(all_examples)
         method.check_examples(all_examples)
 
-        with output.writing(0 if settings.as_adapter else stored_bytes(plan.checkpoint, settings.out_dtype)):
-            fingerprint = initial.fingerprint(plan)
+        with output.writing(0 if settings.as_adapter else stored_bytes(unloaded.checkpoint, settings.out_dtype)):
+            fingerprint = initial.fingerprint(unloaded)
             optimizer_fingerprint = None if optimizer is None else fingerprint_functions([optimizer], "optimizer")
             state_folders = StateFolders(output.work, fingerprint, optimizer_fingerprint)
-            trainer = StagedTrainer(*initial.load(plan, all_examples), method, initial.pipeline, optimizer, on_step)
+            trainer = StagedTrainer(*initial.load(unloaded, all_examples), method, initial.pipeline, optimizer, on_step)
             stage_results = []
             for number, (stage, loader) in enumerate(zip(stages, loaders, strict=True), 1):
                 if loader is None:

@@ -106,8 +106,8 @@ class InitialModel:
             raise InputError(f"{self._source.name} has a soft prompt. Set prefix: {prefix} and postfix: {postfix}.")
         return soft_prompt
 
-    def plan(self) -> Model:
-        """Returns the model with shapes in place of its parameters. This downloads its weights, and reads headers."""
+    def open_unloaded(self) -> Model:
+        """Returns the model with shapes in place of parameters. The weights are downloaded, but not read."""
         settings = self._settings
         if settings.vlm:
             checkpoint = Checkpoint(self._source)
@@ -115,30 +115,30 @@ class InitialModel:
             tower = Checkpoint(self.sources["vision_tower"])
             llm = Checkpoint(self.sources["llm"])
             checkpoint = AssembledCheckpoint(self._source, tower, llm, settings.seed)
-        plan = plan_model(checkpoint, *self._placement)
-        hosts.run_on_all(lambda: self._check_device_memory(plan))
+        unloaded = plan_model(checkpoint, *self._placement)
+        hosts.run_on_all(lambda: self._check_device_memory(unloaded))
         soft_prompt = self._stored_soft_prompt
         if soft_prompt is None:
             soft_prompt = SoftPrompt.from_random_tokens(
-                checkpoint, plan.table, settings.prefix, settings.postfix, settings.seed
+                checkpoint, unloaded.table, settings.prefix, settings.postfix, settings.seed
             )
-        return self.pipeline.add_to_plan(plan.replace(soft=soft_prompt))
+        return self.pipeline.attach_adapter(unloaded.replace(soft=soft_prompt))
 
-    def _check_device_memory(self, plan: Model) -> None:
+    def _check_device_memory(self, unloaded: Model) -> None:
         """Refuses devices that cannot hold the weights and the state of a fully tuned decoder."""
-        needed = bytes_per_device(plan.params, plan.mesh)
+        needed = bytes_per_device(unloaded.params, unloaded.mesh)
         if any(stage.llm_tuning == "full" and stage.steps != 0 for stage in self._stages):
-            decoder = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, "float32"), plan.params["decoder"])
-            needed += _FLOAT32_COPIES_TO_TUNE * bytes_per_device({"decoder": decoder}, plan.mesh)
+            decoder = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, "float32"), unloaded.params["decoder"])
+            needed += _FLOAT32_COPIES_TO_TUNE * bytes_per_device({"decoder": decoder}, unloaded.mesh)
         check_device_memory(
-            plan.mesh, needed, "This training", "Use more devices, or tune less; frism plan tells what fits."
+            unloaded.mesh, needed, "This training", "Use more devices, or tune less; frism plan tells what fits."
         )
 
-    def load(self, plan: Model, examples: Sequence[Example]) -> tuple[Model, Tree | None]:
-        """Reads the weights of `plan`. Returns the model, and in float32 the parameters of the pipeline's adapter."""
-        model = load_model(plan.checkpoint, *self._placement).replace(soft=plan.soft)
+    def load(self, unloaded: Model, examples: Sequence[Example]) -> tuple[Model, Tree | None]:
+        """Reads the weights. Returns the model, and the float32 parameters of the image pipeline's adapter."""
+        model = load_model(unloaded.checkpoint, *self._placement).replace(soft=unloaded.soft)
         return self.pipeline.load(model, examples, self._settings.seed)
 
-    def fingerprint(self, plan: Model) -> str:
+    def fingerprint(self, unloaded: Model) -> str:
         """Returns a digest of all the weights that the training starts from."""
-        return digest(plan.fingerprint, *self.pipeline.fingerprints())
+        return digest(unloaded.fingerprint, *self.pipeline.fingerprints())

@@ -63,15 +63,15 @@ def _check_stage(stage: TrainRecipe) -> None:
         raise InputError(
             f"batch_size {stage.batch_size} cannot be taken in {stage.accumulate} equal parts. Change one."
         )
-    trains_adapter = load_training_method(stage.method).trains_image_pipeline
-    if not (trains_adapter or stage.changes_prompt_states or stage.postfix):
+    trains_image_pipeline = load_training_method(stage.method).trains_image_pipeline
+    if not (trains_image_pipeline or stage.changes_prompt_states or stage.postfix):
         raise InputError("This would train nothing. Set llm_tuning, tower_tuning, train_projector, prefix or postfix.")
     for name in TRAINING_METHODS:
         load_training_method(name).check_recipe(stage, is_selected=name == stage.method)
     if stage.cache_tower and stage.tower_tuning != "frozen":
         raise InputError("The states of a tower that is tuned cannot be kept. Set cache_tower: false.")
     tunes_weights = stage.llm or stage.llm_tuning == "full" or stage.train_projector
-    if stage.as_adapter and (trains_adapter or tunes_weights or stage.prefix or stage.postfix):
+    if stage.as_adapter and (trains_image_pipeline or tunes_weights or stage.prefix or stage.postfix):
         raise InputError("A PEFT adapter holds only LoRA on a finished model. Train nothing else, or drop as_adapter.")
 
 

@@ -80,13 +80,13 @@ class StagedTrainer:
     def run_stage(
         self, number: int, stage: TrainRecipe, loader: StageLoader, state_folder: Path, log_folder: Path
     ) -> StageResult:
-        """Trains the stage with this number, counted from 1, or what `state_folder` shows to be left of it."""
+        """Trains one stage, resuming from any checkpoint in `state_folder`. Stages are numbered from 1."""
         model = self.model
-        key = jax.random.fold_in(jax.random.key(stage.seed), number)
+        rng = jax.random.fold_in(jax.random.key(stage.seed), number)
         adapter_params = self._adapter_params if self._method.trains_image_pipeline else None
         trained, history = loop.train(
             tuning.make_objective(model.module, stage, self._pipeline, self._method.loss(stage)),
-            tuning.init_trainable(self._unrounded_params(), adapter_params, model.soft, stage, key),
+            tuning.init_trainable(self._unrounded_params(), adapter_params, model.soft, stage, rng),
             (model.params, self._pipeline.adapter_of(model)),
             loader.batch_at,
             optimizer=self._optimizer or tuning.make_optimizer(stage, loader.steps),
@@ -130,7 +130,7 @@ class StagedTrainer:
         self.model = model
 
     def model_to_write(self) -> Model:
-        """Returns the model with all that was trained in float32, gathered on every host."""
+        """Returns the model with its trained parameters in float32, gathered on every host."""
         trained_weights = traverse_util.unflatten_dict(to_host(self.trained_weights), sep="/")
         model = self.model.replace(params=overlay(self.model.params, trained_weights))
         return self._pipeline.with_adapter_params(model, to_host(self._adapter_params))

@@ -23,12 +23,13 @@ def change_maps(model: Model, view: Any, questions: Sequence[str]) -> ChangeMaps
     adapter = adapter_of(model)
     tower = model.config.tower
     static = run_static_branch(model.module, adapter.options, model.params, view)
-    frozen_features = _single_view(static.outputs[-1])
+    frozen_features = _single_view(static.outputs[-1])  # A projector may read several blocks. The map is of the last.
     conditioned_features = []
     for question in questions:
         text_features = encode_instructions(adapter, adapter.tokenize([question]))
         outputs_by_branch = run_dynamic_branch(model.module, model.params, static, adapter, text_features)
-        conditioned_features.append(_single_view(outputs_by_branch[-1][-1]))
+        conditioned_outputs = outputs_by_branch[-1]  # With `fusion: interleave`, the frozen branch's come first.
+        conditioned_features.append(_single_view(conditioned_outputs[-1]))
 
     change = np.stack(conditioned_features) - frozen_features
     specific_change = change - change.mean(axis=0)

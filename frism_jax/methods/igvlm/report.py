@@ -29,7 +29,7 @@ def changes_figure(model: Model, chat: Chat, picture: Picture, questions: Sequen
     from frism_jax.report import plots
 
     _, tower_inputs = prepare_image(model, chat, picture, _ONE_VIEW)
-    view = jax.tree.map(lambda x: x[-1:], tower_inputs.pixels)
+    view = jax.tree.map(lambda x: x[-1:], tower_inputs.pixels)  # If there are still tiles, only the last is shown.
     maps = change_maps(model, view, questions)
     is_tile = isinstance(view, np.ndarray)  # A tile may be cropped or padded, so it is shown as the tower sees it.
     image = np.moveaxis(view[0], 0, -1) if is_tile else np.asarray(picture.open(), np.float32)

@@ -125,12 +125,12 @@ class IGVLMPipeline(ImagePipeline):
         """Refuses a `blocks` that is more than the tower has."""
         modulated_blocks(module, self._adapter.options)
 
-    def add_to_plan(self, plan: Model) -> Model:
+    def attach_adapter(self, unloaded: Model) -> Model:
         """Checks that a stored adapter was trained with this tower, and that the text encoder has all its tensors."""
         if self._stored:
-            self._stored.check_fit(plan.checkpoint, plan.table)
-        self._adapter.text.table()
-        return plan.replace(guide=self._adapter)
+            self._stored.check_fit(unloaded.checkpoint, unloaded.table)
+        self._adapter.text.table()  # This raises if a tensor is missing.
+        return unloaded.replace(guide=self._adapter)
 
     def fingerprints(self) -> tuple[str | None, str | None]:
         """Returns the fingerprints of the model that `adapter` names, if any, and of the text encoder."""

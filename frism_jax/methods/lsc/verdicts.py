@@ -52,7 +52,8 @@ def compare(first: Sequence[bool], second: Sequence[bool], groups: Sequence[str]
 
 def _independence_test(first: Sequence[bool], second: Sequence[bool]) -> tuple[float | None, float | None]:
     """Returns chi-squared with Yates's correction and its p-value. Both are None if either sequence is constant."""
-    contingency = np.bincount(2 * np.array(first, int) + np.array(second, int), minlength=4).reshape(2, 2)
+    cells = 2 * np.array(first, int) + np.array(second, int)  # Each episode's index in the flattened 2 by 2 table.
+    contingency = np.bincount(cells, minlength=4).reshape(2, 2)
     if not (contingency.sum(axis=0).all() and contingency.sum(axis=1).all()):
         return None, None
     test = chi2_contingency(contingency, correction=True)
@@ -120,11 +121,12 @@ def summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     positive_fraction = float(np.mean([outcome.episode.is_positive for outcome in outcomes]))
     majority_fraction = max(positive_fraction, 1 - positive_fraction)
     with_captions = [outcome for outcome in outcomes if outcome.episode.captions]
+    against_ceiling = {name: compare(correct[name], correct["ceiling"], groups) for name in ("final", "generative")}
 
     result = _accuracies(outcomes) | {
         "verdict": "captions" if with_captions else verdict(correct, groups, majority_fraction),
         "positive_share": positive_fraction,
-        "against_ceiling": {name: compare(correct[name], correct["ceiling"], groups) for name in MEASURES[1:]},
+        "against_ceiling": against_ceiling,
         "answers": counts,
         "truncated": sum(outcome.answer is None and not outcome.stopped for outcome in outcomes),
         "constant_answer": is_constant,
