@@ -16,7 +16,11 @@ from conversion.record import write_record
 from conversion.tensors import TensorSpec
 from frism_jax.cache import Cache
 from frism_jax.parallel.device_memory import check_device_memory
-from tests.helpers import oracle, tiny
+from tests.helpers import (
+    bucket,  # noqa: F401  (It registers its protocol.)
+    oracle,
+    tiny,
+)
 from tests.helpers.cli import frism
 from tests.helpers.commands import command
 from tests.helpers.records import record_of

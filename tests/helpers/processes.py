@@ -85,6 +85,7 @@ def _main(commands, fault):
     from frism_jax.cli.main import app
     from frism_jax.data.images import Picture
     from frism_jax.training import loop
+    from tests.helpers import bucket  # noqa: F401  (It registers its protocol.)
 
     writer.SHARD_BYTES, loop.SAVE_SECONDS, loop._WORK_PER_SAVE = 40_000, 0, 0
     if fault:

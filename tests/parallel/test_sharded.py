@@ -10,7 +10,11 @@ import pytest
 
 import frism_jax
 from frism_jax.training.logs import Logs
-from tests.helpers import oracle, tiny
+from tests.helpers import (
+    bucket,  # noqa: F401  (It registers its protocol.)
+    oracle,
+    tiny,
+)
 from tests.helpers.cli import flags, frism
 from tests.helpers.processes import launch
 from tests.helpers.records import private_of, record_of
