@@ -28,6 +28,7 @@ from conversion.output import Output
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.jobs.in_memory import InMemoryInputs
+from frism_jax.methods.recipe import MergeRecipe
 
 PathLike = str | os.PathLike[str]
 Settings = TypeVar("Settings")
@@ -68,7 +69,9 @@ class Job:
         recipes: Any = settings if isinstance(settings, list | tuple) else [settings]
         hosts.check_same(stages=len(recipes))
         for recipe in recipes:
-            hosts.check_same(**dataclasses.asdict(recipe))
+            # A merge's keys are compared flat, as the user wrote them, so that the error names the one that differs.
+            keys = recipe.as_dict() if isinstance(recipe, MergeRecipe) else dataclasses.asdict(recipe)
+            hosts.check_same(**keys)
         return settings
 
     def open_cache(self, cache_dir: PathLike | None) -> Cache:

@@ -1,15 +1,17 @@
 """Reads the recipe keys of merge methods from their source files, without importing them.
 
-`frism merge --help` lists every method's keys and must not import JAX, and a merge must recognise the keys of other
+`frism merge --help` lists every method's keys and must not import JAX, and a merge must check the keys of other
 methods without importing their libraries. A key's description is the docstring under its field, which Python keeps
 only in the source in any case.
 """
 
 import ast
+import builtins
 import dataclasses
 import functools
 import importlib.util
 import itertools
+import pkgutil
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +23,40 @@ class KeyDeclaration:
     """One field of a dataclass of options."""
 
     name: str
-    default: str
-    """The default as a recipe would spell it. It is empty if the key is unset by default."""
+    annotation: str
+    """The source text of its type."""
+    default_source: str
+    """The source text of its default."""
     description: str
     """One paragraph of Markdown."""
     declared_in: str
     """The class that has the field, as "module:Class"."""
+
+    @property
+    def default(self) -> str:
+        """The default as a recipe would spell it. It is empty if the key is unset by default."""
+        try:
+            return _recipe_spelling(ast.literal_eval(self.default_source))
+        except ValueError:  # The default is not a literal.
+            return self.default_source
+
+    def default_value(self) -> Any:
+        """Returns the default. The method's module is imported only if that is not a literal."""
+        try:
+            return ast.literal_eval(self.default_source)
+        except ValueError:
+            return getattr(pkgutil.resolve_name(self.declared_in), self.name)
+
+    def type_hint(self) -> Any:
+        """Returns the type, as `typing.get_type_hints` would, but imports only the names that the annotation uses.
+
+        So the method's module is imported only if it defines one of those names itself.
+        """
+        module, _, _ = self.declared_in.partition(":")
+        imported = _imported_names(module)
+        names = {node.id for node in ast.walk(ast.parse(self.annotation)) if isinstance(node, ast.Name)}
+        paths = {name: imported.get(name, f"{module}:{name}") for name in names if not hasattr(builtins, name)}
+        return eval(self.annotation, {name: pkgutil.resolve_name(path) for name, path in paths.items()})
 
 
 def method_summary(method: str) -> str:
@@ -56,7 +86,13 @@ def declared_keys(class_path: str) -> tuple[KeyDeclaration, ...]:
     for statement, following in itertools.pairwise([*definition.body, None]):
         if isinstance(statement, ast.AnnAssign) and "ClassVar" not in ast.unparse(statement.annotation):
             name = ast.unparse(statement.target)
-            keys[name] = KeyDeclaration(name, _default_text(statement.value), _docstring(following), class_path)
+            keys[name] = KeyDeclaration(
+                name=name,
+                annotation=ast.unparse(statement.annotation),
+                default_source=ast.unparse(statement.value or ast.Constant(None)),
+                description=_docstring(following),
+                declared_in=class_path,
+            )
     return tuple(keys.values())
 
 
@@ -72,12 +108,18 @@ def _classes(module: str) -> dict[str, ast.ClassDef]:
     return {node.name: node for node in _parse(module).body if isinstance(node, ast.ClassDef)}
 
 
-def _parent_paths(module: str, definition: ast.ClassDef) -> list[str]:
-    """Returns the base classes that `module` defines or imports by name, each as "module:Class"."""
-    paths = {name: f"{module}:{name}" for name in _classes(module)}
+def _imported_names(module: str) -> dict[str, str]:
+    """Returns where each name that `module` imports with `from ... import` comes from, as "module:name"."""
+    paths = {}
     for node in _parse(module).body:
         if isinstance(node, ast.ImportFrom):
             paths.update({alias.asname or alias.name: f"{node.module}:{alias.name}" for alias in node.names})
+    return paths
+
+
+def _parent_paths(module: str, definition: ast.ClassDef) -> list[str]:
+    """Returns the base classes that `module` defines or imports by name, each as "module:Class"."""
+    paths = {name: f"{module}:{name}" for name in _classes(module)} | _imported_names(module)
     parents = [ast.unparse(base) for base in definition.bases]
     return [paths[parent] for parent in parents if parent in paths]
 
@@ -90,15 +132,6 @@ def _docstring(statement: ast.stmt | None) -> str:
 
 def _one_line(text: str) -> str:
     return " ".join(text.split())
-
-
-def _default_text(expression: ast.expr | None) -> str:
-    if expression is None:
-        return ""
-    try:
-        return _recipe_spelling(ast.literal_eval(expression))
-    except ValueError:  # The default is not a literal.
-        return ast.unparse(expression)
 
 
 def _recipe_spelling(value: Any) -> str:

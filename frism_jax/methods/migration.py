@@ -4,9 +4,11 @@ In format 2, the present one, a saved recipe and a run key hold the shared keys 
 method changes neither for the others.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+from conversion import hosts
 from frism_jax.methods import MERGE_METHODS
 from frism_jax.methods.declarations import declared_keys, methods_by_key
 
@@ -38,12 +40,27 @@ def upgrade_saved_recipe(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in other_keys}
 
 
-def format_1_run_key(run_key: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the run key that a FRISM run with the same settings had in format 1."""
+def find_run_state(work_folder: Path, run_key: Mapping[str, Any], name_for: Callable[[Mapping[str, Any]], str]) -> Path:
+    """Returns `work_folder / name_for(run_key)`, unless only the path for the run key of format 1 exists.
+
+    Every host must call it.
+    """
+
+    def choose_name() -> str:
+        name = name_for(dict(run_key))
+        earlier_name = name_for(_format_1_run_key(run_key))
+        stored = {path.name for path in work_folder.glob("*")}
+        return earlier_name if earlier_name in stored and name not in stored else name
+
+    return work_folder / hosts.from_leader(choose_name)
+
+
+def _format_1_run_key(run_key: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the run key that a FRISM run with the same settings had in format 1. No other method kept run state."""
     earlier = {**_FORMAT_1_TRAINING_FREE_DEFAULTS, "mesh": None, "accumulate": 1, "profile": False, **run_key}
-    if not run_key["donor_prompts"]:
+    if not run_key.get("donor_prompts"):
         # These two keys have no effect without donor prompts, and had other defaults there.
         for key, default, earlier_default in (("beta", 1.5, 2.0), ("donor_pictured", 0.5, 0.0)):
-            if run_key[key] == default:
+            if run_key.get(key) == default:
                 earlier[key] = earlier_default
     return earlier

@@ -1,7 +1,6 @@
 """A merge's recipe. Users write flat keys, which are split here into the shared options and those of the method."""
 
 import dataclasses
-import pkgutil
 import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
@@ -11,7 +10,7 @@ from frism_jax.merging.alignment import Alignment
 from frism_jax.merging.update import TensorUpdate
 from frism_jax.methods import MERGE_METHODS, load_method
 from frism_jax.methods.base import DirectMerge, MergeMethod, Needs
-from frism_jax.methods.declarations import methods_by_key
+from frism_jax.methods.declarations import KeyDeclaration, methods_by_key
 from frism_jax.recipes import CalibrationOptions, DeviceOptions, ImageOptions, MergeOptions, make_recipe
 from frism_jax.recipes.schedules import Schedule
 from frism_jax.recipes.validation import convert
@@ -129,9 +128,11 @@ def merge_keys() -> list[str]:
 
 
 def merge_key_type(key: str) -> Any:
-    """Returns the annotation with which `recipes.values.convert` parses a key, or None for an unknown key."""
-    declaring_class = _class_declaring(key)
-    return None if declaring_class is None else _key_types(declaring_class)[key]
+    """Returns the annotation with which `recipes.validation.convert` parses a key, or None for an unknown key."""
+    if key in _field_names(_SharedKeys):
+        return _key_types(_SharedKeys)[key]
+    declaration = _method_key(key)
+    return None if declaration is None else declaration.type_hint()
 
 
 def fusion_keys(members: Sequence[str], base: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,18 +167,14 @@ def _key_types(options_class: type) -> dict[str, Any]:
     return {key: hints[key] for key in _field_names(options_class)}
 
 
-def _class_declaring(key: str) -> type | None:
-    if key in _field_names(_SharedKeys):
-        return _SharedKeys
-    for declaration in methods_by_key():
-        if declaration.name == key:
-            return pkgutil.resolve_name(declaration.declared_in)
-    return None
+def _method_key(key: str) -> KeyDeclaration | None:
+    """Returns the declaration of `key` in the first registered method that has it."""
+    return next((declaration for declaration in methods_by_key() if declaration.name == key), None)
 
 
 def _differs_from_default(key: str, value: Any) -> bool:
     """Checks a key that the chosen method lacks against the method that has it, and compares it with its default."""
-    declaring_class = _class_declaring(key)
-    if declaring_class is None:
+    declaration = _method_key(key)
+    if declaration is None:
         raise InputError(f"Unknown recipe key '{key}'. {suggestion(key, merge_keys())}")
-    return convert(key, value, _key_types(declaring_class)[key]) != getattr(declaring_class, key)
+    return convert(key, value, declaration.type_hint()) != declaration.default_value()

@@ -77,13 +77,12 @@ def search(
     with start_job() as job:
         keys = job.name_inputs(keys)
         settings = hosts.run_on_all(lambda: resolve_search(read_recipe(recipe) | keys))
-        options = job.resolve(lambda: settings.options)
+        options, common = job.resolve(lambda: (settings.options, settings.common))
         cache = job.open_cache(cache_dir)
         output = job.open_output(out, overwrite, recipe=recipe)
         output.protect(existing_paths([settings.merge_file, options.drift]))
         cache.check_shared()
 
-        common = settings.common
         validation_split, test_split = read_splits(
             settings.benchmarks, options.validation_share, common.seed, common.force
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from conversion.output import Output
@@ -21,6 +22,7 @@ from frism_jax.jobs.search.settings import SearchSettings, candidate_recipe
 from frism_jax.jobs.search.space import Keys
 from frism_jax.merging.refusal import refuse
 from frism_jax.methods.hooks import UserHooks
+from frism_jax.methods.migration import find_run_state
 from frism_jax.models.model import Model
 from frism_jax.recipes import CalibrationOptions
 from frism_jax.report.search import is_dominated
@@ -102,11 +104,11 @@ class TrialRunner:
         """Scores the merge with these keys or, for None, the VLM. It is merged only if a reply is not in the cache."""
         merge = None
         if keys is not None:
-            inputs, run_key = self._open({**keys, **_EVEN_IF_BAD})
+            inputs, work_folder = self._open({**keys, **_EVEN_IF_BAD})
             self._output.check_disk_space(inputs.output_bytes(), inputs.method_bytes())
-            load = functools.cache(lambda: self._as_model(self._decide(inputs, run_key)))
+            load = functools.cache(lambda: self._as_model(self._decide(inputs, work_folder)))
             # Another release could merge differently, so it does not reuse these replies.
-            merge = digest(run_key, code_version()), load
+            merge = digest(work_folder.name, code_version()), load
 
         predictions: SuitePredictions = {suite: [] for suite in split}
         for suite, benchmarks in split.items():
@@ -127,19 +129,16 @@ class TrialRunner:
         groups = [example.group for example in examples]
         return measure_kl(vlm, self._as_model(decided), answered, groups, "Drift")
 
-    def _open(self, keys: Mapping[str, Any]) -> tuple[MergeInputs, str]:
-        """Returns a candidate's checked inputs, and a digest of all that decides its merged weights."""
+    def _open(self, keys: Mapping[str, Any]) -> tuple[MergeInputs, Path]:
+        """Returns a candidate's checked inputs and its work folder, named by all that decides its merged weights."""
         inputs = open_inputs(candidate_recipe(self._settings.common_keys, keys), self._output, is_loaded=True)
         self._refuse_calibration_on_test_images(inputs)
         checkpoints = [model.checkpoint.fingerprint for model in inputs.alignment.models]
-        run_key = digest(
-            inputs.pinned.run_key(),
-            checkpoints,
-            inputs.fingerprints(),
-            inputs.saved_checksum,
-            self._evaluator.model.fingerprint,
+        input_digests = (checkpoints, inputs.fingerprints(), inputs.saved_checksum, self._evaluator.model.fingerprint)
+        work_folder = find_run_state(
+            self._output.work, inputs.pinned.run_key(), lambda run_key: digest(run_key, *input_digests)
         )
-        return inputs, run_key
+        return inputs, work_folder
 
     def _refuse_calibration_on_test_images(self, inputs: MergeInputs) -> None:
         calibration_images = set(inputs.trained)
@@ -151,8 +150,7 @@ class TrialRunner:
             refuse([fault], self._settings.common.force)
             self._test_images -= shared  # Under `force`, later trials do not repeat the warning.
 
-    def _decide(self, inputs: MergeInputs, run_key: str) -> DecidedMerge:
-        work_folder = self._output.work / run_key
+    def _decide(self, inputs: MergeInputs, work_folder: Path) -> DecidedMerge:
         return decide_merge(
             inputs, inputs.pinned, UserHooks(), self._evaluator.cache, work_folder, self._evaluator.model
         )

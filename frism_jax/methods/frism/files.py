@@ -12,6 +12,7 @@ from conversion.record import GATES_FILE, check_version
 from conversion.tensor_file import TensorFile
 from conversion.tensors import TensorSpec
 from conversion.writer import LazyTensors, write_tensor_file
+from frism_jax.cache import digest
 from frism_jax.merging.alignment import Alignment
 from frism_jax.methods.frism.gates import Gates, full_ranks
 
@@ -19,6 +20,8 @@ GATES_VERSION = 1
 PARAMETERS_FILE = "frism/gate_parameters.safetensors"
 PARAMETERS_VERSION = 1
 
+_PARTS = ("gates", "values", "vectors")
+"""The tensors that the gates file has for each delta."""
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -61,6 +64,24 @@ def open_gates_file(folder: Path) -> TensorFile:
     return file
 
 
+def verify_checksum(file: TensorFile) -> None:
+    """Refuses a gates file whose gates or vectors have changed. It reads one delta's vectors at a time.
+
+    This is `Gates.checksum` for a reader that has no `Alignment` to order the deltas by, and that may run on one host
+    alone. The file's header lists the deltas in that order.
+    """
+    prefixes = dict.fromkeys(name.rpartition(".")[0] for name in file.specs)
+    if set(file.specs) != {f"{prefix}.{part}" for prefix in prefixes for part in _PARTS}:
+        raise _changed_error(file)
+    digests = [digest(file.read(f"{prefix}.gates"), file.read(f"{prefix}.vectors")) for prefix in prefixes]
+    if digest(digests) != file.metadata.get("checksum"):
+        raise _changed_error(file)
+
+
+def _changed_error(file: TensorFile) -> InputError:
+    return InputError(f"The gates and basis in {file.path} were changed after training. Restore the file.")
+
+
 def read_custom_parameters(folder: Path) -> dict[str, np.ndarray]:
     """Returns a custom gate's trained parameters by their paths. It is empty for the built-in gates."""
     path = folder / PARAMETERS_FILE
@@ -78,10 +99,9 @@ def read_gates(folder: Path, alignment: Alignment, delta_fingerprint: str) -> Ga
         raise InputError(
             f"The gates in {folder} belong to another donor, base or selection. Use those, or train new gates."
         )
-    changed = InputError(f"The gates and basis in {folder / GATES_FILE} were changed after training. Restore the file.")
     ranks = full_ranks(alignment)
-    if set(file.specs) != {delta.stored_name(part) for delta in ranks for part in ("gates", "values", "vectors")}:
-        raise changed
+    if set(file.specs) != {delta.stored_name(part) for delta in ranks for part in _PARTS}:
+        raise _changed_error(file)
     gates = Gates(
         openness={delta: file.read(delta.stored_name("gates")) for delta in ranks},
         values={delta: file.read(delta.stored_name("values")) for delta in ranks},
@@ -91,5 +111,5 @@ def read_gates(folder: Path, alignment: Alignment, delta_fingerprint: str) -> Ga
         custom_parameters=read_custom_parameters(folder),
     )
     if gates.checksum() != file.metadata.get("checksum"):
-        raise changed
+        raise _changed_error(file)
     return gates

@@ -19,7 +19,7 @@ from conversion.record import read_record
 from frism_jax.merging.alignment import AlignedCheckpoint
 from frism_jax.merging.deltas import in_projections, projections
 from frism_jax.merging.spectra import project
-from frism_jax.methods.frism.files import open_gates_file, read_custom_parameters
+from frism_jax.methods.frism.files import open_gates_file, read_custom_parameters, verify_checksum
 from frism_jax.methods.frism.gates import stored_name
 from frism_jax.models.decoder import PROJECTIONS
 from frism_jax.models.loading import identify
@@ -53,6 +53,7 @@ class SavedGates:
         donor_count = len(self._record["recipe"]["donor"])
         if donor not in range(donor_count):
             raise InputError(f"The merge in {folder} has no donor {donor}. Pass one from 0 to {donor_count - 1}.")
+        verify_checksum(self._file)
         self._depth = self._read_depth()
         self.gates = self._read_stacks("gates")
         self.values = self._read_stacks("values")
@@ -60,7 +61,7 @@ class SavedGates:
 
     @functools.cached_property
     def vectors(self) -> Tree:
-        """The singular vectors on each kernel's smaller side, as [layers, smaller, rank], read on first use."""
+        """The singular vectors on each kernel's smaller side, as [layers, smaller, rank], loaded on first use."""
         return self._read_stacks("vectors")
 
     @functools.cached_property
@@ -74,8 +75,10 @@ class SavedGates:
         for projection in projections(self.gates):
             scales[projection] = np.zeros(self._depth, np.float32)
             for layer in self._selected_layers(projection):
-                place = name_of(layer, projection), layer / max(1, self._depth - 1)
-                scales[projection][layer] = value_at("scale", scale, *place) * value_at("weight", weight, *place)
+                name = name_of(layer, projection)
+                relative_depth = layer / max(1, self._depth - 1)
+                layer_scale = value_at("scale", scale, name, relative_depth)
+                scales[projection][layer] = layer_scale * value_at("weight", weight, name, relative_depth)
         return in_projections(scales)
 
     @property
@@ -153,6 +156,9 @@ def load_gates(folder: str | os.PathLike[str], donor: int = 0) -> SavedGates:
 
     Args:
         donor: For a merge of several donors, the index of one. Inject their gates one after the other.
+
+    Raises:
+        InputError: The folder has no gates, or the gates or their vectors do not match the file's checksum.
     """
     return SavedGates(storage.as_path(folder), donor)
 
