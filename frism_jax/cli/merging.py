@@ -21,7 +21,7 @@ from frism_jax.cli.options import (
     VlmBase,
     recipe_keys,
 )
-from frism_jax.cli.process import compute_in_place
+from frism_jax.cli.process import disable_async_dispatch
 from frism_jax.cli.running import running
 from frism_jax.methods import MERGE_METHODS
 from frism_jax.methods.declarations import declared_keys, method_summary, methods_by_key
@@ -97,7 +97,7 @@ def merge(
             profile=profile or None,  # A flag that is absent must not override the recipe.
             force=force or None,
         )
-        compute_in_place()
+        disable_async_dispatch()
         from frism_jax.jobs.merge import merge
         from frism_jax.jobs.merge.records import summary_sentences
 

@@ -11,8 +11,11 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
-def compute_in_place() -> None:
-    """Has JAX compute on the calling thread. A merge's threads wait for each result, so a hand-over only costs time."""
+def disable_async_dispatch() -> None:
+    """Makes JAX run CPU programs on the calling thread.
+
+    A merge's threads wait for each result at once, so passing the work to another thread only costs time.
+    """
     import jax
 
     jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -24,7 +27,7 @@ def _glibc(name: str) -> Callable[..., int] | None:
 
 
 def reuse_freed_memory() -> None:
-    """Has glibc keep freed blocks of a few megabytes. Otherwise every new array of that size causes page faults."""
+    """Tells glibc to keep freed blocks of a few megabytes. Otherwise each new array that large causes page faults."""
     mallopt = _glibc("mallopt")
     if mallopt:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

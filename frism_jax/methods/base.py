@@ -1,5 +1,8 @@
 """What a merge method is.
 
+A merge adds to the VLM's tensors something that it computes from the "deltas": each donor's tensors minus its base's.
+The "job" is `frism_jax.jobs.merge`, which opens the inputs, calls the method, and writes the output.
+
 A method is a frozen dataclass, much as a Flax module is. Its fields are its recipe keys, each with a type from
 `recipes.values`, a default, and a docstring that `--help` and docs/recipes.md show. The first paragraph of the class's
 docstring is its line in `--help`. This is a whole method:
@@ -82,18 +85,22 @@ class Needs:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BudgetSearch:
-    """Tells the search for the KL budget which amounts to pass to `FittedMerge.at`."""
+    """Bounds the search for a merge that meets the KL budget.
 
-    limit: float = 1
-    """The largest amount."""
-    start: float | None = None
-    """The first amount to try below the limit. If None, it is predicted from the KL at the limit."""
-    limit_is_over_budget: bool = False
-    """Whether the KL at the limit is known to be too high, so that it need not be measured."""
-    limit_is_whole_delta: bool = True
-    """Whether the merge at the limit holds nothing back."""
-    warning_at_limit: str | None = None
-    """What to tell the user if the merge at the limit is within the budget."""
+    The search varies one number, the "amount" that `FittedMerge.at` takes. Amount 0 is the unmerged VLM, and amount 1
+    is the merge at the recipe's scale. A method may give larger amounts a meaning too.
+    """
+
+    max_amount: float = 1
+    """The largest amount that the search may choose."""
+    first_amount: float | None = None
+    """The first amount to try below `max_amount`. If None, it is predicted from the KL at `max_amount`."""
+    max_is_over_budget: bool = False
+    """Whether the KL at `max_amount` is known to be too high, so that it need not be measured."""
+    max_is_whole_delta: bool = True
+    """Whether the merge at `max_amount` holds nothing back."""
+    warning_at_max: str | None = None
+    """What to tell the user if the merge at `max_amount` is within the budget."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,7 +121,7 @@ class FittedMerge:
     """A word that tells this merge from the method's others in the log."""
 
     def at(self, amount: float) -> Self:
-        """Returns the merge on the path from the VLM (amount 0) to this merge (amount 1)."""
+        """Returns this merge with its scale multiplied by `amount`. Amount 0 gives the VLM, and 1 this merge."""
         if amount == 1:
             return self
         return dataclasses.replace(self, scale=scale_schedule(self.scale, amount))
@@ -152,7 +159,7 @@ class MergeContext:
     calibration_or_none: "Calibration | None"
     validation_kl: Callable[[FittedMerge], float]
     """Returns a merge's KL from the VLM on the validation split, which exists only under a KL budget."""
-    saved: SavedState | None
+    saved_state: SavedState | None
     """What `MergeMethod.read_saved` returned."""
     cache: Cache
     work_folder: Path

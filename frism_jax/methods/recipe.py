@@ -93,6 +93,11 @@ class MergeRecipe(_SharedKeys):
         # The image and calibration keys are left. A merge that reuses trained state records those of the training.
         return not self.runs_model and not self.needs.earlier_merge
 
+    def check_foreign_keys(self) -> None:
+        """Refuses FRISM's key `gates` for another method. Ignoring it would write a different merge than was meant."""
+        if "gates" in self.foreign_keys:
+            raise InputError(f"The method {self.method} has no gates. Leave out --gates.")
+
     def changed_keys(self) -> list[str]:
         """Returns the names of the keys, of any method, that differ from their defaults."""
         defaults = dataclasses.asdict(_SharedKeys()) | dataclasses.asdict(type(self.merge_method)())

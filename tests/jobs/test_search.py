@@ -7,9 +7,12 @@ import shutil
 import pytest
 
 import frism_jax
+from frism_jax.cache import digest
 from frism_jax.data.readers import read_examples
 from frism_jax.evaluate import runner
 from frism_jax.jobs.search.space import explore, read_space
+from frism_jax.jobs.search.trials import TrialRunner
+from frism_jax.methods.migration import _format_1_run_key
 from frism_jax.training import teacher
 from tests.helpers import oracle, tiny
 from tests.helpers.cli import frism
@@ -138,6 +141,21 @@ def test_candidates_are_asked_again_after_an_upgrade(recipe, tmp_path, monkeypat
     counts = [cached_replies_after("first"), cached_replies_after("same")]
     monkeypatch.setattr("frism_jax.jobs.search.trials.code_version", lambda: "another")
     assert [*counts, cached_replies_after("upgraded")] == [2 * 48, 2 * 48, 3 * 48]
+
+
+def test_a_trial_finds_its_work_folder_of_recipe_format_1(recipe, tmp_path, monkeypatch):
+    def open_trial_and_stop(runner, keys, split, label):
+        inputs, fresh_folder = runner._open({"scale": 1})
+        checkpoints = [model.checkpoint.fingerprint for model in inputs.alignment.models]
+        run_key = _format_1_run_key(inputs.pinned_recipe.run_key())
+        name = digest(run_key, checkpoints, inputs.fingerprints(), None, runner._evaluator.model.fingerprint)
+        fresh_folder.with_name(name).mkdir(parents=True)
+        assert fresh_folder.name != name == runner._open({"scale": 1})[1].name
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(TrialRunner, "predict", open_trial_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        frism_jax.search(out=tmp_path / "out", **recipe, examples=9)
 
 
 def test_the_test_splits_labels_cannot_change_the_choice(root, recipe, tmp_path):

@@ -1,6 +1,7 @@
 """FRISM from Python: the training hooks, and reading a merge's gates back."""
 
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import optax
 import pytest
 
 import frism_jax
+from conversion.record import GATES_FILE
 from frism_jax.jobs.merge.settings import resolve_recipe
 from frism_jax.merging.deltas import projections
 from frism_jax.methods.calibration import Calibration
@@ -96,6 +98,15 @@ def test_loaded_gates_refuse_another_delta_or_donor(hooked, more, models):
         frism_jax.load_gates(hooked[0], donor=2)
     with pytest.raises(frism_jax.InputError, match="folder of a FRISM merge"):
         frism_jax.load_gates(models.vlm)
+
+
+def test_damaged_gates_are_not_loaded(hooked, tmp_path):
+    path = shutil.copytree(hooked[0], tmp_path / "copy") / GATES_FILE
+    content = bytearray(path.read_bytes())
+    content[-2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(frism_jax.InputError, match="changed after training"):
+        frism_jax.load_gates(tmp_path / "copy")
 
 
 def test_built_in_gates_load_in_the_layout_of_decompose(merged, models):

@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import typing
 
 import numpy as np
 import pytest
 
 import frism_jax
+from conversion import hosts
 from frism_jax.cache import digest
 from frism_jax.jobs.merge.settings import resolve_recipe
 from frism_jax.merging.streaming import TensorUpdate
@@ -92,6 +94,34 @@ def test_the_keys_in_a_methods_source_are_its_fields_and_are_described(name):
     keys = declared_keys(MERGE_METHODS[name])
     assert [key.name for key in keys] == [field.name for field in dataclasses.fields(load_method(name))]
     assert method_summary(name) and all(key.description for key in keys)
+    hints = typing.get_type_hints(load_method(name), include_extras=True)
+    for key in keys:
+        assert (key.type_hint(), key.default_value()) == (hints[key.name], getattr(load_method(name), key.name))
+
+
+def test_the_keys_of_other_methods_are_checked_without_their_libraries():
+    code = (
+        "import sys; from frism_jax.methods.recipe import parse_merge_recipe; "
+        "recipe = parse_merge_recipe(dict(method='ties', band='0-3', star_eta='0.4', ip_rank=2, steps=1)); "
+        "print(*recipe.foreign_keys, 'flax' in sys.modules)"
+    )
+    assert in_a_process(code).stdout == "band ip_rank steps False\n"
+
+
+@pytest.mark.parametrize(
+    ("job", "keys", "differing_key"),
+    [
+        ("merge", {"method": "ties", "density": 0.125}, "density"),
+        ("fuse", {"method": "ties", "density": 0.125}, "density"),
+        ("search", {"space": {"scale": 1}, "max_pixels": 125}, "max_pixels"),
+    ],
+)
+def test_hosts_that_disagree_are_told_the_key(monkeypatch, tmp_path, job, keys, differing_key):
+    monkeypatch.setattr(hosts, "count", lambda: 2)
+    monkeypatch.setattr(hosts, "gather", lambda value: [value, json.loads(json.dumps(value).replace("125", "375"))])
+    models = {"member": ["a", "b"], "base": "c"} if job == "fuse" else MODELS
+    with pytest.raises(frism_jax.InputError, match=f"differ in {differing_key}: "):
+        getattr(frism_jax, job)(out=tmp_path / "out", **models, **keys)
 
 
 def test_merges_that_differ_only_in_numbers_share_a_compiled_program():

@@ -86,15 +86,15 @@ def merge(
 
     with start_job() as job:
         keys = job.name_inputs(keys)
-        settings = job.resolve(lambda: resolve_recipe(recipe, keys, hooks.names()))
-        _check_hooks_and_mesh(settings, hooks)
+        resolved_recipe = job.resolve(lambda: resolve_recipe(recipe, keys, hooks.names()))
+        _check_hooks_and_mesh(resolved_recipe, hooks)
         cache = job.open_cache(cache_dir)
         output = job.open_output(out, overwrite, recipe=recipe)
-        if settings.runs_model:
+        if resolved_recipe.runs_model:
             cache.check_shared()
-        inputs = open_inputs(settings, output)
+        inputs = open_inputs(resolved_recipe, output)
         with output.writing(inputs.output_bytes(), inputs.method_bytes()):
-            decided = decide_merge(inputs, settings, hooks, cache, output.work)
+            decided = decide_merge(inputs, resolved_recipe, hooks, cache, output.work)
             return export_and_report(decided, output, job)
 
 
@@ -144,10 +144,10 @@ def decide_merge(
         hooks=hooks,
         calibration_or_none=calibration,
         validation_kl=validation_kl,
-        saved=inputs.saved,
+        saved_state=inputs.saved_state,
         cache=cache,
         work_folder=work_folder,
-        run_key=inputs.pinned.run_key(),
+        run_key=inputs.pinned_recipe.run_key(),
         fingerprints=inputs.fingerprints(),
     )
     fitted = recipe.merge_method.fit(context)
@@ -164,7 +164,7 @@ def export_and_report(decided: DecidedMerge, output: Output, job: Job, was_score
     `was_scored` says that the merge was run with the recipe's image options, even if it needed no calibration.
     """
     inputs, fitted, merged = decided.inputs, decided.fitted, decided.merged
-    recipe = inputs.pinned
+    recipe = inputs.pinned_recipe
 
     measurements: dict[str, Any] = {}
     answers: list[AnswerPair] = []

@@ -11,20 +11,23 @@ from frism_jax.methods.base import FittedMerge
 def fit_budget(
     fitted: FittedMerge, budget: float, validation_kl: Callable[[FittedMerge], float], force: bool
 ) -> tuple[FittedMerge, bool]:
-    """Returns the merge along `fitted.at` that spends the budget, and whether that is the whole delta."""
+    """Returns the merge along `fitted.at` that spends the budget, and whether that is the whole delta.
+
+    `BudgetSearch` defines the amounts that are tried.
+    """
     search = fitted.budget_search
-    start = search.start
-    if start is None or not search.limit_is_over_budget:
-        largest = fitted.at(search.limit)
+    first_amount = search.first_amount
+    if first_amount is None or not search.max_is_over_budget:
+        largest = fitted.at(search.max_amount)
         largest_kl = validation_kl(largest)
         if largest_kl <= budget:
-            if search.warning_at_limit:
-                progress.warn(search.warning_at_limit)
-            return largest, search.limit_is_whole_delta
-        if start is None:
-            start = (budget / largest_kl) ** 0.5  # The KL grows about as the square of the scale.
+            if search.warning_at_max:
+                progress.warn(search.warning_at_max)
+            return largest, search.max_is_whole_delta
+        if first_amount is None:
+            first_amount = (budget / largest_kl) ** 0.5  # The KL grows about as the square of the scale.
 
-    amount = fit_to_budget(lambda amount: validation_kl(fitted.at(amount)), budget, start, search.limit)
+    amount = fit_to_budget(lambda amount: validation_kl(fitted.at(amount)), budget, first_amount, search.max_amount)
     if amount == 0:
         refuse(["No scale stays within the KL budget, so nothing would be merged. Raise kl_budget."], force)
     return fitted.at(amount), False

@@ -71,10 +71,12 @@ class CalibrationInputs:
         check_device_memory(plan.mesh, vlm_bytes + method_bytes, "This merge", fix)
 
 
-def open_calibration_inputs(recipe: MergeRecipe, sources: MergeSources, trained: Set[str]) -> CalibrationInputs:
+def open_calibration_inputs(
+    recipe: MergeRecipe, sources: MergeSources, trained_example_keys: Set[str]
+) -> CalibrationInputs:
     """Chooses the devices and the examples, and checks that the models can be asked each example."""
     placement = _place_vlm(sources.vlm, recipe, recipe.needs)
-    examples = gather_examples(recipe, trained)
+    examples = gather_examples(recipe, trained_example_keys)
     chat = checked_chat(sources.vlm, examples.all(), needs_vision=True)
     asked_donors = sources.runnable_donors() if examples.donor else []
     return CalibrationInputs(
@@ -87,16 +89,16 @@ def open_calibration_inputs(recipe: MergeRecipe, sources: MergeSources, trained:
     )
 
 
-def gather_examples(recipe: MergeRecipe, trained: Set[str] = frozenset()) -> Examples:
+def gather_examples(recipe: MergeRecipe, trained_example_keys: Set[str] = frozenset()) -> Examples:
     """Reads or generates the examples, and splits them by image.
 
-    `trained` holds the keys of the examples that saved state was trained on. They are not held out.
+    The examples with `trained_example_keys` were trained on in an earlier merge, and so are never held out.
     """
     needs = recipe.needs
     rng = random.Random(recipe.seed)
     examples = _calibration_examples(recipe.calibration_options, recipe.seed, rng)
     has_validation = recipe.kl_budget is not None
-    splits = split_by_image(examples, recipe.held_out, has_validation, recipe.seed, trained, recipe.force)
+    splits = split_by_image(examples, recipe.held_out, has_validation, recipe.seed, trained_example_keys, recipe.force)
     # The VLM answers every example, so those that the method would never reach are left out.
     splits = splits._replace(train=splits.train[: needs.training_examples])
     donor_prompts = _read_donor_prompts(needs.donor_prompts, recipe.examples) if needs.donor_prompts else []

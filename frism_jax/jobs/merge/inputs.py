@@ -36,7 +36,7 @@ if TYPE_CHECKING:  # It imports Flax and transformers, which a merge that runs n
 class MergeInputs:
     """The opened and checked inputs of one merge."""
 
-    pinned: MergeRecipe
+    pinned_recipe: MergeRecipe
     """The recipe with Hub commits and absolute paths, so that it finds the same inputs again."""
     sources: MergeSources
     alignment: Alignment
@@ -44,10 +44,10 @@ class MergeInputs:
     """A digest of the deltas. It is empty for a merge that reads its inputs only as it writes."""
     calibration: "CalibrationInputs | None"
     """None if nothing is trained or measured, and so no model is run."""
-    saved: SavedState | None
+    saved_state: SavedState | None
     """Trained state from an earlier merge, such as gates."""
-    trained: frozenset[str]
-    """The keys of the examples that the method is, or was, trained on."""
+    trained_example_keys: frozenset[str]
+    """The `Example.keys` of all that the method is trained on in this merge, or was trained on in the earlier one."""
 
     @property
     def examples(self) -> "Examples | None":
@@ -57,24 +57,26 @@ class MergeInputs:
     @property
     def saved_checksum(self) -> str | None:
         """A digest of the trained state from an earlier merge, if there is any."""
-        return self.saved.checksum() if self.saved else None
+        return self.saved_state.checksum() if self.saved_state else None
 
     def output_bytes(self) -> int:
         """Returns about how large the output will be. An adapter is too small to count."""
-        if self.pinned.adapter_rank:
+        if self.pinned_recipe.adapter_rank:
             return self.method_bytes()
-        return stored_bytes(self.alignment.vlm.checkpoint, self.pinned.out_dtype) + self.method_bytes()
+        return stored_bytes(self.alignment.vlm.checkpoint, self.pinned_recipe.out_dtype) + self.method_bytes()
 
     def method_bytes(self) -> int:
         """Returns the size of the method's files, such as the gates, which are not sharded."""
-        return self.saved.nbytes if self.saved else self.pinned.merge_method.output_bytes(self.alignment)
+        if self.saved_state:
+            return self.saved_state.nbytes
+        return self.pinned_recipe.merge_method.output_bytes(self.alignment)
 
     def fingerprints(self) -> dict[str, Any]:
         """Returns the digests that identify the inputs, as they are recorded with the output."""
         return {
             "vlm": self.alignment.vlm.checkpoint.fingerprint if self.delta_fingerprint else None,
             "delta": self.delta_fingerprint or None,
-            "trained_on": sorted(self.trained),
+            "trained_on": sorted(self.trained_example_keys),
             "data": self.examples.fingerprint() if self.examples else None,
         }
 
@@ -94,18 +96,19 @@ def open_inputs(recipe: MergeRecipe, output: Output, needs_deltas: bool = True, 
     hosts.run_on_all(lambda: check_sources(sources, needs.base, needs_deltas, options.force))
 
     earlier_inputs = full_record(storage.as_path(needs.earlier_merge))["inputs"] if needs.earlier_merge else {}
-    trained = frozenset(earlier_inputs.get("trained_on", ()))
+    trained_example_keys = frozenset(earlier_inputs.get("trained_on", ()))
     calibration = None
     if recipe.runs_model:
-        calibration = _open_calibration(recipe, sources, earlier_inputs.keys(), trained)
+        calibration = _open_calibration(recipe, sources, earlier_inputs.keys(), trained_example_keys)
         output.protect(calibration.examples.files())
-        trained |= {key for example in calibration.examples.splits.train for key in example.keys}
+        trained_example_keys |= {key for example in calibration.examples.splits.train for key in example.keys}
 
     alignment = hosts.run_on_all(lambda: _align_and_check(sources, recipe, needs_deltas))
     hosts.run_on_all(lambda: _check_memory(alignment, recipe, calibration, is_loaded))
+    # A merge that reads the deltas only while it writes would double its reading time by hashing them first.
     reads_inputs_again = needs.delta_fingerprint or calibration or options.adapter_rank
     delta_fingerprint = fingerprint_deltas(alignment) if reads_inputs_again else ""
-    saved = recipe.merge_method.read_saved(alignment, delta_fingerprint)
+    saved_state = recipe.merge_method.read_saved(alignment, delta_fingerprint)
     if needs.earlier_merge and earlier_inputs["vlm"] != alignment.vlm.checkpoint.fingerprint:
         progress.warn(
             f"The gates were trained for another VLM, or another copy, than {sources.vlm.name}. Pass --data to measure."
@@ -113,16 +116,16 @@ def open_inputs(recipe: MergeRecipe, output: Output, needs_deltas: bool = True, 
 
     absolute_paths = {key: str(path.resolve()) for key, path in paths.items()}
     inputs = MergeInputs(
-        pinned=recipe.with_keys(**sources.pinned_keys(), **absolute_paths),
+        pinned_recipe=recipe.with_keys(**sources.pinned_keys(), **absolute_paths),
         sources=sources,
         alignment=alignment,
         delta_fingerprint=delta_fingerprint,
         calibration=calibration,
-        saved=saved,
-        trained=trained,
+        saved_state=saved_state,
+        trained_example_keys=trained_example_keys,
     )
     if hosts.count() > 1:
-        hosts.check_same(**inputs.pinned.as_dict(), inputs=digest(inputs.fingerprints()))
+        hosts.check_same(**inputs.pinned_recipe.as_dict(), inputs=digest(inputs.fingerprints()))
     return inputs
 
 
@@ -134,7 +137,7 @@ def _input_paths(recipe: MergeRecipe) -> dict[str, Path]:
 
 
 def _open_calibration(
-    recipe: MergeRecipe, sources: MergeSources, earlier_record_keys: Set[str], trained: Set[str]
+    recipe: MergeRecipe, sources: MergeSources, earlier_record_keys: Set[str], trained_example_keys: Set[str]
 ) -> "CalibrationInputs":
     from frism_jax.jobs.merge.examples import open_calibration_inputs
 
@@ -144,7 +147,7 @@ def _open_calibration(
             f"The private folder of {earlier_merge} is not at hand, so the images that its gates were trained on "
             "are not known. If they are in this data, the held-out KL is too low."
         )
-    return open_calibration_inputs(recipe, sources, trained)
+    return open_calibration_inputs(recipe, sources, trained_example_keys)
 
 
 def _align(sources: MergeSources, options: MergeOptions, needs: Needs) -> Alignment:

@@ -1,6 +1,8 @@
 """Describes a finished merge: its result, its record, its saved recipe, its report and its model card.
 
-The private folder gets each in full. The model's folder gets a copy without local paths and without the user's data.
+A merge writes two folders: the model's, `OUT`, which is fit to upload, and `OUT.private`. The private folder gets the
+record, the recipe and the report in full, and the training logs. The model's folder gets those three files without
+local paths and without the user's data, and the model card.
 """
 
 import dataclasses
@@ -26,7 +28,10 @@ from frism_jax.report.merge import merge_page, merge_summary
 def summarize_merge(
     options: MergeOptions, fitted: FittedMerge, merged: Export, whole_delta_fits: bool | None
 ) -> dict[str, Any]:
-    """Returns the entries of the result that every merge has. `merged` must have been written."""
+    """Returns the entries of the result that every merge has. `merged` must have been written.
+
+    "selected_energy" is the squared norm of what was added, scale included, over that of the selected deltas.
+    """
     total = merged.total
     return {
         "method": options.method,
@@ -54,13 +59,13 @@ def write_records(
     image_options: ImageOptions,
     work_folder: Path,
 ) -> None:
-    """Writes all of the output but the weights and the method's files. Only the first host calls it.
+    """Writes the record, recipe, report, card, logs and image options. Only the first host calls it.
 
     Args:
         answers: The held-out answers before and after the merge, which only the private report shows.
         image_options: How the merged model is to read images from now on.
     """
-    recipe = inputs.pinned
+    recipe = inputs.pinned_recipe
     if image_options != ImageOptions():
         from frism_jax.models.image_settings import store_image_options  # It imports transformers.
 
@@ -69,13 +74,13 @@ def write_records(
         storage.copy_folder(work_folder / WORK_LOG_FOLDER, output.private_partial / LOG_FOLDER)
 
     keys = recipe.as_dict()
-    parents = inputs.sources.by_role()
+    source_models = inputs.sources.by_role()
     output.write_records(
         "merge",
         recipe=keys,
         custom=list(recipe.custom_functions),
         inputs=inputs.fingerprints(),
-        thinking_tokens=tags_to_record(source for role, source in parents if role in ("vlm", "donor")),
+        thinking_tokens=tags_to_record(source for role, source in source_models if role in ("vlm", "donor")),
         image_options=dataclasses.asdict(image_options),
         result=result,
         history=list(fitted.history),
@@ -91,7 +96,7 @@ def write_records(
         f"This {kind} is a merge made with frism-jax (method `{recipe.method}`, scale "
         f"{format_schedule(fitted.scale)}). `{RECIPE_FILE}` has its settings, and `{REPORT_FILE}` shows what changed."
     )
-    write_card(output.partial, note, parents, "adapter" if recipe.adapter_rank else "merge", used_keys)
+    write_card(output.partial, note, source_models, "adapter" if recipe.adapter_rank else "merge", used_keys)
 
 
 def _write_reports(
@@ -103,18 +108,18 @@ def _write_reports(
     answers: Sequence[AnswerPair],
     used_keys: dict[str, Any],
 ) -> None:
-    method, alignment = inputs.pinned.merge_method, inputs.alignment
+    method, alignment = inputs.pinned_recipe.merge_method, inputs.alignment
     norms = {slot: merged.totals[alignment.vlm.names[slot]] for slot in alignment.slots}
     shared_sections = fitted.plot_sections()
     if "free_running" in result:
-        shared_sections.append(free_running_section(result["free_running"], inputs.pinned.max_new_tokens))
+        shared_sections.append(free_running_section(result["free_running"], inputs.pinned_recipe.max_new_tokens))
     private_sections = [answers_section(answers)] if answers else []
 
-    versions = [
+    private_and_public = [
         (output.private_partial, used_keys, result, private_sections),
         (output.partial, output.redact(used_keys), output.redact(result), []),
     ]
-    for folder, shown_keys, shown_result, data_sections in versions:
+    for folder, shown_keys, shown_result, data_sections in private_and_public:
         sections = [*shared_sections, *data_sections, *method.report_sections(shown_result, shown_keys["donor"])]
         page = merge_page(shown_keys, shown_result, method.summary(shown_result), sections, norms)
         (folder / REPORT_FILE).write_text(page, encoding="utf-8")

@@ -32,7 +32,7 @@ def open_shard_cache(inputs: MergeInputs, fitted: FittedMerge, work_folder: Path
         return None
     fitted_state = (fitted.scale, fitted.checksum(), fitted.findings())
     files = hosts.from_leader(lambda: _digest_files(inputs.sources.all()))
-    key = digest(inputs.pinned.run_key(), fitted_state, files, writer.SHARD_BYTES, code_version())
+    key = digest(inputs.pinned_recipe.run_key(), fitted_state, files, writer.SHARD_BYTES, code_version())
     return ShardCache(work_folder, key, functools.partial(_digest_input_tensors, inputs.alignment))
 
 

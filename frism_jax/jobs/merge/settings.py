@@ -23,8 +23,7 @@ def resolve_recipe(
     """
     given = upgrade_saved_recipe(read_recipe(recipe)) | dict(keys)
     as_written = parse_merge_recipe(given)
-    if "gates" in as_written.foreign_keys:
-        raise InputError(f"The method {as_written.method} has no gates. Leave out --gates.")
+    as_written.check_foreign_keys()
 
     given["custom_functions"] = list(hook_names)
     options = as_written.with_keys(custom_functions=tuple(hook_names)).merge_options

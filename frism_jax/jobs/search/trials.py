@@ -136,12 +136,12 @@ class TrialRunner:
         checkpoints = [model.checkpoint.fingerprint for model in inputs.alignment.models]
         input_digests = (checkpoints, inputs.fingerprints(), inputs.saved_checksum, self._evaluator.model.fingerprint)
         work_folder = find_run_state(
-            self._output.work, inputs.pinned.run_key(), lambda run_key: digest(run_key, *input_digests)
+            self._output.work, inputs.pinned_recipe.run_key(), lambda run_key: digest(run_key, *input_digests)
         )
         return inputs, work_folder
 
     def _refuse_calibration_on_test_images(self, inputs: MergeInputs) -> None:
-        calibration_images = set(inputs.trained)
+        calibration_images = set(inputs.trained_example_keys)
         if inputs.examples:
             calibration_images.update(key for example in inputs.examples.all() for key in example.keys)
         shared = calibration_images & self._test_images
@@ -152,7 +152,7 @@ class TrialRunner:
 
     def _decide(self, inputs: MergeInputs, work_folder: Path) -> DecidedMerge:
         return decide_merge(
-            inputs, inputs.pinned, UserHooks(), self._evaluator.cache, work_folder, self._evaluator.model
+            inputs, inputs.pinned_recipe, UserHooks(), self._evaluator.cache, work_folder, self._evaluator.model
         )
 
     def _as_model(self, decided: DecidedMerge) -> Model:

@@ -6,7 +6,7 @@ from conversion import hosts
 from frism_jax.cache import missing_indices
 from frism_jax.merging.budget import fit_to_budget
 from frism_jax.methods.base import BudgetSearch, MergeContext
-from frism_jax.methods.frism.gated_merge import FULLY_OPEN, GatedMerge, gated_merge
+from frism_jax.methods.frism.gated_merge import AMOUNT_ALL_GATES_OPEN, GatedMerge, gated_merge
 from frism_jax.methods.frism.gates import decompose_deltas
 from frism_jax.methods.frism.options import FrismOptions
 from frism_jax.methods.frism.run_state import scale_entry
@@ -24,15 +24,20 @@ def fit_gates(frism: FrismOptions, context: MergeContext, has_user_objective: bo
     """Decomposes the deltas and trains their gates. If the whole delta fits the KL budget, nothing is trained.
 
     With `has_user_objective` the gates are trained in any case, since the user wants more than a low KL.
+
+    The returned merge always has the recipe's scale, even if its gates were trained at a lower one. Under a KL budget
+    the job then searches `GatedMerge.at(amount)` for the final scale and gates, within the merge's `budget_search`.
     """
     alignment, options = context.alignment, context.options
     open_gates = decompose_deltas(alignment, context.fingerprints["delta"], frism.rank, context.cache)
     ungated = gated_merge(open_gates, alignment, options)
+    # All gates are open already, so an amount above 1 would only measure the same merge again.
     ungated = dataclasses.replace(
-        ungated, label="ungated", budget_search=dataclasses.replace(ungated.budget_search, limit=1)
+        ungated, label="ungated", budget_search=dataclasses.replace(ungated.budget_search, max_amount=1)
     )
 
     def train_at(scale_factor: float, search: BudgetSearch) -> GatedMerge:
+        """Trains at `scale_factor` times the recipe's scale, and returns the trained gates at the recipe's scale."""
         scale = options.scale if scale_factor == 1 else scale_schedule(options.scale, scale_factor)
         trained = train_gates(open_gates, scale, frism, context)
         return dataclasses.replace(
@@ -47,20 +52,23 @@ def fit_gates(frism: FrismOptions, context: MergeContext, has_user_objective: bo
     ungated_kl = context.validation_kl(ungated)
     if ungated_kl > options.kl_budget:
         scale_factor = _training_scale_factor(ungated, ungated_kl, options.kl_budget, context)
-        return train_at(scale_factor, BudgetSearch(limit=FULLY_OPEN, limit_is_over_budget=True, start=scale_factor))
+        # The search begins at the scale at which the gates were trained.
+        search = BudgetSearch(max_amount=AMOUNT_ALL_GATES_OPEN, max_is_over_budget=True, first_amount=scale_factor)
+        return train_at(scale_factor, search)
     if has_user_objective:
         # The gates are not opened afterwards, since that would undo what the user's objective decided.
-        return train_at(1, BudgetSearch(limit=1, start=0.5, limit_is_whole_delta=False))
+        return train_at(1, BudgetSearch(max_amount=1, first_amount=0.5, max_is_whole_delta=False))
     return ungated
 
 
 def _training_scale_factor(ungated: GatedMerge, ungated_kl: float, budget: float, context: MergeContext) -> float:
     """Returns the factor on the recipe's scale at which to train, which is at most 1.
 
-    It is stored, so that a resumed run finds its state even if another mesh would round the KL differently.
+    The factor is stored, so that a resumed run finds its state even if another mesh would round the KL differently.
     """
-    entry = scale_entry(context.work_folder, context.run_key, context.fingerprints)
-    if missing_indices([entry]):
+    factor_file = scale_entry(context.work_folder, context.run_key, context.fingerprints)
+    is_missing = bool(missing_indices([factor_file]))  # Unlike `exists`, this gives all hosts the same answer.
+    if is_missing:
         allowed = (budget / ungated_kl) ** 0.5  # The KL grows about as the square of the scale.
         if _HEADROOM * allowed < 1:
             probed = fit_to_budget(
@@ -68,6 +76,6 @@ def _training_scale_factor(ungated: GatedMerge, ungated_kl: float, budget: float
             )
             if probed > 0:
                 allowed = probed
-        two_digits = float(f"{_HEADROOM * allowed:.2g}")
-        hosts.from_leader(lambda: entry.write(start=min(1, two_digits)))
-    return hosts.from_leader(lambda: entry.read("start").item())
+        rounded_factor = float(f"{_HEADROOM * allowed:.2g}")
+        hosts.from_leader(lambda: factor_file.write(start=min(1, rounded_factor)))
+    return hosts.from_leader(lambda: factor_file.read("start").item())

@@ -14,7 +14,7 @@ from frism_jax.methods.frism.gates import Gates
 from frism_jax.recipes import MergeOptions
 from frism_jax.report.page import Section
 
-FULLY_OPEN = 2
+AMOUNT_ALL_GATES_OPEN = 2
 """The amount at which `GatedMerge.at` has opened every gate."""
 
 
@@ -29,12 +29,13 @@ class GatedMerge(FittedMerge):
     def at(self, amount: float) -> Self:
         """Returns the merge on the path from the VLM (0) through this merge (1) to the whole delta (2).
 
-        Up to 1 the scale grows. Past it the gates open, so no direction ever goes in at more than `scale`.
+        Up to 1, `amount` multiplies the scale. From 1 to 2 the scale stays and the gates open, so no direction ever
+        goes in at more than `scale`.
         """
         if amount <= 1:
             return super().at(amount)
         gates = self.gates.opened(amount - 1)
-        label = "ungated" if amount == FULLY_OPEN else self.label
+        label = "ungated" if amount == AMOUNT_ALL_GATES_OPEN else self.label
         return dataclasses.replace(self, gates=gates, update=gates.tensor_update(self.weights_of), label=label)
 
     def checksum(self) -> str:
@@ -56,10 +57,10 @@ class GatedMerge(FittedMerge):
 def gated_merge(gates: Gates, alignment: Alignment, options: MergeOptions) -> GatedMerge:
     """Returns the merge with these gates at the recipe's scale. A KL budget may open them fully."""
     weights_of = functools.partial(donor_weights, alignment, options)
-    search = BudgetSearch(limit=FULLY_OPEN)
+    search = BudgetSearch(max_amount=AMOUNT_ALL_GATES_OPEN)
     if gates.is_truncated:
         warning = "Every direction that the rank keeps fits the KL budget. A higher rank would spend more."
-        search = dataclasses.replace(search, limit_is_whole_delta=False, warning_at_limit=warning)
+        search = dataclasses.replace(search, max_is_whole_delta=False, warning_at_max=warning)
     return GatedMerge(
         update=gates.tensor_update(weights_of),
         scale=options.scale,

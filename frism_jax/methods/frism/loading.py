@@ -95,17 +95,17 @@ class SavedGates:
         Args:
             delta: What `frism_jax.delta` returns for the merge's donor and base. Any other delta is refused.
         """
-        bases = {}
+        svd_factors = {}
         for projection, vectors in projections(self.vectors).items():
             kernel_delta = projections(delta)[projection]
             stored_values = projections(self.values)[projection]
             layers, *sides = kernel_delta.shape
             if (layers, min(sides)) != vectors.shape[:2]:
                 raise self._other_delta(projection)
-            bases[projection] = project(kernel_delta, vectors)
-            if np.abs(bases[projection].values - stored_values).max() > _VALUE_TOLERANCE * stored_values.max():
+            svd_factors[projection] = project(kernel_delta, vectors)
+            if np.abs(svd_factors[projection].values - stored_values).max() > _VALUE_TOLERANCE * stored_values.max():
                 raise self._other_delta(projection)
-        return in_projections(bases)
+        return in_projections(svd_factors)
 
     def _other_delta(self, projection: str) -> InputError:
         return InputError(

@@ -117,8 +117,8 @@ class Frism(FrismOptions, MergeMethod):
         from frism_jax.methods.frism.gated_merge import gated_merge
         from frism_jax.methods.frism.gates import Gates
 
-        if isinstance(context.saved, Gates):
-            return gated_merge(context.saved, context.alignment, context.options)
+        if isinstance(context.saved_state, Gates):
+            return gated_merge(context.saved_state, context.alignment, context.options)
 
         from frism_jax.methods.frism.fitting import fit_gates
 

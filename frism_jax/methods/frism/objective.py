@@ -95,7 +95,7 @@ def frozen_shapes(params: Tree, stack_heights: Mapping[str, int], rank: int | No
     `stack_heights` gives, for each merged projection, the number of layers times the number of donors. The factors of
     the basis have the weights' dtype. Its singular values, and so the gates, are float32.
     """
-    bases = {}
+    svd_factors = {}
     scales = {}
     for name, height in stack_heights.items():
         kernel = projections(params)[name]
@@ -107,9 +107,9 @@ def frozen_shapes(params: Tree, stack_heights: Mapping[str, int], rank: int | No
             "values": jax.ShapeDtypeStruct((height, directions), jnp.float32),
             "energy": jax.ShapeDtypeStruct((height,), jnp.float32),
         }
-        bases[name] = Basis(**fields)
+        svd_factors[name] = Basis(**fields)
         scales[name] = jax.ShapeDtypeStruct((height, 1), jnp.float32)
-    return in_projections(bases), in_projections(scales)
+    return in_projections(svd_factors), in_projections(scales)
 
 
 def init_gates(gate: Gate, basis: Tree) -> Tree:
@@ -129,10 +129,10 @@ def gate_values(gate: Gate, params: Tree, basis: Tree) -> Tree:
 
 def energy_share(gates: Tree, basis: Tree) -> Scalar:
     """Returns `Σ‖gates · s‖² / Σ‖delta‖²`: the paper's injection loss, negated and made independent of model size."""
-    bases = jax.tree.leaves(basis, is_leaf=is_basis)
-    pairs = zip(jax.tree.leaves(gates), bases, strict=True)
+    svd_factors = jax.tree.leaves(basis, is_leaf=is_basis)
+    pairs = zip(jax.tree.leaves(gates), svd_factors, strict=True)
     gated_energy = sum(jnp.square(leaf_gates * leaf.values).sum() for leaf_gates, leaf in pairs)
-    return jnp.asarray(gated_energy) / sum(leaf.energy.sum() for leaf in bases)
+    return jnp.asarray(gated_energy) / sum(leaf.energy.sum() for leaf in svd_factors)
 
 
 def weighted_loss(alpha: float, beta: float) -> Loss:

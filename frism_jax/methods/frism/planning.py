@@ -29,9 +29,12 @@ from frism_jax.planning.stage import MethodPlan, Stage
 from frism_jax.training.batches import split_into_microbatches
 from frism_jax.training.step import make_trainer
 
+_COMPILED_FOR = "tpu"
+"""Programs are traced only to be compiled, and only the TPU's compiler works without the hardware."""
+
 
 def batch_rows(recipe: MergeRecipe) -> int:
-    """Returns the number of sequences in a training batch. With donor prompts, each example is joined by one."""
+    """Returns the number of sequences in a training batch. Donor prompts double it: one per calibration example."""
     options = _options(recipe)
     return 2 * options.batch_size if options.donor_prompts else options.batch_size
 
@@ -53,7 +56,7 @@ def plan_method(
         "training": planner.training(length, answer_length),
         "export": planner.export(),
     }
-    return MethodPlan(stages, _options(recipe).steps, planner.bases)
+    return MethodPlan(stages, _options(recipe).steps, planner.svd_factors)
 
 
 def _options(recipe: MergeRecipe) -> FrismOptions:
@@ -73,7 +76,7 @@ class _StagePlanner:
     """Sizes each stage. Those that work on one matrix at a time are sized for the largest matrix.
 
     Attributes:
-        bases: The shapes of each selected projection's `Basis`, stacked over layers and donors.
+        svd_factors: The shapes of each selected projection's `Basis`, stacked over layers and donors.
     """
 
     def __init__(self, recipe: MergeRecipe, model: AbstractModel, single_device: AnyMesh) -> None:
@@ -86,7 +89,7 @@ class _StagePlanner:
         names = _selected_projections(recipe, depth)
         stack_heights = dict.fromkeys(names, depth * len(recipe.donor))
         frozen_shapes = objective.frozen_shapes(model.params, stack_heights, self._options.rank)
-        self.bases, self._scales = abstract_on_mesh(frozen_shapes, model.mesh)
+        self.svd_factors, self._scales = abstract_on_mesh(frozen_shapes, model.mesh)
 
         kernels = projections(model.params)
         self._largest_stack = max((kernels[name] for name in names), key=lambda stack: stack.size)
@@ -95,38 +98,47 @@ class _StagePlanner:
         self._rank = min(self._smaller_side, self._options.rank or self._smaller_side)
 
     def decomposition(self) -> Stage:
-        """Each device finds the singular vectors of one delta at a time, from its Gram matrix."""
+        """Sizes the stage in which each device finds the singular vectors of one delta at a time."""
         delta = self._local_array(*self._matrix_shape)
         vectors = self._local_array(self._smaller_side, self._smaller_side)
 
         def programs() -> list[Any]:
-            gram = spectra.gram_compiled.on("tpu").trace(delta)
-            return [gram, spectra.basis_from_eigenvectors_compiled.on("tpu").trace(delta, vectors, self._options.rank)]
+            gram = spectra.gram_compiled.on(_COMPILED_FOR).trace(delta)
+            return [
+                gram,
+                spectra.basis_from_eigenvectors_compiled.on(_COMPILED_FOR).trace(delta, vectors, self._options.rank),
+            ]
 
         return Stage(
             frozen=device_bytes(self._model.params),
             buffers=device_bytes([delta, vectors]),
+            # A rough allowance for copies of the delta (scaled, projected, sorted) and for the eigensolver's work.
             scratch=3 * device_bytes(delta) + 4 * device_bytes(vectors),
             programs=programs,
         )
 
     def basis(self) -> Stage:
-        """Each device projects whole deltas onto their singular vectors, and the devices then exchange shards."""
+        """Sizes the stage in which each device projects whole deltas onto their singular vectors.
+
+        The devices then exchange the results, so that each holds its shard of every layer.
+        """
         delta = self._local_array(*self._matrix_shape)
         vectors = self._local_array(self._smaller_side, self._rank)
         buffers = device_bytes([delta, vectors])
         if self._model.mesh.size > 1:
-            # Until the exchange, a device holds its layers' whole factors twice: singly, and as a stack.
-            buffers += 2 * max(map(self._unsharded_factor_bytes, projections(self.bases).values()))
+            # Until the exchange, a device holds the unsharded factors of its layers twice: as separate arrays, and
+            # stacked into one.
+            buffers += 2 * max(map(self._unsharded_factor_bytes, projections(self.svd_factors).values()))
         return Stage(
-            frozen=device_bytes([self._model.params, self.bases]),
+            frozen=device_bytes([self._model.params, self.svd_factors]),
             buffers=buffers,
+            # A rough allowance for the transposed delta, its projection, and a copy of the vectors.
             scratch=2 * device_bytes(delta) + device_bytes(vectors),
-            programs=lambda: [project_compiled.on("tpu").trace(delta, vectors)],
+            programs=lambda: [project_compiled.on(_COMPILED_FOR).trace(delta, vectors)],
         )
 
     def training(self, length: int, answer_length: int) -> Stage:
-        """The gates are trained, with the same step that the real run compiles."""
+        """Sizes the training of the gates, from the same step function that the real run compiles."""
         options = self._options
         model = self._model
         config = model.decoder.config
@@ -135,7 +147,7 @@ class _StagePlanner:
 
         gate = objective.GATINGS[options.gating]
         loss = objective.built_in_loss(options, self._recipe.kl_budget, answer_length)
-        gate_params = jax.eval_shape(functools.partial(objective.init_gates, gate), self.bases)
+        gate_params = jax.eval_shape(functools.partial(objective.init_gates, gate), self.svd_factors)
         optimizer = objective.make_optimizer(options.learning_rate)
         trainer = make_trainer(
             objective.make_objective(model.decoder, gate, loss),
@@ -145,13 +157,13 @@ class _StagePlanner:
             split_into_microbatches(options.accumulate),
         )
         state = abstract_on_mesh((gate_params, jax.eval_shape(optimizer.init, gate_params)), model.mesh)
-        frozen = (model.params["decoder"], self.bases, self._scales)
+        frozen = (model.params["decoder"], self.svd_factors, self._scales)
 
-        stacks = jax.tree.leaves((model.params["decoder"]["layers"], self.bases))
+        stacks = jax.tree.leaves((model.params["decoder"]["layers"], self.svd_factors))
         layer_parameters = sum(stack.size for stack in stacks) // config.depth
         microbatch_rows = rows // options.accumulate
         return Stage(
-            frozen=device_bytes([model.params, self.bases]),
+            frozen=device_bytes([model.params, self.svd_factors]),
             buffers=device_bytes(state) + 2 * device_bytes(batch),  # The next batch is read ahead.
             scratch=estimates.training_step_bytes(
                 config, model.mesh, microbatch_rows, length, model.dtype.itemsize, layer_parameters
@@ -160,7 +172,10 @@ class _StagePlanner:
         )
 
     def export(self) -> Stage:
-        """Each device merges one matrix at a time, and the merged stack is then resharded in order to be measured."""
+        """Sizes the stage in which each device merges one matrix at a time.
+
+        The merged matrices are then sharded like the VLM's, so that the merged model can be run to measure its KL.
+        """
         mesh = self._model.mesh
         depth = self._largest_stack.shape[0]
         delta = self._local_array(*self._matrix_shape[::-1])  # Checkpoints store [outputs, inputs].
@@ -172,7 +187,9 @@ class _StagePlanner:
         )
 
         def programs() -> list[Any]:
-            traced = [gates.gated.on("tpu").trace(delta, vectors, self._local_array(self._rank), self._local_array())]
+            traced = [
+                gates.gated.on(_COMPILED_FOR).trace(delta, vectors, self._local_array(self._rank), self._local_array())
+            ]
             if mesh.size > 1:
                 traced.append(reshard_stack(depth, self._largest_stack.sharding).trace(merged_stack))
             return traced
@@ -184,6 +201,7 @@ class _StagePlanner:
         return Stage(
             frozen=self._model.bytes_with_candidate_merge(self._recipe),
             buffers=buffers,
+            # A rough allowance for the transposed delta, its projection, and the gated product.
             scratch=3 * device_bytes(delta),
             programs=programs,
         )

@@ -100,7 +100,7 @@ def _stack_order(alignment: Alignment) -> StackOrder:
 def _place_basis(
     gates: Gates, scale: Schedule, order: StackOrder, rank: int | None, vlm: Model, context: MergeContext
 ) -> tuple[Tree, Tree]:
-    """Returns the deltas' bases, and each delta's scale times its donor's weight, stacked and sharded like the VLM.
+    """Returns each delta's `Basis`, and its scale times its donor's weight, stacked and sharded like the VLM.
 
     The rows of layers that are not selected are zero.
     """
@@ -121,11 +121,11 @@ def _place_basis(
         placement = tuple(projections(tree)[name] for tree in placements)
         return stacks.stack_layers(lambda row: basis_and_scale(rows[row]), shape, placement)
 
-    bases = {}
+    svd_factors = {}
     scales = {}
     for name in progress.track(list(order), "Placing the basis"):
-        bases[name], scales[name] = stack_projection(name, order[name])
-    return in_projections(bases), in_projections(scales)
+        svd_factors[name], scales[name] = stack_projection(name, order[name])
+    return in_projections(svd_factors), in_projections(scales)
 
 
 def _unstack(stacked_gates: Tree, order: StackOrder) -> PerDirection:
