@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from conversion import storage
+from conversion.config_dtype import with_dtype
 from conversion.filenames import ATTACHED_FOLDERS, LICENCE_FOLDER, NOT_FOR_TRANSFORMERS
 from conversion.files import read_json, read_text, write_json
 from conversion.hub import split_hub_id
@@ -105,7 +106,7 @@ def copy_model_files(source: Source, folder: Path, dtype: str | None = None, onl
         original = read_json(path)
         config = _without_paths(original)
         if dtype and name == "config.json":
-            config = _with_dtype(config, dtype)
+            config = with_dtype(config, dtype)
         if config != original:
             write_json(folder / name, config)
 
@@ -128,17 +129,6 @@ def _without_paths(value: Any, key: str = "") -> Any:
         return last_part
     is_relative_path = _PATH_KEY.fullmatch(key) and not split_hub_id(value)
     return last_part if is_relative_path else value
-
-
-def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """Returns the config with `dtype` wherever it, or a config nested in it, declares one."""
-    changed = dict(config)
-    for key, value in config.items():
-        if key in ("dtype", "torch_dtype") and value:
-            changed[key] = dtype
-        elif isinstance(value, dict):
-            changed[key] = _with_dtype(value, dtype)
-    return changed
 
 
 def needs_frism_jax(folder: Path) -> bool:

@@ -12,11 +12,12 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from conversion import hub, storage
+from conversion.config_dtype import with_dtype
 from conversion.errors import USE_FULL_PRECISION, InputError
 from conversion.filenames import (
     ADAPTER_CONFIG,
@@ -27,10 +28,11 @@ from conversion.filenames import (
     WEIGHT_PATTERNS,
     matches_any,
 )
-from conversion.files import hash_files, read_json
+from conversion.files import hash_files, read_json, write_json
 from conversion.partial import is_unfinished
-from conversion.record import RECORD_FILE
-from conversion.tensors import Tensors
+
+if TYPE_CHECKING:  # `frism --help` imports this module, and must not wait for ml_dtypes.
+    from conversion.tensors import Tensors
 
 _IN_MEMORY_NAME = re.compile(r"memory:[^/]\S*#[0-9a-f]{16}")
 _QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -41,7 +43,7 @@ class InMemoryWeights:
     """The weights of a model that was loaded from `origin`, and may have been changed since."""
 
     origin: "Source"
-    tensors: Tensors
+    tensors: "Tensors"
     fingerprint: str
 
 
@@ -77,7 +79,7 @@ class Source:
 
     @property
     def input_folders(self) -> list[Path]:
-        """All the folders that the model is read from, which an output must not replace."""
+        """All the folders that the model is read from. They hold its records, and an output must not replace them."""
         folders = [self.weights_folder]
         if self.adapter:
             folders.append(self.adapter.weights_folder)
@@ -231,7 +233,7 @@ _sources_in_memory: list[Source] = []
 
 
 @contextlib.contextmanager
-def in_memory(source: Source, tensors: Tensors, fingerprint: str) -> Iterator[str]:
+def in_memory(source: Source, tensors: "Tensors", fingerprint: str) -> Iterator[str]:
     """Yields a name under which weights in memory can stand wherever a model's path goes, while the context is open.
 
     The name is `memory:ORIGIN#DIGEST`. It holds no local path, so it may be published. It is the same on every host
@@ -251,7 +253,9 @@ def in_memory(source: Source, tensors: Tensors, fingerprint: str) -> Iterator[st
     # A model that is passed in two roles must have one folder, to be recognised as one model.
     named = _open_source(name)
     if named is None:
-        named = Source(name, _link_side_files(source), in_memory=InMemoryWeights(origin, tensors, fingerprint))
+        folder = _link_side_files(source)
+        _declare_float32(folder, tensors)
+        named = Source(name, folder, in_memory=InMemoryWeights(origin, tensors, fingerprint))
     _sources_in_memory.append(named)
     try:
         yield name
@@ -286,8 +290,20 @@ def _link_side_files(source: Source) -> Path:
         link = folder / path.relative_to(source.folder)
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(path.absolute())
-    if (
-        source.weights_folder / RECORD_FILE
-    ).is_file():  # A merge's record holds its image options and its thinking tokens.
-        storage.copy_file(source.weights_folder / RECORD_FILE, folder / RECORD_FILE)
     return folder
+
+
+def _declare_float32(folder: Path, tensors: "Tensors") -> None:
+    """Makes the config in a folder of links declare float32, if the weights are in it.
+
+    A model is widened to float32 when 16 bits would erase its change. An output inherits the config, and transformers
+    rounds the weights to the dtype that it declares.
+    """
+    if any(spec.is_float and spec.dtype.name != "float32" for spec in tensors.specs.values()):
+        return
+    path = folder / "config.json"
+    original = read_json(path)
+    config = with_dtype(original, "float32")
+    if config != original:
+        path.unlink()  # It is a link to an input, which must not be written through.
+        write_json(path, config)

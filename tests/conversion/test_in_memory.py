@@ -2,6 +2,7 @@
 
 import collections
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ import frism_jax
 from conversion.adapter import locate_runnable
 from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError
+from conversion.record import write_record
 from conversion.source import in_memory, locate, same_model
+from frism_jax.merging.thinking_tags import tags_merged_into
 from tests.helpers import oracle
 
 
@@ -93,3 +96,20 @@ def test_an_output_does_not_replace_the_folder_that_it_came_from(models, tmp_pat
         pytest.raises(InputError, match="would replace an input"),
     ):
         frism_jax.merge(vlm=name, overwrite=True, **keys)
+
+
+def test_weights_widened_to_float32_are_declared_so_in_a_merge(models, tmp_path):
+    keys = {"donor": models.donor, "base": models.base, "method": "task_arithmetic"}
+    frism_jax.merge(vlm=models.vlm, out=tmp_path / "narrow", out_dtype="bfloat16", **keys)
+    frism_jax.merge(vlm=models.vlm, out=tmp_path / "wide", out_dtype="float32", **keys)
+    with in_memory(locate(tmp_path / "narrow"), Scaled(tmp_path / "wide"), "widened") as name:
+        frism_jax.merge(vlm=name, out=tmp_path / "out", **keys)
+    assert locate(tmp_path / "out").config["dtype"] == "float32"
+    assert locate(tmp_path / "narrow").config["dtype"] == "bfloat16"
+
+
+def test_it_inherits_the_record_of_the_folder_that_it_came_from(models, tmp_path):
+    origin = shutil.copytree(models.base, tmp_path / "origin")
+    write_record(origin, "save", thinking_tokens={"7": "</think>"})
+    with in_memory(locate(origin), Scaled(origin), "same") as name:
+        assert tags_merged_into(locate(name)) == {7: "</think>"}

@@ -81,3 +81,8 @@ def test_the_command_line_starts_without_pydantic():
 def test_the_example_in_the_docstring():
     outcome = doctest.testmod(validation)
     assert outcome.attempted and not outcome.failed
+
+
+def test_declaring_recipes_imports_no_slow_library():
+    code = "import sys, frism_jax.recipes; print(sorted({'ml_dtypes', 'jaxtyping', 'pydantic'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
