@@ -12,8 +12,7 @@ from conversion.adapter_weights import AdapterWeights, LoRA, LoRABias, SavedTens
 from conversion.checkpoint import Checkpoint
 from conversion.errors import IncompatibleModels
 from conversion.layout import EMBEDDING_SLOT, HEAD_SLOT, NameIndex, declared_tying, find_slots, is_head_name
-
-_CHUNK_ENTRIES = 1 << 20
+from conversion.tensors import are_identical
 
 
 @dataclasses.dataclass
@@ -112,12 +111,7 @@ class FoldPlan:
         declared = declared_tying(base.source.config)
         if self._head not in base.specs:
             return declared is not False
-        if not declared or base.specs[self._head] != base.specs[self._embedding]:
-            return False
-        return all(
-            base.read_rows(self._head, rows).tobytes() == base.read_rows(self._embedding, rows).tobytes()
-            for rows in base.specs[self._head].chunks(_CHUNK_ENTRIES)
-        )
+        return bool(declared) and are_identical(base, self._head, self._embedding)
 
     def _parameter_name(self, name: str) -> str:
         """Returns the embedding's name for a tied head, and any other name as it is."""

@@ -205,9 +205,8 @@ class Output:
         """Returns whether `work` holds more than the lock, the unfinished private folder and logs."""
         for path in storage.files_under(self.work):
             parts = path.relative_to(self.work).parts
-            is_log = (
-                WORK_LOG_FOLDER in parts[:2]
-            )  # A job that runs several merges has a folder for each, with its logs inside.
+            # A job that runs several merges has a folder for each, with its logs inside.
+            is_log = WORK_LOG_FOLDER in parts[:2]
             if not is_log and parts[0] not in (publishing.LOCK_FILE, _PRIVATE_PARTIAL_FOLDER):
                 return True
         return False

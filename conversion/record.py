@@ -20,7 +20,7 @@ _MERGE_SCHEMA = {
     "inputs": {"vlm": object},
     "result": {"scale": object},
 }
-"""What other commands read from a merge's record. pydantic does not check it, since every merge would import that."""
+"""What other commands read from a merge's record, in the form that `_fits_schema` takes."""
 _LIBRARIES = ("frism-jax", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
 

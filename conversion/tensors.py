@@ -35,6 +35,7 @@ BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids", ".attn.bias", ".att
 """How the names of derived values in old checkpoints end. Such tensors are copied, and never loaded or merged."""
 
 _ALIGNMENT_BYTES = 64
+_COMPARED_ENTRIES = 1 << 20
 _TENSORS_HELD_PER_THREAD = 2
 """An embedding and a head are read side by side, to see whether they are tied."""
 
@@ -132,6 +133,15 @@ def read_whole(store: TensorStore, name: str) -> np.ndarray:
     spec = store.specs[name]
     row_count, _ = spec.matrix
     return store.read_rows(name, range(row_count)).reshape(spec.shape)
+
+
+def are_identical(store: TensorStore, first: str, second: str) -> bool:
+    """Returns whether two tensors have the same shape, dtype and bytes. It reads only up to the first difference."""
+    spec = store.specs[first]
+    if spec != store.specs[second]:
+        return False
+    chunks = spec.chunks(_COMPARED_ENTRIES)
+    return all(store.read_rows(first, rows).tobytes() == store.read_rows(second, rows).tobytes() for rows in chunks)
 
 
 def split_range(count: int, size: int) -> list[range]:

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from conversion.checkpoint import Checkpoint
 from conversion.errors import IncompatibleModels, InputError
 from conversion.layout import EMBEDDING_SLOT, HEAD_SLOT, NameIndex, Slot, declared_tying, find_slots
-from conversion.tensors import TensorSpec
+from conversion.tensors import TensorSpec, are_identical
 from conversion.writer import is_finite
 from frism_jax import progress
 from frism_jax.merging.config_checks import SAME_ARCHITECTURE_ADVICE, check_token_clashes
@@ -25,8 +25,6 @@ VLM_INDEX = 0
 """The VLM's index in `Alignment.models`."""
 
 _MISMATCH_ADVICE = f"{SAME_ARCHITECTURE_ADVICE} If only a part is stored differently, leave it out of modules."
-_COMPARED_ENTRIES = 1 << 20
-"""How much of a head and an embedding is read at a time to see whether they are equal."""
 
 
 class Roles(NamedTuple):
@@ -81,10 +79,7 @@ class AlignedCheckpoint:
         """Whether the head is the embedding, or a stored copy of it."""
         if HEAD_SLOT not in self.names:
             return True
-        if self.spec(HEAD_SLOT) != self.spec(EMBEDDING_SLOT):
-            return False
-        chunks = self.spec(HEAD_SLOT).chunks(_COMPARED_ENTRIES)
-        return all(self.read(HEAD_SLOT, rows).tobytes() == self.read(EMBEDDING_SLOT, rows).tobytes() for rows in chunks)
+        return are_identical(self.checkpoint, self.names[HEAD_SLOT], self.names[EMBEDDING_SLOT])
 
     def read(self, slot: Slot, rows: range | None = None) -> np.ndarray:
         """Returns some rows of a tensor, or all, as [rows, columns] in the stored dtype.

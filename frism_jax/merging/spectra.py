@@ -30,6 +30,9 @@ class Basis(struct.PyTreeNode):
     It is stored as the two factors `left` and `right`, with one singular direction per column of `left` and row of
     `right`. The factor on the matrix's smaller side is orthonormal (`left`, if the matrix is square), and the other
     is multiplied by the singular values. `u`, `s` and `vt` are the usual factors for a matrix of any shape.
+
+    At full rank, `left @ right` is the delta to float32's precision. A Gram matrix does not resolve the directions
+    whose singular values are below about 1e-3 of the largest, so `u @ diag(s) @ vt` may be off by that much.
     """
 
     left: Float[Array, "*stack rows rank"]

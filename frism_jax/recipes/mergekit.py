@@ -31,7 +31,7 @@ class _MergekitMethod:
     default_scale: float | None = 1.0
     """The value of that parameter if the recipe has none. None means that it is required."""
     is_relative_to_base: bool = True
-    """Whether it needs a `base_model`. If not, the `base_model` is one more model, with a weight like the others."""
+    """Whether it needs a `base_model`. If not, one that is given is one more model, with a weight like the others."""
 
 
 _SUM_PARAMETERS = ("weight", "lambda", "normalize", "int8_mask")

@@ -39,10 +39,9 @@ def test_chunks_change_nothing_and_bound_every_read(plain, models, more, tmp_pat
     monkeypatch.setattr("conversion.integrity._PIECE_BYTES", 7 * 48 * 4)  # The same bound in bytes, for reading back.
     monkeypatch.setattr(streaming, "_BY_ROW_FACTOR", 1)
     monkeypatch.setattr(streaming, "_MAX_CACHED_CHUNKS", 8)
+    # These two read a sample, which at this size is everything.
     monkeypatch.setattr("frism_jax.jobs.merge.inputs.check_deltas", lambda alignment: None)
-    monkeypatch.setattr(
-        AlignedCheckpoint, "is_tied", False
-    )  # These two read a sample, which at this size is everything.
+    monkeypatch.setattr(AlignedCheckpoint, "is_tied", False)
     reads, read_rows = [], TensorFile.read_rows
     monkeypatch.setattr(TensorFile, "read_rows", lambda *a: reads.append(a[1:]) or read_rows(*a))
     frism_jax.merge(**keys | {"out": tmp_path / "chunked"})

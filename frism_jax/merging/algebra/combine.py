@@ -14,6 +14,7 @@ from frism_jax.merging.algebra.window import Matrix, Window, row_sums
 _PARALLEL_COSINE = 0.9995
 """Above this cosine the angle is too small to divide by its sine, and `slerp` interpolates linearly."""
 _ROUNDING_ERROR = 1e-6
+"""A divisor of `model_stock` that is smaller than this counts as zero."""
 
 
 def sum_arrays(terms: Iterable[Array]) -> Array:
