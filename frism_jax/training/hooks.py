@@ -46,9 +46,10 @@ def fingerprint_functions(functions: Sequence[Any], description: str) -> str:
 
 def _hash_with_jax_objects(value: Any) -> str:
     """Hashes a value that refers to JAX's types, as annotations do, or to jitted functions. Neither can be pickled."""
-    import dill
+    # Unlike dill's pickler, this one of `Hasher` sorts dictionaries and sets, so every process gets the same bytes.
+    from datasets.utils._dill import Pickler as DeterministicPickler
 
-    class Pickler(dill.Pickler):
+    class Pickler(DeterministicPickler):
         def persistent_id(self, part: Any) -> Any:
             if isinstance(part, type) and part.__module__.startswith("jax"):
                 return repr(part)

@@ -1,6 +1,9 @@
 """The losses, the loop and the budget search."""
 
 import logging
+import os
+import subprocess
+import sys
 import types
 
 import jax
@@ -17,6 +20,7 @@ from frism_jax.methods.hooks import UserHooks
 from frism_jax.parallel.mesh import make_mesh
 from frism_jax.processing.batching import batches_by_length, bucket, sample_batch
 from frism_jax.training import loop
+from frism_jax.training.hooks import fingerprint_functions
 from frism_jax.training.losses import token_losses
 from tests.helpers import oracle
 
@@ -120,6 +124,14 @@ def test_a_loss_from_a_notebook_may_be_annotated_and_compiled(caplog):
     assert (
         fingerprint(unpicklable := (n for n in ())) != fingerprint(unpicklable) and "cannot be resumed" in caplog.text
     )
+
+
+def test_an_optimizer_with_a_schedule_has_the_same_fingerprint_in_another_process():
+    """Its annotations name JAX's types, so it takes the second way of hashing."""
+    code = "fingerprint_functions([optax.adamw(optax.warmup_cosine_decay_schedule(0, 0.1, 1, 10))], 'optimizer')"
+    program = f"import optax; from frism_jax.training.hooks import fingerprint_functions; print({code})"
+    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "12345"})
+    assert printed.decode().strip() == eval(code, {"optax": optax, "fingerprint_functions": fingerprint_functions})
 
 
 def test_the_budget_loss_is_least_at_the_budget():
