@@ -20,7 +20,7 @@ from conversion.tensors import Tensors
 from frism_jax.cache import digest
 from frism_jax.models.decoder import Decoder
 from frism_jax.models.family import Family, LanguageModel, ModelConfig, TowerInputs
-from frism_jax.models.fingerprints import LoadedArrays
+from frism_jax.models.fingerprints import LoadedState
 from frism_jax.models.forward import ModelOutput, forward
 from frism_jax.models.image_encoder import ImageEncoder, PlainImageEncoder
 from frism_jax.models.soft_prompt import SoftPrompt
@@ -70,7 +70,8 @@ class Model(struct.PyTreeNode):
     """In a fused model, the models whose image tokens are added to this one's. They have no decoder."""
     fusion: ImageEncoder | None = struct.field(pytree_node=False, default=None)
     """In a fused model, the image encoder that joins the members' tokens."""
-    loaded: LoadedArrays = struct.field(pytree_node=False, default=LoadedArrays())
+    loaded: LoadedState = struct.field(pytree_node=False, default=LoadedState())
+    """What the model was when it was loaded. Its fingerprints are made of the differences from that."""
 
     def __repr__(self) -> str:
         return f"Model({self.checkpoint.name!r})"
@@ -157,7 +158,7 @@ class Model(struct.PyTreeNode):
         batch = self._prepare_batch(input_ids, attention_mask, **image_inputs)
         images = batch["prepared_images"]
         if images is not None and not is_traced(batch):
-            features = jax.eval_shape(lambda model: model.image_encoder.embed_batch(model, images.encoder_inputs), self)
+            features = jax.eval_shape(_embed_batch, self, images.encoder_inputs)
             check_image_token_count(batch["input_ids"], self.config.image_token_id, features.shape[0])
         return batch
 
@@ -167,7 +168,7 @@ class Model(struct.PyTreeNode):
         images = batch["prepared_images"]
         features = None
         if images is not None:
-            features = self.image_encoder.embed_batch(self, images.encoder_inputs)
+            features = _embed_batch(self, images.encoder_inputs)
             if not is_traced(batch):
                 check_image_token_count(batch["input_ids"], self.config.image_token_id, len(features))
         inputs = decoder_inputs(batch, features, self.config.image_token_id, self.config.decoder.feature_width)
@@ -237,31 +238,48 @@ class Model(struct.PyTreeNode):
 
     def marked_as_loaded(self) -> "Model":
         """Returns this model, noting that its arrays are the checkpoint's. Fingerprints hash only later changes."""
-        return self.replace(loaded=LoadedArrays(self, self.image_encoder.options))
+        folders = self.checkpoint.source.input_folders
+        return self.replace(loaded=LoadedState(self, self.image_encoder.options, folders))
 
     def has_stored_attachments(self) -> bool:
         """Returns whether the image encoder, the members and the soft prompt are still those in the checkpoint."""
         changes = self.loaded.changes(self, lambda path: not path.startswith("params/"))
         return not changes and self.image_encoder.options == self.loaded.encoder_options
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        """A cache key for the model with its present parameters."""
-        fingerprint = self.checkpoint.fingerprint
-        if self.precision != "float32":
-            fingerprint += f"-{self.precision}"
+        """A cache key for the model with its present parameters. It is not kept, since `params` can be edited."""
         changes = self.loaded.changes(self, lambda path: True)
         options = self.image_encoder.options
-        return (
-            digest(fingerprint, changes, options) if changes or options != self.loaded.encoder_options else fingerprint
-        )
+        if not changes and options == self.loaded.encoder_options:
+            return self.checkpoint_fingerprint
+        return digest(self.checkpoint_fingerprint, changes, options)
 
-    @functools.cached_property
+    @property
     def tower_fingerprint(self) -> str:
-        """A cache key for the vision tower, the projector and the processor.
+        """A cache key for the vision tower, the projector and the processor, with their present parameters.
 
         A LoRA adapter usually shares it with its base model, and so does a merge that stores no image options.
         """
+
+        def is_in_tower(path: str) -> bool:
+            return path.startswith("params/") and not path.startswith("params/decoder/")
+
+        changes = self.loaded.changes(self, is_in_tower)
+        return digest(self._stored_tower_fingerprint, changes) if changes else self._stored_tower_fingerprint
+
+    @functools.cached_property
+    def checkpoint_fingerprint(self) -> str:
+        """A cache key for the checkpoint in this precision, whatever was changed or attached since it was read."""
+        if self.loaded.files_were_replaced():  # Files are hashed on first use, and these are another model's.
+            return self.loaded.unique_key
+        suffix = "" if self.precision == "float32" else f"-{self.precision}"
+        return self.checkpoint.fingerprint + suffix
+
+    @functools.cached_property
+    def _stored_tower_fingerprint(self) -> str:
+        if self.loaded.files_were_replaced():
+            return self.loaded.unique_key
         source = self.checkpoint.source
         files = [
             path
@@ -269,11 +287,11 @@ class Model(struct.PyTreeNode):
             if path.relative_to(source.folder).parts[0] not in _FILES_UNRELATED_TO_THE_TOWER
         ]
         names = [name for name, (rule, _) in sorted(self.table.slots.items()) if not rule.path.startswith("decoder/")]
-        as_loaded = digest([digest(self.checkpoint.read(name)) for name in names], hash_files(files), self.precision)
-        changes = self.loaded.changes(
-            self, lambda path: path.startswith("params/") and not path.startswith("params/decoder/")
-        )
-        return digest(as_loaded, changes) if changes else as_loaded
+        return digest([digest(self.checkpoint.read(name)) for name in names], hash_files(files), self.precision)
+
+
+def _embed_batch(model: Model, encoder_inputs: Any) -> Float[Array, "image_tokens features"]:
+    return model.image_encoder.embed_batch(model, encoder_inputs)
 
 
 def _given_image_inputs(image_inputs: dict[str, Any]) -> dict[str, Any]:
