@@ -58,9 +58,8 @@ def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = N
     export = export_keeping_change(model, out_dtype)
     with output.writing(export.size) as folder:
         export.write(folder)
-        for (
-            name
-        ) in ATTACHED_FOLDERS:  # These were copied from the original's folder, but the model may have others now.
+        # These were copied from the original's folder, but the model may have others now.
+        for name in ATTACHED_FOLDERS:
             storage.remove(folder / name)
         model.image_encoder.save(model, folder, out_dtype)
         write_soft_prompt(folder, model.soft)

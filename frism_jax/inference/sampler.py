@@ -9,6 +9,7 @@ from typing import Any, overload
 import numpy as np
 from jaxtyping import Float
 
+from conversion import hosts
 from conversion.errors import InputError
 from conversion.source import Source
 from frism_jax.cache import Cache
@@ -77,7 +78,8 @@ class Sampler:
         if not isinstance(model, Model):
             raise InputError("A Sampler holds a loaded model. Pass frism_jax.load(MODEL).")
         self._model = model
-        self._cache = Cache(cache_dir)
+        self._cache = hosts.run_on_all(lambda: Cache(cache_dir))
+        self._cache.check_shared()
         self._keys = keys
         self._templates: dict[str | None, Chat] = {}
         self._setups: dict[GenerateRecipe, GenerationSetup] = {}

@@ -32,9 +32,8 @@ def encode_views(encode: EncodeViews, views: TowerInputs, mesh: Mesh) -> list[Fl
     group_size = padded_batch_size(1, mesh)
     groups = []
     for start in range(0, views.view_count, group_size):
-        indices = np.arange(start, start + group_size).clip(
-            max=views.view_count - 1
-        )  # The last view fills the last group.
+        # The last view is repeated to fill the last group.
+        indices = np.arange(start, start + group_size).clip(max=views.view_count - 1)
         pixels = jax.tree.map(operator.itemgetter(indices), views.pixels)
         groups.append(encode(shard_batch(pixels, mesh)))
     return [_in_prompt_order(jnp.concatenate(parts)[: views.view_count], views) for parts in zip(*groups, strict=True)]

@@ -125,9 +125,8 @@ class Chat:
             system: The conversation's system turn. A system prompt that was set for the whole run replaces it.
             images_per_turn: If given, how many of the images stand before each question, the earliest first.
         """
-        if (
-            image_prefixes
-        ):  # Some templates move all images to the front, so their placeholders are written into the text.
+        if image_prefixes:
+            # Some templates move all images to the front, so their placeholders are written into the text.
             question = self._image_placeholder.join([*image_prefixes, question])
             images = 0
         text = self._render(question, images_per_turn or [images], history=history, system=system)

@@ -47,8 +47,11 @@ def checked_tokens(input_ids: Any, attention_mask: Any, vocab_size: int) -> tupl
         input_ids = np.asarray(input_ids)
     if input_ids.ndim != 2:
         raise InputError(f"input_ids has the shape {input_ids.shape}. Pass [batch, length].")
-    if not is_traced(input_ids) and not 0 <= np.min(input_ids) <= np.max(input_ids) < vocab_size:
-        raise InputError(f"input_ids must lie from 0 to {vocab_size - 1}. Use the model's tokenizer.")
+    if not is_traced(input_ids):
+        with jax.ensure_compile_time_eval():  # A jitted function may close over the ids, and would trace `min` too.
+            are_in_vocabulary = bool(0 <= input_ids.min() <= input_ids.max() < vocab_size)
+        if not are_in_vocabulary:
+            raise InputError(f"input_ids must lie from 0 to {vocab_size - 1}. Use the model's tokenizer.")
     if attention_mask is None:
         attention_mask = np.ones(input_ids.shape, np.int32)
     elif not isinstance(attention_mask, jax.Array):
@@ -60,7 +63,8 @@ def checked_tokens(input_ids: Any, attention_mask: Any, vocab_size: int) -> tupl
 
 def check_image_token_count(input_ids: TokenArray, image_token_id: int | None, feature_rows: int) -> None:
     """Raises an InputError unless the text has one image token for each row of image features."""
-    in_text = int((np.asarray(input_ids) == image_token_id).sum())
+    with jax.ensure_compile_time_eval():
+        in_text = int((input_ids == image_token_id).sum())
     if in_text != feature_rows:
         raise InputError(f"The text has {in_text} image tokens, but the images give {feature_rows}.")
 

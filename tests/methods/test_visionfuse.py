@@ -79,6 +79,10 @@ def test_members_of_two_families_match_a_reference_of_transformers_modules(pair,
     assert answer == [expected[0, -1].argmax()]
 
 
+def test_a_fused_model_takes_an_empty_list_of_images(fused):
+    assert frism_jax.load(fused[0]).batch([[1, 2]], images=[])["prepared_images"] is None
+
+
 @pytest.mark.parametrize("family", tiny.mostly_slow(["qwen3_vl", "llava_next"], "qwen3_vl"))
 def test_one_member_at_scale_1_is_that_member(vlms, tmp_path, family):
     base = families.donor_for(vlms(family), tmp_path)[1]

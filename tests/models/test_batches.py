@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import frism_jax
+from frism_jax.models.soft_prompt import SoftPrompt
 from tests.helpers import igvlm_reference, oracle, tiny
 
 CASES = [("Why?", [tiny.noise_image(1, (90, 40))]), ("Which is it?", [tiny.noise_image(2, (30, 30))])]
@@ -51,6 +52,12 @@ def test_batches_of_an_igvlm_model_pass_through_vmap(vlms, encoders):
     np.testing.assert_allclose(mapped, [model.logits(**inputs) for inputs in each], atol=1e-4)
 
 
+def test_a_jitted_function_can_close_over_a_batch_that_is_on_the_device(vlms):
+    model = frism_jax.load(vlms("llava"))
+    batch = jax.device_put(model.batch(**oracle.process(model.processor, CASES[:1])))
+    np.testing.assert_allclose(jax.jit(lambda model: model.logits(**batch))(model), model.logits(**batch), atol=1e-4)
+
+
 def test_a_batch_whose_images_do_not_match_its_text_is_refused(vlms):
     model = frism_jax.load(vlms("llava"))
     inputs = oracle.process(model.processor, CASES)
@@ -68,6 +75,31 @@ def test_fingerprints_follow_the_parameters(models):
     assert scaled("decoder", 2).fingerprint == scaled("decoder", 2).fingerprint
     assert len({model.fingerprint, *(scaled("decoder", factor).fingerprint for factor in (2, 3))}) == 3
     assert scaled("decoder", 2).tower_fingerprint == model.tower_fingerprint != scaled("projector", 2).tower_fingerprint
+
+
+def test_fingerprints_follow_edits_in_place(models):
+    model = frism_jax.load(models.vlm)
+    model = model.replace(soft=SoftPrompt.from_vectors(np.ones((2, model.config.decoder.width)), 1)).marked_as_loaded()
+    fingerprints = [(model.fingerprint, model.tower_fingerprint)]
+    model.params["projector"]["kernel"] = np.array(2 * model.params["projector"]["kernel"])
+    fingerprints.append((model.fingerprint, model.tower_fingerprint))
+    model.params["projector"]["kernel"][0] = 0
+    fingerprints.append((model.fingerprint, model.tower_fingerprint))
+    assert [len(set(keys)) for keys in zip(*fingerprints, strict=True)] == [3, 3]
+
+    assert model.has_stored_attachments()
+    model.soft.prefix[:] = 0
+    assert not model.has_stored_attachments() and model.fingerprint != fingerprints[-1][0]
+
+
+def test_a_model_does_not_take_the_fingerprints_of_one_that_replaced_its_folder(models, tmp_path):
+    model = frism_jax.load(models.vlm)
+    folder = frism_jax.save(model, tmp_path / "model")
+    first = frism_jax.load(folder)
+    frism_jax.save(model.replace(params=jax.tree.map(lambda x: 2 * x, model.params)), folder, overwrite=True)
+    second = frism_jax.load(folder)
+    assert first.fingerprint != second.fingerprint == second.checkpoint.fingerprint
+    assert first.tower_fingerprint != second.tower_fingerprint
 
 
 def test_cached_features_follow_an_igvlm_adapter(vlms, encoders):

@@ -79,11 +79,13 @@ class FusionEncoder:
         pictures = as_pictures(images)
         known_keys = {field.name for field in dataclasses.fields(ImageOptions)}
         placeholders = sum(row.count(config.image_token_id) for row in rows)
-        if not pictures or placeholders != len(pictures) or not image_keys.keys() <= known_keys:
+        if placeholders != len(pictures) or not image_keys.keys() <= known_keys:
             raise InputError(
                 "Each member of a fused model prepares the images itself. Pass images=[...], and input_ids from the "
                 "tokenizer, with one image token for each."
             )
+        if not pictures:
+            return ModelBatch(input_ids=input_ids, attention_mask=attention_mask, prepared_images=None)
 
         encoded = [self._encode(model, picture, ImageOptions(**image_keys)) for picture in pictures]
         remaining_layouts = (layout for layout, _ in encoded)
