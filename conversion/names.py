@@ -96,7 +96,7 @@ class NameTable:
         unused: Parts of names. A checkpoint may hold tensors with these in their names, though the model reads none.
 
     Attributes:
-        slots: For the name of each tensor that the model reads, its rule and its layer, which is None if not stacked.
+        rules_by_name: The rule and the layer of each tensor that the model reads. Outside a stack the layer is None.
     """
 
     def __init__(self, rules: Sequence[Rule], shapes: Tree, unused: Sequence[str] = ()) -> None:

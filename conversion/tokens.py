@@ -19,7 +19,7 @@ Vocabulary = dict[int, str]
 
 
 class TokenClash(NamedTuple):
-    """An id that is another token in the first model than in the second. None means that a model does not use it."""
+    """A token id for which two models have different tokens. A token is None if that model does not use the id."""
 
     id: int
     first: str | None
@@ -62,7 +62,8 @@ def end_of_sequence_id(source: Source) -> int | None:
         eos_token = eos_token.get("content")
     if eos_token is None:
         return None
-    tokens = _read_added_tokens(source)  # These files are far smaller than the vocabulary, and mostly have it.
+    # `eos_token` is usually an added token, and their files are much quicker to read than the whole vocabulary.
+    tokens = _read_added_tokens(source)
     if eos_token not in tokens.values():
         tokens = _read_vocabulary(source) or {}
     return next((token_id for token_id, token in tokens.items() if token == eos_token), None)

@@ -63,7 +63,7 @@ def round_to(name: str, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def not_finite_error(name: str, dtype: np.dtype, overflow: bool) -> InputError:
-    """Returns the error for a tensor that is not finite. `overflow` says that it was, until it was rounded."""
+    """Returns the error for a tensor that is not finite. `overflow` means that rounding to `dtype` caused this."""
     if overflow:
         return InputError(f"{name} overflows {dtype.name}. Use a smaller scale or a wider out_dtype.")
     return InputError(f"{name} holds NaN or infinity. Check the weights that it comes from.")

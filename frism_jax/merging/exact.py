@@ -1,6 +1,7 @@
-"""Compiles functions that multiply whole float32 matrices at the highest precision.
+"""Compiles a function once per platform, with the compiler options of that platform.
 
-A TPU needs a compiler option for these that other devices reject, so there is one compiled function per platform.
+This is for functions that ask for the highest precision in products of whole float32 matrices. A TPU needs a compiler
+option for those, which other devices reject. Nothing here sets the precision.
 """
 
 from collections.abc import Callable

@@ -43,7 +43,7 @@ class Export:
         size: The bytes of all tensors.
         memory: About how many bytes it takes to compute one tensor. The writer limits its threads by this.
         changed: The names of the tensors that may differ from the original's, in value or in dtype.
-        totals: The squared norms of each replaced tensor that has been read or written so far.
+        norms_by_tensor: The squared norms of the replaced tensors. Reading or writing a tensor adds its entry.
     """
 
     def __init__(
@@ -94,11 +94,11 @@ class Export:
         return functools.reduce(SquaredNorms.plus, (self.totals[name] for name in self._replaced), SquaredNorms())
 
     def share_totals(self) -> None:
-        """Completes `totals` with the tensors that other hosts computed. Every host must call it."""
-        all_totals: dict[str, SquaredNorms] = {}
-        for host_totals in hosts.gather(self.totals):
-            all_totals |= {name: SquaredNorms(*norms) for name, norms in host_totals.items()}
-        self.totals = all_totals
+        """Completes `norms_by_tensor` with the tensors that other hosts computed. Every host must call it."""
+        all_norms: dict[str, SquaredNorms] = {}
+        for host_norms in hosts.gather(self.totals):
+            all_norms |= {name: SquaredNorms(*norms) for name, norms in host_norms.items()}
+        self.totals = all_norms
 
     def write(self, folder: Path, shard_cache: ShardCache | None = None) -> dict[str, Any]:
         """Writes a Hugging Face folder, without its model card, and returns any fields to add to the job's result.
@@ -107,6 +107,7 @@ class Export:
         """
         self.totals.clear()
         with progress.task("Writing weights", self.size // hosts.count()) as advance:
+            # The writer caches the norms with each shard, and restores them for a shard that it does not compute again.
             writer.write_weights(folder, self, on_bytes=advance, shard_cache=shard_cache, notes=self.totals)
         hosts.from_leader(lambda: copy_side_files(self._original.source, folder, self._out_dtype))
         hosts.from_leader(lambda: forget_weights_file(folder))

@@ -32,15 +32,15 @@ class _Unselected(NamedTuple):
     pairs: list[_Pair]
 
 
-def whole_delta_report(alignment: Alignment, totals: Mapping[str, SquaredNorms]) -> dict[str, Any]:
+def whole_delta_report(alignment: Alignment, norms_by_tensor: Mapping[str, SquaredNorms]) -> dict[str, Any]:
     """Returns the `energy` and `left_out` fields of a merge's result. Every host must call it.
 
-    `totals` holds the squared norms of each merged tensor, by its name in the VLM. The whole delta is the sum of the
-    donors' deltas over all their tensors, selected or not. `energy` is the squared norm of what the merge added, and
-    `left_out["energy"]` that of the unselected tensors' deltas, each as a fraction of the whole delta's.
+    `norms_by_tensor` holds the squared norms of each merged tensor, by its name in the VLM. The whole delta is the sum
+    of the donors' deltas over all their tensors, selected or not. `energy` is the squared norm of what the merge added,
+    and `left_out["energy"]` that of the unselected tensors' deltas, each as a fraction of the whole delta's.
     """
     # A stored copy of a tied head is written too, but it is counted once.
-    merged_norms = [totals[alignment.vlm.names[slot]] for slot in alignment.slots]
+    merged_norms = [norms_by_tensor[alignment.vlm.names[slot]] for slot in alignment.slots]
     unselected = _find_unselected(alignment, alignment.pairs)
     energies = hosts.map_over_hosts(_measure_in_threads, unselected)
 

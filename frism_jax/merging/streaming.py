@@ -1,4 +1,4 @@
-"""The executor: it applies a merge method to one tensor at a time, in memory that does not grow with the model.
+"""The executor: it applies a merge method to one tensor at a time, so that no model is held in memory whole.
 
 `StreamingMerger.pieces` is the entry point. For one tensor it does this:
 
@@ -9,8 +9,9 @@
    the method asked for; `merging/algebra/window.py` explains how. Task arithmetic takes one pass, and TIES three.
 4. In the last pass it yields each merged chunk, rounded to the output's dtype and checked to be finite.
 
-A method that needs the whole matrix, such as one that takes an SVD, is called once on all rows instead. Nothing here
-starts threads: the writer calls `pieces` for several tensors at once.
+A method that needs the whole matrix, such as one that takes an SVD, is called once on all rows instead, and needs
+memory in proportion to the largest matrix. Nothing here starts threads: the writer calls `pieces` for several tensors
+at once.
 """
 
 import collections
@@ -72,7 +73,7 @@ class _MergedRows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StreamingMerger:
-    """Applies `method` to the selected tensors of `alignment`. Several threads may use it at once."""
+    """Applies a `TensorUpdate` to the selected tensors of `alignment`. Several threads may use it at once."""
 
     alignment: Alignment
     method: TensorUpdate
@@ -120,16 +121,16 @@ class StreamingMerger:
         device = jax.default_device.value
         max_deltas = len(self.alignment.pairs) + 1  # The VLM's delta may take part too.
 
-        totals: list[Any] = []
+        finished_sums: list[Any] = []
         while True:
             running_sums = None
             earlier_counts = np.zeros(_COUNTS_PER_DELTA * max_deltas, np.int32)
             for rows in chunks:
                 stored = read_chunk(rows)
                 start = np.int32(rows.start * columns % 2**31)  # Methods that need `start` refuse larger tensors.
-                signature = (config, device, len(totals), *((tensor.shape, tensor.dtype) for tensor in stored))
+                signature = (config, device, len(finished_sums), *((tensor.shape, tensor.dtype) for tensor in stored))
                 with _compiling_once(signature):
-                    output = run_pass(config, stored, start, device_scale, parameters, totals, earlier_counts)
+                    output = run_pass(config, stored, start, device_scale, parameters, finished_sums, earlier_counts)
                 earlier_counts = _add_counts(earlier_counts, output.counts)
                 if output.merged is None:
                     running_sums = _add_sums(running_sums, output.partial_sums)
@@ -138,7 +139,7 @@ class StreamingMerger:
                     yield _MergedRows(rows, stored, _unpad(padded, len(rows), columns), norms)
             if running_sums is None:
                 return
-            totals.append(jax.device_put(running_sums))
+            finished_sums.append(jax.device_put(running_sums))
 
     def _plan_chunks(self, slot: Slot) -> tuple[Sequence[range], Callable[[range], list[np.ndarray]]]:
         """Returns the rows of each chunk, and a function that reads a chunk from every model, ready for a pass."""

@@ -38,21 +38,21 @@ class Operands(NamedTuple):
 class TensorUpdate(NamedTuple):
     """A merge method, in the form in which the executor applies it.
 
-    By default `update` is compiled and called on chunks. A chunk holds consecutive entries of the tensor, reshaped and
-    padded with zeros, so `update` must not depend on its shape, and must take whole-matrix sums through the `Window`.
+    By default `compute` is compiled and called on chunks. A chunk holds consecutive entries of the tensor, reshaped and
+    padded with zeros, so `compute` must not depend on its shape, and must take whole-matrix sums through the `Window`.
     """
 
     update: Callable[[Operands, Float[Array, ""], Any, Window], Matrix]
-    """`update(operands, scale, parameters(slot), window)` returns what to add to the VLM's weight.
+    """`compute(operands, scale, parameters(slot), window)` returns what to add to the VLM's weight.
 
     It is a static argument of the compiled programs, so functions that compare equal share them.
     """
     parameters: Callable[[Slot], Any]
     """Returns the method's parameters for one tensor. They are traced, so other values need no new program."""
     whole: bool = False
-    """Whether `update` needs the whole matrix. It is then not compiled, and its parameters may be any object."""
+    """Whether `compute` needs the whole matrix. It is then not compiled, and its parameters may be any object."""
     by_row: bool = False
-    """Whether `update` needs chunks that are whole rows of the matrix, with no reshaping and no padding."""
+    """Whether `compute` needs chunks that are whole rows of the matrix, with no reshaping and no padding."""
 
 
 class SquaredNorms(NamedTuple):
@@ -112,7 +112,7 @@ apply_update = jax.jit(_apply_update, static_argnums=(2, 3))
 class PassConfig(NamedTuple):
     """The static arguments of `run_pass`. Tensors that agree in these and in their chunks' shape share programs."""
 
-    update: Callable[..., Matrix]
+    compute_update: Callable[..., Matrix]
     roles: Roles
     dtype: np.dtype | None
     is_single_chunk: bool
@@ -146,7 +146,7 @@ def run_pass(
     `totals`, so JAX traces it again, and compiles only what its output needs.
     """
     window = Window() if config.is_single_chunk else Window(start, totals, earlier_counts)
-    update = config.update(_to_operands(stored, config.roles), scale, parameters, window)
+    update = config.compute_update(_to_operands(stored, config.roles), scale, parameters, window)
     partial_sums = None if config.is_single_chunk else window.pending_sums()
     if partial_sums is not None:
         return PassOutput(partial_sums, None, window.counts)
