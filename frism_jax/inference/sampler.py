@@ -118,7 +118,7 @@ class Sampler:
             images_per_turn=tuple(map(len, pictures_by_turn)),
         )
         (reply,) = self.replies([conversation], setup, on_text)
-        # The template puts the control tokens and the spaces around an earlier answer back.
+        # The history holds the bare text. The chat template adds control tokens and spaces when it renders the turn.
         self._turns.append((question, setup.template.decode(reply.token_ids).strip()))
         self._pictures_by_turn = pictures_by_turn
         return reply

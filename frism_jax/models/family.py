@@ -192,6 +192,7 @@ class Family:
     rules: Sequence[Rule]
     """Map the names that transformers gives the loaded model's parameters to paths in our parameter tree."""
     vision: ImageProcessing | None = None
+    """How images are preprocessed, or None for a language model. The tower's architecture is `ModelConfig.vision`."""
     older_prefixes: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     """Maps a prefix of those names to the other prefixes that checkpoint files may have."""
     unused_tensors: tuple[str, ...] = ()

@@ -1,4 +1,7 @@
-"""A loaded model: a Flax module, its parameters, and the checkpoint that they came from."""
+"""A loaded model: a Flax module, its parameters, and the checkpoint that they came from.
+
+A view is what the vision tower encodes in one pass: a square tile of an image or, in Qwen-VL, a whole image.
+"""
 
 import functools
 import inspect
@@ -70,8 +73,8 @@ class Model(struct.PyTreeNode):
     """In a fused model, the models whose image tokens are added to this one's. They have no decoder."""
     fusion: ImageEncoder | None = struct.field(pytree_node=False, default=None)
     """In a fused model, the image encoder that joins the members' tokens."""
-    loaded: LoadedState = struct.field(pytree_node=False, default=LoadedState())
-    """What the model was when it was loaded. Its fingerprints are made of the differences from that."""
+    state_at_load: LoadedState = struct.field(pytree_node=False, default=LoadedState())
+    """The arrays, options and files that the model was loaded with. A fingerprint hashes what differs from these."""
 
     def __repr__(self) -> str:
         return f"Model({self.checkpoint.name!r})"
@@ -215,9 +218,13 @@ class Model(struct.PyTreeNode):
         """Returns the features of the views' image tokens, from the plain vision tower and projector."""
 
         def encode(pixels: Any) -> list[Array]:
-            return [apply_module(self.module, "embed_images", self.params, pixels)[:, :, None]]
+            tokens = apply_module(self.module, "embed_images", self.params, pixels)
+            # `encode_views` allows for several versions of the tokens, and for an axis with several copies of each
+            # token. The plain tower gives one of both.
+            return [tokens[:, :, None]]
 
-        return encode_views(encode, views, self.mesh)[0]
+        (features,) = encode_views(encode, views, self.mesh)
+        return features
 
     def towers(self) -> dict[Any, "Model"]:
         """Returns a copy without the decoder on each device of this host, so that each can encode other images."""
@@ -239,19 +246,19 @@ class Model(struct.PyTreeNode):
     def marked_as_loaded(self) -> "Model":
         """Returns this model, noting that its arrays are the checkpoint's. Fingerprints hash only later changes."""
         folders = self.checkpoint.source.input_folders
-        return self.replace(loaded=LoadedState(self, self.image_encoder.options, folders))
+        return self.replace(state_at_load=LoadedState(self, self.image_encoder.options, folders))
 
     def has_stored_attachments(self) -> bool:
         """Returns whether the image encoder, the members and the soft prompt are still those in the checkpoint."""
-        changes = self.loaded.changes(self, lambda path: not path.startswith("params/"))
-        return not changes and self.image_encoder.options == self.loaded.encoder_options
+        changes = self.state_at_load.changes(self, lambda path: not path.startswith("params/"))
+        return not changes and self.image_encoder.options == self.state_at_load.encoder_options
 
     @property
     def fingerprint(self) -> str:
         """A cache key for the model with its present parameters. It is not kept, since `params` can be edited."""
-        changes = self.loaded.changes(self, lambda path: True)
+        changes = self.state_at_load.changes(self, lambda path: True)
         options = self.image_encoder.options
-        if not changes and options == self.loaded.encoder_options:
+        if not changes and options == self.state_at_load.encoder_options:
             return self.checkpoint_fingerprint
         return digest(self.checkpoint_fingerprint, changes, options)
 
@@ -265,21 +272,21 @@ class Model(struct.PyTreeNode):
         def is_in_tower(path: str) -> bool:
             return path.startswith("params/") and not path.startswith("params/decoder/")
 
-        changes = self.loaded.changes(self, is_in_tower)
+        changes = self.state_at_load.changes(self, is_in_tower)
         return digest(self._stored_tower_fingerprint, changes) if changes else self._stored_tower_fingerprint
 
     @functools.cached_property
     def checkpoint_fingerprint(self) -> str:
         """A cache key for the checkpoint in this precision, whatever was changed or attached since it was read."""
-        if self.loaded.files_were_replaced():  # Files are hashed on first use, and these are another model's.
-            return self.loaded.unique_key
+        if self.state_at_load.files_were_replaced():  # Files are hashed on first use, and these are another model's.
+            return self.state_at_load.unique_key
         suffix = "" if self.precision == "float32" else f"-{self.precision}"
         return self.checkpoint.fingerprint + suffix
 
     @functools.cached_property
     def _stored_tower_fingerprint(self) -> str:
-        if self.loaded.files_were_replaced():
-            return self.loaded.unique_key
+        if self.state_at_load.files_were_replaced():
+            return self.state_at_load.unique_key
         source = self.checkpoint.source
         files = [
             path

@@ -119,8 +119,8 @@ class IGVLMAdapter(struct.PyTreeNode):
             return embed_with_instructions(tower, views, [tokenized[key[1]] for key in keys])
 
         # The tower's fingerprint covers the adapter's files, but no change that was made after loading.
-        changes = model.loaded.changes(model, lambda path: path.startswith("guide/"))
-        is_changed = changes or self.options != model.loaded.encoder_options
+        changes = model.state_at_load.changes(model, lambda path: path.startswith("guide/"))
+        is_changed = changes or self.options != model.state_at_load.encoder_options
         embed_key = [digest(changes, self.options)] if is_changed else []
         return cache_tower_features(model, chat, pictures, options, cache, embed=embed, embed_key=embed_key)
 

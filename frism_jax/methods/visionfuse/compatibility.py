@@ -1,4 +1,4 @@
-"""The family check, which tells whether VLMs are close enough relatives to be fused.
+"""The compatibility check, which tells whether VLMs are close enough relatives to be fused.
 
 It measures how far apart their language models' weights are, how similar their visual tokens are, and whether they
 attend to the same regions of an image.

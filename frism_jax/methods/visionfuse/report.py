@@ -7,7 +7,7 @@ from frism_jax.recipes.schedules import format_schedule
 from frism_jax.report.page import Section, Table, render
 
 _PAIR_MEASURES = {"distance": "Distance", "token_cosine": "Tokens' cosine", "attention_overlap": "Attention's overlap"}
-"""The title of each measure that the family check may take of a pair of members."""
+"""The title of each measure that the compatibility check may take of a pair of members."""
 _HOW_TO_READ = (
     "A distance is a fraction of the weights' norm: unrelated models are about 1.4 apart. Members gain most from each "
     "other if their tokens are similar and they attend to different regions."
@@ -15,7 +15,7 @@ _HOW_TO_READ = (
 
 
 def fusion_summary(result: Mapping[str, Any]) -> list[str]:
-    """Returns the lines that the command prints: the family check, and then what was built."""
+    """Returns the lines that the command prints: the compatibility check, and then what was built."""
     lines = []
     for number, distance in enumerate(result["from_base"], 1):
         lines.append(f"Member {number}: distance {distance:.2g} from the base.")
@@ -29,7 +29,7 @@ def fusion_page(result: Mapping[str, Any]) -> str:
     """Returns the report as HTML."""
     sections = [Section("Members", [_member_table(result)])]
     if result["pairs"]:
-        sections.append(Section("Family check", [_pair_table(result["pairs"]), _HOW_TO_READ]))
+        sections.append(Section("Compatibility check", [_pair_table(result["pairs"]), _HOW_TO_READ]))
     return render("VisionFuse", _description(result), result.get("warnings", ()), sections)
 
 
@@ -43,9 +43,10 @@ def _description(result: Mapping[str, Any]) -> list[str]:
         origin = f"merged by {result['method']} at scale {format_schedule(result['scale'])}"
     else:
         origin = "the first member's"
+    member_tokens = _listed(result["member_tokens"])
     return [
         f"The language model is {origin}.",
-        f"The members give {_listed(result['member_tokens'])} tokens per image, and it reads {result['tokens']}.",
+        f"The members give {member_tokens} tokens per image, and the fused model reads {result['tokens']}.",
     ]
 
 

@@ -44,25 +44,25 @@ class InternVL(family.LanguageModel):
         return self.projector(self.projector_norm(tokens))
 
 
-def tower_config(tower: Any, feature_layer: int, **options: Any) -> ViTConfig:
+def tower_config(hf_vision: Any, feature_layer: int, **options: Any) -> ViTConfig:
     """Converts the config of an InternViT, whose layer `feature_layer` the projector reads."""
-    taps = () if feature_layer == -1 else towers.feature_layers(feature_layer, tower.num_hidden_layers)
-    rms_norm = tower.norm_type == "rms_norm"
-    return towers.tower_config(tower, class_token=True, layer_scale=True, rms_norm=rms_norm, taps=taps, **options)
+    taps = () if feature_layer == -1 else towers.feature_layers(feature_layer, hf_vision.num_hidden_layers)
+    rms_norm = hf_vision.norm_type == "rms_norm"
+    return towers.tower_config(hf_vision, class_token=True, layer_scale=True, rms_norm=rms_norm, taps=taps, **options)
 
 
 def _config(config: Any) -> ModelConfig:
-    tower = config.vision_config
-    if not tower.use_absolute_position_embeddings or config.vision_feature_select_strategy != "default":
+    hf_vision = config.vision_config
+    if not hf_vision.use_absolute_position_embeddings or config.vision_feature_select_strategy != "default":
         raise InputError("only use_absolute_position_embeddings and the default vision_feature_select_strategy work")
     return ModelConfig(
         decoder=decoder_config(config.text_config, config.tie_word_embeddings),
         vision=tower_config(
-            tower,
+            hf_vision,
             config.vision_feature_layer,
-            qkv_bias=tower.attention_bias,
-            qk_norms=tower.use_qk_norm,
-            last_norm=not tower.use_mean_pooling,
+            qkv_bias=hf_vision.attention_bias,
+            qk_norms=hf_vision.use_qk_norm,
+            last_norm=not hf_vision.use_mean_pooling,
         ),
         image_token_id=config.image_token_id,
         projector=family.ProjectorConfig(round(1 / config.downsample_ratio), config.projector_hidden_act),

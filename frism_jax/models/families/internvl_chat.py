@@ -44,8 +44,8 @@ def _config(source: Source) -> ModelConfig:
     import transformers
 
     config = source.config
-    tower = _TOWER_DEFAULTS | config["vision_config"]
-    for key, value in (_IMPLEMENTED_VALUES | {"force_image_size": tower["image_size"]}).items():
+    hf_vision = _TOWER_DEFAULTS | config["vision_config"]
+    for key, value in (_IMPLEMENTED_VALUES | {"force_image_size": hf_vision["image_size"]}).items():
         if config.get(key) not in (None, value):
             raise InputError(f"{key} is {config[key]}, and only {value} is implemented")
     text_config = {key: value for key, value in config["llm_config"].items() if key != "auto_map"}
@@ -54,11 +54,11 @@ def _config(source: Source) -> ModelConfig:
     return ModelConfig(
         decoder=decoder_config(transformers.AutoConfig.for_model(**text_config)),
         vision=internvl.tower_config(
-            types.SimpleNamespace(**tower),
+            types.SimpleNamespace(**hf_vision),
             config.get("select_layer", -1),
             fused_qkv=True,
-            qkv_bias=tower["qkv_bias"],
-            qk_norms=tower["qk_normalization"],
+            qkv_bias=hf_vision["qkv_bias"],
+            qk_norms=hf_vision["qk_normalization"],
             last_norm=False,
         ),
         image_token_id=_image_token_id(source),

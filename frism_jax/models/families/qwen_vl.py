@@ -18,6 +18,8 @@ from frism_jax.models.vit import ViTConfig, norm_layer
 from frism_jax.nn import rope
 from frism_jax.nn.conditioning import States
 
+_CONV_3D_AXES = (1, 2, 3, 4, 0)
+"""Transposes torch's patch kernel, [width, channels, frames, rows, columns], so that the width comes last."""
 _MAX_DEEPSTACK_LAYERS = 32
 """Naming rules are listed for this many. Those that a model does not have are ignored."""
 
@@ -58,62 +60,71 @@ class QwenVL(family.LanguageModel):
 
 def _config(config: Any, **tower_options: Any) -> ModelConfig:
     """Converts what the three generations have in common. `tower_options` are further `ViTConfig` fields."""
-    tower = config.vision_config
-    rope_type = tower.rope_parameters["rope_type"]
+    hf_vision = config.vision_config
+    rope_type = hf_vision.rope_parameters["rope_type"]
     if rope_type != "axial":
         raise InputError(f"the vision tower's rope type '{rope_type}' is not implemented")
     # Half of each head's frequencies follow a patch's row, and half its column.
-    head_size = tower_options["width"] // tower.num_heads
-    frequencies = rope.frequencies(head_size // 2, float(tower.rope_parameters["rope_theta"])).tolist()
+    head_size = tower_options["width"] // hf_vision.num_heads
+    frequencies = rope.frequencies(head_size // 2, float(hf_vision.rope_parameters["rope_theta"])).tolist()
     coordinates = (0,) * len(frequencies) + (1,) * len(frequencies)
-    defaults: dict[str, Any] = {"image_size": None, "patch_bias": False, "window_patches": tower.spatial_merge_size**2}
+    # Without windowed attention, a window is the square of patches that makes one token.
+    defaults: dict[str, Any] = {
+        "image_size": None,
+        "patch_bias": False,
+        "window_patches": hf_vision.spatial_merge_size**2,
+    }
     vision = ViTConfig(
-        patch_size=tower.patch_size,
-        depth=tower.depth,
-        heads=tower.num_heads,
+        patch_size=hf_vision.patch_size,
+        depth=hf_vision.depth,
+        heads=hf_vision.num_heads,
         norm_epsilon=1e-6,
-        activation=tower.hidden_act,
+        activation=hf_vision.hidden_act,
         last_norm=False,
         fused_qkv=True,
-        frames=tower.temporal_patch_size,
+        frames=hf_vision.temporal_patch_size,
         rope=rope.Rope((*frequencies, *frequencies), coordinates),
         **defaults | tower_options,
     )
     decoder = decoder_config(config.text_config, config.tie_word_embeddings, deepstack_layers=len(vision.taps))
-    return ModelConfig(decoder, vision, config.image_token_id, family.ProjectorConfig(shuffle=tower.spatial_merge_size))
+    return ModelConfig(
+        decoder, vision, config.image_token_id, family.ProjectorConfig(shuffle=hf_vision.spatial_merge_size)
+    )
 
 
 def _qwen2_config(config: Any) -> ModelConfig:
-    tower = config.vision_config
-    return _config(config, width=tower.embed_dim, mlp_width=int(tower.embed_dim * tower.mlp_ratio))
+    hf_vision = config.vision_config
+    return _config(config, width=hf_vision.embed_dim, mlp_width=int(hf_vision.embed_dim * hf_vision.mlp_ratio))
 
 
 def _qwen2_5_config(config: Any) -> ModelConfig:
     """Most of this tower's blocks attend within square windows."""
-    tower = config.vision_config
-    window_side = tower.window_size // tower.patch_size // tower.spatial_merge_size * tower.spatial_merge_size
+    hf_vision = config.vision_config
+    # A window holds whole tokens, so its side in patches is rounded down to a multiple of a token's side.
+    tokens_per_side = hf_vision.window_size // hf_vision.patch_size // hf_vision.spatial_merge_size
+    window_side = tokens_per_side * hf_vision.spatial_merge_size
     return _config(
         config,
-        width=tower.hidden_size,
-        mlp_width=tower.intermediate_size,
+        width=hf_vision.hidden_size,
+        mlp_width=hf_vision.intermediate_size,
         rms_norm=True,
         gated_mlp=True,
-        windowed=tuple(layer not in tower.fullatt_block_indexes for layer in range(tower.depth)),
+        windowed=tuple(layer not in hf_vision.fullatt_block_indexes for layer in range(hf_vision.depth)),
         window_patches=window_side**2,
     )
 
 
 def _qwen3_config(config: Any) -> ModelConfig:
     """This tower has learned positions, and some of its intermediate layers feed the decoder too (deepstack)."""
-    tower = config.vision_config
-    taps = [layer + 1 for layer in tower.deepstack_visual_indexes]
-    if taps != sorted(set(taps)) or max(taps, default=0) > tower.depth:
+    hf_vision = config.vision_config
+    taps = [layer + 1 for layer in hf_vision.deepstack_visual_indexes]
+    if taps != sorted(set(taps)) or max(taps, default=0) > hf_vision.depth:
         raise InputError("deepstack_visual_indexes must be rising numbers of the tower's layers")
     return _config(
         config,
-        width=tower.hidden_size,
-        mlp_width=tower.intermediate_size,
-        image_size=round(tower.num_position_embeddings**0.5) * tower.patch_size,
+        width=hf_vision.hidden_size,
+        mlp_width=hf_vision.intermediate_size,
+        image_size=round(hf_vision.num_position_embeddings**0.5) * hf_vision.patch_size,
         patch_bias=True,
         taps=tuple(taps),
     )
@@ -134,7 +145,7 @@ def _rules(mlp_names: dict[str, str], merger_names: tuple[str, str, str]) -> lis
     layer_names |= {layer: f"mlp.{stored}" for layer, stored in mlp_names.items()}
     rules = [
         *decoder_rules("model.language_model."),
-        *names.linear("model.visual.patch_embed.proj", "vision/patches", (1, 2, 3, 4, 0)),
+        *names.linear("model.visual.patch_embed.proj", "vision/patches", _CONV_3D_AXES),
         names.Rule("model.visual.pos_embed.weight", "vision/positions"),
         *block_rules("model.visual.blocks.{}.", layer_names),
         *merger_rules("merger", "projector"),
