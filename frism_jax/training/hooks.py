@@ -22,11 +22,14 @@ OnStep = Callable[[int, dict[str, float]], None]
 
 def check_training_hooks(optimizer: object, on_step: object) -> None:
     """Refuses an `optimizer` that is no Optax transformation, or an `on_step` that is no function. None is allowed."""
-    is_transformation = all(callable(getattr(optimizer, name, None)) for name in ("init", "update"))
-    if optimizer is not None and not is_transformation:
+    if optimizer is not None and not _is_transformation(optimizer):
         raise InputError("optimizer must be an Optax transformation. Pass one such as optax.adam(1e-3).")
     if on_step is not None and not callable(on_step):
         raise InputError("on_step must be a function. It is called with the step's number and its metrics.")
+
+
+def _is_transformation(value: object) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("init", "update"))
 
 
 def fingerprint_functions(functions: Sequence[Any], description: str) -> str:
@@ -37,7 +40,10 @@ def fingerprint_functions(functions: Sequence[Any], description: str) -> str:
     """
     from datasets.fingerprint import Hasher
 
-    for hash_function in (Hasher.hash, _hash_with_jax_objects):
+    # The names of stored run state hold `Hasher`'s digests, but its digest of an optimizer can change with use.
+    has_optimizer = any(map(_is_transformation, functions))
+    hash_functions = [_hash_with_jax_objects] if has_optimizer else [Hasher.hash, _hash_with_jax_objects]
+    for hash_function in hash_functions:
         with contextlib.suppress(Exception):  # Pickling fails in as many ways as there are objects.
             return hash_function(functions)
     progress.warn(f"Your {description} cannot be pickled, so a change would go unseen. This run cannot be resumed.")
@@ -55,6 +61,9 @@ def _hash_with_jax_objects(value: Any) -> str:
                 return repr(part)
             if isinstance(part, jax.stages.Wrapped) and hasattr(part, "__wrapped__"):
                 return [part.__wrapped__]
+            if type(part) is int or (type(part) is float and part.is_integer()):
+                # Optax's cosine schedule turns the step count that it closes over into a float when it is first used.
+                return str(int(part))
             return None
 
     buffer = io.BytesIO()

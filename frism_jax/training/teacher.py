@@ -30,7 +30,8 @@ def run_teacher(
     """
     answers = greedy_answers(model, prompts, limit, stop_tokens, cache, "The VLM's answers")
     answered = [AnsweredPrompt(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
-    entries = [cache.entry("states", model.fingerprint, item.prompt.key, item.answer) for item in answered]
+    fingerprint = model.fingerprint  # Each reading of this property may hash arrays.
+    entries = [cache.entry("states", fingerprint, item.prompt.key, item.answer) for item in answered]
 
     uncached = set(missing_indices(entries))
     bytes_per_token = np.dtype(np.float32).itemsize * model.config.decoder.width

@@ -127,11 +127,20 @@ def test_a_loss_from_a_notebook_may_be_annotated_and_compiled(caplog):
 
 
 def test_an_optimizer_with_a_schedule_has_the_same_fingerprint_in_another_process():
-    """Its annotations name JAX's types, so it takes the second way of hashing."""
     code = "fingerprint_functions([optax.adamw(optax.warmup_cosine_decay_schedule(0, 0.1, 1, 10))], 'optimizer')"
     program = f"import optax; from frism_jax.training.hooks import fingerprint_functions; print({code})"
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "12345"})
     assert printed.decode().strip() == eval(code, {"optax": optax, "fingerprint_functions": fingerprint_functions})
+
+
+def test_using_a_schedule_leaves_its_fingerprint_unchanged():
+    def fingerprint(schedule):
+        return fingerprint_functions([optax.sgd(schedule)], "optimizer")
+
+    schedule = optax.cosine_decay_schedule(0.1, 10)
+    before = fingerprint(schedule)
+    schedule(0)
+    assert fingerprint(schedule) == before != fingerprint(optax.cosine_decay_schedule(0.1, 11))
 
 
 def test_the_budget_loss_is_least_at_the_budget():

@@ -81,8 +81,9 @@ def probe(evaluator: Evaluator, episodes: Sequence[Episode], settings: DiagnoseR
     ]
     limit = _max_new_tokens(evaluator, settings)
     sampling = evaluator.decoding.sampling
+    fingerprint = model.fingerprint  # Each reading of this property may hash arrays.
     entries = [
-        evaluator.cache.entry("episodes", model.fingerprint, prompt.key, prompt.image_indices, limit, sampling)
+        evaluator.cache.entry("episodes", fingerprint, prompt.key, prompt.image_indices, limit, sampling)
         for prompt in prompts
     ]
     replies = cached_answers(lambda: model, prompts, entries, limit, stop_tokens, label, sampling, with_states=True)
