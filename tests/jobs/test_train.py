@@ -14,9 +14,11 @@ import transformers
 import frism_jax
 from conversion import disk_space
 from conversion.record import read_record
+from frism_jax.cache import digest
 from frism_jax.data.example import Example
 from frism_jax.data.training_examples import read_training_examples
 from frism_jax.jobs.train import run_keys
+from frism_jax.jobs.train.initial_model import InitialModel
 from frism_jax.jobs.train.settings import read_stages
 from frism_jax.methods.igvlm.training import IGVLMPipeline
 from frism_jax.recipes.training import TrainRecipe
@@ -300,3 +302,11 @@ def test_bad_input_is_refused_with_nothing_written(recipe, tmp_path, changes, ro
     with pytest.raises(frism_jax.InputError, match=message):
         frism_jax.train(out=tmp_path / "out", **recipe | changes | ({"data": data} if row else {}))
     assert list(tmp_path.iterdir()) == [data]
+
+
+def test_the_inputs_fingerprint_does_not_cover_a_new_soft_prompt(models):
+    """State under a version 1 key is found only if this is the digest of the checkpoints alone."""
+    stages = read_stages({"method": "finetune", "vlm": str(models.base), "postfix": 2}, {})
+    initial = InitialModel(stages, given_keys=set())
+    unloaded = initial.open_unloaded()
+    assert initial.fingerprint(unloaded) == digest(unloaded.checkpoint.fingerprint, None, None)

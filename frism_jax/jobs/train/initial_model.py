@@ -141,4 +141,4 @@ class InitialModel:
 
     def fingerprint(self, unloaded: Model) -> str:
         """Returns a digest of all the weights that the training starts from."""
-        return digest(unloaded.fingerprint, *self.pipeline.fingerprints())
+        return digest(unloaded.checkpoint_fingerprint, *self.pipeline.fingerprints())
