@@ -70,13 +70,13 @@ def _read_prompts(prompt: str, images: Images, data: PathLike | None, settings: 
     pictures = as_pictures(images)
     if not isinstance(prompt, str):
         raise InputError("The prompt must be one text. Put several in a file, and pass that as data.")
+    if data is not None and not isinstance(data, str | os.PathLike):
+        raise InputError('data must be a file, a data set, or a list of rows such as {"question": "Why?"}.')
     has_prompt = bool(prompt or pictures)
     if data and has_prompt:
         raise InputError("--data holds the questions and images. Leave out --prompt and --image.")
     if not data and not has_prompt:
         raise InputError("The prompt is empty. Pass a question with --prompt, or several with --data.")
-    if data and not isinstance(data, str | os.PathLike):
-        raise InputError('data must be a file, a data set, or a list of rows such as {"question": "Why?"}.')
     if data:
         examples = read_examples(os.fspath(data), sys.maxsize, settings.data_config, settings.data_split)
     else:

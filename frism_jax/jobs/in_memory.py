@@ -44,9 +44,12 @@ class InMemoryInputs:
         self.checkpoint_folders: list[Path] = []
         self._registrations = registrations
         self._model_names: dict[int, str] = {}
+        self._model_dtype: str | None = None  # None rounds a model's tensors as `frism_jax.save` does by default.
 
     def replace_with_names(self, keys: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a copy of `keys` with names for the inputs in memory, also inside stages, benchmarks and spaces."""
+        if keys.get("out_dtype") == "float32":
+            self._model_dtype = "float32"
         return {key: self._replace(key, value) for key, value in keys.items()}
 
     def _replace(self, key: str, value: Any) -> Any:
@@ -81,9 +84,9 @@ class InMemoryInputs:
         # A model that has two roles, such as the VLM and a donor, must have one name.
         if id(model) not in self._model_names:
             source = model.checkpoint.source
-            # The tensors are rounded to the checkpoint's dtype, so they must not share the model's cache entries.
-            fingerprint = digest(model.fingerprint, "exported")
-            registration = in_memory(source, export_keeping_change(model), fingerprint)
+            # The tensors may be rounded, so they must not share the model's cache entries.
+            fingerprint = digest(model.fingerprint, "exported", self._model_dtype)
+            registration = in_memory(source, export_keeping_change(model, self._model_dtype), fingerprint)
             self._model_names[id(model)] = self._registrations.enter_context(registration)
             self.checkpoint_folders += source.input_folders
         return self._model_names[id(model)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,8 +40,10 @@ class RunnableModel:
         if isinstance(model, Model):
             self._in_memory = model
             self.source: Source = model.checkpoint.source
-        else:
+        elif isinstance(model, str | os.PathLike):
             self.source = locate_runnable(model)
+        else:
+            raise InputError(f"A model cannot be a {type(model).__name__}. Pass a folder, a Hub id or a loaded Model.")
 
     @functools.cached_property
     def label(self) -> str:

@@ -56,8 +56,8 @@ class Needs:
     """Whether a delta is a donor minus its base. Otherwise it is a donor minus the VLM."""
     vlm_delta: bool = False
     """Whether it reads the VLM's delta, and so the key `vlm_base`."""
-    donor_weights: bool = True
-    """Whether it reads the key `weight`."""
+    donor_weights: bool = False
+    """Whether it applies the key `weight`, which `donor_weights` reads. The deltas that it is given are not weighted."""
     tensors: Literal["any", "blocks", "matrices"] = "any"
     """What it can merge: any tensor, those inside the decoder's blocks, or only the matrices there."""
     whole_tensors: bool = False

@@ -45,7 +45,7 @@ class Frank(MergeMethod):
 
     def needs(self, options: MergeOptions) -> Needs:
         """Asks for the VLM's delta, and for the running model if k is to be fitted."""
-        needs = Needs(vlm_delta=True, tensors="blocks", delta_fingerprint=True)
+        needs = Needs(donor_weights=True, vlm_delta=True, tensors="blocks", delta_fingerprint=True)
         if self.frank_k is None:
             return dataclasses.replace(needs, model=True, training_examples=_DECAY_EXAMPLES)
         return needs

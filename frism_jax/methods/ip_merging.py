@@ -58,7 +58,7 @@ class IPMerging(MergeMethod):
 
     def needs(self, options: MergeOptions) -> Needs:
         """Asks for whole matrices and for the VLM's delta."""
-        return Needs(vlm_delta=True, tensors="matrices", whole_tensors=True, delta_fingerprint=True)
+        return Needs(donor_weights=True, vlm_delta=True, tensors="matrices", whole_tensors=True, delta_fingerprint=True)
 
     def unused_keys(self) -> Set[str]:
         """Returns the threshold if `ip_top` replaces it."""

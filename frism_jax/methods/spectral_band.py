@@ -34,7 +34,7 @@ class SpectralBand(DirectMerge):
 
     def needs(self, options: MergeOptions) -> Needs:
         """Asks for whole matrices."""
-        return Needs(tensors="matrices", whole_tensors=True, delta_fingerprint=True)
+        return Needs(donor_weights=True, tensors="matrices", whole_tensors=True, delta_fingerprint=True)
 
     def tensor_update(self, alignment: Alignment, options: MergeOptions) -> TensorUpdate:
         """Returns the update. A matrix that has no direction in the band stays as it is."""

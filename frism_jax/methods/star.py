@@ -31,7 +31,7 @@ class Star(DirectMerge):
 
     def needs(self, options: MergeOptions) -> Needs:
         """Asks for whole matrices."""
-        return Needs(tensors="matrices", whole_tensors=True)
+        return Needs(donor_weights=True, tensors="matrices", whole_tensors=True)
 
     def tensor_update(self, alignment: Alignment, options: MergeOptions) -> TensorUpdate:
         """Returns the weighted sum of the truncated deltas."""

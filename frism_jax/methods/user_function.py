@@ -30,7 +30,7 @@ class UserFunction(MergeMethod):
 
     def needs(self, options: MergeOptions) -> Needs:
         """Asks for all that a `Tensor` holds."""
-        return Needs(vlm_delta=True, whole_tensors=True)
+        return Needs(donor_weights=True, vlm_delta=True, whole_tensors=True)
 
     def fit(self, context: MergeContext) -> FittedMerge:
         """Returns the function as an update. It may have state, so an interrupted merge starts again."""

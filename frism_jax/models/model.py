@@ -34,6 +34,7 @@ from frism_jax.parallel.sharding import replicated, shardings
 from frism_jax.processing.batching import DecoderInputs
 from frism_jax.processing.chat import Chat
 from frism_jax.processing.model_batch import (
+    EncoderDescription,
     ModelBatch,
     PreparedImages,
     check_image_token_count,
@@ -43,6 +44,8 @@ from frism_jax.processing.model_batch import (
 )
 from frism_jax.processing.processor import load_processor
 
+_CAPTURE_ARGUMENTS = {"output_hidden_states": "hidden_states", "output_attentions": "attentions"}
+"""transformers' arguments for what `capture` does here."""
 _FILES_UNRELATED_TO_THE_TOWER = {
     "README.md",
     "report.html",
@@ -182,6 +185,13 @@ class Model(struct.PyTreeNode):
     ) -> ModelBatch:
         input_ids, attention_mask = checked_tokens(input_ids, attention_mask, self.config.decoder.vocab_size)
         image_inputs = _given_image_inputs(image_inputs)
+        for argument, captured in _CAPTURE_ARGUMENTS.items():
+            if argument in image_inputs:
+                raise InputError(f"{argument} is not an argument. Call model.forward(..., capture=['{captured}']).")
+        encoder = EncoderDescription(f"{type(self.image_encoder).__name__}({self.image_encoder.options})")
+        if prepared_images is not None and prepared_images.encoder != encoder:
+            raise InputError("This batch was made for a model that encodes images otherwise. Call this model's batch.")
+
         if image_inputs.keys() <= {"instructions"}:  # Instructions only say how images are to be read.
             batch = ModelBatch(input_ids=input_ids, attention_mask=attention_mask, prepared_images=prepared_images)
         else:
@@ -192,6 +202,9 @@ class Model(struct.PyTreeNode):
                     "This model lays its images out on the host, so the processor's outputs cannot be traced. Call "
                     "batch = model.batch(**inputs) outside jit, and pass that batch in."
                 ) from error
+            if batch["prepared_images"] is not None:
+                batch["prepared_images"] = batch["prepared_images"]._replace(encoder=encoder)
+
         length = batch["input_ids"].shape[1]
         max_length = self.config.decoder.max_length
         if length > max_length:
@@ -211,7 +224,7 @@ class Model(struct.PyTreeNode):
         try:
             inspect.signature(self.family.vision.views).bind(self.config, **image_inputs)
         except TypeError as error:
-            raise InputError(f"The image inputs do not fit ({error}). Pass what the processor returns.") from error
+            raise InputError(f"The inputs do not fit ({error}). Pass only what the processor returns.") from error
         return self.family.vision.views(self.config, **image_inputs)
 
     def embed_images(self, views: TowerInputs) -> Float[Array, "tokens features"]:

@@ -19,6 +19,11 @@ from frism_jax.processing.positions import grid_positions, sequential_positions
 TokenArray = Int[Array | np.ndarray, "batch length"]
 
 
+@jax.tree_util.register_static
+class EncoderDescription(str):
+    """Names an image encoder and its options. In a pytree it is static, and not a leaf."""
+
+
 class PreparedImages(NamedTuple):
     """The images of a batch, after all the work that has to be done on the host."""
 
@@ -26,6 +31,8 @@ class PreparedImages(NamedTuple):
     """A pytree of arrays, which the model's image encoder turns into one row of features per image token."""
     positions: Int[Array | np.ndarray, "batch length 3"] | None
     """The rope coordinates of the batch's tokens, or None if they are the tokens' indices."""
+    encoder: EncoderDescription | None = None
+    """The image encoder that prepared them. No other can read them."""
 
 
 class ModelBatch(TypedDict):

@@ -4,6 +4,7 @@ A merge that runs no model imports this module too, so libraries are imported wh
 """
 
 import contextlib
+import inspect
 import io
 import uuid
 from collections.abc import Callable, Sequence
@@ -24,8 +25,18 @@ def check_training_hooks(optimizer: object, on_step: object) -> None:
     """Refuses an `optimizer` that is no Optax transformation, or an `on_step` that is no function. None is allowed."""
     if optimizer is not None and not _is_transformation(optimizer):
         raise InputError("optimizer must be an Optax transformation. Pass one such as optax.adam(1e-3).")
-    if on_step is not None and not callable(on_step):
-        raise InputError("on_step must be a function. It is called with the step's number and its metrics.")
+    if on_step is not None and not _takes_two_arguments(on_step):
+        raise InputError("on_step must be a function of two arguments: the step's number and its metrics.")
+
+
+def _takes_two_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(1, {})
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return True
 
 
 def _is_transformation(value: object) -> bool:

@@ -49,6 +49,7 @@ def make_trainer(
     def start(params: Any) -> TrainState:
         return params, optimizer.init(params)
 
+    update = optax.with_extra_args_support(optimizer).update
     state_shardings = shardings(jax.eval_shape(start, params), mesh)
 
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=(state_shardings, None))
@@ -59,7 +60,8 @@ def make_trainer(
             (loss, metrics), gradients = loss_and_gradients(batch)
         else:
             (loss, metrics), gradients = _mean_over_microbatches(loss_and_gradients, split(batch))
-        updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
+        # Some transformations, such as `reduce_on_plateau`, need the loss. The others ignore it.
+        updates, optimizer_state = update(gradients, optimizer_state, params, value=loss)
         metrics = {"loss": loss, "gradient_norm": optax.tree.norm(gradients), **metrics}
         return (optax.apply_updates(params, updates), optimizer_state), metrics
 

@@ -58,6 +58,15 @@ def test_a_jitted_function_can_close_over_a_batch_that_is_on_the_device(vlms):
     np.testing.assert_allclose(jax.jit(lambda model: model.logits(**batch))(model), model.logits(**batch), atol=1e-4)
 
 
+def test_a_batch_of_another_image_encoder_is_refused_and_so_are_transformers_capture_flags(vlms, encoders):
+    plain = frism_jax.load(vlms("llava"))
+    batch = plain.batch(**oracle.process(plain.processor, CASES))
+    with pytest.raises(frism_jax.InputError, match="this model's batch"):
+        igvlm_reference.wrapped(plain, encoders("clip")).logits(**batch)
+    with pytest.raises(frism_jax.InputError, match="capture="):
+        plain.forward(**batch, output_hidden_states=True)
+
+
 def test_a_batch_whose_images_do_not_match_its_text_is_refused(vlms):
     model = frism_jax.load(vlms("llava"))
     inputs = oracle.process(model.processor, CASES)

@@ -85,7 +85,7 @@ def fuse(
 def _check_family(
     members: Members, examples: Sequence[Example], settings: FuseRecipe, merge: MergeRecipe, cache: Cache
 ) -> dict[str, Any]:
-    """Runs as much of the family check as `check` asks for, and returns the result's `from_base` and `pairs`."""
+    """Runs as much of the compatibility check as `check` asks for, and returns the result's `from_base` and `pairs`."""
     if settings.check == "off":
         return {"from_base": [], "pairs": []}
     base = Checkpoint(members.base) if members.base else None

@@ -23,7 +23,7 @@ from frism_jax.recipes import DeviceOptions, ImageOptions
 
 _CHECK_EXAMPLES = 8
 _SCENE_SEED = "kinship"
-"""This text seeds the generated scenes, so changing it changes the family check's figures."""
+"""This text seeds the generated scenes, so changing it changes the compatibility check's figures."""
 _MIN_TEXT_TOKENS = 128
 """An image must leave this many tokens of the context for a question and its answer."""
 

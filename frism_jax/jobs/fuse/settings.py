@@ -30,7 +30,7 @@ def resolve_fusion(values: Mapping[str, Any]) -> tuple[FuseRecipe, MergeRecipe]:
             f"There are {len(fusion.member)} members and {len(fusion.crops)} crops. Give each a crop, or null."
         )
 
-    # These are for the family check. The merge runs no model, and would warn that they have no effect.
+    # These are for the compatibility check. The merge runs no model, and would warn that they have no effect.
     run_keys = _field_names(ImageOptions) | _field_names(DeviceOptions)
     run_values = {key: value for key, value in values.items() if key in run_keys}
     merge_values = {key: value for key, value in values.items() if key not in fuse_keys | run_keys}

@@ -97,6 +97,8 @@ class SavedGates:
         """
         svd_factors = {}
         for projection, vectors in projections(self.vectors).items():
+            if projection not in projections(delta):
+                raise self._other_delta(projection)
             kernel_delta = projections(delta)[projection]
             stored_values = projections(self.values)[projection]
             layers, *sides = kernel_delta.shape

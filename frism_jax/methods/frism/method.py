@@ -73,7 +73,7 @@ class Frism(FrismOptions, MergeMethod):
 
     def needs(self, options: MergeOptions) -> Needs:
         """Asks for whole matrices, and for saved gates or for all that training takes."""
-        needs = Needs(tensors="matrices", whole_tensors=True, delta_fingerprint=True)
+        needs = Needs(donor_weights=True, tensors="matrices", whole_tensors=True, delta_fingerprint=True)
         if self.gates:
             return dataclasses.replace(needs, earlier_merge=self.gates)
         return dataclasses.replace(

@@ -195,7 +195,9 @@ def make_objective(decoder: Decoder, gate: Gate, loss: Loss) -> Objective:
         }
         returned = loss(Terms(**metrics, gates=gates, basis=basis, token_kl=token_kl, batch=batch))
         if isinstance(returned, tuple):
-            return _with_user_metrics(returned, metrics)
+            returned, metrics = _with_user_metrics(returned, metrics)
+        if jnp.shape(returned) != ():
+            raise InputError(f"Your loss returned the shape {jnp.shape(returned)}. Return a scalar, such as its mean.")
         return returned, metrics
 
     return objective

@@ -37,7 +37,7 @@ class Linear(DirectMerge):
 
     def needs(self, options: MergeOptions) -> Needs:
         """Asks for each donor minus the VLM as its delta."""
-        return Needs(base=False)
+        return Needs(donor_weights=True, base=False)
 
     def tensor_update(self, alignment: Alignment, options: MergeOptions) -> TensorUpdate:
         """Returns the update with the donors' weights for every tensor."""

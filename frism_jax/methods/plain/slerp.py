@@ -28,7 +28,7 @@ class Slerp(DirectMerge):
 
     def needs(self, options: MergeOptions) -> Needs:
         """Asks for the donor minus the VLM as its delta."""
-        return Needs(base=False, donor_weights=False)
+        return Needs(base=False)
 
     def tensor_update(self, alignment: Alignment, options: MergeOptions) -> TensorUpdate:
         """Returns the update, which has no parameters but the scale."""

@@ -140,7 +140,7 @@ class DeltaMerge(DirectMerge):
 
     def needs(self, options: MergeOptions) -> Needs:
         """Asks for the VLM's delta if it takes part."""
-        return Needs(vlm_delta=self.resolved_vlm_role(options) != "anchor")
+        return Needs(donor_weights=True, vlm_delta=self.resolved_vlm_role(options) != "anchor")
 
     def fusion_keys(self, members: Sequence[str], base: str | None, options: MergeOptions) -> dict[str, Any]:
         """Gives all members an equal part in every tensor of the decoder."""
