@@ -103,23 +103,23 @@ class NameTable:
         self._unused = unused
         self._shapes = traverse_util.flatten_dict(shapes, sep="/")
         self._tensor_names: dict[Rule, list[str]] = {}
-        self.slots: dict[str, tuple[Rule, int | None]] = {}
+        self.rules_by_name: dict[str, tuple[Rule, int | None]] = {}
         rule_by_path = {rule.path: rule for rule in rules}
         for path, leaf in self._shapes.items():
             rule = rule_by_path[path]
             layers: Sequence[int | None] = range(leaf.shape[0]) if rule.is_stacked else [None]
             self._tensor_names[rule] = [rule.name.format(layer) for layer in layers]
-            self.slots |= {rule.name.format(layer): (rule, layer) for layer in layers}
+            self.rules_by_name |= {rule.name.format(layer): (rule, layer) for layer in layers}
 
     def check(self, tensors: Tensors, label: str) -> None:
         """Refuses a checkpoint with tensors that are missing, left over or of the wrong shape. `label` names it."""
         specs = tensors.specs
         problems = {
-            "missing": [name for name in self.slots if name not in specs],
-            "left over": [name for name in specs if name not in self.slots and not self._may_be_unread(name)],
+            "missing": [name for name in self.rules_by_name if name not in specs],
+            "left over": [name for name in specs if name not in self.rules_by_name and not self._may_be_unread(name)],
             "wrong shape": [
                 f"{name} is {specs[name].shape}, not {self.torch_shape(name)}"
-                for name in self.slots
+                for name in self.rules_by_name
                 if name in specs and specs[name].shape != self.torch_shape(name)
             ],
         }
@@ -135,7 +135,7 @@ class NameTable:
 
     def torch_shape(self, name: str) -> tuple[int, ...]:
         """Returns the shape that the named tensor must have in a checkpoint."""
-        rule, _ = self.slots[name]
+        rule, _ = self.rules_by_name[name]
         leaf_shape = self._shapes[rule.path].shape
         flax_shape = leaf_shape[1:] if rule.is_stacked else leaf_shape
         placeholder = np.broadcast_to(0, flax_shape)  # This has the shape, and takes no memory.
@@ -175,7 +175,7 @@ class NameTable:
             value = leaf if layer is None else leaf[layer]
             return rule.to_torch(np.asarray(value, np.float32))
 
-        return {name: functools.partial(fetch, rule, layer) for name, (rule, layer) in self.slots.items()}
+        return {name: functools.partial(fetch, rule, layer) for name, (rule, layer) in self.rules_by_name.items()}
 
 
 def _read_in_flax_layout(tensors: Tensors, rule: Rule, dtype: np.dtype, layer: int | None) -> np.ndarray:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from benchmarks.step.workload import ANSWER_TOKENS, LEARNING_RATE, ROPE_THETA, Arrays, Step, Workload, random_arrays
 from conversion.names import Tree
 from frism_jax import Basis
-from frism_jax.merging.deltas import in_projections
+from frism_jax.merging.deltas import as_param_tree
 from frism_jax.methods.frism.objective import GATINGS, init_gates, make_objective, make_optimizer, weighted_loss
 from frism_jax.models.decoder import Decoder, DecoderConfig
 from frism_jax.nn import rope
@@ -102,7 +102,7 @@ def _frozen_trees(workload: Workload, arrays: Arrays) -> tuple[Tree, Tree, Tree]
         "layers": layers,
         "norm": {"scale": jnp.ones(width, dtype)},
     }
-    return weights, in_projections(bases), in_projections(scales)
+    return weights, as_param_tree(bases), as_param_tree(scales)
 
 
 def _batch(workload: Workload, arrays: Arrays) -> Batch:

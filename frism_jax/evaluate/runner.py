@@ -12,7 +12,7 @@ from frism_jax.inference.generation_config import Decoding
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.models.model import Model
 from frism_jax.processing.batching import Prompt
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes import Benchmark, ImageOptions
 from frism_jax.training.teacher import answer_entries, cached_answers
 
@@ -37,7 +37,7 @@ class Evaluator:
     """Evaluates `model`, or merges of it. They share its vision tower and its chat template, and so its prompts."""
 
     model: Model
-    chat: Chat
+    chat: ChatFormat
     decoding: Decoding
     """How to sample, and the default limit on a reply's length."""
     thinking_tags: Mapping[int, str]

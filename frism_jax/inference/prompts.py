@@ -13,13 +13,18 @@ from frism_jax.data.example import Example
 from frism_jax.models.image_features import read_layout
 from frism_jax.models.model import Model
 from frism_jax.processing.batching import LazyArray, Prompt
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.processing.prompt_layout import ImageLayout, check_prompt_lengths, expand_images
 from frism_jax.recipes import ImageOptions
 
 
 def encode_prompts(
-    model: Model, chat: Chat, examples: Sequence[Example], options: ImageOptions, cache: Cache, any_length: bool = False
+    model: Model,
+    chat: ChatFormat,
+    examples: Sequence[Example],
+    options: ImageOptions,
+    cache: Cache,
+    any_length: bool = False,
 ) -> list[Prompt]:
     """Returns a prompt for each example, whose image features are read from the cache when a batch needs them.
 
@@ -54,7 +59,7 @@ def encode_prompts(
     return prompts
 
 
-def build_prompt(model: Model, chat: Chat, example: Example, images: Sequence[ImageLayout]) -> Prompt:
+def build_prompt(model: Model, chat: ChatFormat, example: Example, images: Sequence[ImageLayout]) -> Prompt:
     """Returns the example in the chat template, with positions reserved for its images and the model's soft prompt."""
     image_token_id = model.config.image_token_id
     token_ids = chat.prompt_ids(

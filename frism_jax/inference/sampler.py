@@ -21,7 +21,7 @@ from frism_jax.inference.likelihood import answer_log_likelihoods
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.models.model import Model
 from frism_jax.processing.batching import AnsweredPrompt
-from frism_jax.processing.chat import Chat, generation_settings
+from frism_jax.processing.chat import ChatFormat, generation_settings
 from frism_jax.recipes import DeviceOptions, GenerateRecipe, make_recipe
 
 Images = Sequence[ImageLike] | ImageLike
@@ -51,11 +51,11 @@ class GenerationSetup:
     """All that generation needs beside the weights, so that a job can check it before it loads them."""
 
     settings: GenerateRecipe
-    template: Chat
+    template: ChatFormat
     decoding: Decoding
 
     @classmethod
-    def create(cls, source: Source, template: Chat, settings: GenerateRecipe) -> "GenerationSetup":
+    def create(cls, source: Source, template: ChatFormat, settings: GenerateRecipe) -> "GenerationSetup":
         """Lays the user's settings over the generation config of the checkpoint at `source`."""
         return cls(settings, template, resolve_decoding(generation_settings(source), settings, source.name))
 
@@ -81,7 +81,7 @@ class Sampler:
         self._cache = hosts.run_on_all(lambda: Cache(cache_dir))
         self._cache.check_shared()
         self._keys = keys
-        self._templates: dict[str | None, Chat] = {}
+        self._templates: dict[str | None, ChatFormat] = {}
         self._setups: dict[GenerateRecipe, GenerationSetup] = {}
         self._turns: list[tuple[str, str]] = []
         self._pictures_by_turn: list[tuple[Picture, ...]] = []
@@ -224,11 +224,11 @@ class Sampler:
                 streamer.finish(token_ids)
             yield Reply(decode(token_ids), token_ids, token_ids[-1] in template.stop_tokens)
 
-    def _template(self, system: str | None) -> Chat:
+    def _template(self, system: str | None) -> ChatFormat:
         """Returns the chat template with this system prompt. It is kept, since creating it reads the tokenizer."""
         if system not in self._templates:
             model = self._model
-            self._templates[system] = Chat(model.checkpoint.source, model.family, model.config, system)
+            self._templates[system] = ChatFormat(model.checkpoint.source, model.family, model.config, system)
         return self._templates[system]
 
     def _setup(self, keys: Mapping[str, Any]) -> GenerationSetup:

@@ -69,7 +69,7 @@ def _plan_orbax_layout(source: Source) -> tuple[Checkpoint, dict[str, OrbaxLocat
             "frism_jax.save(frism_jax.load(MODEL), OUT)."
         )
     places = {}
-    for name, (rule, layer) in name_table.slots.items():
+    for name, (rule, layer) in name_table.rules_by_name.items():
         part, path_in_part = _split_into_part(rule.path, layer)
         places[name] = OrbaxLocation(part, path_in_part, rule.axes, rule.ones)
     return checkpoint, places

@@ -16,7 +16,7 @@ from frism_jax.data.readers import read_examples
 from frism_jax.inference.sampler import GenerationSetup, Images, OnText, Reply, Sampler
 from frism_jax.jobs.preamble import PathLike, start_job
 from frism_jax.jobs.runnable import ModelLike, RunnableModel
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes import GenerateRecipe, make_recipe
 
 
@@ -52,7 +52,7 @@ def generate(
         runnable = hosts.run_on_all(lambda: RunnableModel(model))
         runnable.check_same_on_all_hosts(examples)
         runnable.choose_devices(settings)
-        template = Chat(runnable.source, *runnable.architecture, settings.system)
+        template = ChatFormat(runnable.source, *runnable.architecture, settings.system)
         cache.check_shared()
         for example in examples:
             template.check(example)

@@ -75,7 +75,7 @@ class InMemoryInputs:
         if key not in _MODEL_KEYS:
             raise InputError(f"{key} cannot be a loaded Model. Pass a folder or a Hub id.")
         hosts.require_single_process(f"A job whose {key} is a loaded Model")
-        if not model.has_stored_attachments():
+        if not model.addons_match_checkpoint():
             # A job copies those parts from the checkpoint's folder, and would silently get the old ones.
             raise InputError(
                 f"The {key}'s adapter, soft prompt or members were changed after it was loaded, and this command "

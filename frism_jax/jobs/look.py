@@ -36,9 +36,9 @@ def look(
         with output.writing() as folder:
             loaded = runnable.load()
             for example in examples:
-                loaded.chat.check(example)
+                loaded.chat_format.check(example)
             loaded.image_encoder.check_examples(examples)
-            figure, maps = changes_figure(loaded, loaded.chat, pictures[0], prompts)
+            figure, maps = changes_figure(loaded, loaded.chat_format, pictures[0], prompts)
             whole_changes, specific_changes = maps.mean(axis=(2, 3)).tolist()
             questions = [
                 {"question": prompt, "change": whole, "own_change": specific}

@@ -17,7 +17,7 @@ from frism_jax.inference.generation_config import resolve_decoding
 from frism_jax.jobs.preamble import Job, PathLike
 from frism_jax.jobs.runnable import ModelLike, RunnableModel
 from frism_jax.merging.thinking_tags import tags_merged_into, tags_of_donors
-from frism_jax.processing.chat import Chat, generation_settings
+from frism_jax.processing.chat import ChatFormat, generation_settings
 from frism_jax.recipes import EvalRecipe, GenerateRecipe, ImageOptions, make_recipe
 
 Result = dict[str, Any]
@@ -47,7 +47,7 @@ class Candidate:
         self._model = model
         self._settings = settings
         model.choose_devices(settings, batch_size, accumulate)
-        self._chat = Chat(model.source, *model.architecture, settings.system)
+        self._chat = ChatFormat(model.source, *model.architecture, settings.system)
         for example in examples:
             self._chat.check(example)
         model.check_same_on_all_hosts(examples)

@@ -9,13 +9,13 @@ from conversion.names import Tree
 from frism_jax.models.decoder import PROJECTIONS
 
 
-def in_projections(leaves: Tree) -> Tree:
+def as_param_tree(leaves: Tree) -> Tree:
     """Returns a parameter tree that has each value of `leaves`, such as `{"q_proj": x}`, in place of that kernel."""
     return {"decoder": {"layers": {name: {"kernel": leaf} for name, leaf in leaves.items()}}}
 
 
 def projections(tree: Tree) -> Tree:
-    """Returns the decoder's projection kernels by name, such as `{"q_proj": x}`. It inverts `in_projections`."""
+    """Returns the decoder's projection kernels by name, such as `{"q_proj": x}`. It inverts `as_param_tree`."""
     return {name: leaves["kernel"] for name, leaves in tree["decoder"]["layers"].items() if name in PROJECTIONS}
 
 
@@ -35,4 +35,4 @@ def delta(donor: Tree, base: Tree) -> Tree:
         if donor_kernel.shape != base_kernel.shape:
             raise InputError(f"{name} is {donor_kernel.shape} in the donor and {base_kernel.shape} in the base.")
         deltas[name] = jnp.subtract(donor_kernel.astype(jnp.float32), base_kernel)
-    return in_projections(deltas)
+    return as_param_tree(deltas)

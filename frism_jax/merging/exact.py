@@ -27,7 +27,7 @@ def platform_of(*arguments: Any) -> str:
     return device if isinstance(device, str) else device.platform
 
 
-class exact_jit:
+class jit_per_platform:
     """`jax.jit` with the compiler options of the platform on which each call runs.
 
     Call the result from the host only: JAX refuses compiler options inside another compiled function. `static` lists

@@ -63,7 +63,7 @@ class Export:
         self.size = sum(spec.nbytes for spec in self.specs.values())
         self.memory = memory
         self.changed = {name for name, spec in self.specs.items() if name in replaced or spec != original.specs[name]}
-        self.totals: dict[str, SquaredNorms] = {}
+        self.norms_by_tensor: dict[str, SquaredNorms] = {}
 
     def pieces(self, name: str) -> Iterator[np.ndarray]:
         """Yields a tensor in its output dtype, a few rows at a time."""
@@ -74,7 +74,7 @@ class Export:
         for piece, piece_norms in self._compute(name, self.specs[name].dtype):
             tensor_norms = tensor_norms.plus(piece_norms)
             yield piece
-        self.totals[name] = tensor_norms
+        self.norms_by_tensor[name] = tensor_norms
 
     def _copied_pieces(self, name: str) -> Iterator[np.ndarray]:
         spec = self.specs[name]
@@ -89,29 +89,31 @@ class Export:
         return np.concatenate(list(self.pieces(name))).reshape(self.specs[name].shape)
 
     @property
-    def total(self) -> SquaredNorms:
+    def total_norms(self) -> SquaredNorms:
         """The squared norms over all replaced tensors. Each must have been read or written."""
-        return functools.reduce(SquaredNorms.plus, (self.totals[name] for name in self._replaced), SquaredNorms())
+        return functools.reduce(
+            SquaredNorms.plus, (self.norms_by_tensor[name] for name in self._replaced), SquaredNorms()
+        )
 
-    def share_totals(self) -> None:
+    def share_norms(self) -> None:
         """Completes `norms_by_tensor` with the tensors that other hosts computed. Every host must call it."""
         all_norms: dict[str, SquaredNorms] = {}
-        for host_norms in hosts.gather(self.totals):
+        for host_norms in hosts.gather(self.norms_by_tensor):
             all_norms |= {name: SquaredNorms(*norms) for name, norms in host_norms.items()}
-        self.totals = all_norms
+        self.norms_by_tensor = all_norms
 
     def write(self, folder: Path, shard_cache: ShardCache | None = None) -> dict[str, Any]:
         """Writes a Hugging Face folder, without its model card, and returns any fields to add to the job's result.
 
         Every host must call it. Shards that an interrupted run left in `shard_cache` are not computed again.
         """
-        self.totals.clear()
+        self.norms_by_tensor.clear()
         with progress.task("Writing weights", self.size // hosts.count()) as advance:
             # The writer caches the norms with each shard, and restores them for a shard that it does not compute again.
-            writer.write_weights(folder, self, on_bytes=advance, shard_cache=shard_cache, notes=self.totals)
+            writer.write_weights(folder, self, on_bytes=advance, shard_cache=shard_cache, notes=self.norms_by_tensor)
         hosts.from_leader(lambda: copy_side_files(self._original.source, folder, self._out_dtype))
         hosts.from_leader(lambda: forget_weights_file(folder))
-        self.share_totals()
+        self.share_norms()
         return {}
 
 
@@ -133,7 +135,7 @@ def export_model(model: "Model", out_dtype: str | None = None, only: Collection[
     """
     readers = model.table.from_tree(model.params)
     if only is not None:
-        readers = {name: read for name, read in readers.items() if model.table.slots[name][0].path in only}
+        readers = {name: read for name, read in readers.items() if model.table.rules_by_name[name][0].path in only}
 
     def round_tensor(name: str, dtype: np.dtype) -> Pieces:
         original = model.checkpoint.read(name).astype(np.float32)
@@ -158,7 +160,7 @@ def export_keeping_change(model: "Model", out_dtype: str | None = None, only: Co
         return export
     for name in export.changed:
         export.read(name)  # This measures the tensor.
-    total = export.total
+    total = export.total_norms
     if total.surviving >= MIN_SURVIVING_FRACTION * total.update:
         return export
     progress.warn(

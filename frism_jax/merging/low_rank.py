@@ -43,7 +43,7 @@ class AdapterExport(Export):
 
         norms = functools.reduce(SquaredNorms.plus, piece_norms)
         self._full_rank_energies[name] = norms.update
-        self.totals[name] = norms._replace(update=squared_norm(values), surviving=squared_norm(values))
+        self.norms_by_tensor[name] = norms._replace(update=squared_norm(values), surviving=squared_norm(values))
 
         # Each factor takes the root of the singular values, so that neither is tiny in a 16-bit runtime.
         roots = np.sqrt(values, where=values > 0, out=np.ones_like(values))
@@ -55,13 +55,13 @@ class AdapterExport(Export):
     def _fold_adapter(self, name: str, dtype: np.dtype) -> Pieces:
         left, right = self._factorize(name)
         merged = self._vlm.read(name).astype(dtype) + left @ right
-        return [(merged, self.totals[name])]
+        return [(merged, self.norms_by_tensor[name])]
 
     def write(self, folder: Path, shard_cache: ShardCache | None = None) -> dict[str, Any]:
         """Writes a PEFT adapter, and returns the result's `adapter` field. It is one file, so one host computes it."""
-        self.totals.clear()
+        self.norms_by_tensor.clear()
         result = hosts.from_leader(lambda: self._write_adapter(folder))
-        self.share_totals()
+        self.share_norms()
         return result
 
     def _write_adapter(self, folder: Path) -> dict[str, Any]:
@@ -75,5 +75,5 @@ class AdapterExport(Export):
 
             write_adapter(folder, self._vlm.source, shapes, self._rank, factorize_with_progress)
         full_rank_energy = sum(self._full_rank_energies.values())
-        energy_kept = min(1.0, self.total.update / full_rank_energy) if full_rank_energy else 1.0
+        energy_kept = min(1.0, self.total_norms.update / full_rank_energy) if full_rank_energy else 1.0
         return {"adapter": {"rank": self._rank, "energy_kept": energy_kept}}

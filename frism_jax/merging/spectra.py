@@ -16,7 +16,7 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from conversion.errors import InputError
-from frism_jax.merging.exact import exact_jit, platform_of
+from frism_jax.merging.exact import jit_per_platform, platform_of
 from frism_jax.nn.gated_svd import GatedDelta
 
 _HIGHEST = jax.lax.Precision.HIGHEST
@@ -173,10 +173,10 @@ def _basis_from_eigenvectors(
     )
 
 
-_decompose_on_device = exact_jit(decompose, static=(1,))
-gram_compiled = exact_jit(_gram)
-basis_from_eigenvectors_compiled = exact_jit(_basis_from_eigenvectors, static=(2,))
-fold_compiled = exact_jit(fold)
+_decompose_on_device = jit_per_platform(decompose, static=(1,))
+gram_compiled = jit_per_platform(_gram)
+basis_from_eigenvectors_compiled = jit_per_platform(_basis_from_eigenvectors, static=(2,))
+fold_compiled = jit_per_platform(fold)
 
 
 def decompose_compiled(delta: Float[Array | np.ndarray, "rows columns"], rank: int | None) -> Basis:

@@ -76,12 +76,12 @@ class StreamingMerger:
     """Applies a `TensorUpdate` to the selected tensors of `alignment`. Several threads may use it at once."""
 
     alignment: Alignment
-    method: TensorUpdate
+    tensor_update: TensorUpdate
 
     @property
     def memory(self) -> int:
         """About how many bytes one call of `pieces` needs. The writer limits its threads by this."""
-        return working_memory_bytes(self.alignment, self.method.whole)
+        return working_memory_bytes(self.alignment, self.tensor_update.whole)
 
     def pieces(self, slot: Slot, scale: float, dtype: np.dtype | None) -> Iterator[tuple[np.ndarray, SquaredNorms]]:
         """Yields the merged tensor in `dtype`, a few rows at a time, each [rows, columns] with its squared norms.
@@ -91,7 +91,7 @@ class StreamingMerger:
         """
         is_float64 = dtype is not None and dtype.itemsize == 8
         device_dtype = _FLOAT32 if is_float64 else dtype  # JAX has no float64 by default.
-        merge = self._merge_whole if self.method.whole else self._merge_in_chunks
+        merge = self._merge_whole if self.tensor_update.whole else self._merge_in_chunks
         for result in _computed_on(self._device(slot), merge(slot, np.float32(scale), device_dtype)):
             piece = np.asarray(result.merged)
             norms = SquaredNorms(*map(float, result.norms))
@@ -106,7 +106,7 @@ class StreamingMerger:
         stored = _read_rows(self.alignment, slot, rows)
         self.alignment.check_finite(slot, stored)
         operands = to_operands(stored, self.alignment.roles)
-        update = self.method.update(operands, jnp.asarray(scale), self.method.parameters(slot), Window())
+        update = self.tensor_update.compute(operands, jnp.asarray(scale), self.tensor_update.parameters(slot), Window())
         merged, norms = apply_update(stored, update, self.alignment.roles, dtype)
         yield _MergedRows(rows, stored, merged, norms)
 
@@ -114,10 +114,10 @@ class StreamingMerger:
         """Runs passes over the tensor's chunks until the method has all its sums, and yields the last pass's rows."""
         columns = self.alignment.vlm.spec(slot).matrix[1]
         chunks, read_chunk = self._plan_chunks(slot)
-        is_single_chunk = self.method.by_row and len(chunks) == 1
-        config = PassConfig(self.method.update, self.alignment.roles, dtype, is_single_chunk)
+        is_single_chunk = self.tensor_update.by_row and len(chunks) == 1
+        config = PassConfig(self.tensor_update.compute, self.alignment.roles, dtype, is_single_chunk)
         # Each NumPy scalar would be copied to the device at every call, which takes as long as a small kernel.
-        device_scale, parameters = jax.device_put((scale, self.method.parameters(slot)))
+        device_scale, parameters = jax.device_put((scale, self.tensor_update.parameters(slot)))
         device = jax.default_device.value
         max_deltas = len(self.alignment.pairs) + 1  # The VLM's delta may take part too.
 
@@ -145,14 +145,14 @@ class StreamingMerger:
         """Returns the rows of each chunk, and a function that reads a chunk from every model, ready for a pass."""
         spec = self.alignment.vlm.spec(slot)
         height, columns = spec.matrix
-        if self.method.by_row:
+        if self.tensor_update.by_row:
             chunks = spec.chunks(_BY_ROW_FACTOR * CHUNK_ENTRIES)
         else:
             chunks = split_range(height, _rows_per_chunk(self._chunk_entries, columns))
 
         def read_chunk(rows: range) -> list[np.ndarray]:
             stored = _read_rows(self.alignment, slot, rows)
-            if self.method.by_row:
+            if self.tensor_update.by_row:
                 return stored
             return [_pad(tensor, max(self._chunk_entries, columns)) for tensor in stored]
 

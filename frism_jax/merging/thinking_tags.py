@@ -39,7 +39,7 @@ def tags_merged_into(source: Source) -> dict[int, str]:
     return tags
 
 
-def tags_to_record(models: Iterable[Source]) -> dict[str, str]:
+def collect_thinking_tags(models: Iterable[Source]) -> dict[str, str]:
     """Returns the record's `thinking_tokens` for a merge of `models`: their tags, and those they inherited."""
     tags: dict[int, str] = {}
     for source in models:

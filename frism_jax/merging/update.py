@@ -42,7 +42,7 @@ class TensorUpdate(NamedTuple):
     padded with zeros, so `compute` must not depend on its shape, and must take whole-matrix sums through the `Window`.
     """
 
-    update: Callable[[Operands, Float[Array, ""], Any, Window], Matrix]
+    compute: Callable[[Operands, Float[Array, ""], Any, Window], Matrix]
     """`compute(operands, scale, parameters(slot), window)` returns what to add to the VLM's weight.
 
     It is a static argument of the compiled programs, so functions that compare equal share them.

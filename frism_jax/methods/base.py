@@ -57,7 +57,7 @@ class Needs:
     vlm_delta: bool = False
     """Whether it reads the VLM's delta, and so the key `vlm_base`."""
     donor_weights: bool = False
-    """Whether it applies the key `weight`, which `donor_weights` reads. The deltas that it is given are not weighted."""
+    """Whether it applies the key `weight`, which `donor_weights` reads. The deltas are not weighted beforehand."""
     tensors: Literal["any", "blocks", "matrices"] = "any"
     """What it can merge: any tensor, those inside the decoder's blocks, or only the matrices there."""
     whole_tensors: bool = False

@@ -14,7 +14,7 @@ from frism_jax.merging.export import Export
 from frism_jax.models.model import Model
 from frism_jax.models.placement import Placement
 from frism_jax.processing.batching import AnsweredPrompt
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes import CalibrationOptions, ImageOptions
 
 
@@ -41,7 +41,7 @@ class Calibration:
     """The loaded VLM, and three splits of examples that share no image."""
 
     vlm: Model
-    chat: Chat
+    chat: ChatFormat
     placement: Placement
     options: CalibrationOptions
     image_options: ImageOptions
@@ -53,7 +53,7 @@ class Calibration:
     """The finished merge is checked on this split."""
     donor_prompts: Sequence[Example]
     """The text prompts of `Needs.donor_prompts`."""
-    donor_chats: Sequence[Chat]
+    donor_chats: Sequence[ChatFormat]
     """Each donor's chat template, if there are donor prompts."""
 
     def merged_model(self, export: Export) -> Model:

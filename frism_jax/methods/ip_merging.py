@@ -22,7 +22,7 @@ from frism_jax.merging.algebra.combine import sum_arrays
 from frism_jax.merging.algebra.sparsify import safe_divide
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.exact import exact_jit
+from frism_jax.merging.exact import jit_per_platform
 from frism_jax.merging.refusal import refuse
 from frism_jax.merging.spectra import Basis, decompose_compiled
 from frism_jax.merging.streaming import read_operands
@@ -128,7 +128,7 @@ def direction_gains(vlm: Basis, donor: Basis, sharpness: Sharpness) -> Float[Arr
     return size_ratio(vlm, donor) * importance
 
 
-@exact_jit
+@jit_per_platform
 def projected_delta(vlm: Basis, donor: Basis, sharpness: Sharpness) -> Matrix:
     """Returns one donor's update of one matrix, which is laid out as [outputs, inputs]."""
     gains = direction_gains(vlm, donor, sharpness)

@@ -17,7 +17,7 @@ from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.models.family import TowerInputs
 from frism_jax.models.image_features import FeatureKey, cache_tower_features
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.processing.model_batch import ModelBatch, PreparedImages, batch_grid_positions
 from frism_jax.recipes import ImageOptions
 
@@ -35,7 +35,7 @@ class ImageEncoder(Protocol):
         """The encoder's settings as a dataclass, or None. They are part of the model's fingerprint."""
 
     @property
-    def copies(self) -> int:
+    def tokens_per_tower_token(self) -> int:
         """How many image tokens stand in a prompt for each token of the model's vision tower."""
 
     @property
@@ -49,7 +49,12 @@ class ImageEncoder(Protocol):
         """Returns all that the features of `picture` depend on when it is shown with `question`."""
 
     def cache_features(
-        self, model: "Model", chat: Chat, pictures: Mapping[FeatureKey, Picture], options: ImageOptions, cache: Cache
+        self,
+        model: "Model",
+        chat: ChatFormat,
+        pictures: Mapping[FeatureKey, Picture],
+        options: ImageOptions,
+        cache: Cache,
     ) -> dict[FeatureKey, Entry]:
         """Encodes the pictures that are not cached yet. Each entry holds `features` and an `ImageLayout`'s fields."""
 
@@ -67,7 +72,7 @@ class PlainImageEncoder:
     """Encodes images as transformers does, with the model's vision tower and projector."""
 
     options = None
-    copies = 1
+    tokens_per_tower_token = 1
     advice_for_long_prompts = SHORTEN_PROMPT
 
     def check_examples(self, examples: Sequence[Example]) -> None:
@@ -78,7 +83,12 @@ class PlainImageEncoder:
         return (picture.key,)
 
     def cache_features(
-        self, model: "Model", chat: Chat, pictures: Mapping[FeatureKey, Picture], options: ImageOptions, cache: Cache
+        self,
+        model: "Model",
+        chat: ChatFormat,
+        pictures: Mapping[FeatureKey, Picture],
+        options: ImageOptions,
+        cache: Cache,
     ) -> dict[FeatureKey, Entry]:
         """Runs the tower on each picture that is not cached yet."""
         return cache_tower_features(model, chat, pictures, options, cache)

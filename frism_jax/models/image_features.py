@@ -14,7 +14,7 @@ from frism_jax.cache import Cache, Entry, missing_indices
 from frism_jax.data.images import Picture
 from frism_jax.models.family import TowerInputs
 from frism_jax.parallel.spread import parallel_map
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.processing.prompt_layout import ImageLayout
 from frism_jax.recipes import ImageOptions
 
@@ -37,7 +37,7 @@ def _embed_plainly(model: "Model", views: TowerInputs, keys: Sequence[FeatureKey
 
 def cache_tower_features(
     model: "Model",
-    chat: Chat,
+    chat: ChatFormat,
     pictures: Mapping[FeatureKey, Picture],
     options: ImageOptions,
     cache: Cache,
@@ -65,7 +65,7 @@ def cache_tower_features(
     if not keys_by_picture:
         return entries
 
-    towers = model.towers()
+    towers = model.tower_per_device()
 
     def encode(picture_keys: list[FeatureKey]) -> None:
         tower = towers[jax.default_device.value]
@@ -92,7 +92,7 @@ def cropped(image: Image.Image, crop: CropBox | None) -> Image.Image:
 
 
 def prepare_image(
-    model: "Model", chat: Chat, picture: Picture, options: ImageOptions, crop: CropBox | None = None
+    model: "Model", chat: ChatFormat, picture: Picture, options: ImageOptions, crop: CropBox | None = None
 ) -> tuple[ImageLayout, TowerInputs]:
     """Opens and preprocesses one image. Returns its layout in a prompt and the tower's inputs. No weights are read."""
     image_processing = model.family.image_processing()
@@ -101,8 +101,8 @@ def prepare_image(
         token_ids, image_inputs = image_processing.prepare(model.config, chat.processor, image, options)
     (views,) = model.views(**image_inputs)
 
-    repeats = np.where(np.asarray(token_ids) == model.config.image_token_id, model.copies, 1)
-    grid = (views.grid[0], model.copies * views.grid[1]) if views.grid else ()
+    repeats = np.where(np.asarray(token_ids) == model.config.image_token_id, model.tokens_per_tower_token, 1)
+    grid = (views.grid[0], model.tokens_per_tower_token * views.grid[1]) if views.grid else ()
     return ImageLayout(np.repeat(token_ids, repeats).tolist(), grid), views
 
 

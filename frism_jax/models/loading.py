@@ -67,7 +67,7 @@ def name_table(family: Family, module: LanguageModel, checkpoint: Checkpoint) ->
 def loaded_names(model: Model) -> dict[str, str]:
     """Maps the name of each stored tensor to the name that its parameter has once transformers has loaded it."""
     name_by_path = {rule.path: rule.name for rule in model.family.rules}
-    return {name: name_by_path[rule.path].format(layer) for name, (rule, layer) in model.table.slots.items()}
+    return {name: name_by_path[rule.path].format(layer) for name, (rule, layer) in model.table.rules_by_name.items()}
 
 
 def open_checkpoint(source: Source) -> Checkpoint:

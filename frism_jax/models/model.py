@@ -32,7 +32,7 @@ from frism_jax.nn.matmul import MIXED
 from frism_jax.parallel.mesh import make_mesh
 from frism_jax.parallel.sharding import replicated, shardings
 from frism_jax.processing.batching import DecoderInputs
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.processing.model_batch import (
     EncoderDescription,
     ModelBatch,
@@ -110,9 +110,9 @@ class Model(struct.PyTreeNode):
         return PlainImageEncoder() if self.guide is None else self.guide
 
     @property
-    def copies(self) -> int:
+    def tokens_per_tower_token(self) -> int:
         """How many image tokens stand in a prompt for each token of the vision tower."""
-        return self.image_encoder.copies
+        return self.image_encoder.tokens_per_tower_token
 
     @functools.cached_property
     def processor(self) -> Any:
@@ -120,9 +120,9 @@ class Model(struct.PyTreeNode):
         return load_processor(self.checkpoint.source, self.family, self.config)
 
     @functools.cached_property
-    def chat(self) -> Chat:
+    def chat_format(self) -> ChatFormat:
         """The model's chat template and tokenizer. They are read on first use."""
-        return Chat(self.checkpoint.source, self.family, self.config)
+        return ChatFormat(self.checkpoint.source, self.family, self.config)
 
     def forward(
         self, input_ids: Any, attention_mask: Any = None, *, capture: Sequence[str] = (), **image_inputs: Any
@@ -144,7 +144,7 @@ class Model(struct.PyTreeNode):
         Returns:
             The logits in float32, and the captured values. A soft prompt makes the rows longer by its vectors.
         """
-        return forward(self.module, self.params, self.inputs(input_ids, attention_mask, **image_inputs), capture)
+        return forward(self.module, self.params, self.embed_inputs(input_ids, attention_mask, **image_inputs), capture)
 
     def logits(
         self, input_ids: Any, attention_mask: Any = None, **image_inputs: Any
@@ -168,7 +168,7 @@ class Model(struct.PyTreeNode):
             check_image_token_count(batch["input_ids"], self.config.image_token_id, features.shape[0])
         return batch
 
-    def inputs(self, input_ids: Any, attention_mask: Any = None, **image_inputs: Any) -> DecoderInputs:
+    def embed_inputs(self, input_ids: Any, attention_mask: Any = None, **image_inputs: Any) -> DecoderInputs:
         """Runs the image encoder, and returns what the decoder reads. It takes the arguments of `forward`."""
         batch = self._prepare_batch(input_ids, attention_mask, **image_inputs)
         images = batch["prepared_images"]
@@ -239,7 +239,7 @@ class Model(struct.PyTreeNode):
         (features,) = encode_views(encode, views, self.mesh)
         return features
 
-    def towers(self) -> dict[Any, "Model"]:
+    def tower_per_device(self) -> dict[Any, "Model"]:
         """Returns a copy without the decoder on each device of this host, so that each can encode other images."""
         if self.mesh.size == 1:
             return {self.mesh.devices.flat[0]: self}
@@ -261,7 +261,7 @@ class Model(struct.PyTreeNode):
         folders = self.checkpoint.source.input_folders
         return self.replace(state_at_load=LoadedState(self, self.image_encoder.options, folders))
 
-    def has_stored_attachments(self) -> bool:
+    def addons_match_checkpoint(self) -> bool:
         """Returns whether the image encoder, the members and the soft prompt are still those in the checkpoint."""
         changes = self.state_at_load.changes(self, lambda path: not path.startswith("params/"))
         return not changes and self.image_encoder.options == self.state_at_load.encoder_options
@@ -306,7 +306,9 @@ class Model(struct.PyTreeNode):
             for path in source.side_files()
             if path.relative_to(source.folder).parts[0] not in _FILES_UNRELATED_TO_THE_TOWER
         ]
-        names = [name for name, (rule, _) in sorted(self.table.slots.items()) if not rule.path.startswith("decoder/")]
+        names = [
+            name for name, (rule, _) in sorted(self.table.rules_by_name.items()) if not rule.path.startswith("decoder/")
+        ]
         return digest([digest(self.checkpoint.read(name)) for name in names], hash_files(files), self.precision)
 
 

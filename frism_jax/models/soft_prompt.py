@@ -42,7 +42,7 @@ class SoftPrompt(NamedTuple):
         """Returns a soft prompt made of random tokens' embeddings, or None if both lengths are 0."""
         if before + after == 0:
             return None
-        name = next(name for name, (rule, _) in table.slots.items() if rule.path == "decoder/embed/embedding")
+        name = next(name for name, (rule, _) in table.rules_by_name.items() if rule.path == "decoder/embed/embedding")
         embeddings = checkpoint.read_rows(name, range(min(_COMMON_TOKENS, checkpoint.specs[name].shape[0])))
         return cls.from_vectors(
             np.random.default_rng(seed).choice(embeddings.astype(np.float32), before + after), before

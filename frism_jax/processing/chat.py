@@ -44,7 +44,7 @@ def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> i
     return min(len(first), len(second))
 
 
-class Chat:
+class ChatFormat:
     """A model's chat template, tokenizer and stop tokens. A language model without a template gets the bare text.
 
     Attributes:

@@ -71,7 +71,7 @@ def checked_tokens(input_ids: Any, attention_mask: Any, vocab_size: int) -> tupl
 def check_image_token_count(input_ids: TokenArray, image_token_id: int | None, feature_rows: int) -> None:
     """Raises an InputError unless the text has one image token for each row of image features."""
     with jax.ensure_compile_time_eval():
-        in_text = int((input_ids == image_token_id).sum())
+        in_text = int(jnp.sum(input_ids == image_token_id))
     if in_text != feature_rows:
         raise InputError(f"The text has {in_text} image tokens, but the images give {feature_rows}.")
 

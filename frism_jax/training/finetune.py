@@ -7,7 +7,7 @@ import optax
 from jaxtyping import Array, Float
 
 from conversion.names import Tree
-from frism_jax.merging.deltas import in_projections, projections
+from frism_jax.merging.deltas import as_param_tree, projections
 from frism_jax.models.model import Model, overlay
 from frism_jax.processing.batching import AnsweredPrompt, Batch
 from frism_jax.training.batches import training_batches
@@ -42,7 +42,7 @@ def finetune(
     )
     trained, history = train(
         objective,
-        in_projections(projections(model.params)),
+        as_param_tree(projections(model.params)),
         model.params,
         training_batches(model, [items], batch_size, seed),
         optimizer=optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule)),

@@ -17,7 +17,7 @@ from frism_jax.models.image_features import check_token_count, prepare_image
 from frism_jax.models.model import Model, apply_module
 from frism_jax.models.vit import Patches
 from frism_jax.parallel.spread import parallel_map
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.processing.prompt_layout import ImageLayout
 from frism_jax.recipes import ImageOptions
 from frism_jax.training.image_pipeline import ImageBatch, ImagePipeline
@@ -81,7 +81,12 @@ class ImageLoader:
     """
 
     def __init__(
-        self, model: Model, chat: Chat, pictures: Iterable[Picture], options: ImageOptions, pipeline: ImagePipeline
+        self,
+        model: Model,
+        chat: ChatFormat,
+        pictures: Iterable[Picture],
+        options: ImageOptions,
+        pipeline: ImagePipeline,
     ) -> None:
         self._model = model
         self._chat = chat
@@ -115,14 +120,14 @@ class ImageLoader:
         views = tower_inputs.view_count
         patches = tower_inputs.pixels.visible.size if isinstance(tower_inputs.pixels, Patches) else 0
         tokens = views * self._tokens_per_view(patches) if tower_inputs.order is None else len(tower_inputs.order)
-        check_token_count(self._model, layout, tokens * self._model.copies)
+        check_token_count(self._model, layout, tokens * self._model.tokens_per_tower_token)
         return ImageSizes(layout, views, patches)
 
     def cache_tower_outputs(self, model: Model, cache: Cache) -> None:
         """Runs the tower of the loaded `model` on each image that is not cached yet. Batches then hold its outputs."""
         settings = model.tower_fingerprint, self._options, self._pipeline.tower_cache_key()
         entries = {key: cache.entry("seen", *settings, key) for key in self._pictures}
-        towers = model.towers()
+        towers = model.tower_per_device()
 
         def encode(key: str) -> None:
             tower = towers[jax.default_device.value]
@@ -187,7 +192,7 @@ class ImageLoader:
 
         `copies` is 1, except for an image encoder that gives several image tokens for each of the tower's.
         """
-        copies = self._model.copies
+        copies = self._model.tokens_per_tower_token
         view, token_in_view = np.divmod(order, self._tokens_per_view(self.sizes[picture.key].patches))
         token_in_row = (first_view + view) * self._tokens_per_view(padded_patches) + token_in_view
         return (token_in_row[:, None] * copies + np.arange(copies)).ravel()

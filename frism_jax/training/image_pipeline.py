@@ -19,7 +19,7 @@ from conversion.source import Source
 from frism_jax.data.example import Example
 from frism_jax.models.family import LanguageModel
 from frism_jax.models.model import Model
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 
 if TYPE_CHECKING:
     from frism_jax.report.page import Section
@@ -133,7 +133,7 @@ class ImagePipeline:
 
     # Reporting and planning.
 
-    def private_report_sections(self, model: Model, chat: Chat, examples: Sequence[Example]) -> "list[Section]":
+    def private_report_sections(self, model: Model, chat: ChatFormat, examples: Sequence[Example]) -> "list[Section]":
         """Returns sections about the trained model. They may show training data, so they are not published."""
         return []
 

@@ -25,7 +25,7 @@ from frism_jax.processing.batching import (
     stack_answered,
     stack_image_indices,
 )
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes.training import TrainRecipe
 from frism_jax.training.image_loader import ImageLoader, RowSizes
 from frism_jax.training.image_pipeline import ImagePipeline
@@ -49,7 +49,7 @@ class StageLoader:
     def __init__(
         self,
         model: Model,
-        chat: Chat,
+        chat: ChatFormat,
         examples: Sequence[Example],
         stage: TrainRecipe,
         batching: Batching | None = None,

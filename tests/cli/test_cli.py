@@ -205,7 +205,7 @@ def test_control_characters_in_a_name_are_shown_as_text(models, tmp_path):
 
 def test_control_characters_in_a_category_or_a_reply_are_shown_as_text(models, tmp_path, monkeypatch):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "Why?", "answer": "1", "category": ESCAPES}))
-    monkeypatch.setattr("frism_jax.processing.chat.Chat.decode", lambda *arguments, **options: ESCAPES)
+    monkeypatch.setattr("frism_jax.processing.chat.ChatFormat.decode", lambda *arguments, **options: ESCAPES)
     scored = frism("eval", models.base, "--data", tmp_path / "rows.jsonl", "--max-new-tokens", 1)
     answered = frism("generate", models.base, "--prompt", "Why?", "--max-new-tokens", 1)
     for done in (scored, answered):

@@ -254,7 +254,7 @@ def test_an_adapters_tokenizer_template_and_stop_token_are_used(models, tmp_path
     before = {path: path.read_bytes() for folder in (lora, models.base) for path in folder.iterdir()}
 
     saved = frism_jax.save(frism_jax.load(lora), tmp_path / "saved")
-    for chat in (frism_jax.load(lora).chat, frism_jax.load(saved).chat):
+    for chat in (frism_jax.load(lora).chat_format, frism_jax.load(saved).chat_format):
         assert chat.prompt_ids("Hi") == [*words.encode("Hi"), 259]
         assert chat.stop_tokens == (260, 2)
     assert not any(path.is_symlink() for path in saved.iterdir())
@@ -280,5 +280,5 @@ def test_a_vlms_adapter_changes_the_template_only_if_it_is_new(vlms, tmp_path, f
     plain_fingerprint = plain.fingerprint
     (lora / "chat_template.jinja").write_text("Be brief. " + template)
     changed = frism_jax.load(lora)
-    assert changed.chat.decode(changed.chat.prompt_ids("Why?")).startswith("Be brief.")
+    assert changed.chat_format.decode(changed.chat_format.prompt_ids("Why?")).startswith("Be brief.")
     assert changed.fingerprint != plain_fingerprint

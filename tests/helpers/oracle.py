@@ -16,7 +16,7 @@ from frism_jax.jobs.merge.examples import gather_examples
 from frism_jax.jobs.runnable import RunnableModel
 from frism_jax.methods.lsc.probing import probe
 from frism_jax.methods.recipe import parse_merge_recipe
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes import DiagnoseRecipe, ImageOptions, make_recipe
 from tests.helpers.tiny import tensors_of
 
@@ -64,7 +64,7 @@ def their_tokens(theirs, inputs, limit):
 
 
 def chat_of(ours):
-    return Chat(ours.checkpoint.source, ours.family, ours.config)
+    return ChatFormat(ours.checkpoint.source, ours.family, ours.config)
 
 
 def our_prompts(ours, cases, **options):

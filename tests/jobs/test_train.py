@@ -108,7 +108,7 @@ def test_no_answer_and_no_later_turn_reaches_the_conditioning(models, encoders, 
 
 def test_a_tile_has_no_patch_count_that_would_inflate_the_plan(models, data):
     model, examples = frism_jax.load(models.vlm), read_training_examples(TrainRecipe(data=str(data)))
-    largest = StageLoader(model, model.chat, examples, TrainRecipe(split_images=False)).largest
+    largest = StageLoader(model, model.chat_format, examples, TrainRecipe(split_images=False)).largest
     assert (largest.views, largest.patches) == (1, 0)
 
 

@@ -144,7 +144,7 @@ def test_the_platform_is_that_of_the_arguments_or_of_the_default_device(monkeypa
     uncommitted = jnp.ones(2)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     with jax.default_device(jax.devices("cpu")[0]):
-        assert exact.exact_jit(jnp.sum)(np.ones(2)) == 2  # A CPU would refuse the TPU's compiler options.
+        assert exact.jit_per_platform(jnp.sum)(np.ones(2)) == 2  # A CPU would refuse the TPU's compiler options.
     with jax.default_device("tpu"):
         assert exact.platform_of(np.ones(2), uncommitted) == "tpu"
         assert exact.platform_of(np.ones(2), {"nested": committed}) == "cpu"

@@ -64,7 +64,7 @@ def test_training_generation_and_logits_see_the_same_features(vlms, encoders, fa
     pipeline = IGVLMPipeline(ours.guide)
     batch = StageLoader(ours, oracle.chat_of(ours), examples, TrainRecipe(batch_size=3), pipeline=pipeline).batch_at(0)
     trained = jax.jit(pipeline.features, static_argnums=0)(ours.module, ours.params, batch.images, ours.guide)
-    direct = ours.inputs(**oracle.process(ours.processor, CASES, "right"))
+    direct = ours.embed_inputs(**oracle.process(ours.processor, CASES, "right"))
     for row, prompt in enumerate(oracle.our_prompts(ours, CASES)):
         (own,) = np.flatnonzero((batch.inputs.token_ids[:, : len(prompt)] == prompt.token_ids).all(axis=1))
         np.testing.assert_array_equal(direct.token_ids[row, : len(prompt)], prompt.token_ids)

@@ -233,7 +233,7 @@ def test_winoground_pools_its_captions_tokens(models, root):
     keys = {"data": written(root, WINOGROUND), "split_images": False, "max_new_tokens": 2}
     outcomes = oracle.probed(models.vlm, **keys)
     table = tiny.tensors_of(models.vlm)["model.text_model.embed_tokens.weight"].float().numpy()
-    ids = frism_jax.load(models.vlm).chat.tokenizer.encode("a dog bites", add_special_tokens=False)
+    ids = frism_jax.load(models.vlm).chat_format.tokenizer.encode("a dog bites", add_special_tokens=False)
     np.testing.assert_allclose(outcomes[0].states()[0, 1], table[ids].mean(axis=0), atol=1e-6)
     assert [own.episode.category for own in outcomes] == ["text", "text", "image", "image"]
     result = frism_jax.diagnose(models.vlm, **keys)

@@ -45,7 +45,7 @@ def fused(pair, tmp_path_factory):
 
 def logits(folder):
     model = frism_jax.load(folder)
-    ids = np.array([model.chat.prompt_ids("Why?", 1)])
+    ids = np.array([model.chat_format.prompt_ids("Why?", 1)])
     return np.asarray(model.logits(ids, images=[IMAGE], split_images=False))
 
 
@@ -91,7 +91,7 @@ def test_one_member_at_scale_1_is_that_member(vlms, tmp_path, family):
     inputs = oracle.as_torch(oracle.process(ours.processor, [("Why?", [IMAGE])]))
     expected = oracle.load_vlm(vlms(family))(**inputs).logits.detach().numpy()
     assert ours.fusion and not oracle.changed_tensors(tmp_path / "out", vlms(family))
-    found = ours.logits(np.array([ours.chat.prompt_ids("Why?", 1)]), images=[IMAGE])
+    found = ours.logits(np.array([ours.chat_format.prompt_ids("Why?", 1)]), images=[IMAGE])
     np.testing.assert_allclose(found, expected, atol=2e-4)
 
 

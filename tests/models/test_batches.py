@@ -96,9 +96,9 @@ def test_fingerprints_follow_edits_in_place(models):
     fingerprints.append((model.fingerprint, model.tower_fingerprint))
     assert [len(set(keys)) for keys in zip(*fingerprints, strict=True)] == [3, 3]
 
-    assert model.has_stored_attachments()
+    assert model.addons_match_checkpoint()
     model.soft.prefix[:] = 0
-    assert not model.has_stored_attachments() and model.fingerprint != fingerprints[-1][0]
+    assert not model.addons_match_checkpoint() and model.fingerprint != fingerprints[-1][0]
 
 
 def test_a_model_does_not_take_the_fingerprints_of_one_that_replaced_its_folder(models, tmp_path):

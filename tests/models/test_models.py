@@ -9,7 +9,7 @@ import transformers
 import frism_jax
 from frism_jax.models.family import TowerInputs
 from frism_jax.nn.attention import attention
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from tests.helpers import oracle, tiny
 from tests.helpers.tiny import noise_image
 
@@ -149,6 +149,6 @@ def test_what_cannot_be_run_is_refused_by_name(models, tmp_path, change, message
 
 
 def test_an_answer_is_tokenised_as_the_model_would_write_it(ours):
-    chat = Chat(ours.checkpoint.source, ours.family, ours.config)
+    chat = ChatFormat(ours.checkpoint.source, ours.family, ours.config)
     assert chat.tokenizer.decode(chat.answer_ids("Why?", "So.")) == " So.<end_of_utterance>"
     assert chat.tokenizer.decode(chat.answer_ids("Why?", "So", finished=False)) == " So"

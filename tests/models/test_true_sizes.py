@@ -81,7 +81,9 @@ def configured(folder, config):
 def test_every_shape_and_the_parameter_count(tmp_path, name):
     family, config, theirs = configured(tmp_path, CONFIGS[name])
     table = NameTable(family.rules, shapes := parameter_shapes(family.module(config)))
-    assert {n: table.torch_shape(n) for n in table.slots} == {n: tuple(p.shape) for n, p in theirs.named_parameters()}
+    assert {n: table.torch_shape(n) for n in table.rules_by_name} == {
+        n: tuple(p.shape) for n, p in theirs.named_parameters()
+    }
     assert sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes)) == theirs.num_parameters()
 
 

@@ -18,7 +18,7 @@ TOKENS = {"input_ids": np.arange(40).reshape(2, 20), "attention_mask": np.ones((
 
 
 def our_output(model, inputs, capture=CAPTURES):
-    return forward(model.module, model.params, model.inputs(**inputs), capture)
+    return forward(model.module, model.params, model.embed_inputs(**inputs), capture)
 
 
 @torch.no_grad()

@@ -28,7 +28,7 @@ CASES = [
 
 def token_count(folder, image, **options):
     model = frism_jax.load(folder)
-    return len(prepare_image(model, model.chat, Picture.of(image), ImageOptions(**options))[0].token_ids)
+    return len(prepare_image(model, model.chat_format, Picture.of(image), ImageOptions(**options))[0].token_ids)
 
 
 @pytest.mark.parametrize(("family", "options"), CASES, ids=str)

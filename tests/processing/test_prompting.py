@@ -37,14 +37,14 @@ def test_a_system_turn_is_trained_with(vlms, tmp_path, family, start):
     model = frism_jax.load(vlms(family))
     as_turn = lessons(tmp_path / "a.json", ("system", "Be brief."), *TURNS)
     assert lessons(tmp_path / "a.json", *TURNS, system="Be brief.") == as_turn
-    assert start in model.chat.tokenizer.decode(build_prompt(model, model.chat, as_turn[0], []).token_ids)
+    assert start in model.chat_format.tokenizer.decode(build_prompt(model, model.chat_format, as_turn[0], []).token_ids)
 
 
 def test_a_system_turn_changes_the_name_of_stored_run_state(models, tmp_path):
     model = frism_jax.load(models.vlm)
 
     def fingerprint(*said):
-        return StageLoader(model, model.chat, lessons(tmp_path / "a.json", *said), TrainRecipe()).fingerprint()
+        return StageLoader(model, model.chat_format, lessons(tmp_path / "a.json", *said), TrainRecipe()).fingerprint()
 
     assert len({fingerprint(*TURNS), fingerprint(("system", "A"), *TURNS), fingerprint(("system", "B"), *TURNS)}) == 3
 
@@ -54,8 +54,8 @@ def test_examples_that_are_too_long_are_left_out_only_if_asked(models, tmp_path)
     most = model.config.decoder.max_length
     examples = lessons(tmp_path / "a.json", *TURNS, ("human", "a" * most), ("gpt", "So."))
     with pytest.raises(InputError, match=f"answer 2 has .* set max_length={most}"):
-        StageLoader(model, model.chat, examples, TrainRecipe())
-    assert len(StageLoader(model, model.chat, examples, TrainRecipe(max_length=most)).rows) == 1
+        StageLoader(model, model.chat_format, examples, TrainRecipe())
+    assert len(StageLoader(model, model.chat_format, examples, TrainRecipe(max_length=most)).rows) == 1
 
 
 @pytest.mark.parametrize(("keys", "limit"), [({}, 16), ({"think_end": 5}, 2048)])
@@ -74,7 +74,7 @@ def test_an_adapter_is_prompted_in_its_own_template(vlms, tmp_path):
     adapted.save_pretrained(adapter := tmp_path / "lora")
 
     def prompt():
-        chat = frism_jax.load(adapter).chat
+        chat = frism_jax.load(adapter).chat_format
         return chat.tokenizer.decode(chat.prompt_ids("Why?"))
 
     shutil.copy(base / "tokenizer_config.json", adapter)

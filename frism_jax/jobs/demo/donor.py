@@ -15,7 +15,7 @@ from frism_jax.merging.export import export_model
 from frism_jax.methods.loading import load_model
 from frism_jax.models.loading import identify
 from frism_jax.processing.batching import AnsweredPrompt, Prompt
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.training.finetune import finetune
 
 BATCH_SIZE = 8
@@ -67,7 +67,7 @@ def fine_tune_donor(
 
 def _tokenize(base: Checkpoint, examples: Sequence[WorkedExample]) -> list[AnsweredPrompt]:
     """Tokenises the examples with the base's tokenizer, in the VLM's turn format."""
-    chat = Chat(base.source, *identify(base.source))
+    chat = ChatFormat(base.source, *identify(base.source))
     chat.processor.chat_template = _TEMPLATE
     items = []
     for question, answer in examples:

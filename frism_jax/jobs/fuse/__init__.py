@@ -75,7 +75,7 @@ def fuse(
             weights.write(folder)
             hosts.from_leader(lambda: _write_members(folder, members.checkpoints, settings, merge))
             if merge_inputs and len(members.checkpoints) > 1:  # The update's size is known once it has been written.
-                refuse(size_faults(weights.total, merge.scale), merge.force)
+                refuse(size_faults(weights.total_norms, merge.scale), merge.force)
             result |= {"warnings": job.warnings, "seconds": job.seconds}
             if hosts.is_leader():
                 _write_descriptions(output, members, settings, merge, result)

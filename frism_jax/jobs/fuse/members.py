@@ -93,7 +93,7 @@ def _count_tokens(plans: Sequence[Model], example: Example, settings: FuseRecipe
     """Returns how many tokens each member gives the example's image."""
     counts = []
     for index, plan in enumerate(plans):
-        layout, _ = prepare_image(plan, plan.chat, example.images[0], options, settings.crop(index))
+        layout, _ = prepare_image(plan, plan.chat_format, example.images[0], options, settings.crop(index))
         counts.append(layout.token_ids.count(plan.config.image_token_id))
     return counts
 

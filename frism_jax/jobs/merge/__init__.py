@@ -175,14 +175,14 @@ def export_and_report(decided: DecidedMerge, output: Output, job: Job, was_score
 
     export_notes = merged.write(output.partial, open_shard_cache(inputs, fitted, decided.work_folder))
     if not decided.calibration:  # Nothing has read the merged tensors before, so their norms are known only now.
-        refuse(size_faults(merged.total, fitted.scale), recipe.force)
+        refuse(size_faults(merged.total_norms, fitted.scale), recipe.force)
     fitted.save(output.partial)
 
     result: dict[str, Any] = dict(output.locations)
     result |= summarize_merge(recipe.merge_options, fitted, merged, decided.whole_delta_fits)
     recipe.merge_method.warn_about(result)
     result |= export_notes | measurements | fitted.findings()
-    result |= whole_delta_report(inputs.alignment, merged.totals)
+    result |= whole_delta_report(inputs.alignment, merged.norms_by_tensor)
     result |= {"warnings": job.warnings, "seconds": job.seconds}
     if hosts.is_leader():
         # The output keeps the image options with which it was trained or measured.

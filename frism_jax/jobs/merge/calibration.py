@@ -103,8 +103,8 @@ def check_held_out(
     """
     test, chat = calibration.test, calibration.chat
     model = calibration.merged_model(merged)
-    merged.share_totals()
-    refuse(size_faults(merged.total, scale), options.force)
+    merged.share_norms()
+    refuse(size_faults(merged.total_norms, scale), options.force)
 
     kl = test.kl(calibration.vlm, model, "Held-out KL")
     refuse(kl_faults(kl, options.kl_budget), options.force)

@@ -21,7 +21,7 @@ from frism_jax.models.loading import identify, plan_model
 from frism_jax.models.placement import Placement, place
 from frism_jax.parallel.device_memory import bytes_per_device, check_device_memory
 from frism_jax.parallel.mesh import padded_batch_size
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes import CalibrationOptions, DeviceOptions, ImageOptions
 
 BUILT_IN = "builtin"
@@ -58,8 +58,8 @@ class CalibrationInputs:
     options: CalibrationOptions
     image_options: ImageOptions
     placement: Placement
-    chat: Chat
-    donor_chats: list[Chat]
+    chat: ChatFormat
+    donor_chats: list[ChatFormat]
     """Each donor's chat template, if there are donor prompts."""
 
     def check_device_memory(self, alignment: Alignment, method: MergeMethod, is_loaded: bool) -> None:
@@ -105,7 +105,7 @@ def gather_examples(recipe: MergeRecipe, trained_example_keys: Set[str] = frozen
     return Examples(splits, _sample(donor_prompts, min(needs.training_examples, recipe.examples), rng))
 
 
-def checked_chat(source: Source, examples: Sequence[Example], needs_vision: bool) -> Chat:
+def checked_chat(source: Source, examples: Sequence[Example], needs_vision: bool) -> ChatFormat:
     """Returns the model's chat template, once it is known that the model runs and can be asked every example."""
     family, config = identify(source)
     if needs_vision and not family.vision:
@@ -113,7 +113,7 @@ def checked_chat(source: Source, examples: Sequence[Example], needs_vision: bool
             f"{source.name} is a language model, and this merge shows it images. Pass the vision-language model "
             "as --vlm, or use a method that needs no data."
         )
-    chat = Chat(source, family, config)
+    chat = ChatFormat(source, family, config)
     for example in examples:
         chat.check(example)
     return chat

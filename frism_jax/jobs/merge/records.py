@@ -16,7 +16,7 @@ from conversion.output import LOG_FOLDER, WORK_LOG_FOLDER, Output
 from conversion.record import RECIPE_FILE, REPORT_FILE
 from frism_jax.jobs.merge.inputs import MergeInputs
 from frism_jax.merging.export import Export
-from frism_jax.merging.thinking_tags import tags_to_record
+from frism_jax.merging.thinking_tags import collect_thinking_tags
 from frism_jax.methods import load_method
 from frism_jax.methods.base import FittedMerge
 from frism_jax.recipes import ImageOptions, MergeOptions, to_yaml
@@ -32,12 +32,12 @@ def summarize_merge(
 
     "selected_energy" is the squared norm of what was added, scale included, over that of the selected deltas.
     """
-    total = merged.total
+    total = merged.total_norms
     return {
         "method": options.method,
         "scale": fitted.scale,
         "selected_energy": total.update / total.delta if total.delta else None,
-        "tensors": len(merged.totals),
+        "tensors": len(merged.norms_by_tensor),
         "kl_budget": options.kl_budget,
         "whole_delta_fits": whole_delta_fits,
         "gate_count": fitted.trained_parameters,
@@ -80,7 +80,7 @@ def write_records(
         recipe=keys,
         custom=list(recipe.custom_functions),
         inputs=inputs.fingerprints(),
-        thinking_tokens=tags_to_record(source for role, source in source_models if role in ("vlm", "donor")),
+        thinking_tokens=collect_thinking_tags(source for role, source in source_models if role in ("vlm", "donor")),
         image_options=dataclasses.asdict(image_options),
         result=result,
         history=list(fitted.history),
@@ -109,7 +109,7 @@ def _write_reports(
     used_keys: dict[str, Any],
 ) -> None:
     method, alignment = inputs.pinned_recipe.merge_method, inputs.alignment
-    norms = {slot: merged.totals[alignment.vlm.names[slot]] for slot in alignment.slots}
+    norms = {slot: merged.norms_by_tensor[alignment.vlm.names[slot]] for slot in alignment.slots}
     shared_sections = fitted.plot_sections()
     if "free_running" in result:
         shared_sections.append(free_running_section(result["free_running"], inputs.pinned_recipe.max_new_tokens))

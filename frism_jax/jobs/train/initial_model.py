@@ -22,7 +22,7 @@ from frism_jax.models.placement import place
 from frism_jax.models.soft_prompt import SoftPrompt, read_soft_prompt
 from frism_jax.parallel.device_memory import bytes_per_device, check_device_memory
 from frism_jax.parallel.mesh import all_devices, checked_shape
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes.training import TrainRecipe
 from frism_jax.training.image_pipeline import ImagePipeline
 
@@ -76,7 +76,7 @@ class InitialModel:
         self._check_trainable(config)
         smallest = min(stages, key=lambda stage: stage.microbatch_size)  # The mesh must suit every stage.
         self._placement = place(settings, config, smallest.batch_size, smallest.accumulate)
-        self.chat = Chat(self._source, family, config)
+        self.chat = ChatFormat(self._source, family, config)
         self._stored_soft_prompt = self._read_soft_prompt(config)
 
         self.pipeline = choose_image_pipeline(settings, self._source, given_keys, _locate_on_all_hosts)

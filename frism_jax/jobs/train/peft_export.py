@@ -29,7 +29,7 @@ def write_lora(folder: Path, model: Model, deltas_by_stage: Sequence[Mapping[str
     shapes = {}
     # PEFT names a tensor as the loaded transformers model does, which may differ from its name in the checkpoint.
     for stored_name, peft_name in loaded_names(model).items():
-        rule, layer = model.table.slots[stored_name]
+        rule, layer = model.table.rules_by_name[stored_name]
         if rule.path in tuned_paths:
             path_and_layer[peft_name] = rule.path, layer
             shapes[peft_name] = model.checkpoint.specs[stored_name].matrix

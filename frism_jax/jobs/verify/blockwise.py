@@ -26,11 +26,11 @@ def blockwise_activations(abstract_model: Model, inputs: Mapping[str, Any]) -> d
     """
     model = _load_with_one_layer(abstract_model)
     layer_rules = {
-        name: rule for name, (rule, _) in model.table.slots.items() if rule.path.startswith("decoder/layers/")
+        name: rule for name, (rule, _) in model.table.rules_by_name.items() if rule.path.startswith("decoder/layers/")
     }
     decoder = model.decoder.bind({"params": model.params["decoder"]})
 
-    prompt = model.inputs(**inputs)
+    prompt = model.embed_inputs(**inputs)
     hidden, deepstack = decoder.embed_inputs(prompt)
     activations = {"embeddings": np.asarray(hidden)}
     for layer in progress.track(range(abstract_model.config.decoder.depth), "Our blocks"):

@@ -22,7 +22,7 @@ from frism_jax.jobs.verify.reference import reference_activations
 from frism_jax.models.family import ModelConfig
 from frism_jax.models.loading import identify, load_weights, plan_model
 from frism_jax.models.model import Model
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes import VerifyRecipe
 
 _MAX_WHOLE_MODEL_BYTES = 6 * 10**9
@@ -40,7 +40,7 @@ def compare_with_transformers(
     family, config = identify(source)
     if source.attached:
         progress.warn(f"transformers does not load the part '{source.attached[0]}', so both run without it.")
-    chat = Chat(source, family, config)
+    chat = ChatFormat(source, family, config)
     chat.check(Example(settings.prompt, pictures))
     opened_images = [picture.open() for picture in pictures]
     if family.vision and not opened_images:
@@ -82,7 +82,7 @@ def _sample_image() -> Image.Image:
 
 
 def _model_inputs(
-    model: Model, chat: Chat, settings: VerifyRecipe, images: Sequence[Image.Image]
+    model: Model, chat: ChatFormat, settings: VerifyRecipe, images: Sequence[Image.Image]
 ) -> dict[str, np.ndarray]:
     """Prepares the prompt as our commands do, and returns it as the keyword arguments of transformers' model."""
     config = model.config

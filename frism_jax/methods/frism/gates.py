@@ -13,7 +13,7 @@ from frism_jax.cache import Cache, digest, missing_indices
 from frism_jax.merging.algebra.combine import sum_arrays
 from frism_jax.merging.algebra.window import Matrix, Window
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.exact import exact_jit
+from frism_jax.merging.exact import jit_per_platform
 from frism_jax.merging.spectra import decompose_compiled, fold, project
 from frism_jax.merging.update import Operands, TensorUpdate
 from frism_jax.parallel.spread import parallel_map
@@ -102,7 +102,7 @@ class Gates:
         return digest(parallel_map(digest_one, list(self.values)))
 
 
-@exact_jit
+@jit_per_platform
 def gated(
     delta: Matrix, vectors: Float[Array, "smaller rank"], gates: Float[Array, " rank"], scale: Float[Array, ""]
 ) -> Matrix:

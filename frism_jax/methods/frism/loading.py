@@ -17,7 +17,7 @@ from conversion.errors import InputError
 from conversion.names import Tree
 from conversion.record import read_record
 from frism_jax.merging.alignment import AlignedCheckpoint
-from frism_jax.merging.deltas import in_projections, projections
+from frism_jax.merging.deltas import as_param_tree, projections
 from frism_jax.merging.spectra import project
 from frism_jax.methods.frism.files import open_gates_file, read_custom_parameters, verify_checksum
 from frism_jax.methods.frism.gates import stored_name
@@ -79,7 +79,7 @@ class SavedGates:
                 relative_depth = layer / max(1, self._depth - 1)
                 layer_scale = value_at("scale", scale, name, relative_depth)
                 scales[projection][layer] = layer_scale * value_at("weight", weight, name, relative_depth)
-        return in_projections(scales)
+        return as_param_tree(scales)
 
     @property
     def scaled_gates(self) -> Tree:
@@ -107,7 +107,7 @@ class SavedGates:
             svd_factors[projection] = project(kernel_delta, vectors)
             if np.abs(svd_factors[projection].values - stored_values).max() > _VALUE_TOLERANCE * stored_values.max():
                 raise self._other_delta(projection)
-        return in_projections(svd_factors)
+        return as_param_tree(svd_factors)
 
     def _other_delta(self, projection: str) -> InputError:
         return InputError(
@@ -133,7 +133,7 @@ class SavedGates:
                 if projection not in stacks:
                     stacks[projection] = np.zeros((self._depth, *array.shape), np.float32)
                 stacks[projection][layer] = array
-        return in_projections(stacks)
+        return as_param_tree(stacks)
 
     def _tensor_names(self, *schedules: Schedule) -> Callable[[int, str], str]:
         """Returns a function from a layer and a projection to the tensor's name, which a schedule's filters match.

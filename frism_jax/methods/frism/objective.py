@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from conversion.errors import InputError
 from conversion.names import Tree
-from frism_jax.merging.deltas import in_projections, projections
+from frism_jax.merging.deltas import as_param_tree, projections
 from frism_jax.merging.spectra import Basis, is_basis
 from frism_jax.methods.frism.options import DEFAULT_ALPHA, FrismOptions
 from frism_jax.models.decoder import Decoder
@@ -109,7 +109,7 @@ def frozen_shapes(params: Tree, stack_heights: Mapping[str, int], rank: int | No
         }
         svd_factors[name] = Basis(**fields)
         scales[name] = jax.ShapeDtypeStruct((height, 1), jnp.float32)
-    return in_projections(svd_factors), in_projections(scales)
+    return as_param_tree(svd_factors), as_param_tree(scales)
 
 
 def init_gates(gate: Gate, basis: Tree) -> Tree:

@@ -13,8 +13,8 @@ from conversion.names import Tree
 from conversion.output import WORK_LOG_FOLDER
 from frism_jax import progress
 from frism_jax.merging.alignment import Alignment
-from frism_jax.merging.deltas import in_projections, projections
-from frism_jax.merging.exact import exact_jit
+from frism_jax.merging.deltas import as_param_tree, projections
+from frism_jax.merging.exact import jit_per_platform
 from frism_jax.merging.spectra import Basis, project
 from frism_jax.methods.base import MergeContext, donor_weights
 from frism_jax.methods.frism import objective
@@ -33,7 +33,7 @@ StackOrder = dict[str, list[DeltaId | None]]
 """For each merged projection, the delta in each row of its stack: by layer, and then by donor. A layer that is not
 selected has None."""
 
-project_compiled = exact_jit(project)
+project_compiled = jit_per_platform(project)
 
 
 class TrainedGates(NamedTuple):
@@ -125,7 +125,7 @@ def _place_basis(
     scales = {}
     for name in progress.track(list(order), "Placing the basis"):
         svd_factors[name], scales[name] = stack_projection(name, order[name])
-    return in_projections(svd_factors), in_projections(scales)
+    return as_param_tree(svd_factors), as_param_tree(scales)
 
 
 def _unstack(stacked_gates: Tree, order: StackOrder) -> PerDirection:

@@ -41,7 +41,7 @@ from frism_jax.models.tower import encode_views
 from frism_jax.models.vit import ViT, ViTState
 from frism_jax.nn.conditioning import Conditioning, States
 from frism_jax.parallel.sharding import shard
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.processing.model_batch import ModelBatch, PreparedImages, batch_grid_positions, repeat_image_tokens
 from frism_jax.recipes import ImageOptions
 
@@ -69,7 +69,7 @@ class IGVLMAdapter(struct.PyTreeNode):
         return cls(params, stored.text.load(mesh, dtype), stored.text, stored.options)
 
     @property
-    def copies(self) -> int:
+    def tokens_per_tower_token(self) -> int:
         """How many image tokens stand for each of the plain model's. Interleaving gives one from each branch."""
         return 2 if self.options.fusion == "interleave" else 1
 
@@ -109,7 +109,12 @@ class IGVLMAdapter(struct.PyTreeNode):
         return picture.key, self.instruction(question)
 
     def cache_features(
-        self, model: Model, chat: Chat, pictures: Mapping[FeatureKey, Picture], options: ImageOptions, cache: Cache
+        self,
+        model: Model,
+        chat: ChatFormat,
+        pictures: Mapping[FeatureKey, Picture],
+        options: ImageOptions,
+        cache: Cache,
     ) -> dict[FeatureKey, Entry]:
         """Runs the static branch once for each picture, and the dynamic branch once for each of its instructions."""
         # The images are encoded on several threads, from which a tokenizer cannot be called.
@@ -137,8 +142,10 @@ class IGVLMAdapter(struct.PyTreeNode):
         tokens_per_row = (np.asarray(input_ids) == image_token_id).sum(axis=1)
         pairs = _pair_with_rows(model, views, self.tokenize(instructions), tokens_per_row)
 
-        input_ids, attention_mask = repeat_image_tokens(input_ids, attention_mask, image_token_id, self.copies)
-        grids = [(view.grid[0], self.copies * view.grid[1]) for view in views if view.grid]
+        input_ids, attention_mask = repeat_image_tokens(
+            input_ids, attention_mask, image_token_id, self.tokens_per_tower_token
+        )
+        grids = [(view.grid[0], self.tokens_per_tower_token * view.grid[1]) for view in views if view.grid]
         images = PreparedImages(pairs, batch_grid_positions(input_ids, attention_mask, image_token_id, grids))
         return ModelBatch(input_ids=input_ids, attention_mask=attention_mask, prepared_images=images)
 
@@ -162,7 +169,7 @@ def _question_after_images(model: Model, token_ids: np.ndarray) -> str:
     image_positions = np.flatnonzero(token_ids == model.config.image_token_id)
     if not len(image_positions):
         return ""
-    return model.chat.question_in(token_ids[image_positions[-1] + 1 :].tolist())
+    return model.chat_format.question_in(token_ids[image_positions[-1] + 1 :].tolist())
 
 
 def _pair_with_rows(

@@ -37,7 +37,7 @@ _ROUNDING_TOLERANCE = 0.01
 
 def _tower_sample(checkpoint: Checkpoint, table: NameTable) -> Float[np.ndarray, "tensors entries"]:
     """Returns the first entries of each tensor of the tower and the projector, which no merge changes."""
-    tensors = sorted((rule.path, layer or 0, name) for name, (rule, layer) in table.slots.items())
+    tensors = sorted((rule.path, layer or 0, name) for name, (rule, layer) in table.rules_by_name.items())
     first_rows = [checkpoint.read_rows(name, range(1)) for path, _, name in tensors if not path.startswith("decoder/")]
     return np.stack([np.resize(row.astype(np.float32), _SAMPLED_ENTRIES) for row in first_rows])
 
@@ -103,7 +103,7 @@ def write_igvlm_adapter(folder: Path, adapter: _Adapter, checkpoint: Checkpoint,
     writer.write_tensor_file(folder / _ADAPTER_FILE, writer.LazyTensors(specs, arrays.__getitem__), metadata)
 
     text_checkpoint = adapter.text.checkpoint
-    text_specs = {name: text_checkpoint.specs[name] for name in adapter.text.table().slots}
+    text_specs = {name: text_checkpoint.specs[name] for name in adapter.text.table().rules_by_name}
     text_tensors = writer.LazyTensors(text_specs, text_checkpoint.read)
     writer.write_tensor_file(folder / _TEXT_ENCODER_FOLDER / SINGLE_FILE, text_tensors, {"format": "pt"})
     copy_model_files(text_checkpoint.source, folder / _TEXT_ENCODER_FOLDER)

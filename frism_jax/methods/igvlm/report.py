@@ -11,7 +11,7 @@ from frism_jax.data.images import Picture
 from frism_jax.methods.igvlm.feature_changes import ChangeMaps, change_maps
 from frism_jax.models.image_features import prepare_image
 from frism_jax.models.model import Model
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes import ImageOptions
 from frism_jax.report.page import Figure, Section, render
 
@@ -24,7 +24,9 @@ _ONE_VIEW = ImageOptions(max_pixels=512**2, split_images=False)
 _QUESTIONS_IN_TRAINING_REPORT = 4
 
 
-def changes_figure(model: Model, chat: Chat, picture: Picture, questions: Sequence[str]) -> tuple[Figure, ChangeMaps]:
+def changes_figure(
+    model: Model, chat: ChatFormat, picture: Picture, questions: Sequence[str]
+) -> tuple[Figure, ChangeMaps]:
     """Returns the figure for one image, and the maps that it shows."""
     from frism_jax.report import plots
 
@@ -37,7 +39,7 @@ def changes_figure(model: Model, chat: Chat, picture: Picture, questions: Sequen
     return plots.feature_change_maps(scaled_image, maps, questions), maps
 
 
-def training_sections(model: Model, chat: Chat, examples: Sequence[Example]) -> list[Section]:
+def training_sections(model: Model, chat: ChatFormat, examples: Sequence[Example]) -> list[Section]:
     """Returns the figure for the first training image that has several questions, or nothing if none has."""
     # Questions with the same first line differ only in the order of their choices, so they count once.
     examples_by_image: dict[str, dict[str, Example]] = {}

@@ -34,7 +34,7 @@ from frism_jax.methods.igvlm.text_encoder import TextFeatures, TextModel, Tokeni
 from frism_jax.models.family import LanguageModel
 from frism_jax.models.model import Model
 from frism_jax.parallel.sharding import shard, to_host
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes.training import TrainRecipe
 from frism_jax.report.page import Section
 from frism_jax.training.image_pipeline import Conditioner, ImagePipeline
@@ -202,7 +202,7 @@ class IGVLMPipeline(ImagePipeline):
             conditioning = encode_instructions(adapter, conditioning)
         return project_branches(module, params, tower_outputs, adapter, conditioning)
 
-    def private_report_sections(self, model: Model, chat: Chat, examples: Sequence[Example]) -> list[Section]:
+    def private_report_sections(self, model: Model, chat: ChatFormat, examples: Sequence[Example]) -> list[Section]:
         """Returns a figure of where some questions change the features of a training image."""
         return training_sections(model, chat, examples)
 

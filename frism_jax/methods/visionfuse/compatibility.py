@@ -89,7 +89,7 @@ def measure_image_attention(
     """
     single_view = ImageOptions(min(max_pixels or _MAX_PIXELS, _MAX_PIXELS), split_images=False)
     squared = [_with_square_image(example, crop) for example in examples]
-    prompts = encode_prompts(model, model.chat, squared, single_view, cache)
+    prompts = encode_prompts(model, model.chat_format, squared, single_view, cache)
 
     # With a one-token answer, a batch's only answer position is the prompt's last.
     items = [AnsweredPrompt(prompt, [0]) for prompt in prompts]

@@ -21,7 +21,7 @@ from frism_jax.models.image_features import FeatureKey, cache_tower_features, pr
 from frism_jax.models.model import Model
 from frism_jax.parallel.spread import parallel_map
 from frism_jax.processing.batching import stack_prompts
-from frism_jax.processing.chat import Chat
+from frism_jax.processing.chat import ChatFormat
 from frism_jax.processing.model_batch import ModelBatch, PreparedImages
 from frism_jax.processing.prompt_layout import ImageLayout, check_prompt_lengths, expand_images
 from frism_jax.recipes import ImageOptions
@@ -33,7 +33,7 @@ class FusionEncoder:
 
     options: FusionOptions
 
-    copies = 1
+    tokens_per_tower_token = 1
     advice_for_long_prompts = "Shorten it, lower max_pixels or set split_images=false, or fuse again with max_tokens."
 
     def check_examples(self, examples: Sequence[Example]) -> None:
@@ -44,12 +44,17 @@ class FusionEncoder:
         return (picture.key,)
 
     def cache_features(
-        self, model: Model, chat: Chat, pictures: Mapping[FeatureKey, Picture], options: ImageOptions, cache: Cache
+        self,
+        model: Model,
+        chat: ChatFormat,
+        pictures: Mapping[FeatureKey, Picture],
+        options: ImageOptions,
+        cache: Cache,
     ) -> dict[FeatureKey, Entry]:
         """Caches each member's features, which other fusions of that member reuse, and then the joined features."""
         member_entries = []
         for index, member in enumerate([model, *model.members]):
-            member_chat = chat if index == 0 else member.chat
+            member_chat = chat if index == 0 else member.chat_format
             crop = self.options.crop(index)
             member_entries.append(cache_tower_features(member, member_chat, pictures, options, cache, crop=crop))
         parts = {key: [entries[key] for entries in member_entries] for key in pictures}
@@ -114,7 +119,7 @@ class FusionEncoder:
         layouts = []
         member_tokens = []
         for index, member in enumerate([model, *model.members]):
-            layout, views = prepare_image(member, member.chat, picture, options, self.options.crop(index))
+            layout, views = prepare_image(member, member.chat_format, picture, options, self.options.crop(index))
             layouts.append(layout)
             member_tokens.append(np.asarray(member.embed_images(views), np.float32))
         return self._fuse(model, layouts[0], member_tokens, picture)
