@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 from PIL import Image
 
@@ -22,6 +23,12 @@ from tests.helpers import igvlm_reference, tiny
 MODELS = {"vlm": "vlm", "donor": "donor", "base": "base"}
 TUNING = {"method": "finetune", "vlm": "base", "llm_tuning": "lora", "lora_rank": 2, "data": "texts.json"}
 TUNING |= {"steps": 4, "batch_size": 2, "learning_rate": 0.01}
+GATING = MODELS | {"steps": 2, "batch_size": 2, "split_images": False}
+GATING |= {"scale": 0.5, "data": "builtin", "examples": 9, "max_new_tokens": 2}
+
+
+def sloped_gates(params, values):
+    return jax.nn.sigmoid(params["slope"] * values)
 
 
 def inputs_for(model):
@@ -52,15 +59,20 @@ def _make():
     tiny.noise_image(0).save("picture.png")
     rows = [{"question": f"{n} + {n}?", "answer": str(2 * n)} for n in range(4)]
     Path("texts.json").write_text(json.dumps(rows))
-    quick, lessons = (
+    quick, training_data = (
         {"steps": 2, "batch_size": 2, "split_images": False},
         {"data": "quadrants:train:1", "hide_choices": True},
     )
-    frism_jax.merge(out="frism", **MODELS, **quick, scale=0.5, data="builtin", examples=9, max_new_tokens=2)
+    frism_jax.merge(out="frism", **GATING)
+    frism_jax.merge(
+        out="custom_gate", gate=frism_jax.Gate(sloped_gates, lambda values: {"slope": values[:, :1]}), **GATING
+    )
     frism_jax.merge(out="adapter", **MODELS, method="task_arithmetic", adapter_rank=2)
     frism_jax.convert("base", "orbax", to="orbax")
     encoder = igvlm_reference.build_encoders(Path("encoder"), "clip")
-    frism_jax.train(out="guided", vlm="vlm", text_encoder=encoder, postfix=2, learning_rate=0.1, **quick, **lessons)
+    frism_jax.train(
+        out="guided", vlm="vlm", text_encoder=encoder, postfix=2, learning_rate=0.1, **quick, **training_data
+    )
     frism_jax.fuse(out="fused", member=["vlm", "frism"], base="base", check="off", max_tokens=6)
     suites = {
         suite: {"data": f"quadrants:{split}:4", "max_new_tokens": 1}

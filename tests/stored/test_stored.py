@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import chex
+import jax
 import numpy as np
 import pytest
 import torch
@@ -30,7 +32,11 @@ def test_a_model_gives_the_logits_that_it_gave(expected, name):
     np.testing.assert_allclose(make.logits(name), expected["logits"][name], atol=1e-4)
 
 
-@pytest.mark.parametrize(("expected", "dropped"), [(ARCHIVES[0], [4, 7]), (ARCHIVES[1], [4, 5])], indirect=["expected"])
+@pytest.mark.parametrize(
+    ("expected", "dropped"),
+    [(ARCHIVES[0], [4, 7]), *((archive, [4, 5]) for archive in ARCHIVES[1:])],
+    indirect=["expected"],
+)
 def test_a_fused_model_gives_the_logits_that_it_gave(expected, dropped):
     """Its two members share a tower, so the second's four tokens repeat the first's, and two of them are dropped.
 
@@ -51,6 +57,20 @@ def test_gates_give_the_weights_that_they_gave(expected):
     frism_jax.merge(out="again", gates="frism")
     torch.testing.assert_close(tiny.tensors_of("again"), tiny.tensors_of("frism"), rtol=2**-7, atol=0)
     assert parse_merge_recipe(read_recipe("frism/frism/recipe.yaml")).merge_method.steps == 2
+
+
+def test_gates_are_loaded_and_give_the_weights_that_they_gave(expected):
+    vlm, donor, base, merged = (frism_jax.load(name).params for name in ("vlm", "donor", "base", "frism"))
+    saved = frism_jax.load_gates("frism")
+    injected = frism_jax.inject(vlm, saved.basis(frism_jax.delta(donor, base)), saved.scaled_gates)
+    chex.assert_trees_all_close(injected, merged, rtol=2**-7)
+
+
+@pytest.mark.parametrize("expected", ARCHIVES[2:], indirect=True)
+def test_the_parameters_of_a_custom_gate_give_its_gates(expected):
+    saved = frism_jax.load_gates("custom_gate")
+    gates = jax.tree.map(lambda values, params: make.sloped_gates(params, values), saved.values, saved.parameters)
+    chex.assert_trees_all_close(gates, saved.gates, atol=1e-5)
 
 
 def test_a_converted_folder_gives_its_files_back(expected):
