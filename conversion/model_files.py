@@ -7,7 +7,7 @@ from typing import Any
 
 from conversion import storage
 from conversion.config_dtype import with_dtype
-from conversion.filenames import ATTACHED_FOLDERS, LICENCE_FOLDER, NOT_FOR_TRANSFORMERS
+from conversion.filenames import ADDON_FOLDERS, LICENCE_FOLDER, NOT_FOR_TRANSFORMERS
 from conversion.files import read_json, read_text, write_json
 from conversion.hub import split_hub_id
 from conversion.record import CARD_FILE, REPORT_FILE
@@ -133,10 +133,10 @@ def _without_paths(value: Any, key: str = "") -> Any:
 
 def needs_frism_jax(folder: Path) -> bool:
     """Returns whether the model in `folder` has a part that transformers does not know."""
-    return any(storage.files_under(folder / name) for name in ATTACHED_FOLDERS)
+    return any(storage.files_under(folder / name) for name in ADDON_FOLDERS)
 
 
-def forget_weights_file(folder: Path) -> None:
+def remove_weights_file_from_config(folder: Path) -> None:
     """Removes `transformers_weights` from the config: it names a file that newly written weights may not have."""
     config = read_json(folder / "config.json")
     if "transformers_weights" in config:

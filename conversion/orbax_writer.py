@@ -72,7 +72,7 @@ def _in_stored_layout(value: np.ndarray, place: OrbaxLocation) -> np.ndarray:
 
 
 def _remove_local_path(part_folder: Path) -> None:
-    """Rewrites the file in which Orbax notes the local path that it saved to."""
+    """Overwrites Orbax's receipt, which names the local path and would reveal it in an upload."""
     receipt = part_folder / "commit_success.txt"
     if receipt.exists():
         receipt.write_text("Checkpoint commit was successful.", encoding="utf-8")
@@ -98,5 +98,5 @@ def _manifest(checkpoint: Checkpoint, places: Mapping[str, OrbaxLocation]) -> di
     return {"format_version": ORBAX_VERSION, "tensors": tensors, "files": files}
 
 
-def _file_entry(start: bytes, tensor_names: list[str]) -> dict[str, Any]:
-    return {"start": base64.b64encode(start).decode(), "tensors": tensor_names}
+def _file_entry(leading_bytes: bytes, tensor_names: list[str]) -> dict[str, Any]:
+    return {"start": base64.b64encode(leading_bytes).decode(), "tensors": tensor_names}

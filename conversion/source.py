@@ -21,7 +21,7 @@ from conversion.config_dtype import with_dtype
 from conversion.errors import USE_FULL_PRECISION, InputError
 from conversion.filenames import (
     ADAPTER_CONFIG,
-    ATTACHED_FOLDERS,
+    ADDON_FOLDERS,
     LICENCE_FOLDER,
     SIDE_FILE_PATTERNS,
     SINGLE_FILE,
@@ -104,9 +104,9 @@ class Source:
         return f"{self.name}@{self.revision}" if self.revision else self.weights_folder.name
 
     @property
-    def attached(self) -> list[str]:
-        """The names of those `ATTACHED_FOLDERS` that the model has."""
-        return [name for name in ATTACHED_FOLDERS if (self.folder / name).is_dir()]
+    def addon_folders(self) -> list[str]:
+        """The names of those `ADDON_FOLDERS` that the model has."""
+        return [name for name in ADDON_FOLDERS if (self.folder / name).is_dir()]
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class Source:
         skipped = (*WEIGHT_PATTERNS, "*.index.json", ADAPTER_CONFIG, ".*")
         candidates = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
         paths = sorted(path for path in candidates if path.is_file() and not matches_any(path.name, skipped))
-        for name in ATTACHED_FOLDERS:
+        for name in ADDON_FOLDERS:
             paths += storage.files_under(self.folder / name)
         return paths
 
@@ -223,7 +223,7 @@ def _source_in_bucket(bucket: Path) -> Source:
     for path in paths:
         if not matches_any(path.name, WEIGHT_PATTERNS) and path.is_file():
             storage.copy_file(path, folder / str(path.relative_to(bucket)))
-    for name in ATTACHED_FOLDERS:
+    for name in ADDON_FOLDERS:
         storage.copy_folder(bucket / name, folder / name)
     return Source(str(bucket), folder, separate_weights=bucket)
 

@@ -56,6 +56,8 @@ def _heads_that_share_memory(state_dict: Mapping[str, Any]) -> set[str]:
 def _spec(name: str, value: Any) -> TensorSpec:
     """Returns the spec of a torch tensor or a NumPy array, and refuses any other value."""
     dtype_name = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
-    if dtype_name not in _DTYPES_BY_NAME or getattr(value, "is_meta", False):
-        raise InputError(f"{name} in the state dict is {dtype_name}, or has no data. Pass full-precision tensors.")
+    if getattr(value, "is_meta", False):
+        raise InputError(f"{name} in the state dict has no data, since it is on the meta device. Load it first.")
+    if dtype_name not in _DTYPES_BY_NAME:
+        raise InputError(f"{name} in the state dict is {dtype_name}. Pass full-precision tensors.")
     return TensorSpec(tuple(value.shape), _DTYPES_BY_NAME[dtype_name])

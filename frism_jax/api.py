@@ -12,7 +12,7 @@ from conversion.adapter import locate_runnable
 from conversion.card import write_card
 from conversion.checkpoint import checkpoint_from_state_dict
 from conversion.errors import InputError
-from conversion.filenames import ATTACHED_FOLDERS
+from conversion.filenames import ADDON_FOLDERS
 from conversion.output import Output
 from conversion.record import write_record
 from conversion.source import locate
@@ -59,7 +59,7 @@ def save(model: Model, out: str | os.PathLike[str], *, out_dtype: str | None = N
     with output.writing(export.size) as folder:
         export.write(folder)
         # These were copied from the original's folder, but the model may have others now.
-        for name in ATTACHED_FOLDERS:
+        for name in ADDON_FOLDERS:
             storage.remove(folder / name)
         model.image_encoder.save(model, folder, out_dtype)
         write_soft_prompt(folder, model.soft)

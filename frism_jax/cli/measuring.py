@@ -48,14 +48,20 @@ def evaluate(
     """Score a model, or its saved replies, on benchmarks, with confidence intervals."""
     with running(cache_dir, distributed):
         keys = recipe_keys(
-            settings, ["images"], data=data, max_new_tokens=max_new_tokens, limit=limit, system=system, mesh=mesh
+            settings,
+            allowed=["images"],
+            data=data,
+            max_new_tokens=max_new_tokens,
+            limit=limit,
+            system=system,
+            mesh=mesh,
         )
         from frism_jax.jobs.eval import eval
         from frism_jax.report.evaluation import evaluation_summary
 
         output_options: dict[str, Any] = {"out": out, "overwrite": overwrite, "cache_dir": cache_dir}
         result = eval(
-            model, predictions=predictions, benchmark=benchmark or (), against=against, **output_options | keys
+            model, predictions=predictions, benchmark=benchmark or (), against=against, **(output_options | keys)
         )
     last_line = f"Report: {result['report']}" if out else "Pass --out DIR for a report and every prediction."
     show_result(result, [*evaluation_summary(result), last_line], as_json)
@@ -82,7 +88,7 @@ def diagnose(
     """Tell whether a model fails to see or fails to reason, by the Linear Separability Ceiling."""
     with running(cache_dir, distributed):
         flags = {"data": data, "episodes": episodes, "shots": shots, "max_new_tokens": max_new_tokens, "mesh": mesh}
-        keys = recipe_keys(settings, ["images"], **flags)
+        keys = recipe_keys(settings, allowed=["images"], **flags)
         from frism_jax.jobs.diagnose import diagnose
         from frism_jax.methods.lsc.report import diagnosis_summary
 

@@ -33,7 +33,7 @@ def plan(
     os.environ["JAX_PLATFORMS"] = "cpu"  # Planning takes no accelerator away from a job, and looks for none.
     os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # Programs for absent devices cannot be loaded.
     with running(None):
-        keys = recipe_keys(settings, ["images"], data=data, mesh=mesh)
+        keys = recipe_keys(settings, allowed=["images"], data=data, mesh=mesh)
         from frism_jax.jobs.plan import plan
         from frism_jax.report.plan import plan_summary
 

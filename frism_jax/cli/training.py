@@ -29,7 +29,7 @@ def train(
     """Train iGVLM's question-guided vision, train on few-shot episodes, or fine-tune a model."""
     with running(cache_dir, distributed):
         keys = recipe_keys(
-            settings, ["images"], vlm=vlm, data=data, adapter=adapter, mesh=mesh, profile=profile or None
+            settings, allowed=["images"], vlm=vlm, data=data, adapter=adapter, mesh=mesh, profile=profile or None
         )
         from frism_jax.jobs.train import train
         from frism_jax.report.training import training_summary

@@ -31,7 +31,7 @@ class Sampling:
 
 def process_logits(
     logits: Logits,
-    seen: Bool[Array, "batch tracked"],
+    seen: Bool[Array, "batch vocab_or_1"],
     generated: Int[Array, " batch"],
     sampling: Sampling,
     stop_tokens: tuple[int, ...],
@@ -93,5 +93,6 @@ def _keep_top(logits: Logits, top_k: int, top_p: float) -> Logits:
     mass_of_better_tokens = jnp.cumsum(probabilities, axis=1) - probabilities
     # Rounding can take the sum to 1, so a top_p of 1 needs its separate test.
     in_nucleus = (mass_of_better_tokens < top_p) | (top_p >= 1)
+    # This is the lowest logit in the nucleus. `where` needs an `initial`, and the best logit is 0.
     threshold = jnp.min(best_logits, axis=1, keepdims=True, where=in_nucleus, initial=0)
     return jnp.where(logits < threshold, -jnp.inf, logits)

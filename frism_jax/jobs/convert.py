@@ -58,11 +58,11 @@ def convert(model: PathLike, out: PathLike, *, to: str, overwrite: bool = False)
 
 def _plan_orbax_layout(source: Source) -> tuple[Checkpoint, dict[str, OrbaxLocation]]:
     """Opens a Hugging Face checkpoint, and returns it with each tensor's place in the Orbax folder."""
-    from frism_jax.models.loading import identify, plan_model  # The other direction needs no Flax.
+    from frism_jax.models.loading import identify, model_without_weights  # The other direction needs no Flax.
 
     identify(source)  # Refuses an unknown family before its weights are downloaded.
     checkpoint = Checkpoint(source)
-    name_table = plan_model(checkpoint).table
+    name_table = model_without_weights(checkpoint).table
     if not checkpoint.safetensors_files:
         raise InputError(
             f"{source.name} is in .bin files, which could not be restored. Write it as safetensors first: "

@@ -1,4 +1,4 @@
-"""The steps with which every command begins.
+"""The steps with which every command but `verify` begins.
 
 A command starts a `Job` and takes the steps that it needs, cheapest check first:
 

@@ -12,7 +12,7 @@ _MIN_EXPONENT = 0.5
 """Two probes with nearly the same KL would otherwise send the next one very far away."""
 
 
-def fit_to_budget(
+def search_amount(
     kl_at: Callable[[float], float], budget: float, start: float, limit: float, least: float = 0.92
 ) -> float:
     """Returns an amount in (0, limit) for which `kl_at(amount)` lies between `least · budget` and `budget`.

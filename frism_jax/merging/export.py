@@ -14,7 +14,7 @@ import numpy as np
 from conversion import hosts, writer
 from conversion.checkpoint import Checkpoint
 from conversion.errors import InputError, list_first, suggestion
-from conversion.model_files import copy_model_files, files_left_out, forget_weights_file
+from conversion.model_files import copy_model_files, files_left_out, remove_weights_file_from_config
 from conversion.shard_cache import ShardCache
 from conversion.source import Source
 from conversion.tensors import BUFFERS, FLOAT_DTYPES, TensorSpec
@@ -112,7 +112,7 @@ class Export:
             # The writer caches the norms with each shard, and restores them for a shard that it does not compute again.
             writer.write_weights(folder, self, on_bytes=advance, shard_cache=shard_cache, notes=self.norms_by_tensor)
         hosts.from_leader(lambda: copy_side_files(self._original.source, folder, self._out_dtype))
-        hosts.from_leader(lambda: forget_weights_file(folder))
+        hosts.from_leader(lambda: remove_weights_file_from_config(folder))
         self.share_norms()
         return {}
 

@@ -181,8 +181,9 @@ class MergeContext:
 class MergeMethod(metaclass=abc.ABCMeta):
     """The base class of merge methods. Only `fit` must be implemented.
 
-    The methods below stand in the order in which a merge calls them. Their `options` are the recipe keys that all
-    methods share, and `given` holds the names of the keys that the user set.
+    The methods below stand roughly in the order in which a merge calls them, and the last two serve `frism plan` and
+    `frism fuse`. Their `options` are the recipe keys that all methods share, and `given` holds the names of the keys
+    that the user set.
     """
 
     path_keys: ClassVar[tuple[str, ...]] = ()

@@ -41,7 +41,7 @@ class Frank(MergeMethod):
     """FRANK takes a mean of the VLM's delta and the donor's in each block, and favours the VLM's in early blocks."""
 
     frank_k: float | None = None
-    """How fast the VLM's part decays with depth. If unset, it is fitted to the VLM's attention on images."""
+    """How fast the VLM's fraction decays with depth. If unset, it is fitted to the VLM's attention on images."""
 
     def needs(self, options: MergeOptions) -> Needs:
         """Asks for the VLM's delta, and for the running model if k is to be fitted."""
@@ -75,7 +75,7 @@ class Frank(MergeMethod):
             return {"weights": weights[slot], "donor_fraction": 1 - fractions[slot.layer]}
 
         findings = {"frank": {"k": decay, "vlm_share": fractions.tolist(), "image_attention": image_attention}}
-        return FittedMerge(TensorUpdate(_update, parameters_of), context.options.scale, lambda: findings)
+        return FittedMerge(TensorUpdate(_update, parameters_of), context.options.scale, findings=lambda: findings)
 
     @classmethod
     def summary(cls, result: Mapping[str, Any]) -> list[str]:

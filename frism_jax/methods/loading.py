@@ -8,7 +8,7 @@ from frism_jax.methods.igvlm.adapter import IGVLMAdapter
 from frism_jax.methods.igvlm.files import StoredAdapter
 from frism_jax.methods.visionfuse.encoder import FusionEncoder
 from frism_jax.methods.visionfuse.files import read_fusion
-from frism_jax.models.loading import load_weights, plan_model, read_params
+from frism_jax.models.loading import load_weights, model_without_weights, read_params
 from frism_jax.models.model import Model
 
 
@@ -23,13 +23,16 @@ def load_model(
         fused: Whether attention uses a fused kernel. By default it does wherever an accelerator can.
     """
     source = checkpoint.source
-    model = plan_model(checkpoint, mesh, dtype, fused)
-    if IGVLM_FOLDER in source.attached:
+    model = model_without_weights(checkpoint, mesh, dtype, fused)
+    if IGVLM_FOLDER in source.addon_folders:
         stored = StoredAdapter(source)
         stored.check_fit(checkpoint, model.table)
         model = model.replace(guide=IGVLMAdapter.load(stored, model.module, model.mesh, model.dtype.name))
-    if FUSION_FOLDER in source.attached:
+    if FUSION_FOLDER in source.addon_folders:
         options, sources = read_fusion(source)
-        plans = [plan_model(Checkpoint(member), model.mesh, dtype, fused, with_decoder=False) for member in sources]
+        plans = [
+            model_without_weights(Checkpoint(member), model.mesh, dtype, fused, with_decoder=False)
+            for member in sources
+        ]
         model = model.replace(fusion=FusionEncoder(options), members=tuple(map(read_params, plans)))
     return load_weights(model)

@@ -127,7 +127,7 @@ def _is_ampere_or_later(device: Any) -> bool:
     return major.isdecimal() and int(major) >= _AMPERE_COMPUTE_CAPABILITY
 
 
-def plan_model(
+def model_without_weights(
     checkpoint: Checkpoint,
     mesh: Mesh | None = None,
     dtype: str = "float32",
@@ -150,7 +150,7 @@ def plan_model(
 
 
 def load_weights(plan: Model) -> Model:
-    """Checks that the devices can hold a model from `plan_model`, and then reads its weights and its soft prompt."""
+    """Takes a `model_without_weights`, checks that the devices can hold it, and reads its weights and soft prompt."""
     mesh = plan.mesh
     advice = "Use more devices, or compute in bfloat16."
     hosts.run_on_all(
@@ -164,6 +164,6 @@ def load_weights(plan: Model) -> Model:
 
 
 def read_params(plan: Model) -> Model:
-    """Reads the parameters of a model from `plan_model` straight into their shards."""
+    """Reads the parameters of a model from `model_without_weights` straight into their shards."""
     params = plan.table.to_tree(plan.checkpoint, shardings(plan.params, plan.mesh))
     return plan.replace(params=params).marked_as_loaded()

@@ -93,7 +93,7 @@ class SoftPrompt(NamedTuple):
 
 def read_soft_prompt(source: Source, width: int) -> SoftPrompt | None:
     """Returns the soft prompt in a model's folder, or None if it has none."""
-    if SOFT_PROMPT_FOLDER not in source.attached:
+    if SOFT_PROMPT_FOLDER not in source.addon_folders:
         return None
     file = TensorFile(source.folder / _FILE)
     check_version(file.path, file.metadata.get("format_version"), SOFT_PROMPT_VERSION)

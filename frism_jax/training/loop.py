@@ -1,4 +1,4 @@
-"""The training loop that every command uses: it prefetches batches, logs, saves checkpoints and resumes."""
+"""The one training loop: it prefetches batches, logs, saves checkpoints and resumes."""
 
 import contextlib
 import math

@@ -14,7 +14,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 import frism_jax
-from frism_jax.merging.budget import fit_to_budget
+from frism_jax.merging.budget import search_amount
 from frism_jax.methods.frism import objective, training
 from frism_jax.methods.hooks import UserHooks
 from frism_jax.parallel.mesh import make_mesh
@@ -162,12 +162,12 @@ def test_spend_lands_just_under_the_budget(seed):
     def kl(amount):
         return 1e-4 + amount**power + bend * max(amount - 0.5, 0) ** 2
 
-    assert 0.92 * budget <= kl(fit_to_budget(kl, budget, rng.uniform(0.01, 1), limit=1)) <= budget
+    assert 0.92 * budget <= kl(search_amount(kl, budget, rng.uniform(0.01, 1), limit=1)) <= budget
 
 
 def test_spend_never_returns_an_amount_over_the_budget():
-    assert 0.29 < fit_to_budget(lambda amount: 0.01 if amount < 0.3 else 1.0, 0.1, 0.5, limit=1) < 0.3
-    assert fit_to_budget(lambda amount: 1.0, 0.1, 0.5, limit=1) == 0
+    assert 0.29 < search_amount(lambda amount: 0.01 if amount < 0.3 else 1.0, 0.1, 0.5, limit=1) < 0.3
+    assert search_amount(lambda amount: 1.0, 0.1, 0.5, limit=1) == 0
 
 
 @pytest.mark.parametrize("seed", range(5))

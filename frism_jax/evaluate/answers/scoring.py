@@ -13,7 +13,7 @@ from frism_jax.evaluate.answers.multiple_choice import read_chosen_option
 from frism_jax.evaluate.answers.quantities import read_quantity, remove_units
 from frism_jax.evaluate.answers.sentence_answers import question_sentence, read_yes_or_no
 from frism_jax.evaluate.answers.sentences import first_sentence
-from frism_jax.evaluate.answers.units import factors_in
+from frism_jax.evaluate.answers.units import implied_factors_in
 from frism_jax.evaluate.answers.vqa import vqa_accuracy
 from frism_jax.evaluate.answers.words import find_single_date, is_same_spelling, is_same_text, states_answer
 
@@ -33,8 +33,9 @@ class ReplyScore(NamedTuple):
 def score_reply(question: Question, reply: str, stopped: bool) -> ReplyScore:
     """Returns the answer that `reply` gives, and its score from 0 to 1.
 
-    A reply that spells a reference answer exactly is correct. Otherwise the likeliest span of it that holds an answer
-    of the question's kind is scored. `stopped` says whether the reply ended with a stop token, and not at the limit.
+    The likeliest span of the reply that holds an answer of the question's kind is scored. A finished reply that spells
+    a free-form reference answer is taken whole. A VQA answer scores by how many of the references give it.
+    `stopped` says whether the reply ended with a stop token, and not at the limit.
     """
     spans = _spans_to_score(question, reply, stopped)
     result = ReplyScore(None, 0.0)
@@ -135,7 +136,7 @@ def _score_math(question: Question, span: AnswerSpan) -> ReplyScore:
     value = read_quantity(span, question_sentence(prompt))
     if not value:
         return ReplyScore(value, 0.0)
-    factors = factors_in(prompt)
+    factors = implied_factors_in(prompt)
     is_correct = any(is_same_value(value, reference, question.precision, factors) for reference in question.answers)
     return ReplyScore(value, float(is_correct))
 

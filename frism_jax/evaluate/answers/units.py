@@ -90,6 +90,6 @@ def split_off_factor(text: str) -> tuple[str, Fraction]:
     return rest, Fraction(_FACTOR_OF_WORD[match["word"].lower()])
 
 
-def factors_in(prompt: str) -> frozenset[Fraction]:
+def implied_factors_in(prompt: str) -> frozenset[Fraction]:
     """Returns the factors that a prompt names, as "in millions" and "What percentage" do."""
     return frozenset(Fraction(_FACTOR_OF_WORD[word.lower()]) for word in _FACTOR_WORD.findall(prompt))

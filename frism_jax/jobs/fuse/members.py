@@ -16,7 +16,7 @@ from frism_jax.methods.recipe import MergeRecipe
 from frism_jax.methods.visionfuse import tokens
 from frism_jax.methods.visionfuse.options import FuseRecipe
 from frism_jax.models.image_features import prepare_image
-from frism_jax.models.loading import identify, plan_model
+from frism_jax.models.loading import identify, model_without_weights
 from frism_jax.models.model import Model
 from frism_jax.models.placement import place
 from frism_jax.recipes import DeviceOptions, ImageOptions
@@ -75,7 +75,7 @@ def open_members(settings: FuseRecipe, merge: MergeRecipe, examples: Sequence[Ex
     _check_configs(sources, merge)
     for first, second in itertools.combinations(sources, 2):
         _check_tokenizers(first, second)
-    plans = [plan_model(Checkpoint(source)) for source in sources]
+    plans = [model_without_weights(Checkpoint(source)) for source in sources]
 
     counts_by_example = [_count_tokens(plans, example, settings, merge) for example in examples]
     joined_count, token_counts = max((tokens.token_count(counts, settings), counts) for counts in counts_by_example)
@@ -105,9 +105,9 @@ def _check_configs(sources: Sequence[Source], devices: DeviceOptions) -> None:
     for source, config in zip(sources, configs, strict=True):
         if not config.vision:
             raise InputError(f"{source.name} reads no images, so it cannot be a member. Is it the --base?")
-        if source.attached:
+        if source.addon_folders:
             raise InputError(
-                f"{source.name} has a part '{source.attached[0]}', which cannot be fused. Name plain VLMs."
+                f"{source.name} has a part '{source.addon_folders[0]}', which cannot be fused. Name plain VLMs."
             )
         if config.decoder.width != decoder.width:
             raise InputError(

@@ -124,10 +124,10 @@ def decide_merge(
     options = recipe.merge_options
 
     calibration = None
-    if inputs.calibration:
+    if inputs.calibration_inputs:
         from frism_jax.jobs.merge.calibration import calibrate
 
-        calibration = calibrate(inputs.calibration, alignment.vlm.checkpoint, cache, vlm)
+        calibration = calibrate(inputs.calibration_inputs, alignment.vlm.checkpoint, cache, vlm)
 
     @functools.cache  # The method and the budget search may both ask about one merge.
     def validation_kl(candidate: FittedMerge) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from frism_jax import progress
-from frism_jax.merging.budget import fit_to_budget
+from frism_jax.merging.budget import search_amount
 from frism_jax.merging.refusal import refuse
 from frism_jax.methods.base import FittedMerge
 
@@ -11,12 +11,16 @@ from frism_jax.methods.base import FittedMerge
 def fit_budget(
     fitted: FittedMerge, budget: float, validation_kl: Callable[[FittedMerge], float], force: bool
 ) -> tuple[FittedMerge, bool]:
-    """Returns the merge along `fitted.at` that spends the budget, and whether that is the whole delta.
+    """Returns `fitted.at(amount)` for an amount whose KL is just within the budget, or for the largest if that fits.
+
+    The second result says whether that merge holds none of the delta back.
+
 
     `BudgetSearch` defines the amounts that are tried.
     """
     search = fitted.budget_search
     first_amount = search.first_amount
+    # The largest merge is measured if it may fit, or if its KL is needed to predict the first amount.
     if first_amount is None or not search.max_is_over_budget:
         largest = fitted.at(search.max_amount)
         largest_kl = validation_kl(largest)
@@ -27,7 +31,7 @@ def fit_budget(
         if first_amount is None:
             first_amount = (budget / largest_kl) ** 0.5  # The KL grows about as the square of the scale.
 
-    amount = fit_to_budget(lambda amount: validation_kl(fitted.at(amount)), budget, first_amount, search.max_amount)
+    amount = search_amount(lambda amount: validation_kl(fitted.at(amount)), budget, first_amount, search.max_amount)
     if amount == 0:
         refuse(["No scale stays within the KL budget, so nothing would be merged. Raise kl_budget."], force)
     return fitted.at(amount), False

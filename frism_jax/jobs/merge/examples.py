@@ -17,7 +17,7 @@ from frism_jax.jobs.merge.sources import MergeSources
 from frism_jax.merging.alignment import Alignment
 from frism_jax.methods.base import MergeMethod, Needs
 from frism_jax.methods.recipe import MergeRecipe
-from frism_jax.models.loading import identify, plan_model
+from frism_jax.models.loading import identify, model_without_weights
 from frism_jax.models.placement import Placement, place
 from frism_jax.parallel.device_memory import bytes_per_device, check_device_memory
 from frism_jax.parallel.mesh import padded_batch_size
@@ -64,7 +64,7 @@ class CalibrationInputs:
 
     def check_device_memory(self, alignment: Alignment, method: MergeMethod, is_loaded: bool) -> None:
         """Refuses devices that cannot hold the method's arrays and, unless it `is_loaded` already, the VLM."""
-        plan = plan_model(alignment.vlm.checkpoint, *self.placement)
+        plan = model_without_weights(alignment.vlm.checkpoint, *self.placement)
         vlm_bytes = 0 if is_loaded else bytes_per_device(plan.params, plan.mesh)
         method_bytes = bytes_per_device(method.device_arrays(alignment, plan.params), plan.mesh)
         fix = "Use more devices, a lower rank, or a method that needs no data; frism plan tells what fits."

@@ -12,28 +12,33 @@ if TYPE_CHECKING:  # It imports SciPy's statistics, which a merge that runs no m
 MAX_KL = 0.4
 """The largest held-out KL, in nats per token. Under a KL budget the limit is twice that budget, if that is more."""
 _MAX_AMPLIFICATION = 2
-"""A change may exceed the weights themselves only if its norm is at most this multiple of the deltas' norm."""
+"""A change is refused if its norm exceeds both the weights' norm and this multiple of the deltas' norm."""
 
 
-def size_faults(total: SquaredNorms, scale: Schedule) -> list[str]:
+def size_faults(squared_norms: SquaredNorms, scale: Schedule) -> list[str]:
     """Returns a fault if the change is absent, is mostly lost in rounding, or swamps the weights."""
-    if total.update == 0:
+    if squared_norms.update == 0:
         if scale == 0:  # The user asked for no change.
             return []
         return ["The merge adds nothing to any tensor. Check scale, weight and the selection."]
-    if total.surviving < MIN_SURVIVING_FRACTION * total.update:
+    if squared_norms.surviving < MIN_SURVIVING_FRACTION * squared_norms.update:
         return [
-            f"Only {total.surviving / total.update:.0%} of the change outlives rounding. "
+            f"Only {squared_norms.surviving / squared_norms.update:.0%} of the change outlives rounding. "
             "Set out_dtype=float32, or make a larger change."
         ]
-    if total.weight > 0 and total.update > max(total.weight, _MAX_AMPLIFICATION**2 * total.delta):
-        ratio = (total.update / total.weight) ** 0.5
+    if squared_norms.weight > 0 and squared_norms.update > max(
+        squared_norms.weight, _MAX_AMPLIFICATION**2 * squared_norms.delta
+    ):
+        ratio = (squared_norms.update / squared_norms.weight) ** 0.5
         return [f"The change is {ratio:.3g} times as large as the weights that it is added to. Lower scale or weight."]
     return []
 
 
 def kl_faults(kl: "Estimate", budget: float | None) -> list[str]:
-    """Returns a fault if the whole interval of the held-out KL is over the budget, or the KL is over `MAX_KL`."""
+    """Returns a fault if the held-out KL's whole confidence interval is over the budget.
+
+    It is also a fault if the KL is over both `MAX_KL` and twice any budget.
+    """
     if budget and kl.low is not None and kl.low > budget:
         return [
             f"The held-out KL is {kl.value:.3g} nats per token, and its whole interval is over the budget of "

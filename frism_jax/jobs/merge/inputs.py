@@ -42,7 +42,7 @@ class MergeInputs:
     alignment: Alignment
     delta_fingerprint: str
     """A digest of the deltas. It is empty for a merge that reads its inputs only as it writes."""
-    calibration: "CalibrationInputs | None"
+    calibration_inputs: "CalibrationInputs | None"
     """None if nothing is trained or measured, and so no model is run."""
     saved_state: SavedState | None
     """Trained state from an earlier merge, such as gates."""
@@ -52,7 +52,7 @@ class MergeInputs:
     @property
     def examples(self) -> "Examples | None":
         """The calibration examples, if a model is run."""
-        return self.calibration.examples if self.calibration else None
+        return self.calibration_inputs.examples if self.calibration_inputs else None
 
     @property
     def saved_checksum(self) -> str | None:
@@ -120,7 +120,7 @@ def open_inputs(recipe: MergeRecipe, output: Output, needs_deltas: bool = True, 
         sources=sources,
         alignment=alignment,
         delta_fingerprint=delta_fingerprint,
-        calibration=calibration,
+        calibration_inputs=calibration,
         saved_state=saved_state,
         trained_example_keys=trained_example_keys,
     )

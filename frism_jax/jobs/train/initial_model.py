@@ -16,7 +16,7 @@ from frism_jax.methods.loading import load_model
 from frism_jax.methods.training_methods import TRAINING_METHODS, load_training_method
 from frism_jax.models.assembly import AssembledCheckpoint, assembled_source
 from frism_jax.models.family import ModelConfig
-from frism_jax.models.loading import identify, plan_model
+from frism_jax.models.loading import identify, model_without_weights
 from frism_jax.models.model import Model
 from frism_jax.models.placement import place
 from frism_jax.models.soft_prompt import SoftPrompt, read_soft_prompt
@@ -87,7 +87,7 @@ class InitialModel:
     def _check_trainable(self, config: ModelConfig) -> None:
         """Refuses a fused model, and a language model if the recipe needs a vision tower or a projector."""
         name = self._source.name
-        if FUSION_FOLDER in self._source.attached:
+        if FUSION_FOLDER in self._source.addon_folders:
             raise InputError(f"{name} is a fused model, which cannot be trained. Train its members.")
         if config.vision:
             return
@@ -115,7 +115,7 @@ class InitialModel:
             tower = Checkpoint(self.sources["vision_tower"])
             llm = Checkpoint(self.sources["llm"])
             checkpoint = AssembledCheckpoint(self._source, tower, llm, settings.seed)
-        unloaded = plan_model(checkpoint, *self._placement)
+        unloaded = model_without_weights(checkpoint, *self._placement)
         hosts.run_on_all(lambda: self._check_device_memory(unloaded))
         soft_prompt = self._stored_soft_prompt
         if soft_prompt is None:

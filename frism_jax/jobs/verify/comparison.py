@@ -20,7 +20,7 @@ from frism_jax.data.synthetic.scenes import calibration_scenes
 from frism_jax.jobs.verify.blockwise import blockwise_activations
 from frism_jax.jobs.verify.reference import reference_activations
 from frism_jax.models.family import ModelConfig
-from frism_jax.models.loading import identify, load_weights, plan_model
+from frism_jax.models.loading import identify, load_weights, model_without_weights
 from frism_jax.models.model import Model
 from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes import VerifyRecipe
@@ -35,11 +35,11 @@ _TINY_NORM = 1e-30
 def compare_with_transformers(
     source: Source, images: Sequence[ImageLike] | ImageLike, settings: VerifyRecipe
 ) -> dict[str, Any]:
-    """Runs the prompt through both implementations in float32, and returns the comparison's keys of the result."""
+    """Runs the prompt through both implementations in float32, and returns the errors and the verdict."""
     pictures = as_pictures(images)
     family, config = identify(source)
-    if source.attached:
-        progress.warn(f"transformers does not load the part '{source.attached[0]}', so both run without it.")
+    if source.addon_folders:
+        progress.warn(f"transformers does not load the part '{source.addon_folders[0]}', so both run without it.")
     chat = ChatFormat(source, family, config)
     chat.check(Example(settings.prompt, pictures))
     opened_images = [picture.open() for picture in pictures]
@@ -47,14 +47,14 @@ def compare_with_transformers(
         opened_images = [_sample_image()]
 
     checkpoint = Checkpoint(source)
-    abstract_model = plan_model(checkpoint)
+    abstract_model = model_without_weights(checkpoint)
     inputs = _model_inputs(abstract_model, chat, settings, opened_images)
 
     blockwise = settings.blockwise
     if blockwise is None:
         parameters = sum(math.prod(spec.shape) for spec in checkpoint.specs.values())
         blockwise = parameters * np.dtype(np.float32).itemsize > _MAX_WHOLE_MODEL_BYTES
-    needs_our_reader = bool(source.attached) or (source.folder / ORBAX_MANIFEST).exists()
+    needs_our_reader = bool(source.addon_folders) or (source.folder / ORBAX_MANIFEST).exists()
     theirs = reference_activations(abstract_model, inputs, streamed=blockwise or needs_our_reader)
     with jax.default_matmul_precision("highest"):  # By default, accelerators multiply float32 in fewer bits.
         if blockwise:
@@ -114,8 +114,11 @@ def _batch_image_inputs(config: ModelConfig, per_image: Sequence[dict[str, Any]]
             most_tiles = max(value.shape[1] for value in values)  # Images may differ in their number of tiles.
             batched[name] = np.concatenate([_pad_second_axis(value, most_tiles) for value in values])
         elif any(tuple(grids) != config.projector.grids for grids in values):
-            # Only our model takes `grids`, so the comparison needs them to be the config's.
-            raise InputError("transformers always tiles this model's images in full. Leave out the image keys.")
+            # `grids` lists the sizes that LLaVA-NeXT may resize an image to. transformers always uses the config's.
+            raise InputError(
+                "transformers always tiles this model's images in full. "
+                "Leave out max_pixels, min_pixels and split_images."
+            )
     return batched
 
 

@@ -32,10 +32,10 @@ def write_gates(folder: Path, gates: Gates) -> None:
         return
     specs: dict[str, TensorSpec] = {}
     readers: dict[str, Callable[[], np.ndarray]] = {}
-    for delta, values in gates.values.items():
+    for delta, values in gates.singular_values.items():
         parts = [
             ("gates", values.shape, gates.openness.__getitem__),
-            ("values", values.shape, gates.values.__getitem__),
+            ("values", values.shape, gates.singular_values.__getitem__),
             ("vectors", (gates.full_ranks[delta], *values.shape), gates.read_vectors),
         ]
         for part, shape, read in parts:
@@ -104,7 +104,7 @@ def read_gates(folder: Path, alignment: Alignment, delta_fingerprint: str) -> Ga
         raise _changed_error(file)
     gates = Gates(
         openness={delta: file.read(delta.stored_name("gates")) for delta in ranks},
-        values={delta: file.read(delta.stored_name("values")) for delta in ranks},
+        singular_values={delta: file.read(delta.stored_name("values")) for delta in ranks},
         read_vectors=lambda delta: file.read(delta.stored_name("vectors")),
         full_ranks=ranks,
         delta_fingerprint=delta_fingerprint,

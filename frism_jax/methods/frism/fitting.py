@@ -4,7 +4,7 @@ import dataclasses
 
 from conversion import hosts
 from frism_jax.cache import missing_indices
-from frism_jax.merging.budget import fit_to_budget
+from frism_jax.merging.budget import search_amount
 from frism_jax.methods.base import BudgetSearch, MergeContext
 from frism_jax.methods.frism.gated_merge import AMOUNT_ALL_GATES_OPEN, GatedMerge, gated_merge
 from frism_jax.methods.frism.gates import decompose_deltas
@@ -69,13 +69,17 @@ def _training_scale_factor(ungated: GatedMerge, ungated_kl: float, budget: float
     factor_file = scale_entry(context.work_folder, context.run_key, context.fingerprints)
     is_missing = bool(missing_indices([factor_file]))  # Unlike `exists`, this gives all hosts the same answer.
     if is_missing:
-        allowed = (budget / ungated_kl) ** 0.5  # The KL grows about as the square of the scale.
-        if _HEADROOM * allowed < 1:
-            probed = fit_to_budget(
-                lambda amount: context.validation_kl(ungated.at(amount)), budget, allowed, 1, _ROUGH_FIT
+        ungated_amount = (budget / ungated_kl) ** 0.5  # The KL grows about as the square of the scale.
+        if _HEADROOM * ungated_amount < 1:  # Otherwise the factor is 1, and the estimate need not be refined.
+            probed = search_amount(
+                lambda amount: context.validation_kl(ungated.at(amount)),
+                budget,
+                start=ungated_amount,
+                limit=1,
+                least=_ROUGH_FIT,
             )
             if probed > 0:
-                allowed = probed
-        rounded_factor = float(f"{_HEADROOM * allowed:.2g}")
+                ungated_amount = probed
+        rounded_factor = float(f"{_HEADROOM * ungated_amount:.2g}")
         hosts.from_leader(lambda: factor_file.write(start=min(1, rounded_factor)))
     return hosts.from_leader(lambda: factor_file.read("start").item())

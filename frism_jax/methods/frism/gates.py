@@ -52,7 +52,7 @@ class Gates:
 
     openness: PerDirection
     """The gates, from 0 (closed) to 1 (open)."""
-    values: PerDirection
+    singular_values: PerDirection
     """The singular values."""
     read_vectors: Callable[[DeltaId], Float[np.ndarray, "smaller rank"]]
     """Reads the singular vectors on a delta's smaller side. They are too large to hold all at once."""
@@ -66,12 +66,14 @@ class Gates:
     @property
     def nbytes(self) -> int:
         """The size of the singular vectors, which is nearly all of the gates file."""
-        return _FLOAT32_BYTES * sum(self.full_ranks[delta] * len(values) for delta, values in self.values.items())
+        return _FLOAT32_BYTES * sum(
+            self.full_ranks[delta] * len(values) for delta, values in self.singular_values.items()
+        )
 
     @property
     def is_truncated(self) -> bool:
         """Whether a rank limit dropped any direction."""
-        return any(self.full_ranks[delta] > len(values) for delta, values in self.values.items())
+        return any(self.full_ranks[delta] > len(values) for delta, values in self.singular_values.items())
 
     def tensor_update(self, weights_of: Callable[[Slot], Sequence[float]]) -> TensorUpdate:
         """Returns the update `scale · Σ weight · U diag(gates · s) Vᵀ`, summed over the donors."""
@@ -99,7 +101,7 @@ class Gates:
         def digest_one(delta: DeltaId) -> str:
             return digest(self.openness[delta], self.read_vectors(delta))
 
-        return digest(parallel_map(digest_one, list(self.values)))
+        return digest(parallel_map(digest_one, list(self.singular_values)))
 
 
 @jit_per_platform
@@ -142,7 +144,7 @@ def decompose_deltas(alignment: Alignment, delta_fingerprint: str, rank: int | N
     values = {delta: np.array(listed, np.float32) for delta, listed in zip(deltas, value_lists, strict=True)}
     return Gates(
         openness={delta: np.ones_like(values[delta]) for delta in deltas},
-        values=values,
+        singular_values=values,
         read_vectors=lambda delta: entries[delta].read("vectors"),
         full_ranks=ranks,
         delta_fingerprint=delta_fingerprint,

@@ -28,12 +28,12 @@ def gate_sections(gates: Gates) -> list[Section]:
         "A row is a layer, and a column one singular direction of the donor's delta. "
         "The bluer a direction, the more of it went in; the redder, the less. Each starts half open."
     )
-    donors = sorted({delta.donor for delta in gates.values})
+    donors = sorted({delta.donor for delta in gates.singular_values})
     sections = []
     for donor in donors:
         title = f"Gates of donor {donor + 1}" if len(donors) > 1 else "Gates"
         openness = _stack_layers(gates.openness, donor, fill=np.nan)
-        values = _stack_layers(gates.values, donor, fill=0)
+        values = _stack_layers(gates.singular_values, donor, fill=0)
         sections.append(Section(title, [text, plots.gate_maps(openness, values)]))
     return sections
 

@@ -69,7 +69,7 @@ class IGVLMTraining(FineTuning):
         """Returns the pipeline of a stored adapter if there is one, or of a new adapter if iGVLM is selected."""
         options = stage.options(IGVLMOptions)
         names = stage.options(IGVLMSources)
-        if names.adapter or IGVLM_FOLDER in source.attached:
+        if names.adapter or IGVLM_FOLDER in source.addon_folders:
             sources = {"adapter": locate(names.adapter)} if names.adapter else {}
             holder = sources.get("adapter", source)
             stored = StoredAdapter(holder)
