@@ -157,6 +157,7 @@ def test_an_input_is_never_overwritten(models, keys):
     assert done.exit_code == 2 and "did not write" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_and_its_cache(models, tmp_path):
     keys = {"vlm": models.vlm, "base": models.base, "items": 4, "scales": "[0.5]"}
     keys |= {"donor_steps": 12, "examples": 12, "steps": 2}

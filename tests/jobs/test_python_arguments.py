@@ -16,7 +16,7 @@ def test_an_optimizer_is_given_the_loss(keys, tmp_path):
         out=tmp_path / "out",
         optimizer=optax.chain(optax.adam(0.5, eps=1e-12), plateau),
         on_step=lambda step, metrics: energies.append(metrics["energy"]),
-        **keys | {"steps": 4},
+        **keys | {"steps": 4, "scale": 0.3},
     )
     assert energies[1] != pytest.approx(energies[0], rel=1e-2) and energies[3] == pytest.approx(energies[2], rel=1e-5)
 

@@ -79,6 +79,7 @@ def test_a_soft_prompt_is_transformers_with_more_embeddings(models, tmp_path):
 
 @torch.no_grad()
 @pytest.mark.filterwarnings("error:.*adapter keys")
+@pytest.mark.slow
 def test_peft_reproduces_the_lora_and_so_do_the_folded_weights(models, tmp_path):
     keys = {"vlm": models.vlm, "stages": [{"copy_query": True}, {}], **QUICK, **LORA}
     frism_jax.train(out=tmp_path / "lora", as_adapter=True, **keys)

@@ -61,7 +61,9 @@ def merge(folder, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("case", mostly_slow(RECIPES, *(name for name in RECIPES if name != "breadcrumbs")))
+@pytest.mark.parametrize(
+    "case", mostly_slow(RECIPES, *(name for name in RECIPES if "breadcrumbs" not in name and name != "ties, rescaled"))
+)
 def test_the_output_is_mergekits(merge, tmp_path, case):
     done = merge(RECIPES[case])
     assert done.exit_code == 0, done.stderr
