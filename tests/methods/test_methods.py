@@ -138,7 +138,7 @@ def test_frank_with_a_given_decay(run, models, more, deltas):
 @pytest.mark.slow
 def test_frank_fits_its_decay_to_the_attention_that_transformers_pays_to_images(run, models, more, deltas):
     keys = {"method": "frank", "data": "builtin", "examples": 9, "max_new_tokens": 4, "split_images": False}
-    updates, result = run(**keys)
+    updates, result = run(**keys, force=True)
     theirs, processor = oracle.load_vlm(models.vlm), frism_jax.load(models.vlm).processor
     theirs.set_attn_implementation("eager")
     shares = []

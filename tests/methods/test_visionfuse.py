@@ -165,7 +165,9 @@ def test_a_fused_model_is_saved_converted_scored_and_takes_a_frism_donor(fused, 
     saved = frism_jax.save(frism_jax.load(fused[0]), tmp_path / "saved")
     frism_jax.convert(saved, tmp_path / "orbax", to="orbax")
     np.testing.assert_array_equal(logits(tmp_path / "orbax"), logits(fused[0]))
-    frism_jax.merge(out=tmp_path / "merged", **keys | {"vlm": fused[0], "steps": 2, "examples": 9, "max_new_tokens": 2})
+    frism_jax.merge(
+        out=tmp_path / "merged", **keys | {"vlm": fused[0], "steps": 2, "examples": 9, "max_new_tokens": 2}, force=True
+    )
     before, after = logits(fused[0]), logits(tmp_path / "merged")
     assert before.shape == after.shape and np.abs(before - after).max() > 0.01
     quick = {"split_images": False, "max_new_tokens": 2}
