@@ -34,6 +34,7 @@ def plain(models, tmp_path):
 def test_chunks_change_nothing_and_bound_every_read(plain, models, more, tmp_path, monkeypatch, method):
     keys = plain | {"method": method, "donor": [models.donor, more.donor], "base": [models.base, more.base]}
     keys |= {"modules": "embedding,down_proj", "layers": 1, "out_dtype": "float32"}
+    keys["force"] = method == "model_stock"  # On these random weights its change is too large to be written otherwise.
     frism_jax.merge(**keys)
     monkeypatch.setattr(streaming, "CHUNK_ENTRIES", 7 * 48)
     monkeypatch.setattr("conversion.integrity._PIECE_BYTES", 7 * 48 * 4)  # The same bound in bytes, for reading back.
