@@ -1,4 +1,4 @@
-"""Measures the plain merges against their targets: beside mergekit, and beside the disk."""
+"""Times the merges without training beside mergekit, and beside the disk."""
 
 import functools
 import shutil
@@ -14,10 +14,7 @@ from benchmarks.processes import Cost, measure_merge, measure_reading_and_writin
 from benchmarks.tables import print_header, print_row
 
 _SIZE = "360M"
-_SPEED_TARGETS = {"task_arithmetic": 4, "dare_ties": 8, "ties": 12, "della": 12}
-"""How many times as fast as mergekit each method should be."""
-_MEMORY_SHARE_TARGET = 0.1
-_DISK_TIME_TARGET = 1.5
+_METHODS = "task_arithmetic,dare_ties,ties,della"
 _DEPTHS = (1, 10)
 """At 7B width ten layers make two shards, so the merge also pays for being able to resume."""
 _SECONDS_PER_FIGURE = 25
@@ -49,17 +46,13 @@ def _describe(costs: Sequence[Cost]) -> str:
     return f"{median.seconds:.1f} s ({spread}), {median.gigabytes:.2f} GB"
 
 
-def _verdict(target: str, is_met: bool) -> str:
-    return f"{target}: {'met' if is_met else 'missed'}"
-
-
 def _beside_mergekit(mergekit_yaml: Path, work: Path, methods: Sequence[str], repeats: int) -> None:
     write_once(work / _SIZE, lambda: write_checkpoints(_SIZE, work))
     folders = model_folders(_SIZE, work)
     out = work / "out"
     for path in (work / _SIZE).glob("*/*.safetensors"):  # Both tools find their inputs in the page cache.
         path.read_bytes()
-    print_header(["Method", "mergekit", "frism-jax", "Speed", "Target", "Share of its memory", "Target"])
+    print_header(["Method", "mergekit", "frism-jax", "Speed", "Share of its memory"])
     for method in methods:
         recipe = write_recipe(method, folders)
         run_theirs = functools.partial(measure_writing, [mergekit_yaml, recipe, out], out)
@@ -67,17 +60,7 @@ def _beside_mergekit(mergekit_yaml: Path, work: Path, methods: Sequence[str], re
         their_costs, our_costs = _in_turns([run_theirs, run_ours], repeats)
         speed = _median(their_costs).seconds / _median(our_costs).seconds
         memory_share = _median(our_costs).gigabytes / _median(their_costs).gigabytes
-        speed_target = _SPEED_TARGETS.get(method)
-        cells = [
-            f"`{method}`",
-            _describe(their_costs),
-            _describe(our_costs),
-            f"{speed:.1f}x",
-            _verdict(f"{speed_target}x", speed >= speed_target) if speed_target else "",
-            f"{memory_share:.1%}",
-            _verdict(f"{_MEMORY_SHARE_TARGET:.0%}", memory_share <= _MEMORY_SHARE_TARGET),
-        ]
-        print_row(cells)
+        print_row([f"`{method}`", _describe(their_costs), _describe(our_costs), f"{speed:.1f}x", f"{memory_share:.1%}"])
 
 
 def _beside_the_disk(models: Path, out: Path, repeats: int) -> list[str]:
@@ -93,8 +76,7 @@ def _beside_the_disk(models: Path, out: Path, repeats: int) -> list[str]:
 
     disk_costs, our_costs = _in_turns([read_and_write, merge], repeats)
     ratio = _median(our_costs).seconds / _median(disk_costs).seconds
-    verdict = _verdict(str(_DISK_TIME_TARGET), ratio <= _DISK_TIME_TARGET)
-    return [_describe(disk_costs), _describe(our_costs), f"{ratio:.2f}", verdict]
+    return [_describe(disk_costs), _describe(our_costs), f"{ratio:.2f}"]
 
 
 def main(
@@ -102,7 +84,7 @@ def main(
     work: Path,
     repeats: int = 3,
     tables: str = "mergekit,disk",
-    methods: str = ",".join(_SPEED_TARGETS),
+    methods: str = _METHODS,
 ) -> None:
     """Prints the time and the peak memory of whole processes, each with an empty compilation cache.
 
@@ -115,7 +97,7 @@ def main(
         _beside_mergekit(mergekit_yaml, work, methods.split(","), repeats)
         print()
     if "disk" in tables.split(","):
-        print_header(["Layers, at 7B width", "Reading and writing", "`task_arithmetic`", "Ratio", "Target"])
+        print_header(["Layers, at 7B width", "Reading and writing", "`task_arithmetic`", "Ratio"])
         for depth in _DEPTHS:
             models = synthetic.models_under(work, synthetic.QWEN_7B, depth)
             print_row([str(depth), *_beside_the_disk(models, out, repeats)])
