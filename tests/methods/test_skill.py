@@ -16,7 +16,7 @@ from conversion.errors import BadMerge, InputError
 from frism_jax.cache import Cache
 from frism_jax.data.problems.problem import Problem
 from frism_jax.data.problems.reader import read_tasks
-from frism_jax.methods.skill import judging, pipeline
+from frism_jax.methods.skill import judging, pipeline, selection
 from frism_jax.methods.skill.solver import Solver
 from frism_jax.recipes import ImageOptions
 from frism_jax.training import loop
@@ -179,6 +179,12 @@ def test_a_control_that_wins_on_validation_is_the_merge(both_parts, models, skil
     assert result["verdict"]["outcome"] == "gain"
     assert not result["verdict"]["donor"]["credited"]
     assert "The donor accounts for none of the gain" in (tmp_path / "out/README.md").read_text()
+
+
+def test_a_choice_without_validation_problems_is_refused(taught, models, skilled, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "held_out_problems", lambda *_: ([], True))
+    with pytest.raises(InputError, match="No validation problem of the donor's tasks"):
+        frism_jax.merge(out=tmp_path / "out", donor=skilled, base=models.base, **settings)
 
 
 def test_a_saved_merge_is_exported_again_and_its_recipe_repeats_it(taught, tmp_path):

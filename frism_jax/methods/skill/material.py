@@ -1,7 +1,7 @@
 """Gathers, for each task that the probe chose, the rows to train on and the problems to validate and test on."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from frism_jax import progress
 from frism_jax.data.problems.problem import Problem, Split, Task
@@ -59,6 +59,17 @@ def gather_rows(
     return learned
 
 
+def taught_by_donor(learned: Sequence[LearnedTask]) -> list[LearnedTask]:
+    """Returns the tasks on which the donor beats both the VLM and its base."""
+    return [entry for entry in learned if entry.teacher == "donor"]
+
+
+def teacher_by_task(names: Iterable[str], learned: Sequence[LearnedTask]) -> dict[str, str]:
+    """Returns the teacher of each named task, or "none" for a task that is not among those learned."""
+    teachers = {entry.task.name: entry.teacher for entry in learned}
+    return {name: teachers.get(name, "none") for name in names}
+
+
 def without_donor(
     learned: Sequence[LearnedTask], vlm: Solver, calibration: Calibration, options: SkillOptions
 ) -> list[LearnedTask]:
@@ -66,7 +77,7 @@ def without_donor(
 
     A task of which the VLM has no problem right is left out.
     """
-    donor_tasks = [entry for entry in learned if entry.teacher == "donor"]
+    donor_tasks = taught_by_donor(learned)
     collected = collect_answers(vlm, [entry.asked for entry in donor_tasks], options)
     answers = [task_answers[: len(entry.rows)] for entry, task_answers in zip(donor_tasks, collected, strict=True)]
     self_taught = [

@@ -16,6 +16,8 @@ from frism_jax.methods.skill.material import (
     LearnedTask,
     gather_rows,
     held_out_problems,
+    taught_by_donor,
+    teacher_by_task,
     without_donor,
 )
 from frism_jax.methods.skill.options import SkillOptions
@@ -69,7 +71,7 @@ def fit_skill(
     most_solved = sorted(findings, key=lambda finding: finding.best_accuracy, reverse=True)[: options.max_tasks]
     judged_tasks = [entry.task for entry in learned or most_solved]
     judge = _make_judge(judged_tasks, learned, teachers, options, context)
-    donor_tasks = [entry for entry in learned if entry.teacher == "donor"]
+    donor_tasks = taught_by_donor(learned)
     validation = None
     if parts == "auto" and donor_tasks:
         validation = Validation(learned, options.test_problems // 2, teachers, context)
@@ -99,8 +101,7 @@ def fit_skill(
         if not kept_parts["correction"]:
             learned = donor_tasks
     # A task that this merge has not learned stays in the verdict, which shows any harm to it.
-    teacher_names = {entry.task.name: entry.teacher for entry in learned}
-    judge = dataclasses.replace(judge, teachers={name: teacher_names.get(name, "none") for name in judge.teachers})
+    judge = dataclasses.replace(judge, teachers=teacher_by_task(judge.teachers, learned))
     if gates and not kept_parts["gates"] and context.options.scale != 1:
         progress.warn("scale has no effect, since the merge holds none of the delta. kl_budget limits the correction.")
     scores = validation.scores if validation else []
@@ -118,7 +119,7 @@ def _fit_best(
 ) -> FittedMerge:
     """Trains the gates on the donor's tasks and the correction on all, and returns the best of them and the control."""
     is_donor_task = validation.is_donor_task
-    gated = gates.train(_rows([entry for entry in learned if entry.teacher == "donor"]))
+    gated = gates.train(_rows(taught_by_donor(learned)))
     best = context.within_budget(gated)
     vlm_right = validation.score("vlm", None)
     best_right = validation.score("gates", best)
@@ -148,8 +149,8 @@ def _make_judge(
     options: SkillOptions,
     context: MergeContext,
 ) -> Judge:
-    teacher_names = {task.name: "none" for task in tasks} | {entry.task.name: entry.teacher for entry in learned}
-    counts = divide_among_tasks(options.test_problems, [teacher_names[task.name] for task in tasks])
+    teacher_names = teacher_by_task([task.name for task in tasks], learned)
+    counts = divide_among_tasks(options.test_problems, list(teacher_names.values()))
     held_out = {
         task.name: held_out_problems(task, "test", count, teachers) for task, count in zip(tasks, counts, strict=True)
     }
@@ -166,7 +167,7 @@ def _make_judge(
         context=context,
         vlm=teachers.vlm,
         problems=problems,
-        teachers={name: teacher_names[name] for name in problems},
+        teachers=teacher_by_task(problems, learned),
         has_labels=all(held_out[name][1] for name in problems),
         perception_count=options.perception_questions,
     )

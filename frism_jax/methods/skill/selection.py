@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from conversion.errors import InputError
 from frism_jax import progress
 from frism_jax.methods.base import FittedMerge, MergeContext
 from frism_jax.methods.skill.findings import Right, divide_among_tasks
@@ -31,6 +32,12 @@ class Validation:
             task_problems, _ = held_out_problems(entry.task, "validation", task_count, teachers)
             problems += task_problems
             self.is_donor_task += [entry.teacher == "donor"] * len(task_problems)
+        if not any(self.is_donor_task):
+            raise InputError(
+                "No validation problem of the donor's tasks has both an answer and an image, so nothing could show "
+                "whether the gates help. Pass more problems with answers, and short enough to be drawn, or choose "
+                "what to train with --set parts=gates or --set parts=correction."
+            )
         self._questions = in_images(problems)
         self.scores: list[dict[str, Any]] = []
 
