@@ -1,4 +1,4 @@
-"""Changes episodes so that they are easier to learn from, for a model that cannot yet compare two images."""
+"""Changes episodes for a training: to make them easier to learn from, or, as a control, impossible."""
 
 import collections
 import dataclasses
@@ -19,6 +19,20 @@ def with_copied_queries(episodes: Sequence[Episode], rng: random.Random) -> list
         same_class = episode.positives if episode.is_positive else episode.negatives
         copies.append(dataclasses.replace(episode, query=rng.choice(same_class)))
     return copies
+
+
+def with_shuffled_labels(episodes: Sequence[Episode], rng: random.Random) -> list[Episode]:
+    """Returns the episodes with their labels permuted, so that only the form of an answer can be learned."""
+    labels = rng.sample([episode.is_positive for episode in episodes], len(episodes))
+    return [dataclasses.replace(episode, is_positive=label) for episode, label in zip(episodes, labels, strict=True)]
+
+
+def gathered_by_group(episodes: Sequence[Episode]) -> list[Episode]:
+    """Returns the episodes in their order, except that each group is moved up to its first episode."""
+    by_group = collections.defaultdict(list)
+    for episode in episodes:
+        by_group[episode.group].append(episode)
+    return list(itertools.chain.from_iterable(by_group.values()))
 
 
 def counterbalanced(episodes: Sequence[Episode], rng: random.Random) -> tuple[list[Episode], list[Episode]]:

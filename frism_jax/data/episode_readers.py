@@ -1,4 +1,4 @@
-"""Reads few-shot episodes from rows, or draws them from class folders or generated scenes."""
+"""Reads few-shot episodes from rows or folders of problems, or draws them from class folders or generated scenes."""
 
 import dataclasses
 import itertools
@@ -9,6 +9,7 @@ from pathlib import Path
 from conversion import hosts, storage
 from conversion.errors import InputError
 from frism_jax import progress
+from frism_jax.data.episode_folders import episode_pairs, problem_folders
 from frism_jax.data.episode_formats import episodes_of_row
 from frism_jax.data.episodes import Episode
 from frism_jax.data.example import check_images
@@ -28,19 +29,19 @@ DEFAULT_EPISODES = 500
 _WINOGROUND_FILE = "examples.jsonl"
 
 
-def read_episodes(options: EpisodeOptions, seed: int, in_pairs: bool = False) -> list[Episode]:
+def read_episodes(options: EpisodeOptions, seed: int, queries: int = 1) -> list[Episode]:
     """Returns the episodes of `options.data`. Every image is decoded once, so a broken one is reported at the start.
 
     Args:
         seed: Seeds the drawing of episodes from classes, and the choice of rows under `options.episodes`.
-        in_pairs: Whether every two drawn episodes share their examples, as those of Bongard-OpenWorld do.
+        queries: How many drawn episodes in a row share their examples. It is 1, or even.
     """
-    episodes = hosts.run_on_all(lambda: _read_or_draw(options, random.Random(seed), in_pairs))
+    episodes = hosts.run_on_all(lambda: _read_or_draw(options, random.Random(seed), queries))
     check_images([episode.example(options) for episode in episodes])
     return episodes
 
 
-def _read_or_draw(options: EpisodeOptions, rng: random.Random, in_pairs: bool) -> list[Episode]:
+def _read_or_draw(options: EpisodeOptions, rng: random.Random, queries: int) -> list[Episode]:
     data = options.data
     if not data:
         raise InputError("There are no episodes. Pass --data: a file, a folder of class folders, or bongard:test.")
@@ -49,13 +50,15 @@ def _read_or_draw(options: EpisodeOptions, rng: random.Random, in_pairs: bool) -
         contrasts = bongard.contrasts(data)
     elif (path / _WINOGROUND_FILE).is_file():
         return _read_from_rows(str(path / _WINOGROUND_FILE), options, rng)
+    elif path.is_dir() and problem_folders(path):
+        return _select([pair for problem in problem_folders(path) for pair in episode_pairs(problem)], options, rng)
     elif path.is_dir():
         contrasts = [_read_class_folders(path)]
     else:
         return _read_from_rows(str(path) if path.exists() else data, options, rng)
     shots = options.shots or DEFAULT_SHOTS
-    _check_class_sizes(data, contrasts, shots)
-    return _draw_episodes(data, contrasts, shots, options.episodes or DEFAULT_EPISODES, rng, in_pairs)
+    _check_class_sizes(data, contrasts, shots + _queries_per_class(queries))
+    return _draw_episodes(data, contrasts, shots, options.episodes or DEFAULT_EPISODES, rng, queries)
 
 
 def _read_from_rows(source: str, options: EpisodeOptions, rng: random.Random) -> list[Episode]:
@@ -67,7 +70,11 @@ def _read_from_rows(source: str, options: EpisodeOptions, rng: random.Random) ->
         rows = [Row(row.origin, row.record) for row in parse_rows(rows, split, options.data or source)]
     if options.images:
         folder = storage.as_path(options.images)
-    episodes_by_row = [episodes_of_row(row.origin, row.record, folder) for row in rows]
+    return _select([episodes_of_row(row.origin, row.record, folder) for row in rows], options, rng)
+
+
+def _select(episodes_by_row: Sequence[list[Episode]], options: EpisodeOptions, rng: random.Random) -> list[Episode]:
+    """Returns the rows' episodes, cut down to `options.episodes` and `options.shots`."""
     if options.episodes:
         episodes_by_row = _sample_whole_rows(episodes_by_row, options.episodes, rng)
     episodes = list(itertools.chain.from_iterable(episodes_by_row))
@@ -103,11 +110,11 @@ def _read_class_folders(root: Path) -> bongard.Contrast:
     return bongard.Contrast(category="", classes=classes)
 
 
-def _check_class_sizes(data: str, contrasts: Sequence[bongard.Contrast], shots: int) -> None:
-    """Refuses a class that has too few images for `shots` examples and a query."""
+def _check_class_sizes(data: str, contrasts: Sequence[bongard.Contrast], needed: int) -> None:
+    """Refuses a class that has fewer images than are `needed` for its examples and queries."""
     for contrast in contrasts:
         for name, images in contrast.classes.items():
-            if len(images) > shots:
+            if len(images) >= needed:
                 continue
             if data.startswith(bongard.PREFIX):
                 fix = "Raise the count of images, or lower shots."
@@ -115,29 +122,34 @@ def _check_class_sizes(data: str, contrasts: Sequence[bongard.Contrast], shots: 
                 fix = "Add images, or lower shots."
             else:
                 fix = "Add images, or remove it."
-            raise InputError(f"{data}: the class '{name}' has {len(images)} images, and needs {shots + 1}. {fix}")
+            raise InputError(f"{data}: the class '{name}' has {len(images)} images, and needs {needed}. {fix}")
+
+
+def _queries_per_class(queries: int) -> int:
+    return max(1, queries // 2)
 
 
 def _draw_episodes(
-    data: str, contrasts: Sequence[bongard.Contrast], shots: int, count: int, rng: random.Random, in_pairs: bool
+    data: str, contrasts: Sequence[bongard.Contrast], shots: int, count: int, rng: random.Random, queries: int
 ) -> list[Episode]:
-    """Draws `count` episodes. The contrasts take turns, each with a positive query and then a negative one."""
+    """Draws `count` episodes. The contrasts take turns, and positive and negative queries alternate."""
+    per_class = _queries_per_class(queries)
     episodes = []
     for index in range(count):
-        contrast = contrasts[index // 2 % len(contrasts)]
+        contrast = contrasts[index // (2 * per_class) % len(contrasts)]
         is_positive = index % 2 == 0
         origin = f"{data}, episode {index + 1}"
-        # In a pair, the negative episode uses the images that were drawn for the positive one.
-        if is_positive or not in_pairs:
+        if index % queries == 0:
             positive_class, negative_class = rng.sample(list(contrast.classes), 2)
-            positive_query, *positives = rng.sample(contrast.classes[positive_class], shots + 1)
-            negative_query, *negatives = rng.sample(contrast.classes[negative_class], shots + 1)
+            positives = rng.sample(contrast.classes[positive_class], per_class + shots)
+            negatives = rng.sample(contrast.classes[negative_class], per_class + shots)
             group = origin
+        query_class = positives if is_positive else negatives
         episodes.append(
             Episode(
-                tuple(positives),
-                tuple(negatives),
-                positive_query if is_positive else negative_query,
+                tuple(positives[per_class:]),
+                tuple(negatives[per_class:]),
+                query_class[index % queries // 2],
                 is_positive,
                 origin,
                 concept=f"{positive_class} against {negative_class}",

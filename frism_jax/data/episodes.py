@@ -10,12 +10,15 @@ import itertools
 import re
 from typing import NamedTuple
 
+from conversion.errors import InputError
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.recipes import EpisodeOptions
 
 LABELS = {True: "cat_2", False: "cat_1"}
 """What the prompt calls the positive and the negative class. The names are those of the LSC paper."""
+BARE_LABELS = {True: "2", False: "1"}
+"""What a bare prompt calls them."""
 
 _TASK = "The cat_2 images share a concept that the cat_1 images lack."
 _CLASSIFY_QUESTION = "Is the query cat_1 or cat_2?"
@@ -78,6 +81,8 @@ class Episode:
         an entry for each image and then for each caption.
         """
         items = self._prompt_items(options)
+        if options.bare_prompt:
+            return self._bare_example(items, step_by_step)
         image_items = [item for item in items if isinstance(item.member, Picture)]
         caption_items = [item for item in items if isinstance(item.member, str)]
 
@@ -95,6 +100,21 @@ class Episode:
             sides=tuple(int(item.side) for item in image_items + caption_items),
         )
 
+    def _bare_example(self, items: list[_PromptItem], step_by_step: bool) -> Example:
+        if step_by_step:
+            raise InputError("A bare prompt has no words, so it cannot ask for reasons. Set bare_prompt=false.")
+        if self.captions:
+            raise InputError(f"{self.origin} has captions, and a bare prompt only images. Set bare_prompt=false.")
+        return Example(
+            question="",
+            images=tuple(item.member for item in items if isinstance(item.member, Picture)),
+            answer=BARE_LABELS[self.is_positive],
+            origin=self.origin,
+            image_prefixes=tuple(item.prefix for item in items),
+            sides=tuple(int(item.side) for item in items),
+            is_bare=True,
+        )
+
     def with_caption(self, index: int, text: str) -> "Episode":
         """Returns the episode with `captions[index]` replaced by `text`.
 
@@ -108,22 +128,22 @@ class Episode:
 
     def _prompt_items(self, options: EpisodeOptions) -> list[_PromptItem]:
         """Returns the examples and the query in the order that `options` asks for."""
-        is_interleaved = options.layout == "interleaved"
-        positives = self._class_items(is_positive=True, label_each=is_interleaved)
-        negatives = self._class_items(is_positive=False, label_each=is_interleaved)
-        if is_interleaved:
+        positives = self._class_items(options, is_positive=True)
+        negatives = self._class_items(options, is_positive=False)
+        if options.layout == "interleaved":
             alternating = itertools.chain.from_iterable(itertools.zip_longest(positives, negatives))
             examples = [item for item in alternating if item is not None]
         else:
             examples = positives + negatives
-        query = _PromptItem("\nQuery:", self.query, Side.QUERY)
+        query = _PromptItem("?" if options.bare_prompt else "\nQuery:", self.query, Side.QUERY)
         return [query, *examples] if options.query_first else [*examples, query]
 
-    def _class_items(self, is_positive: bool, label_each: bool) -> list[_PromptItem]:
+    def _class_items(self, options: EpisodeOptions, is_positive: bool) -> list[_PromptItem]:
         """Returns the examples of one class. The label stands before each of them, or only before the first."""
         members = self.positives if is_positive else self.negatives
         side = Side.SAME if is_positive == self.is_positive else Side.OTHER
-        label = f"\n{LABELS[is_positive]}:"
+        label = BARE_LABELS[is_positive] if options.bare_prompt else f"\n{LABELS[is_positive]}:"
+        label_each = options.layout == "interleaved"
         return [
             _PromptItem(label if label_each or index == 0 else "", member, side) for index, member in enumerate(members)
         ]
@@ -150,6 +170,11 @@ def parse_label(reply: str, stopped: bool, step_by_step: bool) -> bool | None:
         return _only_label(last_sentence) if stopped else None
     starts_with_label = _LABEL.match(text.lstrip(" *\n"))
     return _only_label(text) if stopped or starts_with_label else None
+
+
+def parse_bare_label(reply: str) -> bool | None:
+    """Returns whether the reply to a bare prompt is the positive label, or None if it is anything but a label."""
+    return next((is_positive for is_positive, label in BARE_LABELS.items() if reply.strip() == label), None)
 
 
 def _only_label(text: str) -> bool | None:

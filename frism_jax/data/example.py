@@ -41,6 +41,8 @@ class Example:
 
     By default all images stand before the first question.
     """
+    is_bare: bool = False
+    """Whether the model reads `image_prefixes`, the images and the question as they are, with no chat template."""
 
     def __post_init__(self) -> None:
         check_text_length(self.origin, self.question, self.answer or "")

@@ -13,6 +13,7 @@ from frism_jax.data.example import Example
 from frism_jax.models.family import Family
 from frism_jax.models.image_features import read_layout
 from frism_jax.models.model import Model
+from frism_jax.models.pooled_images import pooled_layout, read_pooled_features
 from frism_jax.processing.batching import LazyArray, Prompt
 from frism_jax.processing.chat import ChatFormat
 from frism_jax.processing.prompt_layout import ImageLayout, check_prompt_lengths, expand_images
@@ -26,11 +27,13 @@ def encode_prompts(
     options: ImageOptions,
     cache: Cache,
     any_length: bool = False,
+    pool_images: bool = False,
 ) -> list[Prompt]:
     """Returns a prompt for each example, whose image features are read from the cache when a batch needs them.
 
     Args:
         any_length: Whether prompts that are too long for the model are returned. By default they raise an InputError.
+        pool_images: Whether each image is one token, the mean of its features.
     """
     encoder = model.image_encoder
     examples = as_shown(model.family, examples)
@@ -51,6 +54,9 @@ def encode_prompts(
     readers: dict[tuple[str, ...], LazyArray] = {
         key: functools.partial(entry.read, "features") for key, entry in entries.items()
     }
+    if pool_images:
+        layouts = dict.fromkeys(layouts, pooled_layout(model.config))
+        readers = {key: functools.partial(read_pooled_features, entry) for key, entry in entries.items()}
     before, after = _soft_prompt_readers(model)
 
     prompts = []
@@ -76,9 +82,17 @@ def as_shown(family: Family, examples: Sequence[Example]) -> list[Example]:
 def build_prompt(model: Model, chat: ChatFormat, example: Example, images: Sequence[ImageLayout]) -> Prompt:
     """Returns the example in the chat template, with positions reserved for its images and the model's soft prompt."""
     image_token_id = model.config.image_token_id
-    token_ids = chat.prompt_ids(
-        example.question, len(images), example.history, example.image_prefixes, example.system, example.images_per_turn
-    )
+    if example.is_bare and image_token_id is not None:
+        token_ids = chat.bare_prompt_ids([*example.image_prefixes, example.question], image_token_id)
+    else:
+        token_ids = chat.prompt_ids(
+            example.question,
+            len(images),
+            example.history,
+            example.image_prefixes,
+            example.system,
+            example.images_per_turn,
+        )
     if sum(token == image_token_id for token in token_ids) != len(images):
         raise InputError(f"The chat template of {model.checkpoint.name} does not place images. Restore the template.")
     soft_prompt_lengths = model.soft.lengths if model.soft else (0, 0)

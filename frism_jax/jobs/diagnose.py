@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
-from conversion.record import REPORT_FILE
+from conversion.errors import InputError
+from conversion.record import RECORD_FILE, REPORT_FILE, read_record
+from conversion.source import Source
 from frism_jax import progress
 from frism_jax.data.episode_readers import read_episodes
 from frism_jax.data.episodes import LABELS, Episode
@@ -24,6 +26,7 @@ _MAX_UNANSWERED = 0.05
 """If a larger fraction of the replies names no label, the user is warned."""
 _MAX_IMBALANCE = 0.1
 """The user is also warned if the fraction of positive queries is further than this from a half."""
+_KEYS_FROM_TRAINING = ("pool_images", "bare_prompt")
 
 
 def diagnose(
@@ -46,6 +49,9 @@ def diagnose(
         keys = job.name_inputs(keys)
         settings = job.resolve(lambda: make_recipe(DiagnoseRecipe, keys))
         measurement = Measurement(job, model, against, out, overwrite, cache_dir)
+        settings = _as_trained(settings, keys.keys(), [model.source for model in measurement.models])
+        if settings.bare_prompt and settings.system:
+            raise InputError("A bare prompt has no chat template, and so no system prompt. Leave system out.")
         episodes = read_episodes(settings, settings.seed)
         _warn_about_episodes(episodes)
         examples = [episode.example(settings, settings.step_by_step) for episode in episodes]
@@ -62,6 +68,19 @@ def diagnose(
             result["difference"] = verdicts.differences(*outcomes_by_model)
         write = functools.partial(_write_files, outcomes_by_model)
         return measurement.finish("diagnose", dataclasses.asdict(settings), result, write)
+
+
+def _as_trained(settings: DiagnoseRecipe, given_keys: Set[str], sources: Sequence[Source]) -> DiagnoseRecipe:
+    """Returns settings that show episodes as the first model that was trained on any saw them, unless keys say so."""
+    # An adapter's folder comes before its base's.
+    folders = [folder for source in sources for folder in reversed(source.input_folders)]
+    records = [read_record(folder) for folder in folders if (folder / RECORD_FILE).is_file()]
+    last_stages = [record["stages"][-1] for record in records if record.get("command") == "train"]
+    trained = next((stage for stage in last_stages if stage.get("method") == "lsc"), {})
+    adopted: dict[str, Any] = {key: True for key in _KEYS_FROM_TRAINING if trained.get(key) and key not in given_keys}
+    if adopted:
+        progress.log.info("Episodes are shown as in the model's training, with %s.", " and ".join(adopted))
+    return dataclasses.replace(settings, **adopted)
 
 
 def _warn_about_episodes(episodes: Sequence[Episode]) -> None:
@@ -104,6 +123,7 @@ def _as_row(outcome: Outcome) -> dict[str, Any]:
         "origin": episode.origin,
         "concept": episode.concept,
         "category": episode.category,
+        "group": episode.group,
         "label": LABELS[episode.is_positive],
         "reply": outcome.reply,
         "answer": None if outcome.answer is None else LABELS[outcome.answer],

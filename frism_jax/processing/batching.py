@@ -80,8 +80,8 @@ class EpisodeLabels(NamedTuple):
 
     image_indices: Int[Array | np.ndarray, "batch length"]
     """For each token, the index of the image that it belongs to, or `TEXT` or `SOFT`."""
-    sides: Int[Array | np.ndarray, "batch images"]
-    """Each image's `Side` in its episode, padded with zeros."""
+    sides: Int[Array | np.ndarray, "batch *episodes images"]
+    """Each image's `Side` in its episode, or 0 if it is not in it. Packed rows have an axis for their episodes."""
     progress: Float[Array | np.ndarray, " batch"]
     """The fraction of the training that is done."""
 

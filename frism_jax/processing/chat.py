@@ -170,6 +170,17 @@ class ChatFormat:
         template_stops = [token for token in self._encode(after) if token in self.stop_tokens]
         return ids + [*template_stops, *self.stop_tokens][:1]
 
+    def bare_prompt_ids(self, texts: Sequence[str], image_token_id: int) -> list[int]:
+        """Returns the tokens of `texts` with an image token between each two, in no template but after any BOS."""
+        token_ids = [] if self.tokenizer.bos_token_id is None else [self.tokenizer.bos_token_id]
+        for text in texts:
+            token_ids += [*(self._encode(text) if text else ()), image_token_id]
+        return token_ids[:-1]
+
+    def bare_answer_ids(self, answer: str) -> list[int]:
+        """Returns the tokens of the answer to a prompt that has no template, with a stop token."""
+        return [*self._encode(answer), *self.stop_tokens[:1]]
+
     def question_in(self, token_ids: Sequence[int]) -> str:
         """Returns the one question in the tokens that follow a prompt's images, without any answer."""
         after_question = self._render(_PROBE).rpartition(_PROBE)[2]

@@ -146,10 +146,15 @@ class RowPacker:
         yield tokens, ranks
 
 
+def shared_lengths(row: Sequence[AnsweredPrompt]) -> list[int]:
+    """Returns how many tokens each item of a packed row takes over from the one before it."""
+    return _shared_lengths(_sequence_codes(row))
+
+
 def unshared_images(row: Sequence[AnsweredPrompt]) -> list[tuple[int, int]]:
     """Returns the images whose tokens a packed row holds, in order, as indices in `row` and in that prompt."""
     images = []
-    for member, shared in enumerate(_shared_lengths(_sequence_codes(row))):
+    for member, shared in enumerate(shared_lengths(row)):
         image_indices = row[member].prompt.image_indices
         assert image_indices is not None, "The chat template's layout marks the tokens of each image."
         images += [(member, int(image)) for image in np.unique(image_indices[shared:]) if image >= 0]
@@ -188,7 +193,7 @@ def _write_row(batch: Batch, row: int, items: Sequence[AnsweredPrompt], is_local
     path = np.zeros(0, int)  # Where in the row each token of the latest item is.
     end = 0
     answer_end = 0
-    for item, shared in zip(items, _shared_lengths(_sequence_codes(items)), strict=True):
+    for item, shared in zip(items, shared_lengths(items), strict=True):
         prompt = item.prompt
         new = slice(end, end + len(item) - shared)
         end = new.stop

@@ -165,15 +165,25 @@ class EpisodeOptions:
     shots: PositiveInt | None = None
     """The example images on each side of an episode. If unset, all that a file has, or 6."""
     layout: Literal["labelled", "interleaved"] = "labelled"
-    """`labelled` shows two groups of examples, each after its label. In `interleaved` the two sides take turns."""
+    """`labelled` shows all positives and then all negatives, each group after its label, as the LSC paper's authors do.
+    In `interleaved` the two sides take turns."""
     query_first: bool = False
     """Show an episode's query before its examples."""
+    bare_prompt: bool = False
+    """Show [only the images and one-digit labels](vision.md#pooled-images), with no question and no chat template. A
+    model must be trained to answer that."""
+    centroid: Literal["images", "tokens"] = "images"
+    """What a side's mean is taken over, in the linear classifier and the contrastive loss: its `images`, each scaled to
+    length 1, or all their `tokens`, as in the code of the LSC paper's authors."""
 
 
 @dataclasses.dataclass(frozen=True)
 class DiagnoseRecipe(EvalRecipe, EpisodeOptions):
     """The keys of `frism diagnose`."""
 
+    pool_images: bool = False
+    """Show each image as [one token](vision.md#pooled-images). If it is not given, this key and `bare_prompt` are as in
+    the training of a model that `method: lsc` made."""
     step_by_step: bool = False
     """Ask for reasons, and then for a conclusion."""
     max_new_tokens: PositiveInt | None = None

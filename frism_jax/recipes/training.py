@@ -79,6 +79,9 @@ class TrainRecipe(ImageOptions, DeviceOptions, StageOptions):
     cache_tower: bool = False
     """Run the frozen vision tower once for each image, and cache its states, and up to 2,048 encoded instructions. A
     SmolVLM tile takes 6 MB, so this is for small data."""
+    pool_images: bool = False
+    """For `lsc`: encode each image once, and show it as [one token](vision.md#pooled-images), the mean of its
+    tokens."""
     batch_by_image: bool = True
     """Draw the examples on one image together, so that they [share its tokens](scaling.md#packed-rows)."""
     seed: Seed = 0
@@ -87,6 +90,11 @@ class TrainRecipe(ImageOptions, DeviceOptions, StageOptions):
     """[Trace](scaling.md#metrics-and-profiles) a few steps."""
     custom_functions: tuple[Literal["optimizer"], ...] = ()
     """In a saved recipe: whether the run was given an `optimizer` from Python. Repeating the run needs it again."""
+
+    @property
+    def caches_images(self) -> bool:
+        """Whether the vision tower runs before the training, and not in each step."""
+        return self.cache_tower or self.pool_images
 
     @property
     def changes_prompt_states(self) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from conversion import hosts
 from conversion.errors import InputError
@@ -26,12 +26,14 @@ from frism_jax.processing.batching import (
     stack_image_indices,
 )
 from frism_jax.processing.chat import ChatFormat
+from frism_jax.processing.packed_episodes import packed_episode_labels
 from frism_jax.processing.packed_shapes import pack_into_shape, plan_training
 from frism_jax.processing.packing import BatchShape, Rows, stack_packed, unshared_images
 from frism_jax.recipes.training import TrainRecipe
 from frism_jax.training.image_loader import ImageLoader, RowSizes
 from frism_jax.training.image_pipeline import ImagePipeline
 from frism_jax.training.method import Batching
+from frism_jax.training.pooled_image_loader import PooledImageLoader
 from frism_jax.training.sampling import batch_sampler, contiguous_batch_sampler
 
 _BUCKET_DIVISORS = (16, 4, 2, 1)
@@ -68,14 +70,21 @@ class StageLoader:
             chat.check(example)
         examples = as_shown(model.family, examples)
         pictures = [picture for example in examples for picture in example.images]
-        self._images = ImageLoader(model, chat, pictures, stage.image_options, self._pipeline)
+        self._images = (
+            PooledImageLoader(model, chat, pictures, stage.image_options)
+            if stage.pool_images
+            else ImageLoader(model, chat, pictures, stage.image_options, self._pipeline)
+        )
         sizes = [RowSizes(*values) for values in hosts.map_over_hosts(self._measure_all, examples)]
         self.rows = self._without_long_examples(list(zip(examples, sizes, strict=True)))
         self.largest = _largest(sizes for _, sizes in self.rows)
 
         # A conditioning belongs to a row, and a soft prompt's vectors are counted along the row.
         is_conditioned = self._pipeline.blank_conditioning(1) is not None
-        self._packs = self._batching.may_pack and not is_conditioned and not model.soft
+        # Where an image's tokens see each other, so do adjacent pooled images, and those are then no shared prefix.
+        is_bidirectional = any(block.bidirectional_images for block in model.config.decoder.block_configs)
+        joins_images = stage.pool_images and is_bidirectional
+        self._packs = self._batching.may_pack and not (is_conditioned or model.soft or joins_images)
         if self._batching.group_size > 1:
             self._rows_at = contiguous_batch_sampler(self.rows, stage.batch_size, stage.seed)
         else:
@@ -105,7 +114,10 @@ class StageLoader:
 
     def _tokenize(self, example: Example) -> AnsweredPrompt:
         layouts = [self._images.sizes[picture.key].layout for picture in example.images]
-        answer = self._chat.answer_ids(example.question, example.answer or "")
+        if example.is_bare:
+            answer = self._chat.bare_answer_ids(example.answer or "")
+        else:
+            answer = self._chat.answer_ids(example.question, example.answer or "")
         prompt = build_prompt(self._model, self._chat, example, layouts)
         image_keys = tuple(picture.key for picture in example.images)
         return AnsweredPrompt(dataclasses.replace(prompt, image_keys=image_keys), answer)
@@ -165,7 +177,7 @@ class StageLoader:
         tokenized = [self._tokenize(example) for example in examples]
         packed = pack_into_shape(tokenized, self._packed_shapes, self._count_views)
         if packed:
-            batch = self._packed_batch(examples, tokenized, *packed, sizes.patches)
+            batch = self._packed_batch(examples, tokenized, *packed, sizes.patches, step)
         else:
             batch = self._separate_batch(examples, tokenized, sizes, step)
         return shard_batch(batch, self._model.mesh)
@@ -196,11 +208,16 @@ class StageLoader:
         rows: Rows,
         shape: BatchShape,
         patches: int,
+        step: int,
     ) -> Batch:
         """Returns packed rows, in which a shared image passes through the tower once too. A view has `patches`."""
         batch = stack_packed(tokenized, rows, shape, width=1, feature_width=1)
         if not shape.views:
             return batch
+        if self._batching.with_episode_labels:
+            sides = [example.sides for example in examples]
+            labels = packed_episode_labels(tokenized, sides, rows, shape, self._fraction_done(shape.rows, step))
+            batch = batch._replace(episodes=labels)
         host_rows = local_rows(shape.rows, self._model.mesh)
         pictures_by_row = {}
         for row, indices in enumerate(rows):
@@ -239,8 +256,10 @@ class StageLoader:
         if self._batching.with_episode_labels:
             for row, example in enumerate(examples):
                 sides[row, : len(example.sides)] = example.sides
-        fraction_done = np.full(rows, (step + 0.5) / self.steps, np.float32)
-        return EpisodeLabels(image_indices, sides, fraction_done)
+        return EpisodeLabels(image_indices, sides, self._fraction_done(rows, step))
+
+    def _fraction_done(self, rows: int, step: int) -> Float[np.ndarray, " rows"]:
+        return np.full(rows, (step + 0.5) / self.steps, np.float32)
 
     def _padded_sizes(self, needed: RowSizes) -> RowSizes:
         """Rounds each size up to one of a few values, so that the step is compiled only a few times."""

@@ -91,7 +91,7 @@ def offline(monkeypatch):
     monkeypatch.setattr(WeightFiles, "__init__", refuse)
 
 
-NOT_FOR_A_POD = {"igvlm-smolvlm", "lsc-smolvlm", "lsc-smolvlm-drills", "visionfuse-llava-7b"}
+NOT_FOR_A_POD = {"igvlm-smolvlm", "lsc-smolvlm", "lsc-smolvlm-drills", "lsc-smolvlm-pooled", "visionfuse-llava-7b"}
 PAPER_7B = {"objective": "paper", "accumulate": 1, "max_length": 2048, "estimate": True}
 PLANNED = sorted(set(shipped_recipes()) - {"qwen2.5-vl-7b", *NOT_FOR_A_POD})
 OTHER_SIZES = {

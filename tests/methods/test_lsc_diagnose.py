@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import scipy.stats
+from scipy.spatial.distance import cosine
 from sklearn.neighbors import NearestCentroid, NearestNeighbors
 from sklearn.preprocessing import normalize
 from statsmodels.stats.contingency_tables import mcnemar
@@ -35,6 +36,17 @@ def test_the_probe_is_scikit_learns_nearest_centroid_by_cosine():
         expected.append(np.diff(distances[np.argsort(order)])[0])
     np.testing.assert_allclose(contrastive.margin(episodes, SIDES), expected, atol=1e-12)
     assert 0.6 < np.mean(np.array(expected) > 0) < 0.99
+
+
+def test_the_authors_centroid_is_the_mean_of_all_tokens_of_a_side():
+    rng = np.random.default_rng(2)
+    counts = rng.integers(1, 9, 13)
+    tokens = [rng.uniform(0.1, 10) * rng.normal(size=(count, 16)) for count in counts]
+    same, other, query = (np.concatenate(part).mean(axis=0) for part in (tokens[:6], tokens[6:12], tokens[12:]))
+    states = np.array([image.mean(axis=0) for image in tokens])
+    expected = cosine(query, other) - cosine(query, same)
+    assert contrastive.margin(states, SIDES, counts) == pytest.approx(expected)
+    assert contrastive.margin(states, SIDES) != pytest.approx(expected, abs=1e-3)
 
 
 def test_shuffled_labels_give_chance_and_a_tie_is_wrong():
@@ -166,6 +178,35 @@ def test_bongard_hoi_is_cropped(root):
     np.testing.assert_array_equal(episode.positives[0].open(), np.asarray(tiny.noise_image(0))[6:36, 5:25])
 
 
+def write_problem(folder, left, right):
+    for side, seeds in (("left", left), ("right", right)):
+        (folder / side).mkdir(parents=True)
+        tiny.noise_image(99).save(folder / f"{side}.png")  # Bongard-RWR has a collage of each side there.
+        for index, seed in enumerate(seeds):
+            tiny.noise_image(seed).save(folder / side / f"{index}.png")
+
+
+def test_bongard_rwr_holds_out_each_image_in_turn_and_never_shows_a_copy_of_it(tmp_path):
+    write_problem(tmp_path / "2", [0, 1, 2], [3, 4, 5])
+    write_problem(tmp_path / "10", [6, 7, 7], [8, 9, 10])
+    episodes = read(tmp_path)
+    assert [episode.concept for episode in episodes] == ["problem 2"] * 6 + ["problem 10"] * 4
+    assert len({episode.query.key for episode in episodes}) == 10 and len({e.group for e in episodes}) == 2
+    for episode in episodes:
+        assert episode.is_positive == (episode.query.content.parent.name == "left")
+        assert {picture.content.parent.name for picture in episode.positives} == {"left"}
+        assert episode.query.key not in {picture.key for picture in (*episode.positives, *episode.negatives)}
+    assert [len(episode.negatives) for episode in read(tmp_path, episodes=4, shots=1)] == [1] * 4
+    (tmp_path / "3/left").mkdir(parents=True)
+    with pytest.raises(frism_jax.InputError, match=r"3.left has 0 different images"):
+        read(tmp_path)
+
+
+def test_by_default_all_positives_come_first_as_in_the_authors_code(root):
+    (episode,) = read(written(root, OURS))
+    assert episode.example(EpisodeOptions()).images == (*episode.positives, *episode.negatives, episode.query)
+
+
 def test_drawn_episodes_are_balanced_and_never_show_their_query(root):
     episodes = read(root / "classes", shots=3, episodes=20)
     assert sum(own.is_positive for own in episodes) == 10 and episodes == read(root / "classes", shots=3, episodes=20)
@@ -180,6 +221,12 @@ def test_the_test_concepts_and_scenes_are_held_out():
     keys = [{p.key for own in split for side in own.classes.values() for p in side} for split in found.values()]
     assert not concepts[0] & concepts[1] and not keys[0] & keys[1]
     assert {own.category for own in found["test"]} == {"atomic", "relational"}
+    taught = {
+        name: side
+        for contrast in bongard.contrasts("bongard:test_taught:14")
+        for name, side in contrast.classes.items()
+    }
+    assert taught.keys() == concepts[0] and {picture.key for side in taught.values() for picture in side} == keys[1]
 
 
 @pytest.mark.parametrize(
@@ -213,6 +260,16 @@ def test_an_empty_class_is_named(tmp_path):
 def test_the_pooled_states_are_transformers(vlms, root, family):
     for layout in ({}, {"layout": "interleaved", "query_first": True}):
         assert oracle.episode_error(vlms(family), data=written(root, OURS), **layout) < 1e-4
+
+
+def test_the_authors_centroid_weighs_an_image_by_its_tokens(models, root):
+    """The wide image has three tiles of four tokens, and the others have five."""
+    tiny.noise_image(20, (68, 20)).save(root / "wide.png")
+    data = written(root, OURS | {"positives": [NAMES[0], "wide.png"]})
+    (outcome,) = oracle.probed(models.vlm, data=data, centroid="tokens", max_new_tokens=1)
+    first, wide, *negatives, query = outcome.states()[0]
+    expected = cosine(query, sum(negatives)) - cosine(query, 5 * first + 3 * wide)
+    assert outcome.margins[0] == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_command_compares_two_models_and_encodes_each_image_once(models, root, tmp_path):

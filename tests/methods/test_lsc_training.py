@@ -107,6 +107,11 @@ def test_the_combined_loss_is_the_papers():
         batch = Batch(*[None] * 6, episodes=EpisodeLabels(owners, sides, np.array([progress], float)))
         value, _ = loss(jnp.array(3.0), jnp.array(hidden), batch)
         assert value == pytest.approx(np.dot(weights, [3, contrast]), rel=1e-3, abs=1e-6)
+    tokens = torch.tensor(hidden[0, 1:11])
+    cosines = torch.cosine_similarity(tokens[:8].reshape(2, 4, 8).mean(1), tokens[8:].mean(0, keepdim=True))
+    _, metrics = contrastive.combined_loss(0.4, 1, centroid="tokens")(jnp.array(3.0), jnp.array(hidden), batch)
+    expected = float(torch.nn.functional.cross_entropy(cosines / 0.07, torch.tensor(1)))
+    assert metrics["contrastive"] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +172,7 @@ def test_in_a_counterbalanced_batch_neither_the_query_nor_the_examples_tell_the_
 
 
 def test_fours_are_found_in_any_order_and_the_unpaired_come_last():
-    episodes = read_episodes(TrainRecipe(**QUICK | {"episodes": 9}), 0, in_pairs=True)
+    episodes = read_episodes(TrainRecipe(**QUICK | {"episodes": 9}), 0, queries=2)
     examples, alone = episode_augmentation.counterbalanced(
         sorted(episodes, key=lambda own: own.is_positive), random.Random(0)
     )

@@ -1,6 +1,7 @@
 """Generates scenes of two shapes, sorted into the classes from which Bongard-style episodes are drawn.
 
-The concepts of the split `test` appear in neither `train` nor `validation`.
+The concepts of the split `test` appear in neither `train` nor `validation`. The split `test_taught` sorts the images
+of `test` by the concepts of `train`.
 """
 
 import random
@@ -33,7 +34,12 @@ _TEST_CONCEPTS = (
     ("relational", ("diagonal", "touching")),
     ("relational", ("equal sizes", "unequal sizes")),
 )
-_CONCEPTS = {"train": _TRAINING_CONCEPTS, "validation": _TRAINING_CONCEPTS, "test": _TEST_CONCEPTS}
+_CONCEPTS = {
+    "train": _TRAINING_CONCEPTS,
+    "validation": _TRAINING_CONCEPTS,
+    "test": _TEST_CONCEPTS,
+    "test_taught": _TRAINING_CONCEPTS,
+}
 """For each split, the category and the class names of each `Contrast`."""
 
 
@@ -71,8 +77,10 @@ def contrasts(name: str) -> list[Contrast]:
     splits = "|".join(_CONCEPTS)
     match = re.fullmatch(rf"{PREFIX}(?P<split>{splits})(?::(?P<images>[1-9]\d{{0,4}}))?", name)
     if not match:
-        raise InputError(f"'{name}' names no generated scenes. Write bongard:train, validation or test[:IMAGES].")
-    rng = random.Random(f"bongard/{match['split']}")
+        raise InputError(
+            f"'{name}' names no generated scenes. Write bongard:train, validation, test or test_taught[:IMAGES]."
+        )
+    rng = random.Random(f"bongard/{match['split'].removesuffix('_taught')}")
     scenes = _sample_scenes(rng, int(match["images"] or _DEFAULT_IMAGE_COUNT))
     images = [Picture.of(_draw_scene(rng, scene), f"{name}, scene {index}") for index, scene in enumerate(scenes)]
 

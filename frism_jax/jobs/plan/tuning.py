@@ -184,7 +184,7 @@ class _StagePlanner:
             scratch=self._scratch_bytes(stage, sizes, trainable, batch),
         )
         # Each example is taken to be seen once. Its images are opened then, and with `cache_tower` encoded and stored.
-        cached_bytes = total_bytes(batch.images) if stage.cache_tower else 0
+        cached_bytes = total_bytes(batch.images) if stage.caches_images else 0
         images = stage.batch_size * min(1, sizes.views)
         per_step = Work(images=images, cache_written_bytes=cached_bytes, cache_read_bytes=cached_bytes)
         return planned.with_work(per_step * (steps or 0))
@@ -208,7 +208,7 @@ class _StagePlanner:
         """Returns the shapes of the stage's largest batch. Only one row of it is ever allocated."""
         row = stack_tokens([], 1, sizes)
         if sizes.views:
-            images = empty_image_batch(self._module, self._params, self._pipeline, 1, sizes, stage.cache_tower)
+            images = empty_image_batch(self._module, self._params, self._pipeline, 1, sizes, stage.caches_images)
             row = row._replace(images=images)
         if stage.prefix or stage.postfix or self._method.batching(stage).with_episode_labels:
             sides = np.zeros((1, sizes.views), np.int32)

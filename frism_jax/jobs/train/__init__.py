@@ -53,7 +53,7 @@ def train(
         settings = stages[0]  # The keys that hold for the whole run are the same in every stage.
         method = load_training_method(settings.method)
         cache = job.open_cache(cache_dir)
-        if settings.cache_tower:
+        if settings.caches_images:
             cache.check_shared()
         output = job.open_output(out, overwrite, recipe=recipe)
         given_keys = {*recipe_keys, *keys}
@@ -85,7 +85,7 @@ def train(
                 if loader is None:
                     stage_results.append(StageResult())
                     continue
-                if stage.cache_tower and loader.largest.views:
+                if stage.caches_images and loader.largest.views:
                     loader.cache_frozen_encoders(trainer.model, cache)
                 state_folder = state_folders.for_next_stage(stage, loader)
                 log_folder = output.work / WORK_LOG_FOLDER / f"stage-{number}"

@@ -25,6 +25,7 @@ from frism_jax.parallel.mesh import all_devices, checked_shape
 from frism_jax.processing.chat import ChatFormat
 from frism_jax.recipes.training import TrainRecipe
 from frism_jax.training.image_pipeline import ImagePipeline
+from frism_jax.training.pooled_image_loader import PooledImagePipeline
 
 _FLOAT32_COPIES_TO_TUNE = 3
 """A fully tuned parameter has a gradient and Adam's two moments."""
@@ -37,9 +38,12 @@ def choose_image_pipeline(
     for name in TRAINING_METHODS:
         method = load_training_method(name)
         pipeline = method.image_pipeline(stage, name == stage.method, source, given_keys, locate)
-        if pipeline is not None:
-            return pipeline
-    return ImagePipeline()
+        if pipeline is None:
+            continue
+        if stage.pool_images:
+            raise InputError(f"pool_images needs a plain vision tower, and this run has that of {name}. Leave it out.")
+        return pipeline
+    return PooledImagePipeline() if stage.pool_images else ImagePipeline()
 
 
 def _locate_on_all_hosts(name: str) -> Source:

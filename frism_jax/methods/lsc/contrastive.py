@@ -24,17 +24,21 @@ def l2_normalize(x: Any) -> Any:
 
 
 def margin(
-    states: Float[Array | np.ndarray, "*batch members width"], sides: Int[Array | np.ndarray, "*#batch members"]
-) -> Float[Array | np.ndarray, "*batch"]:
+    states: Float[Array | np.ndarray, "... members width"],
+    sides: Int[Array | np.ndarray, "... members"],
+    token_counts: Int[Array | np.ndarray, "... members"] | None = None,
+) -> Float[Array | np.ndarray, "..."]:
     """Returns `cos(query, centroid of its side) - cos(query, centroid of the other side)`.
 
-    `states` has a vector for each member of an episode, and `sides` its `Side`, or 0 for padding. A centroid is the
-    mean of unit vectors. The probe classifies the query correctly where the margin is above 0.
+    `states` has a vector for each member of an episode, and `sides` its `Side`, or 0 for padding. The leading axes
+    broadcast. A centroid is the mean of unit vectors or, given each member's `token_counts`, the mean of all tokens.
+    The probe classifies the query correctly where the margin is above 0.
     """
+    vectors = l2_normalize(states) if token_counts is None else states * token_counts[..., None]
 
     def centroid(side: Side) -> Any:
         is_on_side = sides == int(side)
-        return l2_normalize((l2_normalize(states) * is_on_side[..., None]).sum(axis=-2))
+        return l2_normalize((vectors * is_on_side[..., None]).sum(axis=-2))
 
     return (centroid(Side.QUERY) * (centroid(Side.SAME) - centroid(Side.OTHER))).sum(axis=-1)
 
@@ -49,11 +53,11 @@ def loss_weights(fraction_done: Float[Array, ""], contrastive: float) -> tuple[F
     return 1 - cosine, contrastive * cosine * jnp.minimum(2 * fraction_done, 1)
 
 
-def combined_loss(contrastive: float, batch_size: int, accumulate: int = 1) -> Loss:
+def combined_loss(contrastive: float, batch_size: int, accumulate: int = 1, centroid: str = "images") -> Loss:
     """Returns the paper's loss, a scheduled sum of the next-token loss and the probe's cross-entropy.
 
     The probe reads the final hidden states, averaged over each image's tokens. Its loss is the mean over `batch_size`
-    episodes, which arrive in `accumulate` microbatches.
+    episodes, which arrive in `accumulate` microbatches. `centroid` is the recipe's key.
     """
 
     def loss(
@@ -62,10 +66,13 @@ def combined_loss(contrastive: float, batch_size: int, accumulate: int = 1) -> L
         if batch.episodes is None:
             raise ValueError("The contrastive loss needs a batch with episode labels.")
         image_indices, sides, fraction_done = map(jnp.asarray, batch.episodes)
-        image_states = mean_pool(hidden, group_masks(image_indices, sides.shape[1]))
+        sides = sides.reshape(len(sides), -1, sides.shape[-1])  # A row that is not packed has one episode.
+        masks = group_masks(image_indices, sides.shape[-1])
+        token_counts = masks.sum(axis=-1)[:, None] if centroid == "tokens" else None
+        margins = margin(mean_pool(hidden, masks)[:, None], sides, token_counts)
         # The cross-entropy over two cosines depends only on their difference.
-        episode_losses = jax.nn.softplus(-margin(image_states, sides) / TEMPERATURE)
-        is_episode = sides.any(axis=1)  # A padding row has no sides.
+        episode_losses = jax.nn.softplus(-margins / TEMPERATURE)
+        is_episode = sides.any(axis=-1)  # Padding has no sides.
         probe_loss = jnp.sum(episode_losses, where=is_episode) * accumulate / batch_size
         next_token_weight, probe_weight = loss_weights(fraction_done[0], contrastive)
         total = next_token_weight * next_token + probe_weight * probe_loss

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from conversion import hosts
 from frism_jax.cache import Entry
-from frism_jax.data.episodes import Episode, parse_label
+from frism_jax.data.episodes import Episode, parse_bare_label, parse_label
 from frism_jax.evaluate.runner import DEFAULT_MAX_REPLY_TOKENS, Evaluator
 from frism_jax.inference.prompts import encode_prompts
 from frism_jax.methods.lsc import contrastive
@@ -75,7 +75,9 @@ def probe(evaluator: Evaluator, episodes: Sequence[Episode], settings: DiagnoseR
     model = evaluator.model
     stop_tokens = evaluator.chat.stop_tokens
     examples = [episode.example(settings, settings.step_by_step) for episode in episodes]
-    prompts = encode_prompts(model, evaluator.chat, examples, settings, evaluator.cache)
+    prompts = encode_prompts(
+        model, evaluator.chat, examples, settings, evaluator.cache, pool_images=settings.pool_images
+    )
     prompts = [
         _mark_captions(evaluator, episode, prompt, settings) for episode, prompt in zip(episodes, prompts, strict=True)
     ]
@@ -90,14 +92,19 @@ def probe(evaluator: Evaluator, episodes: Sequence[Episode], settings: DiagnoseR
 
     def margins_of(index: int) -> list[float]:
         sides = np.array(examples[index].sides)
-        return contrastive.margin(_read_states(entries[index], len(sides)).astype(np.float64), sides).tolist()
+        states = _read_states(entries[index], len(sides)).astype(np.float64)
+        token_counts = np.equal.outer(np.arange(len(sides)), np.asarray(prompts[index].image_indices)).sum(axis=1)
+        return contrastive.margin(states, sides, token_counts if settings.centroid == "tokens" else None).tolist()
 
     margins = hosts.map_over_hosts(lambda indices: [margins_of(index) for index in indices], range(len(episodes)))
     outcomes = []
     for index, episode in enumerate(episodes):
         reply = evaluator.decode(replies[index])
         stopped = replies[index][-1] in stop_tokens
-        answer = parse_label(evaluator.opening(prompts[index]) + reply, stopped, settings.step_by_step)
+        if settings.bare_prompt:
+            answer = parse_bare_label(reply)
+        else:
+            answer = parse_label(evaluator.opening(prompts[index]) + reply, stopped, settings.step_by_step)
         outcomes.append(Outcome(episode, margins[index], reply, stopped, answer, entries[index], examples[index].sides))
     return outcomes
 
