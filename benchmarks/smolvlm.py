@@ -11,7 +11,8 @@ import frism_jax
 from conversion.checkpoint import Checkpoint
 from conversion.files import read_json, write_json
 from conversion.model_files import copy_model_files
-from conversion.record import RECORD_FILE, read_record
+from conversion.private import full_record
+from conversion.record import RECORD_FILE
 from conversion.source import locate
 from conversion.tensors import TensorSpec
 from conversion.writer import LazyTensors, write_weights
@@ -81,7 +82,7 @@ def train_once(recipe: str | None, out: Path, cache_dir: Path, **keys: Any) -> s
     if not (out / RECORD_FILE).exists():
         frism_jax.train(recipe, out=out, cache_dir=cache_dir, **keys)
         return str(out)
-    stored_stages = [make_recipe(train_recipe_class(), stage) for stage in read_record(out)["stages"]]
+    stored_stages = [make_recipe(train_recipe_class(), stage) for stage in full_record(out)["stages"]]
     if stored_stages != read_stages(read_recipe(recipe), keys):
         raise frism_jax.InputError(f"{out} was trained with other settings. Name another WORK.")
     return str(out)
