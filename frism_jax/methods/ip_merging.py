@@ -1,13 +1,16 @@
 """IP-Merging (arXiv 2510.14387): add the donor's delta τ only along directions that the VLM's delta shares.
 
     S = |cosine between the i-th right singular vectors of the VLM's delta and of τ|, for each i below the rank
-    W = W_vlm + (Σ s_vlm / Σ s_donor) · τ_rank · V_vlm diag(softmax(temperature · S) ^ power) V_vlmᵀ
+    ratio = min(Σ s_vlm / Σ s_donor, max_ratio)
+    W = W_vlm + ratio · τ_rank · V_vlm diag(softmax(temperature · S) ^ power) V_vlmᵀ
 
-A matrix is merged only if its largest S is high enough.
+A matrix is merged only if its largest S is high enough. The limit on the ratio is ours, and so is a rank that follows
+the model's width. docs/methods.md gives the reasons.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -16,7 +19,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from conversion import hosts
-from conversion.layout import Slot
+from conversion.layout import EMBEDDING_SLOT, Slot
 from frism_jax import progress
 from frism_jax.merging.algebra.combine import sum_arrays
 from frism_jax.merging.algebra.sparsify import safe_divide
@@ -30,9 +33,11 @@ from frism_jax.merging.update import Operands, TensorUpdate
 from frism_jax.methods.base import FittedMerge, MergeContext, MergeMethod, Needs, donor_weights
 from frism_jax.parallel.spread import parallel_map
 from frism_jax.recipes import MergeOptions
-from frism_jax.recipes.values import Fraction, NonNegativeFloat, PositiveInt
+from frism_jax.recipes.values import Fraction, NonNegativeFloat, PositiveFloat, PositiveInt
 from frism_jax.report.page import Section, Table
 
+_RANK_PER_WIDTH = 1 / 4
+"""The default rank as a fraction of the decoder's width. It gives the authors' 1024 at a width of 4096."""
 _MAX_GAIN = 4
 """A direction may go in at up to this multiple of the donor's change, unless a KL budget sets the scale."""
 _NEGLIGIBLE_ENERGY = 1e-3
@@ -49,8 +54,11 @@ class IPMerging(MergeMethod):
     """The similarity from which a matrix is merged."""
     ip_top: Fraction | None = None
     """In place of the threshold: the fraction of matrices to merge, from 0 to 1."""
-    ip_rank: PositiveInt = 1024
-    """The rank of the SVDs."""
+    ip_rank: PositiveInt | None = None
+    """The rank of the SVDs. If unset, a quarter of the decoder's width. The authors take 1024."""
+    ip_max_ratio: PositiveFloat | None = 1.0
+    """The limit on the factor that brings the donor's delta to the size of the VLM's. With `null` there is none, as in
+    the paper."""
     ip_temperature: NonNegativeFloat = 32.0
     """The factor on the similarities in the softmax."""
     ip_power: NonNegativeFloat = 2.0
@@ -88,6 +96,9 @@ class IPMerging(MergeMethod):
         ratios = [donor["ratio"][name] for donor in result["ip_merging"] for name in donor["chosen"]]
         if ratios:
             lines.append(f"There the VLM had moved {min(ratios):.3g} to {max(ratios):.3g} times as far as the donor.")
+            max_ratio = result["ip_merging"][0]["max_ratio"]
+            if max_ratio is not None and max(ratios) > max_ratio:
+                lines.append(f"ip_max_ratio limited that factor to {max_ratio:g}, which the paper does not.")
         return lines
 
     @classmethod
@@ -104,11 +115,18 @@ class IPMerging(MergeMethod):
         return sections
 
 
-class Sharpness(NamedTuple):
-    """How strongly the most similar directions are favoured."""
+class GainSettings(NamedTuple):
+    """How strongly the most similar directions are favoured, and how far they may be enlarged."""
 
     temperature: float
     power: float
+    max_ratio: float
+
+
+def default_rank(alignment: Alignment) -> int:
+    """Returns a rank that leaves out the weakest directions, which unrelated deltas of one base tend to share."""
+    _, width = alignment.vlm.spec(EMBEDDING_SLOT).matrix
+    return math.ceil(_RANK_PER_WIDTH * width)
 
 
 @jax.jit
@@ -122,16 +140,16 @@ def size_ratio(vlm: Basis, donor: Basis) -> Float[Array, ""]:
     return safe_divide(vlm.values.sum(), donor.values.sum())
 
 
-def direction_gains(vlm: Basis, donor: Basis, sharpness: Sharpness) -> Float[Array, " rank"]:
+def direction_gains(vlm: Basis, donor: Basis, settings: GainSettings) -> Float[Array, " rank"]:
     """Returns the factor on the donor's change along each of the VLM's directions, before the scale."""
-    importance = jax.nn.softmax(sharpness.temperature * similarities(vlm, donor)) ** sharpness.power
-    return size_ratio(vlm, donor) * importance
+    importance = jax.nn.softmax(settings.temperature * similarities(vlm, donor)) ** settings.power
+    return jnp.minimum(size_ratio(vlm, donor), settings.max_ratio) * importance
 
 
 @jit_per_platform
-def projected_delta(vlm: Basis, donor: Basis, sharpness: Sharpness) -> Matrix:
+def projected_delta(vlm: Basis, donor: Basis, settings: GainSettings) -> Matrix:
     """Returns one donor's update of one matrix, which is laid out as [outputs, inputs]."""
-    gains = direction_gains(vlm, donor, sharpness)
+    gains = direction_gains(vlm, donor, settings)
     directions = vlm.input_directions
     along_directions = _exact_matmul(donor.right, directions.T) * gains
     return _exact_matmul(_exact_matmul(donor.left, along_directions), directions)
@@ -155,7 +173,8 @@ class _Merger:
         self._method = method
         self._alignment = alignment
         self._options = options
-        self._sharpness = Sharpness(method.ip_temperature, method.ip_power)
+        self._rank = method.ip_rank or default_rank(alignment)
+        self._gain_settings = GainSettings(method.ip_temperature, method.ip_power, method.ip_max_ratio or math.inf)
         self._donors = range(len(alignment.pairs))
         # These three lists have an entry for each donor.
         self._scores: list[dict[Slot, float]] = [{} for _ in self._donors]
@@ -184,13 +203,13 @@ class _Merger:
         for donor, vlm_basis, donor_basis in self._decompose_and_score(operands, slot):
             if self._is_chosen(donor, slot):
                 factor = scale * weights[donor]
-                gains = direction_gains(vlm_basis, donor_basis, self._sharpness)
+                gains = direction_gains(vlm_basis, donor_basis, self._gain_settings)
                 self._check_gain(float(jnp.abs(factor * gains).max()), donor, slot)
-                updates.append(factor * projected_delta(vlm_basis, donor_basis, self._sharpness))
+                updates.append(factor * projected_delta(vlm_basis, donor_basis, self._gain_settings))
         return sum_arrays(updates) if updates else jnp.zeros_like(operands.weight)
 
     def findings(self) -> dict[str, Any]:
-        """Returns each donor's chosen matrices, and every matrix's similarity and size ratio."""
+        """Returns each donor's chosen matrices, every matrix's similarity and size ratio, and the settings in force."""
         self._gather_scores()
         refuse(sorted(self._faults)[:1], self._options.force)
         names = {slot: self._alignment.vlm.names[slot] for slot in self._alignment.slots}
@@ -199,6 +218,8 @@ class _Merger:
                 "chosen": [name for slot, name in names.items() if self._is_chosen(donor, slot)],
                 "similarity": {name: self._scores[donor][slot] for slot, name in names.items()},
                 "ratio": {name: self._ratios[donor][slot] for slot, name in names.items()},
+                "rank": self._rank,
+                "max_ratio": self._method.ip_max_ratio,
             }
             for donor in self._donors
         ]
@@ -206,9 +227,9 @@ class _Merger:
 
     def _decompose_and_score(self, operands: Operands, slot: Slot) -> Iterator[tuple[int, Basis, Basis]]:
         """Yields each donor's index with the VLM's basis and the donor's, and records how the two compare."""
-        vlm_basis = decompose_compiled(operands.vlm_delta, self._method.ip_rank)
+        vlm_basis = decompose_compiled(operands.vlm_delta, self._rank)
         for donor, delta in enumerate(operands.deltas):
-            donor_basis = decompose_compiled(delta, self._method.ip_rank)
+            donor_basis = decompose_compiled(delta, self._rank)
             self._scores[donor][slot] = float(similarities(vlm_basis, donor_basis).max())
             self._ratios[donor][slot] = float(size_ratio(vlm_basis, donor_basis))
             yield donor, vlm_basis, donor_basis
@@ -235,10 +256,11 @@ class _Merger:
         if gain <= _MAX_GAIN or self._options.kl_budget:
             return
         ratio = self._ratios[donor][slot]
+        safe_scale = 1 / min(ratio, self._gain_settings.max_ratio)
         fault = (
             f"IP-Merging would add {gain:.3g} times the donor's change along one direction of "
-            f"{self._alignment.vlm.names[slot]}, because the VLM has moved {ratio:.3g} times as far from its "
-            f"base as the donor. Check --vlm-base, and pass --scale {1 / ratio:.2g} or a --kl-budget."
+            f"{self._alignment.vlm.names[slot]}, where the VLM has moved {ratio:.3g} times as far from its "
+            f"base as the donor. Check --vlm-base, and pass --scale {safe_scale:.2g} or a --kl-budget."
         )
         self._faults.append(fault)
         if not self._options.force:

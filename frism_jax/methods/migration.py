@@ -30,6 +30,7 @@ _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "distill": {"batch_by_image": False},
     "della": {"sort_rows": True},
     "della_linear": {"sort_rows": True},
+    "ip_merging": {"ip_max_ratio": None},
     "model_stock": {"filter_wise": False},
 }
 """The keys that each method has gained within format 3, with the values that do what a merge did before."""

@@ -57,13 +57,13 @@ def band(delta, first, last):
     return (u[:, chosen] * s[chosen]) @ vt[chosen]
 
 
-def ip_merging(vlm_delta, delta, rank=1024, temperature=32, power=2):
+def ip_merging(vlm_delta, delta, rank, temperature=32, power=2, max_ratio=1):
     """The update, and the highest similarity."""
     (_, own_values, own), (_, values, theirs) = (np.linalg.svd(d, full_matrices=False) for d in (vlm_delta, delta))
     own, theirs = own[:rank], theirs[:rank]
     similarity = np.abs(np.sum(own * theirs, axis=1))
     gamma = np.exp(temperature * similarity) / np.exp(temperature * similarity).sum()
-    rho = own_values[:rank].sum() / values[:rank].sum()
+    rho = min(own_values[:rank].sum() / values[:rank].sum(), max_ratio or np.inf)
     return rho * band(delta, 0, rank - 1) @ own.T @ np.diag(gamma**power) @ own, similarity.max()
 
 

@@ -198,6 +198,7 @@ def test_ip_merging_reports_the_ratio_and_refuses_to_amplify(models, tmp_path):
 
     vlm, donor = (tiny.edited(models.base, tmp_path / str(times), moved(times)) for times in (1.7, 0.1))
     keys = {"vlm": vlm, "donor": donor, "base": models.base, "method": "ip_merging", "ip_rank": 1, "modules": "q_proj"}
+    keys["ip_max_ratio"] = None
     result = refused_then_forced(tmp_path / "out", "17 times the donor's change.*--scale 0.059", **keys)
     np.testing.assert_allclose(list(result["ip_merging"][0]["ratio"].values()), 17, rtol=1e-3)
     assert frism_jax.merge(out=tmp_path / "capped", scale=0.059, **keys)["energy"] < 1

@@ -102,16 +102,21 @@ def test_random_methods_keep_density_and_norm_and_repeat_for_a_seed(run, models,
     assert np.mean(moved[~large & (sizes != 0)] != 0) == pytest.approx(0.3 - lean, abs=0.02)
 
 
-@pytest.mark.parametrize("keys", [{}, {"ip_top": 0.3, "ip_rank": 8, "ip_temperature": 5, "ip_power": 1}])
-def test_ip_merging(run, deltas, keys):
+@pytest.mark.parametrize(
+    ("keys", "settings"),
+    [
+        ({"ip_rank": 1024, "ip_max_ratio": None}, {"rank": 1024, "max_ratio": None}),
+        ({"ip_top": 0.3, "ip_temperature": 5, "ip_power": 1}, {"rank": 8, "temperature": 5, "power": 1}),
+    ],
+)
+def test_ip_merging(run, deltas, keys, settings):
     updates, result = run(method="ip_merging", weight=W, **keys)
-    settings = [keys[key] for key in ("ip_rank", "ip_temperature", "ip_power") if key in keys]
     expected = dict.fromkeys(deltas, 0)
     for donor, findings in enumerate(result["ip_merging"]):
         by_name = {
-            name: reference.ip_merging(entries[2], entries[donor], *settings) for name, entries in deltas.items()
+            name: reference.ip_merging(entries[2], entries[donor], **settings) for name, entries in deltas.items()
         }
-        least = sorted(score for _, score in by_name.values())[-6] if keys else 0.4
+        least = sorted(score for _, score in by_name.values())[-6] if "ip_top" in keys else 0.4
         chosen = {name for name, (_, score) in by_name.items() if score >= least}
         assert 0 < len(chosen) < len(deltas)
         assert {name.replace("text_model.", "") for name in findings["chosen"]} == chosen
