@@ -49,18 +49,16 @@ def diagnose(
         keys = job.name_inputs(keys)
         settings = job.resolve(lambda: make_recipe(DiagnoseRecipe, keys))
         measurement = Measurement(job, model, against, out, overwrite, cache_dir)
-        settings = _as_trained(settings, keys.keys(), [model.source for model in measurement.models])
-        if settings.bare_prompt and settings.system:
-            raise InputError("A bare prompt has no chat template, and so no system prompt. Leave system out.")
+        settings_by_model = [_as_trained(settings, keys.keys(), model.source) for model in measurement.models]
         episodes = read_episodes(settings, settings.seed)
         _warn_about_episodes(episodes)
-        examples = [episode.example(settings, settings.step_by_step) for episode in episodes]
+        examples = [episode.example(shown, shown.step_by_step) for shown in settings_by_model for episode in episodes]
         data_files = [*existing_paths([settings.data]), *image_paths(examples)]
         candidates = measurement.candidates(settings, examples, data_files)
 
         outcomes_by_model = [
-            probe(candidate.evaluator(measurement.cache), episodes, settings, candidate.short_label)
-            for candidate in candidates
+            probe(candidate.evaluator(measurement.cache), episodes, shown, candidate.short_label)
+            for candidate, shown in zip(candidates, settings_by_model, strict=True)
         ]
         result = _summarize(candidates[0].label, outcomes_by_model[0])
         if len(candidates) > 1:
@@ -70,17 +68,19 @@ def diagnose(
         return measurement.finish("diagnose", dataclasses.asdict(settings), result, write)
 
 
-def _as_trained(settings: DiagnoseRecipe, given_keys: Set[str], sources: Sequence[Source]) -> DiagnoseRecipe:
-    """Returns settings that show episodes as the first model that was trained on any saw them, unless keys say so."""
-    # An adapter's folder comes before its base's.
-    folders = [folder for source in sources for folder in reversed(source.input_folders)]
+def _as_trained(settings: DiagnoseRecipe, given_keys: Set[str], source: Source) -> DiagnoseRecipe:
+    """Returns the settings for one model. Unless keys say otherwise, it is shown episodes as in its training on any."""
+    folders = reversed(source.input_folders)  # An adapter's folder comes before its base's.
     records = [read_record(folder) for folder in folders if (folder / RECORD_FILE).is_file()]
     last_stages = [record["stages"][-1] for record in records if record.get("command") == "train"]
     trained = next((stage for stage in last_stages if stage.get("method") == "lsc"), {})
     adopted: dict[str, Any] = {key: True for key in _KEYS_FROM_TRAINING if trained.get(key) and key not in given_keys}
     if adopted:
-        progress.log.info("Episodes are shown as in the model's training, with %s.", " and ".join(adopted))
-    return dataclasses.replace(settings, **adopted)
+        progress.log.info("%s is shown episodes as in its training, with %s.", source.label, " and ".join(adopted))
+    shown = dataclasses.replace(settings, **adopted)
+    if shown.bare_prompt and shown.system:
+        raise InputError("A bare prompt has no chat template, and so no system prompt. Leave system out.")
+    return shown
 
 
 def _warn_about_episodes(episodes: Sequence[Episode]) -> None:

@@ -1,6 +1,7 @@
 """Training and diagnosis on pooled images and bare prompts, and episodes that share their examples."""
 
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -91,6 +92,16 @@ def test_training_and_diagnosis_are_transformers_on_mean_features(models, colour
     (outcome,) = oracle.probed(models.vlm, data=colours, episodes=1, max_new_tokens=1, **SHOWN)
     states, _ = their_states_and_loss(theirs, processor, outcome.episode)
     np.testing.assert_allclose(outcome.states()[-1], states, atol=2e-4)
+
+
+def test_each_of_two_models_gets_the_prompt_that_it_knows_and_both_the_same_pixels(models, colours, tmp_path):
+    frism_jax.train(out=tmp_path / "lora", vlm=models.vlm, data=colours, split_images=False, **LORA)
+    keys = {"data": colours, "shots": 2, "episodes": 1, "max_new_tokens": 1}
+    frism_jax.diagnose(tmp_path / "lora", against=models.vlm, out=tmp_path / "out", **keys)
+    for name, model, shown in (("episodes", tmp_path / "lora", SHOWN), ("against-episodes", models.vlm, {})):
+        (expected,) = oracle.probed(model, split_images=False, **keys | shown)
+        found = json.loads((tmp_path / "out" / f"{name}.jsonl").read_text())
+        assert found["margins"] == pytest.approx(expected.margins, abs=1e-6)
 
 
 def combined_metrics(model, stage, may_pack):

@@ -76,7 +76,7 @@ def probe(evaluator: Evaluator, episodes: Sequence[Episode], settings: DiagnoseR
     stop_tokens = evaluator.chat.stop_tokens
     examples = [episode.example(settings, settings.step_by_step) for episode in episodes]
     prompts = encode_prompts(
-        model, evaluator.chat, examples, settings, evaluator.cache, pool_images=settings.pool_images
+        model, evaluator.chat, examples, evaluator.image_options, evaluator.cache, pool_images=settings.pool_images
     )
     prompts = [
         _mark_captions(evaluator, episode, prompt, settings) for episode, prompt in zip(episodes, prompts, strict=True)
