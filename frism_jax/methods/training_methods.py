@@ -31,7 +31,9 @@ class TrainingMethodEntry(NamedTuple):
 
 TRAINING_METHODS = {
     "igvlm": TrainingMethodEntry(
-        "igvlm.training:IGVLMTraining", run_options=("igvlm.options:IGVLMOptions", "igvlm.options:IGVLMSources")
+        "igvlm.training:IGVLMTraining",
+        run_options=("igvlm.options:IGVLMOptions", "igvlm.options:IGVLMSources"),
+        stage_options=("igvlm.options:IGVLMStageOptions",),
     ),
     "finetune": TrainingMethodEntry("finetune:FineTuning"),
     "lsc": TrainingMethodEntry("lsc.training:LSCTraining", stage_options=("lsc.options:LSCOptions",)),

@@ -39,6 +39,10 @@ class ImageEncoder(Protocol):
         """How many image tokens stand in a prompt for each token of the model's vision tower."""
 
     @property
+    def pools_tiles(self) -> bool:
+        """Whether the tower's tokens for a tile are averaged into one, before `tokens_per_tower_token` applies."""
+
+    @property
     def advice_for_long_prompts(self) -> str:
         """The sentence that tells a user how to make a prompt with images shorter."""
 
@@ -73,6 +77,7 @@ class PlainImageEncoder:
 
     options = None
     tokens_per_tower_token = 1
+    pools_tiles = False
     advice_for_long_prompts = SHORTEN_PROMPT
 
     def check_examples(self, examples: Sequence[Example]) -> None:

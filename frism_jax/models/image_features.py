@@ -16,6 +16,7 @@ from frism_jax.data.images import Picture
 from frism_jax.models.family import TowerInputs
 from frism_jax.parallel.spread import parallel_map
 from frism_jax.processing.chat import ChatFormat
+from frism_jax.processing.model_batch import token_repeats
 from frism_jax.processing.prompt_layout import ImageLayout
 from frism_jax.recipes import ImageOptions
 
@@ -128,7 +129,9 @@ def _preprocess(
     token_ids, image_inputs = model.family.image_processing().prepare(model.config, chat.processor, image, options)
     (views,) = model.views(**image_inputs)
 
-    repeats = np.where(np.asarray(token_ids) == model.config.image_token_id, model.tokens_per_tower_token, 1)
+    is_image = np.asarray(token_ids) == model.config.image_token_id
+    pooled = int(is_image.sum()) // views.view_count if model.image_encoder.pools_tiles else 1
+    repeats = token_repeats(is_image, model.tokens_per_tower_token, pooled)
     grid = (views.grid[0], model.tokens_per_tower_token * views.grid[1]) if views.grid else ()
     return ImageLayout(np.repeat(token_ids, repeats).tolist(), grid), views
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from conversion.errors import InputError
 from frism_jax.processing.batching import DecoderInputs
@@ -76,11 +76,19 @@ def check_image_token_count(input_ids: TokenArray, image_token_id: int | None, f
         raise InputError(f"The text has {in_text} image tokens, but the images give {feature_rows}.")
 
 
+def token_repeats(
+    is_image: Bool[np.ndarray, "*rows length"], copies: int, pooled: int
+) -> Int[np.ndarray, "*rows length"]:
+    """Returns how often each token is kept if every `pooled` image tokens are replaced by `copies` of them."""
+    ends_pool = is_image.cumsum(axis=-1) % pooled == 0
+    return np.where(is_image, copies * ends_pool, 1)
+
+
 def repeat_image_tokens(
-    input_ids: TokenArray, attention_mask: Any, image_token_id: int | None, copies: int
+    input_ids: TokenArray, attention_mask: Any, image_token_id: int | None, copies: int, pooled: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the ids and the mask with each image token repeated `copies` times. Rows are padded on the right."""
-    repeats = np.where(np.asarray(input_ids) == image_token_id, copies, 1)
+    """Returns the ids and the mask with `copies` image tokens for every `pooled`. Rows are padded on the right."""
+    repeats = token_repeats(np.asarray(input_ids) == image_token_id, copies, pooled)
     length = repeats.sum(axis=1).max()
 
     def repeated(rows: Any) -> np.ndarray:

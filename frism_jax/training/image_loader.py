@@ -106,6 +106,8 @@ class ImageLoader:
         self.sizes = self._measure_all()
 
     def _count_tokens_per_view(self, patches: int) -> int:
+        if self._model.image_encoder.pools_tiles:
+            return 1
         module = self._model.module
         features = apply_module.eval_shape(module, "embed_images", self._model.params, view_shapes(module, patches))
         return features.shape[1]

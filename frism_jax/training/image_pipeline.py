@@ -20,6 +20,7 @@ from frism_jax.data.example import Example
 from frism_jax.models.family import LanguageModel
 from frism_jax.models.model import Model
 from frism_jax.processing.chat import ChatFormat
+from frism_jax.recipes.training import TrainRecipe
 
 if TYPE_CHECKING:
     from frism_jax.report.page import Section
@@ -85,6 +86,10 @@ class ImagePipeline:
     def with_adapter_params(self, model: Model, adapter_params: Tree | None) -> Model:
         """Returns `model` with these parameters in its adapter."""
         return model
+
+    def learning_rates(self, stage: TrainRecipe) -> dict[str, float]:
+        """Returns the peak learning rates that differ from the stage's, by top-level name in the adapter's tree."""
+        return {}
 
     # Building batches.
 

@@ -3,6 +3,8 @@
 The trainable parameters are a dictionary with up to four entries. Run state stores them in the order of their keys.
 """
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -30,7 +32,7 @@ SOFT_PROMPT = "soft"
 LORA = "lora"
 """The key of the LoRA factors."""
 
-ADAMW_KEYS = ("learning_rate", "warmup", "hold", "weight_decay")
+ADAMW_KEYS = ("learning_rate", "modulation_learning_rate", "warmup", "hold", "weight_decay")
 """The recipe keys that only `make_optimizer` uses."""
 _MAX_GRADIENT_NORM = 1.0
 _MAX_SUFFIX_LENGTH = 256
@@ -130,10 +132,13 @@ def make_objective(
     return objective
 
 
-def make_optimizer(stage: TrainRecipe, steps: int) -> optax.GradientTransformation:
+def make_optimizer(
+    stage: TrainRecipe, steps: int, adapter_rates: Mapping[str, float] | None = None
+) -> optax.GradientTransformation:
     """Returns AdamW with clipped gradients, whose weight decay applies only to kernels.
 
-    The learning rate rises linearly, is held at its peak, and then follows a cosine to zero.
+    The learning rate rises linearly, is held at its peak, and then follows a cosine to zero. `adapter_rates` gives
+    other peaks to parts of the adapter, as `ImagePipeline.learning_rates` returns them.
     """
     peak = stage.learning_rate
     warmup_steps = min(round(stage.warmup * steps), steps - 1)
@@ -146,4 +151,13 @@ def make_optimizer(stage: TrainRecipe, steps: int) -> optax.GradientTransformati
         return jax.tree.map_with_path(lambda path, _: "kernel" in jax.tree_util.keystr(path), tree)
 
     adamw = optax.adamw(schedule, weight_decay=stage.weight_decay, mask=is_kernel)
-    return optax.chain(optax.clip_by_global_norm(_MAX_GRADIENT_NORM), adamw)
+    clip = optax.clip_by_global_norm(_MAX_GRADIENT_NORM)
+    if not adapter_rates:
+        return optax.chain(clip, adamw)
+
+    def rescale(path: jax.tree_util.KeyPath, update: Array) -> Array:
+        is_rescaled = path[0].key == ADAPTER and path[1].key in adapter_rates
+        return update * (adapter_rates[path[1].key] / peak) if is_rescaled else update
+
+    # AdamW's update is proportional to its learning rate, so scaling the update changes the rate.
+    return optax.chain(clip, adamw, optax.stateless(lambda updates, _: jax.tree.map_with_path(rescale, updates)))

@@ -84,12 +84,13 @@ class StagedTrainer:
         model = self.model
         rng = jax.random.fold_in(jax.random.key(stage.seed), number)
         adapter_params = self._adapter_params if self._method.trains_image_pipeline else None
+        adapter_rates = self._pipeline.learning_rates(stage)
         trained, history = loop.train(
             tuning.make_objective(model.module, stage, self._pipeline, self._method.loss(stage)),
             tuning.init_trainable(self._unrounded_params(), adapter_params, model.soft, stage, rng),
             (model.params, self._pipeline.adapter_of(model)),
             loader.batch_at,
-            optimizer=self._optimizer or tuning.make_optimizer(stage, loader.steps),
+            optimizer=self._optimizer or tuning.make_optimizer(stage, loader.steps, adapter_rates),
             steps=loader.steps,
             mesh=model.mesh,
             state_folder=state_folder,

@@ -74,6 +74,11 @@ class IGVLMAdapter(struct.PyTreeNode):
         return 2 if self.options.fusion == "interleave" else 1
 
     @property
+    def pools_tiles(self) -> bool:
+        """Whether each tile's tokens are averaged into one."""
+        return self.options.pool_tokens
+
+    @property
     def advice_for_long_prompts(self) -> str:
         """The same advice as for the plain model."""
         return SHORTEN_PROMPT
@@ -142,8 +147,9 @@ class IGVLMAdapter(struct.PyTreeNode):
         tokens_per_row = (np.asarray(input_ids) == image_token_id).sum(axis=1)
         pairs = _pair_with_rows(model, views, self.tokenize(instructions), tokens_per_row)
 
+        pooled = _tokens_per_tile(model) if self.pools_tiles else 1
         input_ids, attention_mask = repeat_image_tokens(
-            input_ids, attention_mask, image_token_id, self.tokens_per_tower_token
+            input_ids, attention_mask, image_token_id, self.tokens_per_tower_token, pooled
         )
         grids = [(view.grid[0], self.tokens_per_tower_token * view.grid[1]) for view in views if view.grid]
         images = PreparedImages(pairs, batch_grid_positions(input_ids, attention_mask, image_token_id, grids))
@@ -172,6 +178,11 @@ def _question_after_images(model: Model, token_ids: np.ndarray) -> str:
     return model.chat_format.question_in(token_ids[image_positions[-1] + 1 :].tolist())
 
 
+def _tokens_per_tile(model: Model) -> int:
+    tile = jax.eval_shape(model.config.tower.dummy_input)
+    return apply_module.eval_shape(model.module, "embed_images", model.params, tile).shape[1]
+
+
 def _pair_with_rows(
     model: Model, views: Sequence[TowerInputs], instructions: TokenizedText, tokens_per_row: np.ndarray
 ) -> list[InstructedViews]:
@@ -182,7 +193,7 @@ def _pair_with_rows(
     for inputs in views:
         if inputs.order is None:  # These are the tiles of the whole batch, so each may belong to another row.
             parts = [TowerInputs(inputs.pixels[index : index + 1]) for index in range(inputs.view_count)]
-            token_count = apply_module.eval_shape(model.module, "embed_images", model.params, inputs.pixels).shape[1]
+            token_count = _tokens_per_tile(model)
         else:
             parts = [inputs._replace(grid=None)]
             token_count = len(inputs.order)
@@ -260,7 +271,11 @@ def run_dynamic_branch(
 def project_branches(
     module: LanguageModel, params: Tree, static: StaticBranch, adapter: IGVLMAdapter, text: TextFeatures
 ) -> Float[Array, "views tokens copies features"]:
-    """Returns the image tokens of the fused branches. With `fusion: interleave` each patch gives two copies."""
+    """Returns the image tokens of the fused branches. With `fusion: interleave` each patch gives two copies.
+
+    With `pool_tokens`, a view has one token, which is the mean of those.
+    """
     output_sets = run_dynamic_branch(module, params, static, adapter, text)
     bound = module.bind({"params": params})
-    return jnp.stack([bound.project(outputs) for outputs in output_sets], axis=2)
+    tokens = jnp.stack([bound.project(outputs) for outputs in output_sets], axis=2)
+    return tokens.mean(axis=1, keepdims=True) if adapter.options.pool_tokens else tokens

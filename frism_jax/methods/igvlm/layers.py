@@ -17,6 +17,12 @@ from frism_jax.nn.adaln import layer_norm
 from frism_jax.nn.conditioning import AdaLN, Conditioning, CrossAttention, States
 from frism_jax.parallel.sharding import constrain_batch_sharding
 
+CONDITIONING_LAYERS = (
+    *("text_norm", "text_proj"),
+    *("adaln_kernel", "adaln_bias"),
+    *("query_kernel", "key_kernel", "value_kernel", "output_kernel"),
+)
+"""The names of the parameters that bring the instruction into the tower. The others join the two branches."""
 _NORM_EPSILON = 1e-6
 
 
@@ -103,8 +109,21 @@ def modulated_blocks(module: LanguageModel, options: IGVLMOptions) -> range:
     return range(used - count, used)
 
 
+def check_options_fit(module: LanguageModel, options: IGVLMOptions) -> None:
+    """Raises an InputError if the model cannot have an adapter with these options."""
+    modulated_blocks(module, options)
+    config = module.config
+    has_plain_tiles = not (config.tower.frames or config.tower.padded_tiles or config.projector.grids)
+    if options.pool_tokens and not has_plain_tiles:
+        raise InputError(
+            "pool_tokens averages each square tile's tokens, and this model lays its tokens out by the image's shape. "
+            "Use LLaVA-1.5, SmolVLM, InternVL or Gemma 3, or set pool_tokens=false and lower max_pixels."
+        )
+
+
 def adapter_layers(module: LanguageModel, options: IGVLMOptions) -> AdapterLayers:
     """Returns the adapter's Flax module for this model's vision tower."""
+    check_options_fit(module, options)
     return AdapterLayers(options, module.config.tower.width, len(modulated_blocks(module, options)))
 
 

@@ -27,8 +27,8 @@ from frism_jax.methods.igvlm.adapter import (
 )
 from frism_jax.methods.igvlm.files import StoredAdapter
 from frism_jax.methods.igvlm.initialization import initial_adapter_params
-from frism_jax.methods.igvlm.layers import init_adapter_params, modulated_blocks
-from frism_jax.methods.igvlm.options import IGVLMOptions, IGVLMSources
+from frism_jax.methods.igvlm.layers import CONDITIONING_LAYERS, check_options_fit, init_adapter_params, modulated_blocks
+from frism_jax.methods.igvlm.options import IGVLMOptions, IGVLMSources, IGVLMStageOptions
 from frism_jax.methods.igvlm.report import training_sections
 from frism_jax.methods.igvlm.text_encoder import TextFeatures, TextModel, TokenizedText
 from frism_jax.models.family import LanguageModel
@@ -79,7 +79,8 @@ class IGVLMTraining(FineTuning):
             text_encoder = locate(names.text_encoder)
             adapter = IGVLMAdapter({}, {}, TextModel.open(text_encoder), options)
             return IGVLMPipeline(adapter, {"text_encoder": text_encoder})
-        unused_keys = [key for key in (*dataclasses.asdict(options), "text_encoder") if key in given_keys]
+        adapter_keys = [*dataclasses.asdict(options), "text_encoder", "modulation_learning_rate"]
+        unused_keys = [key for key in adapter_keys if key in given_keys]
         if unused_keys:
             progress.warn(f"These keys have no effect on a fine-tuning: {', '.join(unused_keys)}.")
         return None
@@ -122,8 +123,8 @@ class IGVLMPipeline(ImagePipeline):
         return self._sources
 
     def check_architecture(self, module: LanguageModel) -> None:
-        """Refuses a `blocks` that is more than the tower has."""
-        modulated_blocks(module, self._adapter.options)
+        """Refuses a `blocks` that is more than the tower has, and pooling in a model that has no plain tiles."""
+        check_options_fit(module, self._adapter.options)
 
     def attach_adapter(self, unloaded: Model) -> Model:
         """Checks that a stored adapter was trained with this tower, and that the text encoder has all its tensors."""
@@ -154,6 +155,11 @@ class IGVLMPipeline(ImagePipeline):
     def with_adapter_params(self, model: Model, adapter_params: Tree | None) -> Model:
         """Replaces the adapter's parameters, and keeps its text encoder."""
         return model.replace(guide=adapter_of(model).replace(params=adapter_params))
+
+    def learning_rates(self, stage: TrainRecipe) -> dict[str, float]:
+        """Gives `modulation_learning_rate`, if it is set, to the layers through which the question enters."""
+        rate = stage.options(IGVLMStageOptions).modulation_learning_rate
+        return {} if rate is None else dict.fromkeys(CONDITIONING_LAYERS, rate)
 
     def tower_cache_key(self) -> Any:
         """Returns the options that decide at which block, if any, the conditioned branch forks off."""

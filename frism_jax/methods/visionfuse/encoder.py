@@ -34,6 +34,7 @@ class FusionEncoder:
     options: FusionOptions
 
     tokens_per_tower_token = 1
+    pools_tiles = False
     advice_for_long_prompts = "Shorten it, lower max_pixels or set split_images=false, or fuse again with max_tokens."
 
     def check_examples(self, examples: Sequence[Example]) -> None:
