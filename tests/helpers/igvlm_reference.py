@@ -64,7 +64,7 @@ def wrapped(model, encoder, noise=0.0, **options):
 
 
 @torch.no_grad()
-def their_llava_logits(theirs, encoder, steering, inputs, question):
+def their_llava_logits(theirs, encoder, steering, inputs, question, pooled=False):
     """y = Z(norm(y_dynamic)) + y_static at LLaVA's last block but one, with hooks on the steered blocks' norms."""
     own, tower = jax.tree.map(lambda x: torch.tensor(np.asarray(x)), steering), theirs.model.vision_tower
 
@@ -88,4 +88,8 @@ def their_llava_logits(theirs, encoder, steering, inputs, question):
     ids = torch.tensor(inputs["input_ids"])
     embedded = theirs.get_input_embeddings()(ids)
     embedded[ids == theirs.config.image_token_id] = theirs.model.multi_modal_projector(fused[0, 1:])
+    if pooled:
+        start, *_, last = torch.where(ids[0] == theirs.config.image_token_id)[0].tolist()
+        mean = embedded[:, start : last + 1].mean(dim=1, keepdim=True)
+        embedded = torch.cat([embedded[:, :start], mean, embedded[:, last + 1 :]], dim=1)
     return theirs(inputs_embeds=embedded).logits.numpy()

@@ -9,6 +9,8 @@ import pytest
 import scipy.stats
 
 import frism_jax
+from benchmarks.igvlm import letters, small_vlm
+from conversion.source import locate
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
 from frism_jax.data.question_readers import read_questions
@@ -16,6 +18,7 @@ from frism_jax.evaluate import groups
 from frism_jax.jobs.plan.tuning import plan_training, training_workload
 from frism_jax.jobs.train.settings import read_stages
 from frism_jax.methods.igvlm import adapter
+from frism_jax.methods.igvlm.text_encoder import TextModel
 from frism_jax.methods.igvlm.training import IGVLMPipeline
 from frism_jax.models import model
 from frism_jax.parallel.mesh import make_mesh
@@ -54,6 +57,8 @@ def test_the_branch_is_the_formula_around_transformers_modules(vlms, encoders, b
         ("qwen2_5_vl", {"blocks": 3, "fusion": "interleave"}),
         pytest.param("qwen3_vl", {"blocks": 2}, marks=pytest.mark.slow),
         pytest.param("internvl", {"conditioning": "cross_attention", "fusion": "dynamic_only"}, marks=pytest.mark.slow),
+        ("internvl", {"pool_tokens": True, "fusion": "interleave"}),
+        pytest.param("gemma3", {"pool_tokens": True}, marks=pytest.mark.slow),
         ("llava_next", {"conditioning": "none", "zero_start": False}),
     ],
 )
@@ -73,6 +78,57 @@ def test_training_generation_and_logits_see_the_same_features(vlms, encoders, fa
             expected = np.concatenate([read() for read in prompt.images])
             np.testing.assert_allclose(trained[own][batch.inputs.is_image[own]], expected, atol=1e-4)
             np.testing.assert_allclose(direct.image_features[row][direct.is_image[row]], expected, atol=1e-4)
+
+
+def test_pooling_replaces_a_tiles_tokens_by_their_mean(vlms, encoders):
+    plain, theirs = frism_jax.load(vlms("llava")), oracle.load_vlm(vlms("llava"))
+    ours = igvlm_reference.wrapped(plain, encoders("clip"), 0.1, pool_tokens=True)
+    inputs = oracle.process(plain.processor, [("What is this?", [tiny.noise_image(0)])])
+    expected = igvlm_reference.their_llava_logits(
+        theirs, encoders("clip"), ours.guide.params, inputs, "What is this?", pooled=True
+    )
+    np.testing.assert_allclose(ours.logits(**inputs), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "llava_next"])
+def test_pooling_is_refused_without_plain_tiles(vlms, encoders, family, tmp_path):
+    keys = {"vlm": vlms(family), "text_encoder": encoders("clip"), "data": "quadrants:train:1"}
+    with pytest.raises(frism_jax.InputError, match="pool_tokens averages each square tile"):
+        frism_jax.train(out=tmp_path / "out", pool_tokens=True, **keys)
+
+
+def test_a_pooled_training_moves_the_modulation_at_its_rate(models, encoders, tmp_path):
+    """Adam's first step moves each parameter by its learning rate. Both of these parameters start at zero."""
+    keys = {"vlm": models.vlm, "text_encoder": encoders("siglip"), "data": "quadrants:train:1", "hide_choices": True}
+    rates = {"learning_rate": 0.01, "modulation_learning_rate": 0.0003}
+    options = {"pool_tokens": True, "zero_start": False, "split_images": False, "cache_tower": True}
+    frism_jax.train(out=tmp_path / "out", steps=1, batch_size=4, **keys, **rates, **options)
+    trained = frism_jax.load(tmp_path / "out")
+    assert np.abs(trained.guide.params["adaln_kernel"]).max() == pytest.approx(0.0003, rel=1e-3)
+    assert np.abs(trained.guide.params["fusion_0"]["bias"]).max() == pytest.approx(0.01, rel=1e-3)
+    (prompt,) = oracle.our_prompts(trained, [("Who?", [tiny.noise_image(0)])])
+    tiles = oracle.process(trained.processor, [("Who?", [tiny.noise_image(0)])])["pixel_values"].shape[1]
+    assert prompt.is_image.sum() == tiles == 1
+
+
+def test_through_one_token_only_the_right_question_finds_a_letters_colour(encoders):
+    """Naming a scene's commonest colour is right for 30% of its letters, and guessing for 14%."""
+    text = TextModel.open(locate(encoders("clip")))
+    frozen = small_vlm.Frozen(letters.pretrain_tower(steps=100)[0], text, text.load(make_mesh(), "float32"))
+    rng = np.random.default_rng(0)
+    scenes, new_scenes = letters.draw_scenes(1000, rng), letters.draw_scenes(500, rng)
+    questions = small_vlm.Questions.about(new_scenes, np.arange(500), rng.integers(16, size=500))
+    keys = {"pool_tokens": True, "steps": 500, "batch_size": 32, "learning_rate": 3e-3}
+    accuracies = {}
+    for guided_by in ("question", "nothing"):
+        vlm = small_vlm.SmallVLM(frozen, keys | {"guided_by": guided_by, "modulation_learning_rate": 3e-4})
+        trained = vlm.train(scenes, vlm.run_tower(scenes), seed=0)
+        states = vlm.run_tower(new_scenes)
+        accuracies[guided_by] = vlm.score(trained, states, questions).mean()
+        mismatched = questions._replace(instructed=(questions.asked + 1) % 16)
+        accuracies[f"wrong {guided_by}"] = vlm.score(trained, states, mismatched).mean()
+    print(accuracies)
+    assert accuracies["question"] > 0.6 and max(accuracies["nothing"], accuracies["wrong question"]) < 0.4
 
 
 def test_qwens_packed_images_start_as_the_plain_models(vlms, encoders):
