@@ -10,3 +10,4 @@ split_images: false
 cache_tower: true
 batch_size: 4
 learning_rate: 2e-4
+modulation_learning_rate: 2e-5  # At 2e-4 the modulation damages the tower's features.

@@ -1,1 +1,1 @@
-"""Two experiments on iGVLM: `small_tower` trains every part here, and `smolvlm` starts from the real model."""
+"""The experiments on iGVLM: `small_tower` trains a model here, and `smolvlm` and `real_tower` use the real one."""
