@@ -6,6 +6,7 @@ batches are gathered from arrays. Each letter and each colour is one token.
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -77,6 +78,8 @@ class Frozen(NamedTuple):
     tower: Tree
     text: TextModel
     text_params: Tree
+    instructions: Sequence[str] = letters.QUESTIONS
+    """What the text encoder reads for each letter."""
 
 
 def load_frozen(cache: Cache) -> tuple[Frozen, float]:
@@ -99,10 +102,11 @@ class SmallVLM:
 
     def __init__(self, frozen: Frozen, keys: dict[str, Any]) -> None:
         self._stage = make_recipe(train_recipe_class(), {"llm_tuning": "full", "train_projector": True, **keys})
+        self._instructions = frozen.instructions
         self._tower = jax.device_put(frozen.tower)
         self._adapter = IGVLMAdapter({}, frozen.text_params, frozen.text, self._stage.options(IGVLMOptions))
         self._pipeline = IGVLMPipeline(self._adapter)
-        features = encode_instructions(self._adapter, self._adapter.tokenize(letters.QUESTIONS))
+        features = encode_instructions(self._adapter, self._adapter.tokenize(frozen.instructions))
         length = int(features.visible.sum(axis=1).max())  # The adapter attends to no padding.
         self._text = TextFeatures(features.states[:, :length], features.visible[:, :length], features.pooled)
         self._predict = jax.jit(self._predicted_tokens)
@@ -139,7 +143,7 @@ class SmallVLM:
         """Returns the trained parameters. `seed` draws the start and the order of the data."""
         stage = self._stage
         params = _init_model(jax.random.key(seed))["params"] | {"vision": self._tower}
-        adapter_params = initial_adapter_params(_MODULE, self._adapter, letters.QUESTIONS, seed)
+        adapter_params = initial_adapter_params(_MODULE, self._adapter, self._instructions, seed)
         trainable = tuning.init_trainable(params, adapter_params, None, stage, jax.random.key(seed))
         objective = tuning.make_objective(_MODULE, stage, self._pipeline)
         adapter = self._adapter.replace(text_params={})

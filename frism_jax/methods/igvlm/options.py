@@ -13,9 +13,6 @@ class IGVLMOptions:
     conditioning: Literal["adaln", "cross_attention", "none"] = "adaln"
     """How the question enters: by `adaln`, by `cross_attention` from the patches to its tokens, or with `none` not at
     all."""
-    pool_tokens: bool = False
-    """Average the image tokens of each tile into one, after the projector. The question then has to choose what that
-    token says."""
     fusion: Literal["add", "dynamic_only", "interleave"] = "add"
     """`add` adds the two branches. `dynamic_only` drops the static one. `interleave` alternates their tokens, which
     doubles the count."""
