@@ -15,8 +15,8 @@ from frism_jax.parallel.mesh import make_mesh
 from tests.helpers import families, tiny
 
 
-def build_encoders(folder, kind):
-    text = families.TOWER | {"hidden_size": 18, "vocab_size": 260, "max_position_embeddings": 40}
+def build_encoders(folder, kind, text_width=18):
+    text = families.TOWER | {"hidden_size": text_width, "vocab_size": 260, "max_position_embeddings": 40}
     text |= {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 0}
     vision = families.TOWER | {"image_size": 12, "patch_size": 4}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)

@@ -111,14 +111,17 @@ def test_a_pooled_training_moves_the_modulation_at_its_rate(models, encoders, tm
     assert prompt.is_image.sum() == tiles == 1
 
 
-def test_through_one_token_only_the_right_question_finds_a_letters_colour(encoders):
+def test_through_one_token_only_the_right_question_finds_a_letters_colour(tmp_path):
     """Naming a scene's commonest colour is right for 30% of its letters, and guessing for 14%."""
-    text = TextModel.open(locate(encoders("clip")))
-    frozen = small_vlm.Frozen(letters.pretrain_tower(steps=100)[0], text, text.load(make_mesh(), "float32"))
+    # A random text encoder tells 16 questions apart only if it is wide, and if they differ in many tokens.
+    text = TextModel.open(locate(igvlm_reference.build_encoders(tmp_path, "clip", text_width=192)))
+    instructions = [letter * 30 for letter in letters.LETTERS]
+    tower, _ = letters.pretrain_tower(steps=200)
+    frozen = small_vlm.Frozen(tower, text, text.load(make_mesh(), "float32"), instructions)
     rng = np.random.default_rng(0)
-    scenes, new_scenes = letters.draw_scenes(1000, rng), letters.draw_scenes(500, rng)
+    scenes, new_scenes = letters.draw_scenes(2000, rng), letters.draw_scenes(500, rng)
     questions = small_vlm.Questions.about(new_scenes, np.arange(500), rng.integers(16, size=500))
-    keys = {"pool_tokens": True, "steps": 500, "batch_size": 32, "learning_rate": 3e-3}
+    keys = {"pool_tokens": True, "steps": 700, "batch_size": 32, "learning_rate": 3e-3, "hold": 0.6}
     accuracies = {}
     for guided_by in ("question", "nothing"):
         vlm = small_vlm.SmallVLM(frozen, keys | {"guided_by": guided_by, "modulation_learning_rate": 3e-4})
@@ -127,7 +130,6 @@ def test_through_one_token_only_the_right_question_finds_a_letters_colour(encode
         accuracies[guided_by] = vlm.score(trained, states, questions).mean()
         mismatched = questions._replace(instructed=(questions.asked + 1) % 16)
         accuracies[f"wrong {guided_by}"] = vlm.score(trained, states, mismatched).mean()
-    print(accuracies)
     assert accuracies["question"] > 0.6 and max(accuracies["nothing"], accuracies["wrong question"]) < 0.4
 
 
