@@ -111,6 +111,13 @@ def test_a_pooled_training_moves_the_modulation_at_its_rate(models, encoders, tm
     assert prompt.is_image.sum() == tiles == 1
 
 
+@pytest.mark.parametrize(("key", "value"), [("method", "finetune"), ("conditioning", "none"), ("method", "igvlm")])
+def test_a_rate_for_a_modulation_that_is_not_trained_gets_one_warning(caplog, key, value):
+    read_stages({"vlm": "v", "llm_tuning": "lora", "stages": [{"modulation_learning_rate": 1e-5}] * 2}, {key: value})
+    warning = f"modulation_learning_rate has no effect, since no modulation is trained with {key}: {value}."
+    assert caplog.messages == ([] if value == "igvlm" else [warning])
+
+
 def test_through_one_token_only_the_right_question_finds_a_letters_colour(tmp_path):
     """Naming a scene's commonest colour is right for 30% of its letters, and guessing for 14%."""
     # A random text encoder tells 16 questions apart only if it is wide, and if they differ in many tokens.

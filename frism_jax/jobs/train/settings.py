@@ -27,6 +27,7 @@ def is_training(values: Mapping[str, Any]) -> bool:
     return "vlm" in values and train_keys.issuperset(values)
 
 
+@progress.without_repeats()
 def read_stages(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[TrainRecipe]:
     """Returns each stage's full recipe. A stage's keys take precedence over the recipe's, and `overrides` over both."""
     if recipe.keys() >= _ALWAYS_SAVED_KEYS:  # One that was saved before the key existed must repeat its batches.

@@ -51,12 +51,16 @@ class IGVLMTraining(FineTuning):
     trains_image_pipeline = True
 
     def check_recipe(self, stage: TrainRecipe, is_selected: bool) -> None:
-        """Refuses an ablation that leaves the adapter without parameters."""
+        """Refuses an ablation that leaves the adapter without parameters, and warns of a rate that no layer has."""
         options = stage.options(IGVLMOptions)
         if options.conditioning == "none" and options.fusion != "add":
             raise InputError(
                 f"With conditioning: none and fusion: {options.fusion} the branch has nothing to train. Drop one."
             )
+        trains_modulation = is_selected and options.conditioning != "none"
+        if stage.options(IGVLMStageOptions).modulation_learning_rate and not trains_modulation:
+            cause = "conditioning: none" if is_selected else f"method: {stage.method}"
+            progress.warn(f"modulation_learning_rate has no effect, since no modulation is trained with {cause}.")
 
     def image_pipeline(
         self,
@@ -79,8 +83,7 @@ class IGVLMTraining(FineTuning):
             text_encoder = locate(names.text_encoder)
             adapter = IGVLMAdapter({}, {}, TextModel.open(text_encoder), options)
             return IGVLMPipeline(adapter, {"text_encoder": text_encoder})
-        adapter_keys = [*dataclasses.asdict(options), "text_encoder", "modulation_learning_rate"]
-        unused_keys = [key for key in adapter_keys if key in given_keys]
+        unused_keys = [key for key in (*dataclasses.asdict(options), "text_encoder") if key in given_keys]
         if unused_keys:
             progress.warn(f"These keys have no effect on a fine-tuning: {', '.join(unused_keys)}.")
         return None
