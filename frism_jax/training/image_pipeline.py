@@ -87,6 +87,10 @@ class ImagePipeline:
         """Returns `model` with these parameters in its adapter."""
         return model
 
+    def keys_in_force(self) -> dict[str, Any]:
+        """Returns the recipe keys that describe the adapter. A stored adapter decides them, and not the recipe."""
+        return {}
+
     def learning_rates(self, stage: TrainRecipe) -> dict[str, float]:
         """Returns the peak learning rates that differ from the stage's, by top-level name in the adapter's tree."""
         return {}

@@ -10,6 +10,7 @@ import scipy.stats
 
 import frism_jax
 from benchmarks.igvlm import letters, small_vlm
+from conversion.private import full_record
 from conversion.source import locate
 from frism_jax.data.example import Example
 from frism_jax.data.images import Picture
@@ -116,6 +117,15 @@ def test_a_rate_for_a_modulation_that_is_not_trained_gets_one_warning(caplog, ke
     read_stages({"vlm": "v", "llm_tuning": "lora", "stages": [{"modulation_learning_rate": 1e-5}] * 2}, {key: value})
     warning = f"modulation_learning_rate has no effect, since no modulation is trained with {key}: {value}."
     assert caplog.messages == ([] if value == "igvlm" else [warning])
+
+
+def test_a_training_from_a_stored_adapter_records_its_options_and_can_be_repeated(models, encoders, tmp_path):
+    keys = {"vlm": models.vlm, "steps": 0}
+    frism_jax.train(out=tmp_path / "first", text_encoder=encoders("clip"), pool_tokens=True, **keys)
+    frism_jax.train(out=tmp_path / "second", adapter=tmp_path / "first", **keys)
+    (recorded,) = full_record(tmp_path / "second")["stages"]
+    assert recorded["pool_tokens"]
+    frism_jax.train(out=tmp_path / "again", **recorded)
 
 
 def test_through_one_token_only_the_right_question_finds_a_letters_colour(tmp_path):

@@ -102,7 +102,8 @@ def train(
             }
             if hosts.is_leader():
                 histories = [stage_result.history for stage_result in stage_results]
-                write_documents(output, stages, initial.sources, fingerprint, result, histories, private_sections)
+                recorded = [dataclasses.replace(stage, **initial.pipeline.keys_in_force()) for stage in stages]
+                write_documents(output, recorded, initial.sources, fingerprint, result, histories, private_sections)
     return result
 
 

@@ -159,6 +159,10 @@ class IGVLMPipeline(ImagePipeline):
         """Replaces the adapter's parameters, and keeps its text encoder."""
         return model.replace(guide=adapter_of(model).replace(params=adapter_params))
 
+    def keys_in_force(self) -> dict[str, Any]:
+        """Returns the adapter's `IGVLMOptions`."""
+        return dataclasses.asdict(self._adapter.options)
+
     def learning_rates(self, stage: TrainRecipe) -> dict[str, float]:
         """Gives `modulation_learning_rate`, if it is set, to the layers through which the question enters."""
         rate = stage.options(IGVLMStageOptions).modulation_learning_rate
