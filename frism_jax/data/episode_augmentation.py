@@ -35,6 +35,11 @@ def gathered_by_group(episodes: Sequence[Episode]) -> list[Episode]:
     return list(itertools.chain.from_iterable(by_group.values()))
 
 
+def most_with_same_examples(episodes: Sequence[Episode]) -> int:
+    """Returns the largest number of episodes that show the same examples in the same order."""
+    return max(collections.Counter(map(_example_keys, episodes)).values())
+
+
 def counterbalanced(episodes: Sequence[Episode], rng: random.Random) -> tuple[list[Episode], list[Episode]]:
     """Returns the episodes shuffled in groups of four that allow no shortcut, and the episodes that have no pair.
 
@@ -56,13 +61,17 @@ def _find_pairs(episodes: Sequence[Episode]) -> tuple[list[tuple[Episode, Episod
     pairs = []
     waiting: dict[Hashable, list[Episode]] = collections.defaultdict(list)
     for episode in episodes:
-        examples = (_content_keys(episode.positives), _content_keys(episode.negatives))
+        examples = _example_keys(episode)
         partners = waiting[examples, not episode.is_positive]
         if partners:
             pairs.append((partners.pop(), episode))
         else:
             waiting[examples, episode.is_positive].append(episode)
     return pairs, list(itertools.chain.from_iterable(waiting.values()))
+
+
+def _example_keys(episode: Episode) -> Hashable:
+    return _content_keys(episode.positives), _content_keys(episode.negatives)
 
 
 def _content_keys(members: Sequence[Member]) -> tuple[str, ...]:

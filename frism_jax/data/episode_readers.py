@@ -57,7 +57,7 @@ def _read_or_draw(options: EpisodeOptions, rng: random.Random, queries: int) -> 
     else:
         return _read_from_rows(str(path) if path.exists() else data, options, rng)
     shots = options.shots or DEFAULT_SHOTS
-    _check_class_sizes(data, contrasts, shots + _queries_per_class(queries))
+    _check_class_sizes(data, contrasts, shots, queries)
     return _draw_episodes(data, contrasts, shots, options.episodes or DEFAULT_EPISODES, rng, queries)
 
 
@@ -110,16 +110,18 @@ def _read_class_folders(root: Path) -> bongard.Contrast:
     return bongard.Contrast(category="", classes=classes)
 
 
-def _check_class_sizes(data: str, contrasts: Sequence[bongard.Contrast], needed: int) -> None:
-    """Refuses a class that has fewer images than are `needed` for its examples and queries."""
+def _check_class_sizes(data: str, contrasts: Sequence[bongard.Contrast], shots: int, queries: int) -> None:
+    """Refuses a class that has too few images for `shots` examples and its half of the `queries`."""
+    needed = shots + _queries_per_class(queries)
+    keys = "shots or queries" if queries > 2 else "shots"
     for contrast in contrasts:
         for name, images in contrast.classes.items():
             if len(images) >= needed:
                 continue
             if data.startswith(bongard.PREFIX):
-                fix = "Raise the count of images, or lower shots."
+                fix = f"Raise the count of images, or lower {keys}."
             elif len(images) > 1:
-                fix = "Add images, or lower shots."
+                fix = f"Add images, or lower {keys}."
             else:
                 fix = "Add images, or remove it."
             raise InputError(f"{data}: the class '{name}' has {len(images)} images, and needs {needed}. {fix}")

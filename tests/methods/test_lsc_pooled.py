@@ -162,6 +162,16 @@ def test_a_group_has_one_set_of_examples_and_new_queries_of_both_sides(colours):
             assert example.answer == ("2" if same_class[0] else "1")
 
 
+def test_queries_that_a_files_episodes_cannot_share_get_a_warning(colours, tmp_path, caplog):
+    METHOD.read_examples(TrainRecipe(data=colours, **LORA))
+    assert not caplog.text
+    first, second = ([f"{colours}/{name}/{index}.png" for index in range(4)] for name in list(COLOURS)[:2])
+    rows = [{"positives": first[:2], "negatives": second[:2], "query": path, "label": "positive"} for path in first[2:]]
+    (tmp_path / "episodes.json").write_text(json.dumps(rows))
+    METHOD.read_examples(TrainRecipe(data=str(tmp_path / "episodes.json"), **LORA))
+    assert "queries is 4, but at most 2 of the episodes" in caplog.text
+
+
 def test_shuffling_changes_only_the_labels(colours):
     stage = TrainRecipe(data=colours, **LORA | {"episodes": 200})
     plain, shuffled = map(METHOD.read_examples, (stage, dataclasses.replace(stage, shuffle_labels=True)))
@@ -178,7 +188,7 @@ def test_only_a_label_answers_a_bare_prompt():
     [
         ({"queries": 3}, "Make queries even"),
         ({"queries": 8, "counterbalance": True}, "groups of 16"),
-        ({"queries": 8}, "has 4 images, and needs 6"),
+        ({"queries": 8}, "has 4 images, and needs 6. Add images, or lower shots or queries"),
         ({"train_projector": True}, "cannot be tuned"),
         ({"method": "finetune", "queries": 1}, "pool_images needs episodes"),
     ],

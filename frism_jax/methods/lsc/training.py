@@ -50,6 +50,12 @@ class LSCTraining(TrainingMethod):
         """Returns one example for each episode, after the changes that the stage's `LSCOptions` ask for."""
         options = stage.options(LSCOptions)
         episodes = read_episodes(stage, stage.seed, _queries(options))
+        sharing = episode_augmentation.most_with_same_examples(episodes)
+        if sharing < options.queries:
+            progress.warn(
+                f"queries is {options.queries}, but at most {sharing} of the episodes of {stage.data} have the same "
+                "examples. So it saves less time than it should, and mixes the batches less. Lower queries."
+            )
         if any(episode.captions for episode in episodes):
             if options.contrastive:
                 raise InputError(f"The contrastive loss compares images, but {stage.data} has captions. Leave it out.")
