@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from conversion.errors import InputError
+from frism_jax import progress
 from frism_jax.data.episodes import Episode
 from frism_jax.data.folders import image_files
 from frism_jax.data.images import Picture
@@ -14,9 +15,24 @@ _SIDES = ("left", "right")
 def problem_folders(root: Path) -> list[Path]:
     """Returns the numbered folders in `root`, in order, or nothing if none of them has both sides."""
     numbered = [path for path in root.iterdir() if path.name.isdecimal() and path.is_dir()]
-    if not any(all((folder / side).is_dir() for side in _SIDES) for folder in numbered):
+    if not any(map(_has_both_sides, numbered)):
         return []
     return sorted(numbered, key=lambda folder: (int(folder.name), folder.name))
+
+
+def warn_of_unread_problems(root: Path) -> None:
+    """Warns of a folder in `root` that looks like a problem, but is passed over or taken for a part of a class."""
+    candidates = [*sorted(root.glob("[!._]*")), *sorted(root.glob("[!._]*/[0-9]*/"))]
+    problems = problem_folders(root)
+    unread = next((folder for folder in candidates if folder not in problems and _has_both_sides(folder)), None)
+    if unread is None:
+        return
+    fix = f"Pass --data {unread.parent}." if unread.name.isdecimal() else "Give it a number as its name."
+    progress.warn(f"{unread} has the folders left and right, but is not read as a Bongard problem. {fix}")
+
+
+def _has_both_sides(folder: Path) -> bool:
+    return all((folder / side).is_dir() for side in _SIDES)
 
 
 def episode_pairs(problem: Path) -> list[list[Episode]]:

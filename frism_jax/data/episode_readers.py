@@ -9,7 +9,7 @@ from pathlib import Path
 from conversion import hosts, storage
 from conversion.errors import InputError
 from frism_jax import progress
-from frism_jax.data.episode_folders import episode_pairs, problem_folders
+from frism_jax.data.episode_folders import episode_pairs, problem_folders, warn_of_unread_problems
 from frism_jax.data.episode_formats import episodes_of_row
 from frism_jax.data.episodes import Episode
 from frism_jax.data.example import check_images
@@ -50,9 +50,11 @@ def _read_or_draw(options: EpisodeOptions, rng: random.Random, queries: int) -> 
         contrasts = bongard.contrasts(data)
     elif (path / _WINOGROUND_FILE).is_file():
         return _read_from_rows(str(path / _WINOGROUND_FILE), options, rng)
-    elif path.is_dir() and problem_folders(path):
-        return _select([pair for problem in problem_folders(path) for pair in episode_pairs(problem)], options, rng)
     elif path.is_dir():
+        warn_of_unread_problems(path)
+        problems = problem_folders(path)
+        if problems:
+            return _select([pair for problem in problems for pair in episode_pairs(problem)], options, rng)
         contrasts = [_read_class_folders(path)]
     else:
         return _read_from_rows(str(path) if path.exists() else data, options, rng)

@@ -202,6 +202,21 @@ def test_bongard_rwr_holds_out_each_image_in_turn_and_never_shows_a_copy_of_it(t
         read(tmp_path)
 
 
+def test_a_problem_that_is_taken_for_a_class_or_passed_over_gets_a_warning(tmp_path, caplog):
+    write_problem(tmp_path / "dataset/1", [0, 1], [2, 3])
+    write_problem(tmp_path / "figures", [4, 5], [6, 7])
+    assert len(read(tmp_path / "dataset")) == len(read(tmp_path / "figures", shots=1, episodes=4)) == 4
+    assert not caplog.text
+
+    (tmp_path / "figures/right").rename(tmp_path / "figures/other")
+    read(tmp_path, shots=1, episodes=2)
+    write_problem(tmp_path / "dataset/cats", [8, 9], [10, 11])
+    assert len(read(tmp_path / "dataset")) == 4
+    above, unnumbered = caplog.messages
+    assert above.endswith(f"Pass --data {tmp_path / 'dataset'}.")
+    assert "cats has the folders left and right" in unnumbered and "a number as its name" in unnumbered
+
+
 def test_by_default_all_positives_come_first_as_in_the_authors_code(root):
     (episode,) = read(written(root, OURS))
     assert episode.example(EpisodeOptions()).images == (*episode.positives, *episode.negatives, episode.query)
