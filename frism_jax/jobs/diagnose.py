@@ -60,16 +60,16 @@ def diagnose(
             probe(candidate.evaluator(measurement.cache), episodes, shown, candidate.short_label)
             for candidate, shown in zip(candidates, settings_by_model, strict=True)
         ]
-        result = _summarize(candidates[0].label, outcomes_by_model[0])
+        result = _summarize(candidates[0].label, outcomes_by_model[0], settings_by_model[0])
         if len(candidates) > 1:
-            result["against"] = _summarize(candidates[1].label, outcomes_by_model[1])
+            result["against"] = _summarize(candidates[1].label, outcomes_by_model[1], settings_by_model[1])
             result["difference"] = verdicts.differences(*outcomes_by_model)
         write = functools.partial(_write_files, outcomes_by_model)
         return measurement.finish("diagnose", dataclasses.asdict(settings), result, write)
 
 
 def _as_trained(settings: DiagnoseRecipe, given_keys: Set[str], source: Source) -> DiagnoseRecipe:
-    """Returns the settings for one model. Unless keys say otherwise, it is shown episodes as in its training on any."""
+    """Returns the settings for one model, with the `_KEYS_FROM_TRAINING` that it was trained with and are not given."""
     folders = reversed(source.input_folders)  # An adapter's folder comes before its base's.
     records = [read_record(folder) for folder in folders if (folder / RECORD_FILE).is_file()]
     last_stages = [record["stages"][-1] for record in records if record.get("command") == "train"]
@@ -95,7 +95,7 @@ def _warn_about_episodes(episodes: Sequence[Episode]) -> None:
         )
 
 
-def _summarize(name: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def _summarize(name: str, outcomes: Sequence[Outcome], shown: DiagnoseRecipe) -> dict[str, Any]:
     """Returns one model's part of the result, and warns if its replies make the generative accuracy misleading."""
     summary = verdicts.summary(outcomes)
     answers = summary["answers"]
@@ -107,7 +107,7 @@ def _summarize(name: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
         if summary["truncated"]:
             warning += f" {summary['truncated']} of them were cut: raise --max-new-tokens."
         progress.warn(warning)
-    return {"model": name, **summary}
+    return {"model": name, "shown_with": [key for key in _KEYS_FROM_TRAINING if getattr(shown, key)], **summary}
 
 
 def _write_files(outcomes_by_model: Sequence[Sequence[Outcome]], folder: Path, result: Mapping[str, Any]) -> None:

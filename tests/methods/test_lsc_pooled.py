@@ -97,7 +97,9 @@ def test_training_and_diagnosis_are_transformers_on_mean_features(models, colour
 def test_each_of_two_models_gets_the_prompt_that_it_knows_and_both_the_same_pixels(models, colours, tmp_path):
     frism_jax.train(out=tmp_path / "lora", vlm=models.vlm, data=colours, split_images=False, **LORA)
     keys = {"data": colours, "shots": 2, "episodes": 1, "max_new_tokens": 1}
-    frism_jax.diagnose(tmp_path / "lora", against=models.vlm, out=tmp_path / "out", **keys)
+    result = frism_jax.diagnose(tmp_path / "lora", against=models.vlm, out=tmp_path / "out", **keys)
+    assert result["shown_with"] == ["pool_images", "bare_prompt"] and not result["against"]["shown_with"]
+    assert (tmp_path / "out/report.html").read_text().count("episodes with pool_images and bare_prompt") == 1
     for name, model, shown in (("episodes", tmp_path / "lora", SHOWN), ("against-episodes", models.vlm, {})):
         (expected,) = oracle.probed(model, split_images=False, **keys | shown)
         found = json.loads((tmp_path / "out" / f"{name}.jsonl").read_text())

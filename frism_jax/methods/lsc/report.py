@@ -68,6 +68,8 @@ def _headline(model: ModelResult) -> list[str]:
     lines = [f"{model['model']}, on {model['n']} episodes: {scores}.", VERDICTS[model["verdict"]]]
     if model["constant_answer"]:
         lines.append("Its answer is constant, whatever the query.")
+    if model["shown_with"]:
+        lines.append(f"It was shown the episodes with {' and '.join(model['shown_with'])}.")
     return lines
 
 
