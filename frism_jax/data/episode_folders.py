@@ -32,12 +32,18 @@ def warn_of_unread_problems(root: Path) -> None:
 
 
 def _has_both_sides(folder: Path) -> bool:
-    return all((folder / side).is_dir() for side in _SIDES)
+    return all(_side_folder(folder, side).is_dir() for side in _SIDES)
+
+
+def _side_folder(problem: Path, side: str) -> Path:
+    """Returns the path of a side, whose name may be in capitals. It need not exist."""
+    spellings = [problem / name for name in (side, side.title(), side.upper())]
+    return next((path for path in spellings if path.is_dir()), spellings[0])
 
 
 def episode_pairs(problem: Path) -> list[list[Episode]]:
     """Returns a pair of episodes for each n, in which the n-th image of either side is held out as the query."""
-    positives, negatives = (_read_side(problem / side) for side in _SIDES)
+    positives, negatives = (_read_side(_side_folder(problem, side)) for side in _SIDES)
     pairs = []
     for index, queries in enumerate(zip(positives, negatives, strict=False)):
         positive_examples = _without(positives, index)

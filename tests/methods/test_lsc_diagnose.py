@@ -202,6 +202,13 @@ def test_bongard_rwr_holds_out_each_image_in_turn_and_never_shows_a_copy_of_it(t
         read(tmp_path)
 
 
+def test_a_problems_sides_may_be_named_in_capitals(tmp_path):
+    write_problem(tmp_path / "1", [0, 1], [2, 3])
+    (tmp_path / "1/left").rename(tmp_path / "1/Left")
+    (tmp_path / "1/right").rename(tmp_path / "1/RIGHT")
+    assert [episode.query.content.parent.name for episode in read(tmp_path)] == ["Left", "RIGHT"] * 2
+
+
 def test_a_problem_that_is_taken_for_a_class_or_passed_over_gets_a_warning(tmp_path, caplog):
     write_problem(tmp_path / "dataset/1", [0, 1], [2, 3])
     write_problem(tmp_path / "figures", [4, 5], [6, 7])
