@@ -1,7 +1,7 @@
 """Scenes of 16 coloured letters, and a small vision tower that is pretrained to recognise them."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -90,7 +90,8 @@ def pretrain_tower(steps: int = 400) -> tuple[Tree, float]:
     optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 5e-3, 20, steps))
 
     def loss(variables: Tree, scenes: Scenes) -> tuple[Array, Array]:
-        letter_logits, colour_logits = classifier.apply(variables, scenes.pixels)
+        logits: Any = classifier.apply(variables, scenes.pixels)
+        letter_logits, colour_logits = logits
         letter_loss = optax.softmax_cross_entropy_with_integer_labels(letter_logits, scenes.letters)
         colour_loss = optax.softmax_cross_entropy_with_integer_labels(colour_logits, scenes.colours)
         is_right = (letter_logits.argmax(-1) == scenes.letters) & (colour_logits.argmax(-1) == scenes.colours)

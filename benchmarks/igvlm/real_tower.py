@@ -96,6 +96,8 @@ def main(work: Path, scenes: int = 800, key: list[str] | None = None) -> None:
     """Trains the adapter on SCENES scenes, and prints its accuracy as it goes. Each KEY is a recipe's name=value."""
     with running(str(work / "cache")):
         stage = make_recipe(train_recipe_class(), _RECIPE | dict(parse_setting(setting) for setting in key or []))
+        if stage.steps is None or stage.steps < _REPORTS:
+            raise frism_jax.InputError(f"The accuracy is printed {_REPORTS} times. Set steps to at least that.")
         model = frism_jax.load(smolvlm_at_resolution(_SIDE, work), dtype="mixed")
         text = TextModel.open(locate(IGVLMSources.text_encoder))
         adapter = igvlm.IGVLMAdapter({}, text.load(model.mesh, "float32"), text, stage.options(IGVLMOptions))

@@ -125,8 +125,8 @@ class SmallVLM:
         """Returns rows that hold a scene's image tokens and then the asked letter, with the colour as their answer."""
         patches = 1 if self._adapter.options.pool_tokens else len(letters.LETTERS)
         image_tokens = patches * self._adapter.tokens_per_tower_token
-        token_ids = np.full(image_tokens + 1, _IMAGE_TOKEN)
-        row = AnsweredPrompt(Prompt(token_ids, np.arange(len(token_ids)) < image_tokens), [0])
+        placeholders = np.full(image_tokens + 1, _IMAGE_TOKEN)
+        row = AnsweredPrompt(Prompt(placeholders, np.arange(len(placeholders)) < image_tokens), [0])
         rows = len(questions.scenes)
         batch = stack_answered([row] * rows, rows, len(row), 1, 1, 1)
         images = ImageBatch(
@@ -142,6 +142,7 @@ class SmallVLM:
     def train(self, scenes: letters.Scenes, tower_outputs: StaticBranch, seed: int) -> Tree:
         """Returns the trained parameters. `seed` draws the start and the order of the data."""
         stage = self._stage
+        assert stage.steps, "Questions are drawn without end, so the keys must give the steps."
         params = _init_model(jax.random.key(seed))["params"] | {"vision": self._tower}
         adapter_params = initial_adapter_params(_MODULE, self._adapter, self._instructions, seed)
         trainable = tuning.init_trainable(params, adapter_params, None, stage, jax.random.key(seed))

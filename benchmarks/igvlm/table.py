@@ -32,5 +32,5 @@ def print_results(outcomes: Mapping[str, Outcomes], reference: str) -> None:
 def _p_values(first: Bool[np.ndarray, "scenes questions"], second: Bool[np.ndarray, "scenes questions"]) -> list[float]:
     scenes = np.arange(first.size) // QUESTIONS_PER_SCENE
     accuracy = stats.difference(first.ravel(), second.ravel(), scenes.tolist())
-    whole_scenes = stats.mcnemar_test(first.all(axis=1).tolist(), second.all(axis=1).tolist())
+    whole_scenes = stats.mcnemar_test([bool(scene.all()) for scene in first], [bool(scene.all()) for scene in second])
     return [accuracy.p_value, whole_scenes.p_value]

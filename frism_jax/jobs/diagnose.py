@@ -73,7 +73,7 @@ def _as_trained(settings: DiagnoseRecipe, given_keys: Set[str], source: Source) 
     folders = reversed(source.input_folders)  # An adapter's folder comes before its base's.
     records = [read_record(folder) for folder in folders if (folder / RECORD_FILE).is_file()]
     last_stages = [record["stages"][-1] for record in records if record.get("command") == "train"]
-    trained = next((stage for stage in last_stages if stage.get("method") == "lsc"), {})
+    trained: dict[str, Any] = next((stage for stage in last_stages if stage.get("method") == "lsc"), {})
     adopted: dict[str, Any] = {key: True for key in _KEYS_FROM_TRAINING if trained.get(key) and key not in given_keys}
     if adopted:
         progress.log.info("%s is shown episodes as in its training, with %s.", source.label, " and ".join(adopted))
