@@ -12,8 +12,9 @@ The design was fixed on `bongard:validation`, before any test episode was scored
 """
 
 import contextlib
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ import typer
 import frism_jax
 from benchmarks.smolvlm import smolvlm_at_resolution, train_once
 from benchmarks.tables import print_header, print_row
-from conversion.record import RECORD_FILE, read_record
+from conversion.record import RECORD_FILE
 from frism_jax.cli.running import running
 from frism_jax.methods.lsc.verdicts import MEASURES, compare
 from frism_jax.recipes import read_recipe
@@ -35,8 +36,8 @@ _PRECISION = "mixed"
 _UNTOUCHED = "untouched"
 _DRILLS, _CONCEPTS = read_recipe(_RECIPE)["stages"]
 _ARMS: dict[str, dict[str, Any]] = {
-    "lora": {},
     "shuffled": {"shuffle_labels": True},
+    "lora": {},
     "drills": {"stages": [_DRILLS]},
     "combined": {"stages": [_DRILLS, _CONCEPTS | {"contrastive": 0.4, "centroid": "tokens"}]},
     # Episodes with a postfix share no tokens, and take five times as long. So this arm has a tenth as many.
@@ -51,7 +52,10 @@ _ARMS: dict[str, dict[str, Any]] = {
 }
 """The recipe keys that each arm of the experiment changes."""
 _TESTS = {"held-out": "bongard:test", "taught": "bongard:test_taught", "validation": "bongard:validation"}
-_COLUMNS = ("Test", "Model", *MEASURES, "Less the untouched's", "Less the ceiling", "cat_2, cat_1, neither", "Verdict")
+_COLUMNS = (
+    *("Test", "Model", *MEASURES),
+    *("Less the untouched's", "Less the shuffled's", "Less the ceiling", "cat_2, cat_1, neither", "Verdict"),
+)
 
 
 def _read_outcomes(diagnosis: Path) -> dict[str, Any]:
@@ -70,21 +74,12 @@ def _gain(diagnosis: Path, baseline: Path) -> str:
     return format_difference(compare(first, second, [ours[origin]["group"] for origin in origins]))
 
 
-def _cells(result: Mapping[str, Any], gain: str) -> list[str]:
+def _cells(result: Mapping[str, Any], gains: Sequence[str]) -> list[str]:
     """Returns the cells after the first two of `_COLUMNS`, from a result of `frism_jax.diagnose`."""
     accuracies = [format_estimate(result["intervals"][measure], ".1f", 100) for measure in MEASURES]
     against_ceiling = format_difference(result["against_ceiling"]["generative"])
     answer_counts = "{positive}, {negative}, {none}".format(**result["answers"])
-    return [*accuracies, gain, against_ceiling, answer_counts, result["verdict"]]
-
-
-def _diagnose_once(model: str, out: Path, **keys: Any) -> Mapping[str, Any]:
-    """Returns the result in `out`, after diagnosing the model unless that was done with the same episodes."""
-    if (out / RECORD_FILE).exists():
-        record = read_record(out)
-        if record["recipe"]["episodes"] == keys["episodes"]:
-            return record["result"]
-    return frism_jax.diagnose(model, out=out, overwrite=True, split_images=False, compute_dtype=_PRECISION, **keys)
+    return [*accuracies, *gains, against_ceiling, answer_counts, result["verdict"]]
 
 
 def main(
@@ -100,6 +95,9 @@ def main(
     A test is held-out, taught or validation, or a folder of episodes such as Bongard-RWR's `dataset`.
     """
     cache_dir = cache_dir or work.parent / "cache"
+    shared_keys: dict[str, Any] = {"episodes": episodes, "split_images": False, "compute_dtype": _PRECISION}
+    # A diagnosis is always made again, from cached replies, so that no row can be stale.
+    diagnose = functools.partial(frism_jax.diagnose, overwrite=True, cache_dir=cache_dir, **shared_keys)
     with running(str(cache_dir)) as stdout, contextlib.redirect_stdout(stdout):
         untouched = smolvlm_at_resolution(_TILE_SIDE, work.parent)
         print_header(_COLUMNS)
@@ -112,8 +110,9 @@ def main(
             for test in tests.split(","):
                 folder = work / "diagnoses" / Path(test).name
                 data = _TESTS.get(test, test)
-                result = _diagnose_once(model, folder / name, data=data, episodes=episodes, cache_dir=cache_dir)
-                print_row([folder.name, name, *_cells(result, _gain(folder / name, folder / _UNTOUCHED))])
+                result = diagnose(model, out=folder / name, data=data)
+                gains = [_gain(folder / name, folder / baseline) for baseline in (_UNTOUCHED, f"shuffled-{seed}")]
+                print_row([folder.name, name, *_cells(result, gains)])
 
 
 if __name__ == "__main__":
