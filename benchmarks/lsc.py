@@ -12,7 +12,6 @@ The design was fixed on `bongard:validation`, before any test episode was scored
 """
 
 import contextlib
-import functools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -96,8 +95,6 @@ def main(
     """
     cache_dir = cache_dir or work.parent / "cache"
     shared_keys: dict[str, Any] = {"episodes": episodes, "split_images": False, "compute_dtype": _PRECISION}
-    # A diagnosis is always made again, from cached replies, so that no row can be stale.
-    diagnose = functools.partial(frism_jax.diagnose, overwrite=True, cache_dir=cache_dir, **shared_keys)
     with running(str(cache_dir)) as stdout, contextlib.redirect_stdout(stdout):
         untouched = smolvlm_at_resolution(_TILE_SIDE, work.parent)
         print_header(_COLUMNS)
@@ -110,7 +107,10 @@ def main(
             for test in tests.split(","):
                 folder = work / "diagnoses" / Path(test).name
                 data = _TESTS.get(test, test)
-                result = diagnose(model, out=folder / name, data=data)
+                # A diagnosis is always made again, from cached replies, so that no row can be stale.
+                result = frism_jax.diagnose(
+                    model, out=folder / name, data=data, overwrite=True, cache_dir=cache_dir, **shared_keys
+                )
                 gains = [_gain(folder / name, folder / baseline) for baseline in (_UNTOUCHED, f"shuffled-{seed}")]
                 print_row([folder.name, name, *_cells(result, gains)])
 
