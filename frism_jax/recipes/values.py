@@ -36,6 +36,7 @@ NonNegativeFloat = Annotated[float, Bounds("0 or more", ge=0)]
 PositiveFloat = Annotated[float, Bounds("above 0", gt=0)]
 Fraction = Annotated[float, Bounds("from 0 to 1", ge=0, le=1)]
 SmallFraction = Annotated[float, Bounds("above 0 and at most 0.4", gt=0, le=0.4)]
+SmallFractionOrZero = Annotated[float, Bounds("from 0 to 0.4", ge=0, le=0.4)]
 
 _MESH_AXES = ("data", "fsdp", "tensor")
 _REMAINING_DEVICES = -1

@@ -15,6 +15,7 @@ from frism_jax.methods.skill.options import SkillOptions
 from frism_jax.methods.skill.probe import probe
 from frism_jax.methods.skill.selection import should_replace
 from frism_jax.methods.skill.solver import majority_answer
+from frism_jax.recipes import make_recipe
 
 
 def task(kind, level=1, answer=str):
@@ -136,15 +137,20 @@ def test_the_shortlist_has_one_level_of_a_kind():
     assert [finding.task.level for finding in shortlist(findings, 8)] == [2]
 
 
-def test_only_right_and_short_answers_are_collected():
+@pytest.mark.parametrize(("keys", "keeps_longest"), [({}, False), ({"length_filter": 0}, True)])
+def test_right_answers_are_collected_and_by_default_not_the_longest(keys, keeps_longest):
     def script(problem, in_image, attempt):
         index = int(problem.answer)
         padding = "so " * (50 if index == 1 else 3 - attempt)
         return f"{padding}the answer is {999 if index == 2 else index}"
 
     problems = task("sums").problems("train", 6)
-    (answers,) = collect_answers(ScriptedSolver(script), [problems], SkillOptions(samples=2))
-    assert [answer.solution for answer in answers] == [f"so so the answer is {index}" for index in (0, 3, 4, 5)]
+    options = make_recipe(SkillOptions, {"samples": 2, **keys})
+    (answers,) = collect_answers(ScriptedSolver(script), [problems], options)
+    expected = [f"so so the answer is {index}" for index in (0, 3, 4, 5)]
+    if keeps_longest:
+        expected.insert(1, "so " * 50 + "the answer is 1")
+    assert [answer.solution for answer in answers] == expected
 
 
 @pytest.mark.parametrize(

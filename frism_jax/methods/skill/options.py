@@ -5,7 +5,7 @@ import math
 from typing import Literal
 
 from conversion.errors import InputError
-from frism_jax.recipes.values import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, SmallFraction
+from frism_jax.recipes.values import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, SmallFractionOrZero
 
 DEFAULT_KL_BUDGET = 0.05
 """The budget, in nats per token, of a recipe that does not say how far the merge may drift."""
@@ -68,8 +68,8 @@ class SkillOptions(TrainingOptions):
     answer is not known."""
     max_answer_tokens: PositiveInt | None = None
     """The longest answer to a problem. If unset, 256, or 4096 if the VLM or a donor has thinking tags."""
-    length_filter: SmallFraction = 0.2
-    """This fraction of each task's right answers, the longest, is not learned. It is at most 0.4."""
+    length_filter: SmallFractionOrZero = 0.2
+    """This fraction of each task's right answers, the longest, is not learned. It is at most 0.4, and 0 keeps all."""
     thinking: Literal["keep", "drop"] = "keep"
     """`keep` learns a donor's thinking too, where it fits `max_length`. `drop` learns only what follows it."""
     pictured: Fraction = 0.75
