@@ -17,7 +17,7 @@ from conversion.record import CARD_FILE, RECORD_FILE, read_record, write_record
 from conversion.shard_cache import digest_tensors
 from conversion.source import Source, locate
 from frism_jax import progress
-from frism_jax.jobs.copying import open_copy_cache
+from frism_jax.jobs.finished_shards import open_finished_shards
 from frism_jax.jobs.in_memory import is_model
 from frism_jax.jobs.preamble import PathLike, start_job
 from frism_jax.merging.export import copy_side_files
@@ -53,7 +53,7 @@ def convert(model: PathLike, out: PathLike, *, to: str, overwrite: bool = False)
         size = sum(spec.nbytes for spec in checkpoint.specs.values())
         with output.writing(size, largest_file) as folder, progress.task("Converting", size) as advance:
             digest_inputs = functools.partial(digest_tensors, checkpoint) if to_orbax else converted.digest_arrays
-            cache = open_copy_cache(source, output.work, to, digest_inputs)
+            cache = open_finished_shards([source], output.work, to, digest_inputs)
             try:
                 if to_orbax:
                     write_orbax(folder, checkpoint, places, cache, advance)

@@ -15,7 +15,7 @@ from conversion.shard_cache import digest_tensors
 from frism_jax import progress
 from frism_jax.cache import Cache
 from frism_jax.data.example import Example, image_paths
-from frism_jax.jobs.copying import open_copy_cache
+from frism_jax.jobs.finished_shards import open_finished_shards
 from frism_jax.jobs.fuse.members import Members, open_members, read_check_examples
 from frism_jax.jobs.fuse.settings import resolve_fusion
 from frism_jax.jobs.merge import decide_merge
@@ -79,7 +79,7 @@ def fuse(
             else:
                 weights = _unchanged(first_member, merge.out_dtype)
                 digest_inputs = functools.partial(digest_tensors, first_member)
-                shard_cache = open_copy_cache(first_member.source, output.work, merge.out_dtype, digest_inputs)
+                shard_cache = open_finished_shards([first_member.source], output.work, merge.out_dtype, digest_inputs)
             weights.write(folder, shard_cache)
             hosts.from_leader(lambda: _write_members(folder, members.checkpoints, settings, merge))
             if merge_inputs and len(members.checkpoints) > 1:  # The update's size is known once it has been written.

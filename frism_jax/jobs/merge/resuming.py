@@ -5,16 +5,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from conversion import hosts, storage, writer
+from conversion import storage
 from conversion.checkpoint import Checkpoint
 from conversion.components import RenamedCheckpoint
-from conversion.files import hash_files
 from conversion.folding import AdaptedCheckpoint
-from conversion.model_files import model_files
 from conversion.shard_cache import ShardCache, digest_tensors
 from conversion.source import Source
 from conversion.token_rows import TokenAlignedCheckpoint
-from frism_jax.cache import code_version, digest
+from frism_jax.cache import digest
+from frism_jax.jobs.finished_shards import open_finished_shards
 from frism_jax.jobs.merge.inputs import MergeInputs
 from frism_jax.merging.alignment import Alignment
 from frism_jax.methods.base import FittedMerge
@@ -34,9 +33,7 @@ def open_shard_cache(inputs: MergeInputs, fitted: FittedMerge, work_folder: Path
 
 def shard_cache_for(work_folder: Path, settings: Any, sources: Sequence[Source], inputs_of: InputsOf) -> ShardCache:
     """Returns a cache whose shards are reused only if the settings, the inputs and this program are all unchanged."""
-    files = hosts.from_leader(lambda: _digest_files(sources))
-    key = digest(settings, files, writer.SHARD_BYTES, code_version())
-    return ShardCache(work_folder, key, functools.partial(_digest_input_tensors, inputs_of))
+    return open_finished_shards(sources, work_folder, settings, functools.partial(_digest_input_tensors, inputs_of))
 
 
 def input_tensors(alignment: Alignment, name: str) -> list[tuple[Checkpoint, str]]:
@@ -45,11 +42,6 @@ def input_tensors(alignment: Alignment, name: str) -> list[tuple[Checkpoint, str
     if slot is None:  # The tensor is copied from the VLM.
         return [(alignment.vlm.checkpoint, name)]
     return [(model.checkpoint, model.name(slot) or "") for model in alignment.models]
-
-
-def _digest_files(sources: Sequence[Source]) -> str:
-    """Returns a digest of every file's size and time, and of the content of configs and tokenizers."""
-    return digest([(storage.stamps(source.weights_folder), hash_files(model_files(source))) for source in sources])
 
 
 def _digest_input_tensors(inputs_of: InputsOf, names: Sequence[str]) -> str:
