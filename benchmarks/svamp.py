@@ -33,7 +33,7 @@ from frism_jax.jobs.preamble import start_job
 from frism_jax.methods.base import MergeContext
 from frism_jax.methods.hooks import UserHooks
 from frism_jax.methods.skill.answers import Answer, training_rows
-from frism_jax.methods.skill.findings import choose
+from frism_jax.methods.skill.findings import accuracy, choose
 from frism_jax.methods.skill.judging import in_images, merged_replies
 from frism_jax.methods.skill.material import gather_rows, held_out_problems, without_donor
 from frism_jax.methods.skill.options import SkillOptions
@@ -95,11 +95,11 @@ def _cells(
     right = [has_answer(reply) for reply in replies]
     p_value = ""
     if control:
-        groups = [problem.group or problem.key for problem in problems]
+        groups = [problem.cluster for problem in problems]
         difference = stats.difference(right, [has_answer(reply) for reply in control], groups)
         p_value = f"{difference.p_value:.2g}"
     read = [_has_numbers(reply.reply, equation) for reply, equation in zip(replies, equations, strict=True)]
-    return [f"{100 * sum(right) / len(right):.1f}", p_value, f"{100 * sum(read) / len(read):.1f}"]
+    return [f"{100 * accuracy(right):.1f}", p_value, f"{100 * accuracy(read):.1f}"]
 
 
 def _run_arms(

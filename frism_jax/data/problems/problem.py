@@ -87,9 +87,14 @@ class Problem:
     """Problems that share this, as those about one image do, are in one split. Without it, `key` decides the split."""
 
     @property
+    def cluster(self) -> str:
+        """Problems that share this are not independent. They stay in one split, and count as one in a paired test."""
+        return self.group or self.key
+
+    @property
     def split(self) -> Split:
         """The split that the problem belongs to in every merge, whatever the seed."""
-        return split_of(self.group or self.key)
+        return split_of(self.cluster)
 
     def as_text(self) -> Example:
         """Returns the prompt that asks the problem without an image."""

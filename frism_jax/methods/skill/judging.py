@@ -63,7 +63,7 @@ class Judge:
             )
 
         # Problems that share an image, a story or a calculation are not independent.
-        problem_groups = [problem.group or problem.key for problem in itertools.chain(*self.problems.values())]
+        problem_groups = [problem.cluster for problem in itertools.chain(*self.problems.values())]
         skill = dataclasses.replace(compare(self.questions, problem_groups, "held-out problems"), control=self.control)
         perception_set = perception_questions(self.perception_count)
         perception = compare(perception_set, [question.example.group for question in perception_set], "perception")
