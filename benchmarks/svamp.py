@@ -53,6 +53,7 @@ _KEYS: dict[str, Any] = {
     "steps": 240,
     "max_answer_tokens": 160,
 }
+_ARMS = ("control", "vlm", "donor", "equations")
 _COLUMNS = (
     *("Model", "Answers learned", "Scale"),
     *("In images, %", "p against the control", "Has the numbers, %"),
@@ -136,13 +137,14 @@ def _run_arms(
         print_row(cells)
 
 
-def main(
-    svamp: Path, work: Path, arms: str = "control,vlm,donor,equations", items: int = 150, key: list[str] | None = None
-) -> None:
+def main(svamp: Path, work: Path, arms: str = ",".join(_ARMS), items: int = 150, key: list[str] | None = None) -> None:
     """Scores each arm on ITEMS validation problems of the file SVAMP.json. Each KEY is a recipe's name=value.
 
     The arms that follow `control` are compared with it.
     """
+    chosen_arms = arms.split(",")
+    if not set(chosen_arms) <= set(_ARMS):
+        raise typer.BadParameter(f"--arms takes any of {', '.join(_ARMS)}, separated by commas.")
     keys = _KEYS | {"problems": str(svamp)} | dict(parse_setting(setting) for setting in key or [])
     with running(None) as stdout, contextlib.redirect_stdout(stdout), start_job() as job:
         recipe = resolve_keys({}, keys, ())
@@ -150,7 +152,7 @@ def main(
         cache = job.open_cache(None)
         inputs = open_inputs(recipe, job.open_output(work / "unwritten", overwrite=False))
         context, _ = prepare_context(inputs, recipe, UserHooks(), cache, work)
-        _run_arms(arms.split(","), items, _read_equations(svamp), recipe.merge_method, context)
+        _run_arms(chosen_arms, items, _read_equations(svamp), recipe.merge_method, context)
 
 
 if __name__ == "__main__":
