@@ -70,7 +70,7 @@ class Evaluator:
         sampling = self.decoding.sampling
         stop_tokens = self.chat.stop_tokens
         max_new_tokens = self._max_new_tokens(data.benchmark)
-        entries = answer_entries(model_key, prompts, max_new_tokens, self.cache, sampling, self.seed)
+        entries = answer_entries(model_key, prompts, max_new_tokens, stop_tokens, self.cache, sampling, self.seed)
         description = f"{label}: {data.benchmark.name}"
         replies = cached_answers(
             load_model, prompts, entries, max_new_tokens, stop_tokens, description, sampling, seed=self.seed

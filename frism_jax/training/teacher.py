@@ -60,18 +60,25 @@ def greedy_answers(
     label: str,
 ) -> list[list[int]]:
     """Returns the model's greedy answer to each prompt, from the cache where possible."""
-    entries = answer_entries(model.fingerprint, prompts, limit, cache, None)
+    entries = answer_entries(model.fingerprint, prompts, limit, stop_tokens, cache, None)
     return cached_answers(lambda: model, prompts, entries, limit, stop_tokens, label, None)
 
 
 def answer_entries(
-    fingerprint: str, prompts: Sequence[Prompt], limit: int, cache: Cache, sampling: Sampling | None, seed: int = 0
+    fingerprint: str,
+    prompts: Sequence[Prompt],
+    limit: int,
+    stop_tokens: Collection[int],
+    cache: Cache,
+    sampling: Sampling | None,
+    seed: int = 0,
 ) -> list[Entry]:
     """Returns the cache entry for each prompt's answer from the model with this fingerprint."""
     # Plain greedy decoding adds nothing to the key, so None and `Sampling()` find the same entries.
     sampling_key = [] if sampling in (None, Sampling()) else [sampling]
     seed_key = [seed] if seed else []
-    return [cache.entry("answers", fingerprint, prompt.key, limit, *sampling_key, *seed_key) for prompt in prompts]
+    settings = (limit, sorted(stop_tokens), *sampling_key, *seed_key)
+    return [cache.entry("answers", fingerprint, prompt.key, *settings) for prompt in prompts]
 
 
 def cached_answers(
