@@ -113,6 +113,26 @@ def test_problems_that_share_a_context_share_a_split(field):
     assert len({(problem.answer, problem.split) for problem in problems_of(read(rows))}) == 30
 
 
+def test_problems_about_one_story_share_a_split_whatever_their_tables():
+    rows = [
+        row | {"Body": f"Story {n % 40}.", "table": f"n | {n}", "answer": n % 40} for n, row in enumerate(sums(120))
+    ]
+    assert len({(problem.answer, problem.split) for problem in problems_of(read(rows))}) == 40
+
+
+def test_a_duplicate_links_the_groups_that_it_is_in():
+    first = [row | {"group": f"a{number}", "answer": number} for number, row in enumerate(sums(40))]
+    duplicates = [row | {"group": f"b{row['answer']}"} for row in first]
+    others = [row | {"group": f"b{number}", "answer": number} for number, row in enumerate(sums(40, 100))]
+    problems = problems_of(read([*first, *duplicates, *others]))
+    assert (len(problems), len({(problem.answer, problem.split) for problem in problems})) == (80, 40)
+
+
+def test_many_problems_in_too_few_groups_for_a_verdict_are_refused():
+    with pytest.raises(InputError, match="independent problems, and a verdict needs 6"):
+        read([row | {"group": number % 15} for number, row in enumerate(sums(120))])
+
+
 def test_large_categories_are_tasks_and_small_ones_are_pooled():
     rows = [*sums(40, category="big"), *sums(39, 100, category="small"), *sums(10, 200)]
     sizes = [(task.name, len(problems_of([task]))) for task in read(rows)]

@@ -37,6 +37,8 @@ class ProblemRow(NamedTuple):
     """What the image shows, in words. A row may have this without an image."""
     context: str
     """Identifies the table or story that other problems may be about too. It is `key` if there is none."""
+    story: str
+    """The row's `Body`, without regard to case or spacing. It is empty if there is none."""
 
 
 def as_problem_row(row: ParsedRow) -> ProblemRow:
@@ -56,7 +58,9 @@ def as_problem_row(row: ParsedRow) -> ProblemRow:
     options = sorted(map(_normalized, choices_in_fields(fields, LETTERS[0])))
     key = digest(_normalized(" ".join(parts)), options)
     context = _normalized(image_text or story)
-    return ProblemRow(row._replace(fields=fields), key, image_text, digest(context) if context else key)
+    return ProblemRow(
+        row._replace(fields=fields), key, image_text, digest(context) if context else key, _normalized(story)
+    )
 
 
 def read_image(problem_row: ProblemRow, folder: Path | None) -> Picture | None:

@@ -13,6 +13,8 @@ from frism_jax.recipes.keys import Kind
 
 Split = Literal["train", "validation", "test"]
 
+MIN_TEST_CLUSTERS = 6
+"""With fewer independent problems, a two-sided paired test cannot reach 5%, even if every answer changes."""
 _TRAIN_PERCENT = 55
 _VALIDATION_PERCENT = 15
 

@@ -19,7 +19,7 @@ from frism_jax.data.example import Example, check_images
 from frism_jax.data.fields import Row, as_text, parse_rows
 from frism_jax.data.images import Picture
 from frism_jax.data.problems.formats import ProblemRow, as_problem_row, as_problems, read_image
-from frism_jax.data.problems.problem import Problem, Split, Task, split_of
+from frism_jax.data.problems.problem import MIN_TEST_CLUSTERS, Problem, Split, Task, split_of
 from frism_jax.data.readers import read_rows
 from frism_jax.data.tables import NoHeader
 
@@ -43,9 +43,9 @@ def read_tasks(data: str, limit: int, config: str | None, split: str | None, see
         split: The split of the source to read. Its rows are divided anew into train, validation and test problems.
         seed: Chooses the sample and the order of the problems.
     """
-    rows, images = hosts.run_on_all(lambda: _read_problem_rows(data, limit, config, split, seed))
+    rows, duplicates, images = hosts.run_on_all(lambda: _read_problem_rows(data, limit, config, split, seed))
     check_images([Example("", (image,)) for image in images.values()])
-    groups = _groups(rows, images)
+    groups = _groups([*rows, *duplicates], images)
 
     converted = as_problems(rows, images)
     # An answer such as 1,234 is read by the other rows' answers, so these rows are read again without the test rows.
@@ -62,15 +62,17 @@ def read_tasks(data: str, limit: int, config: str | None, split: str | None, see
 
 def _read_problem_rows(
     data: str, limit: int, config: str | None, split: str | None, seed: int
-) -> tuple[list[ProblemRow], dict[str, Picture]]:
-    """Returns up to `limit` shuffled rows, and their images by key. Of rows with the same key, the first is kept."""
+) -> tuple[list[ProblemRow], list[ProblemRow], dict[str, Picture]]:
+    """Returns up to `limit` shuffled rows, the later rows that have the same keys, and the rows' images by key."""
     source_rows, folder = _read_source_rows(data, limit, config, split)
     distinct: dict[str, ProblemRow] = {}
-    for row in map(as_problem_row, parse_rows(source_rows, split if folder else None, data)):
+    all_rows = [as_problem_row(row) for row in parse_rows(source_rows, split if folder else None, data)]
+    for row in all_rows:
         distinct.setdefault(row.key, row)
     rows = sorted(distinct.values(), key=lambda row: digest(seed, row.key))[:limit]
     images = {row.key: read_image(row, folder) for row in rows}
-    return rows, {key: image for key, image in images.items() if image}
+    duplicates = [row for row in all_rows if row.key in images and row is not distinct[row.key]]
+    return rows, duplicates, {key: image for key, image in images.items() if image}
 
 
 def _read_source_rows(data: str, limit: int, config: str | None, split: str | None) -> tuple[list[Row], Path | None]:
@@ -84,12 +86,13 @@ def _read_source_rows(data: str, limit: int, config: str | None, split: str | No
 
 
 def _groups(rows: Sequence[ProblemRow], images: Mapping[str, Picture]) -> dict[str, str]:
-    """Returns each row's group, by key. Rows that share a context, an image or the field `group` are in one group."""
+    """Returns each row's group, by key. Rows that share a key, a context, a story, an image or `group` are in one."""
     contexts = DisjointSet(row.context for row in rows)
     first_context: dict[tuple[str, str], str] = {}
     for row in rows:
         image_key = images[row.key].key if row.key in images else ""
-        for field, value in (("image", image_key), ("group", as_text(row.row.fields.get("group")))):
+        links = {"key": row.key, "story": row.story, "image": image_key, "group": as_text(row.row.fields.get("group"))}
+        for field, value in links.items():
             if value:
                 contexts.merge(row.context, first_context.setdefault((field, value), row.context))
     group_of_context: dict[str, str] = {}
@@ -124,6 +127,12 @@ def _check_enough(data: str, problems: Sequence[Problem]) -> None:
         raise InputError(
             f'No problem of {data} falls in the {missing[0]} split. Problems that share an image, a table or a "group" '
             f"stay together, and the number of such sets is {group_count}. Add problems that share none."
+        )
+    test_groups = len({problem.group for problem in problems if problem.split == "test"})
+    if test_groups < MIN_TEST_CLUSTERS:
+        raise InputError(
+            f"The test split of {data} has {test_groups} independent problems, and a verdict needs "
+            f'{MIN_TEST_CLUSTERS}. Problems that share an image, a table or a "group" count as one. Add others.'
         )
 
 
