@@ -153,7 +153,13 @@ def _copy_licences(folder: Path, sources: list[Source]) -> None:
 def _loading_example(folder: Path) -> str:
     """Returns the Python code that loads the model in `folder`."""
     if (folder / ADAPTER_CONFIG).is_file():
-        return "from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base_model, MODEL)"
+        code = "from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base_model, MODEL)"
+        if any(folder.glob("*processor_config.json")):
+            code += (
+                "\n# The base model's processor needs the image options that the adapter was made with."
+                "\nprocessor.image_processor = processor.image_processor.from_pretrained(MODEL)"
+            )
+        return code
     if needs_frism_jax(folder):
         return "import frism_jax  # transformers cannot run this model.\n\nmodel = frism_jax.load(MODEL)"
     config = read_json(folder / "config.json")

@@ -67,6 +67,7 @@ def make_verdict(
     perception: Comparison,
     *,
     has_labels: bool,
+    has_delta: bool = False,
 ) -> dict[str, Any]:
     """Returns the verdict on a merge.
 
@@ -78,6 +79,7 @@ def make_verdict(
         perception: The replies to questions that only need seeing. There may be none.
         has_labels: False if the problems' reference answers are the majority of a model's samples. Their scores then
             measure agreement with that model, and not accuracy.
+        has_delta: Whether the merged model holds any of the donor's weights.
 
     Returns:
         A dictionary. Its "outcome" is "worse" if the pooled problems, any one task or perception is significantly
@@ -98,13 +100,15 @@ def make_verdict(
     else:
         outcome = "no_gain_shown"
     question_teachers = [teachers[name] for name in task_names]
+    # The donor votes on unknown answers, so agreeing with them more than the control does would prove nothing.
+    donor = _donor_part(skill, question_teachers, gain_shown=outcome == "gain" and has_labels)
     return {
         "outcome": outcome,
         "has_labels": has_labels,
         "skill": pooled,
         "tasks": tasks,
         "perception": perception_scores,
-        "donor": _donor_part(skill, question_teachers, gain_shown=outcome == "gain"),
+        "donor": donor | {"has_delta": has_delta},
     }
 
 
@@ -191,25 +195,26 @@ def _donor_part(skill: Comparison, question_teachers: Sequence[str], gain_shown:
     """Returns what the donor adds: the merged model against the control, on the problems that the donor taught.
 
     The merged model must beat the VLM there too, since training may have made the control worse than the VLM.
-    "fraction_of_gain" is its net lead in those problems over the better of the two, divided by its net lead over the
-    VLM in all problems. It is None if no gain is shown.
+    What it loses to the control on the other tasks counts against the donor. So "fraction_of_gain" is the smallest of
+    three net leads, divided by the net lead over the VLM in all problems. It is None if no gain is shown.
     """
     taught = skill.select(_indices_of("donor", question_teachers))
     over_control = None
     beats_both = False
     donor_wins = 0
-    if taught.groups and taught.control:
+    if taught.groups and taught.control and skill.control:
         over_control = stats.difference(taught.merged.right, taught.control.right, taught.groups)
         leads = [over_control, stats.difference(taught.merged.right, taught.vlm.right, taught.groups)]
         beats_both = all(_direction(lead.value, lead.p_value)["better"] for lead in leads)
-        donor_wins = min(lead.won - lead.lost for lead in leads)
+        lead_in_all_tasks = sum(skill.merged.right) - sum(skill.control.right)
+        donor_wins = min(lead_in_all_tasks, *(lead.won - lead.lost for lead in leads))
 
     fraction = None
     if gain_shown:
         all_wins = sum(skill.merged.right) - sum(skill.vlm.right)
         fraction = float(np.clip(donor_wins / all_wins, 0, 1))
     return {
-        "credited": gain_shown and beats_both,
+        "credited": bool(gain_shown and beats_both and donor_wins > 0),
         "questions": len(taught.groups),
         "over_control": dataclasses.asdict(over_control) if over_control else None,
         "fraction_of_gain": fraction,

@@ -23,7 +23,7 @@ _GAIN_SOURCES = {
     "vlm": "the VLM's answers to the problems as text, which training carried into images",
     "base": "the donor's answers on tasks where it showed no lead over its base",
 }
-_TERMINAL_WIDTH = 100
+_TERMINAL_WIDTH = 110
 _NOTABLE_PERCEPTION_LOSS = 0.02
 _POOLED_ROW = "All tasks"
 
@@ -69,7 +69,8 @@ def headline(verdict: Verdict) -> list[str]:
         sentences = [f"The new model is significantly worse than the VLM {_where_worse(verdict)}."]
         sentences.append(f"{measure.capitalize()} {change}.")
     elif verdict["outcome"] == "no_gain_shown":
-        sentences = [f"No gain is shown: {measure} {change}, which may be chance."]
+        p_value = skill["difference"]["p_value"]
+        sentences = [f"No gain is shown: {measure} {change}, which may be chance (p = {p_value:.2g})."]
     elif verdict["has_labels"]:
         sentences = [f"The new model is better: {measure} {change}.", _credit(verdict)]
     else:
@@ -118,14 +119,15 @@ def _task_table(verdict: Verdict) -> Table:
     rows = [_table_row(single_line(task["task"]), TEACHER_NAMES[task["teacher"]], task) for task in verdict["tasks"]]
     if len(rows) > 1:
         rows.append(_table_row(_POOLED_ROW, "", verdict["skill"]))
-    return Table(("Task", "Teacher", "Problems", "Before", "After", "Change", "Significant"), rows)
+    header = ("Task", "Teacher", "Problems", "Before", "After", "Change", "Significant")
+    return Table((*header, "Control") if verdict["skill"]["control"] else header, rows)
 
 
 def _table_row(name: str, teacher: str, scores: Mapping[str, Any]) -> tuple[str, ...]:
     finding = ""
     if scores["better"] or scores["worse"]:
         finding = "higher" if scores["better"] else "lower"
-    return (
+    cells = (
         name,
         teacher,
         str(scores["questions"]),
@@ -134,6 +136,7 @@ def _table_row(name: str, teacher: str, scores: Mapping[str, Any]) -> tuple[str,
         format_estimate(scores["difference"], "+z.0f", factor=100),
         finding,
     )
+    return (*cells, f"{100 * scores['control']['value']:.0f}") if scores["control"] else cells
 
 
 def _table_caption(verdict: Verdict) -> str:
@@ -201,7 +204,8 @@ def _credit(verdict: Verdict) -> str:
     gain = _gain(verdict)
     if verdict["donor"]["credited"]:
         return f"The donor accounts for about {verdict['donor']['fraction_of_gain']:.0%} of the {gain}."
-    if {task["teacher"] for task in verdict["tasks"]} - {"none"} == {"vlm"}:
+    teachers = {task["teacher"] for task in verdict["tasks"]} - {"none"}
+    if teachers == {"vlm"} and not verdict["donor"]["has_delta"]:
         return f"The donor accounts for none of the {gain}."
     return f"The donor gets no credit for the {gain}."
 
@@ -220,17 +224,28 @@ def _donor_part(verdict: Verdict) -> str:
             "VLM with no delta, taught these tasks by only those answers that it has right as text, if it has any."
         )
         if gain_shown and not donor["credited"]:
-            evidence += " The new model does not lead both that control and the VLM significantly."
+            evidence += f" {_why_not_credited(verdict)}"
     elif not taught_by:
         evidence = "The probe found nothing to learn, so FRISM's published objective was used, with no control."
-    elif "donor" in teachers:
-        evidence = "No control was trained without the donor."
+    elif "donor" in teachers or donor["has_delta"]:
+        evidence = "No control was trained without the donor, so its part was not measured."
     elif gain_shown:
         improved = [teacher for teacher in _GAIN_SOURCES if _net_wins(verdict["tasks"], teacher) > 0]
         evidence = f"The {_gain(verdict)} comes from {_sources(improved or taught_by)}."
     else:
         evidence = f"The model was trained on {_sources(taught_by)}."
     return f"{evidence} {credit}"
+
+
+def _why_not_credited(verdict: Verdict) -> str:
+    """Returns why a donor that taught some tasks gets no credit for a gain that is shown."""
+    skill = verdict["skill"]
+    if not verdict["has_labels"]:
+        return "The donor voted on the reference answers, so a lead in agreement does not show that it was needed."
+    if skill["control"]["value"] >= skill["after"]["value"]:
+        control = format_estimate(skill["control"], ".1%")
+        return f"On all tasks together the control does at least as well, with {control}. parts=control writes it."
+    return "The new model does not lead both that control and the VLM significantly."
 
 
 def _net_wins(tasks: Sequence[Mapping[str, Any]], teacher: str) -> int:

@@ -10,6 +10,7 @@ from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import proportion_confint
 
+from frism_jax.data.problems.problem import MIN_TEST_CLUSTERS
 from frism_jax.evaluate.verdict import Comparison, ScoredReplies, holm_p_values, make_verdict, verdict_faults
 from tests.helpers.verdicts import comparison, first_right, replies, verdict_of
 
@@ -68,6 +69,8 @@ def test_holms_correction_is_that_of_statsmodels():
         ({"a": ("donor", 10, 50, 46)}, "gain", False, 0.1),
         ({"a": ("donor", 10, 50, 70)}, "gain", False, 0),
         ({"a": ("donor", 10, 30, 10), "b": ("vlm", 10, 70, 10)}, "gain", True, 0.25),
+        ({"a": ("donor", 10, 30, 10), "b": ("vlm", 10, 30, 40)}, "gain", True, 0.25),  # It lost 10 to the control.
+        ({"a": ("donor", 10, 30, 10), "b": ("vlm", 10, 10, 50)}, "gain", False, 0),  # The control gains more.
         ({"a": ("donor", 10, 10, 10), "b": ("base", 10, 70, 10)}, "gain", False, 0),
         ({"a": ("donor", 10, 50)}, "gain", False, 0),
         ({"a": ("vlm", 10, 50)}, "gain", False, 0),
@@ -83,6 +86,20 @@ def test_the_outcome_and_the_donors_credit(tasks, outcome, credited, fraction):
     assert verdict["donor"]["credited"] is credited
     assert verdict["donor"]["fraction_of_gain"] == fraction
     assert bool(verdict_faults(verdict)) == (outcome == "worse")
+
+
+def test_agreeing_with_the_donors_votes_earns_it_no_credit():
+    verdict = verdict_of({"a": ("donor", 10, 90, 10)}, has_labels=False)
+    assert verdict["outcome"] == "gain"
+    assert (verdict["donor"]["credited"], verdict["donor"]["fraction_of_gain"]) == (False, None)
+
+
+def test_the_fewest_clusters_are_those_on_which_a_ruined_model_is_worse():
+    def outcome(count):
+        ruined = comparison([True] * count, [False] * count)
+        return make_verdict(ruined, ["a"] * count, {"a": "vlm"}, NO_QUESTIONS, has_labels=True)["outcome"]
+
+    assert (outcome(MIN_TEST_CLUSTERS - 1), outcome(MIN_TEST_CLUSTERS)) == ("no_gain_shown", "worse")
 
 
 def test_a_task_is_worse_only_after_the_correction_for_all_tasks():

@@ -62,7 +62,7 @@ def test_the_verdict_leads_the_terminals_output():
     lines = summary_sentences(result)
     assert lines[0].startswith("The new model is better: accuracy on 200 held-out problems in images went from 20.0%")
     assert lines[1] == "The donor accounts for about 50% of the gain."
-    assert " ".join(lines[4].split()) == "XYZZY sums donor 100 10 (6 to 17) 50 (40 to 60) +40 (+29 to +49) higher"
+    assert " ".join(lines[4].split()) == "XYZZY sums donor 100 10 (6 to 17) 50 (40 to 60) +40 (+29 to +49) higher 20"
     assert lines[3].index("Change") == lines[4].index("+40") == lines[5].index("+20") == lines[6].index("+30")
     text = "\n".join(lines)
     assert "from 5.0 (4.9 to 5.1) to 20.0 (19.9 to 20.1) tokens. The token limit cut 0 of 200 before, and 3" in text
@@ -78,7 +78,8 @@ def test_the_verdict_leads_the_terminals_output():
         ({"a": ("vlm", 10, 10), "b": ("base", 10, 50)}, ["no lead over its base", "gets no credit"], "VLM's answers"),
         ({"a": ("none", 10, 50)}, ["published objective", "no credit"], "accounts for"),
         ({"a": ("donor", 10, 50, 47)}, ["by +3.0 points", "does not lead both", "no credit"], "accounts for"),
-        ({"a": ("vlm", 10, 12)}, ["No gain is shown", "no credit"], "comes from"),
+        ({"a": ("donor", 10, 30, 10), "b": ("vlm", 10, 10, 50)}, ["as well, with 30.0%", "no credit"], "accounts for"),
+        ({"a": ("vlm", 10, 12)}, ["No gain is shown", "(p = 0.5)", "no credit"], "comes from"),
         ({"a": ("vlm", 10, 90), "b": ("vlm", 50, 30)}, ["worse than the VLM in accuracy on 1 of the 2"], "gain"),
     ],
 )
@@ -86,6 +87,12 @@ def test_the_sentences_say_where_a_gain_came_from(tasks, said, not_said):
     text = "\n".join(verdict_lines(verdict_of(tasks)))
     assert [phrase for phrase in said if phrase not in text] == []
     assert not_said not in text
+
+
+def test_a_gain_through_the_delta_is_not_denied_to_the_donor():
+    text = "\n".join(verdict_lines(verdict_of({"a": ("vlm", 10, 50)}, has_delta=True)))
+    assert "its part was not measured" in text
+    assert "accounts for none" not in text
 
 
 @pytest.mark.parametrize("task", [("donor", 10, 50, 20), ("vlm", 10, 50), ("base", 10, 11), ("vlm", 50, 10)])
@@ -109,11 +116,11 @@ def test_a_loss_of_perception_is_said_plainly(perception, ending):
     assert line.endswith(ending)
 
 
-def test_the_terminals_table_fits_100_columns_and_keeps_all_of_a_name():
+def test_the_terminals_table_fits_110_columns_and_keeps_all_of_a_name():
     names = ["分数" * 30, MARKUP]
     lines = verdict_lines(verdict_of({names[0]: ("donor", 100, 0, 0), names[1]: ("vlm", 0, 100, 0)}))
     table = lines[lines.index("") + 1 : lines.index("", 3)]
-    assert max(map(cell_len, table)) <= 100
+    assert max(map(cell_len, table)) <= 110
     text = "\n".join(table)
     assert text.count("分") == 30
     assert [part for part in ("[red]", ":smile:", r"\x1b[2J", "-100 (-100 to -94)") if part not in text] == []

@@ -23,11 +23,11 @@ def first_right(count, of=100):
     return [index < count for index in range(of)]
 
 
-def verdict_of(tasks, perception=(60, 60), has_labels=True):
+def verdict_of(tasks, perception=(60, 60), has_labels=True, has_delta=False):
     """Returns the verdict on tasks of 100 problems, each given as `name: (teacher, vlm, merged[, control])`."""
     counts_by_model = zip(*(counts for _, *counts in tasks.values()), strict=True)
     skill = comparison(*([right for count in counts for right in first_right(count)] for counts in counts_by_model))
     names = [name for name in tasks for _ in range(100)]
     teachers = {name: teacher for name, (teacher, *_) in tasks.items()}
     seen = comparison(*map(first_right, perception)) if perception else comparison([], [])
-    return make_verdict(skill, names, teachers, seen, has_labels=has_labels)
+    return make_verdict(skill, names, teachers, seen, has_labels=has_labels, has_delta=has_delta)

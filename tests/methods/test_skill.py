@@ -18,8 +18,10 @@ from frism_jax.data.problems.problem import Problem
 from frism_jax.data.problems.reader import read_tasks
 from frism_jax.methods.skill import judging, pipeline, selection
 from frism_jax.methods.skill.solver import Solver
+from frism_jax.processing.batching import Prompt
 from frism_jax.recipes import ImageOptions
 from frism_jax.training import loop
+from frism_jax.training.teacher import greedy_answers
 from tests.helpers import colours, oracle, tiny
 from tests.helpers.validation import overruled_validation
 
@@ -251,6 +253,12 @@ def test_distill_takes_a_donor_of_another_shape_and_writes_an_adapter(models, le
     adapted = peft.PeftModel.from_pretrained(oracle.load_vlm(models.vlm), tmp_path / "out")
     assert accuracy_in_transformers(adapted, models.vlm, problems, 24) > 0.7
 
+    processor = transformers.AutoProcessor.from_pretrained(models.vlm)
+    assert processor.image_processor.do_image_splitting
+    example = (tmp_path / "out/README.md").read_text().partition("```python")[2].partition("```")[0]
+    exec(example, {"MODEL": tmp_path / "out", "base_model": oracle.load_vlm(models.vlm), "processor": processor})
+    assert not processor.image_processor.do_image_splitting
+
 
 def test_problems_without_answers_are_learned_by_agreement(skilled, settings, rows, problems, tmp_path):
     unlabelled = [{key: value for key, value in row.items() if key != "answer"} for row in rows]
@@ -258,6 +266,29 @@ def test_problems_without_answers_are_learned_by_agreement(skilled, settings, ro
     result = frism_jax.merge(out=tmp_path / "out", method="distill", donor=skilled, **keys)
     assert not result["verdict"]["has_labels"]
     assert accuracy_in_transformers(oracle.load_vlm(tmp_path / "out"), settings["vlm"], problems, 24) > 0.7
+
+
+def test_a_probe_without_answers_says_what_agreement_takes(models, settings, rows, tmp_path):
+    unlabelled = [{key: value for key, value in row.items() if key != "answer"} for row in rows]
+    keys = settings | {"problems": unlabelled, "samples": 1}
+    with pytest.raises(BadMerge, match="only if several tries agree"):
+        frism_jax.merge(out=tmp_path / "out", method="distill", donor=models.donor, **keys)
+
+
+def test_a_verdict_that_could_refuse_nothing_is_refused(taught, skilled, settings, tmp_path, monkeypatch):
+    in_five_groups = [Problem(str(index), f"{index}?", "1", group=f"set {index % 5}") for index in range(24)]
+    monkeypatch.setattr(pipeline, "held_out_problems", lambda *_: (in_five_groups, True))
+    monkeypatch.setattr(pipeline, "train_correction", lambda *_: pytest.fail("It is refused only after training."))
+    with pytest.raises(InputError, match="only 5 independent test problems"):
+        frism_jax.merge(out=tmp_path / "out", method="distill", donor=skilled, **settings)
+
+
+def test_a_reply_is_not_reused_under_other_stop_tokens(models, tmp_path):
+    model = frism_jax.load(models.donor)
+    prompts = [Prompt(np.arange(5, 12), is_image=np.zeros(7, bool), key="a prompt")]
+    (whole,) = greedy_answers(model, prompts, 4, (), Cache(tmp_path), "")
+    (stopped,) = greedy_answers(model, prompts, 4, whole[:1], Cache(tmp_path), "")
+    assert (len(whole), stopped) == (4, whole[:1])
 
 
 def test_a_sample_does_not_depend_on_what_the_cache_holds(models, tmp_path):

@@ -11,6 +11,7 @@ from frism_jax.evaluate.metrics import Prediction
 from frism_jax.jobs.merge.settings import resolve_recipe
 from frism_jax.methods.skill.answers import collect_answers, reply_text
 from frism_jax.methods.skill.findings import Finding, choose, divide_among_tasks, shortlist
+from frism_jax.methods.skill.material import held_out_problems
 from frism_jax.methods.skill.options import SkillOptions
 from frism_jax.methods.skill.probe import probe
 from frism_jax.methods.skill.selection import should_replace
@@ -188,3 +189,11 @@ def test_the_keys_of_the_published_objective_choose_it(keys, hooks, objective):
     recipe = resolve_recipe(None, {"vlm": "v", "donor": "d", "base": "b"} | keys, hooks)
     assert recipe.merge_method.objective == objective
     assert recipe.merge_method.steps == {"skill": 72, "paper": 60}[objective]
+
+
+def test_known_answers_are_found_among_many_problems_without_one():
+    problems = [Problem(str(index), f"{index}?", None if index % 50 else "1") for index in range(1000)]
+    sparse = Task("sparse", 1, lambda split, count: problems[:count])
+    found, has_labels = held_out_problems(sparse, "test", 16, teachers=None)
+    assert has_labels
+    assert found == problems[:800:50]

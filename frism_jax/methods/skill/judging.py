@@ -35,6 +35,8 @@ class Judge:
     has_labels: bool
     """Whether the answers were known, and not only agreed on."""
     perception_count: int
+    has_delta: bool = False
+    """Whether the merge holds any of the donor's weights."""
     control: ScoredReplies | None = None
     """The control's replies to the test problems. Without a task from a donor, the merge is its control."""
 
@@ -70,7 +72,9 @@ class Judge:
         drift = self._drift(perception_set, model)
 
         task_names = [name for name, problems in self.problems.items() for _ in problems]
-        verdict = make_verdict(skill, task_names, self.teachers, perception, has_labels=self.has_labels)
+        verdict = make_verdict(
+            skill, task_names, self.teachers, perception, has_labels=self.has_labels, has_delta=self.has_delta
+        )
         return {"verdict": verdict, "other_source_kl": dataclasses.asdict(drift)}
 
     def _drift(self, questions: Sequence[Question], model: Model) -> Estimate:

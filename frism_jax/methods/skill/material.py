@@ -1,6 +1,8 @@
 """Gathers, for each task that the probe chose, the rows to train on and the problems to validate and test on."""
 
 import dataclasses
+import itertools
+import sys
 from collections.abc import Iterable, Sequence
 
 from frism_jax import progress
@@ -53,7 +55,10 @@ def gather_rows(
     for index, finding in enumerate(chosen):
         left_out = len(answers[index]) - len(rows[index])
         if left_out:
-            progress.warn(f"{left_out} of {len(answers[index])} answers on {finding.task.name} exceed max_length.")
+            progress.warn(
+                f"{left_out} of {len(answers[index])} answers on {finding.task.name} exceed max_length, "
+                "or hold one of the VLM's control tokens."
+            )
         if finding.teacher and rows[index]:
             learned.append(LearnedTask(finding.task, finding.teacher, asked[index], rows[index]))
     return learned
@@ -95,6 +100,9 @@ def held_out_problems(task: Task, split: Split, count: int, teachers: Teachers) 
     """
     showable = list(filter(can_show, task.problems(split, _SEARCH_FACTOR * count)))
     labelled = [problem for problem in showable if problem.answer is not None]
+    if len(labelled) < len(showable):  # Only a user's problems lack answers, and they are all in memory.
+        answered = (problem for problem in task.problems(split, sys.maxsize) if problem.answer is not None)
+        labelled = list(itertools.islice(filter(can_show, answered), count))
     if len(labelled) >= min(count, len(showable), MIN_TEST_PROBLEMS):
         return labelled[:count], True
     return teachers.with_answers(showable[:count]), False

@@ -64,8 +64,8 @@ class SkillOptions(TrainingOptions):
     answers: PositiveInt = 56
     """The right answers to learn for each task, on average. A donor's task gets four times as many as another."""
     samples: PositiveInt | None = None
-    """The tries at each problem, of which the shortest right one is learned. If unset, 1, or 5 for a problem whose
-    answer is not known."""
+    """The tries at each problem, of which the shortest right one is learned. If unset, 1. An answer that is not
+    known is first agreed on in as many tries by each model, or in 5 if this is unset."""
     max_answer_tokens: PositiveInt | None = None
     """The longest answer to a problem. If unset, 256, or 4096 if the VLM or a donor has thinking tags."""
     length_filter: SmallFractionOrZero = 0.2
@@ -86,7 +86,8 @@ class SkillOptions(TrainingOptions):
     """The held-out problems of the verdict, divided among the tasks as `answers` are. Half as many others choose the
     parts of the merge."""
     perception_questions: PositiveInt = 150
-    """The built-in questions on which the verdict measures perception."""
+    """The built-in questions on which the verdict measures perception. About six share an image, and a loss can be
+    significant only on six images or more."""
 
     @property
     def half_batch(self) -> int:

@@ -1,12 +1,13 @@
 """Runs the skill pipeline: probe, collect, fit the parts, and attach the judge that gives the verdict."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from conversion.errors import BadMerge, InputError
 from frism_jax import progress
-from frism_jax.data.problems.problem import Task
+from frism_jax.data.problems.problem import MIN_TEST_CLUSTERS, Problem, Task
 from frism_jax.methods.base import FittedMerge, MergeContext
 from frism_jax.methods.skill.correction import CorrectedMerge
 from frism_jax.methods.skill.findings import Finding, choose, divide_among_tasks
@@ -29,9 +30,13 @@ from frism_jax.processing.batching import AnsweredPrompt
 
 Parts = Literal["auto", "gates", "correction", "control"]
 
-NOTHING_TO_GAIN = (
+_NOTHING_TO_GAIN = (
     "The probe found no task that a model solves as text and that the VLM fails in images. Pass problems that suit "
     "these models with --problems, or raise max_answer_tokens if their answers are cut short."
+)
+_UNKNOWN_ANSWERS = (
+    "A problem without an answer counts only if several tries agree on a number, a formula or an option. Give the "
+    "answers of other problems, or raise samples."
 )
 _NO_CONTROL = "The control would be the VLM itself, which has no right answer as text to learn. Leave out parts."
 
@@ -66,7 +71,7 @@ def fit_skill(
         _log_choice(finding)
     learned = gather_rows(chosen, teachers, context.calibration, options)
     if not learned and fallback is None:
-        raise BadMerge(NOTHING_TO_GAIN)
+        raise BadMerge(_nothing_to_gain(context.calibration.tasks, options))
 
     most_solved = sorted(findings, key=lambda finding: finding.best_accuracy, reverse=True)[: options.max_tasks]
     judged_tasks = [entry.task for entry in learned or most_solved]
@@ -80,7 +85,8 @@ def fit_skill(
     control_tasks = without_donor(learned, teachers.vlm, context.calibration, options)
     control = _fit_control(control_tasks, options, context) if donor_tasks or parts == "control" else None
     if fallback and not learned:
-        progress.warn(f"{NOTHING_TO_GAIN} The gates are trained as the FRISM paper does, which may gain nothing.")
+        cause = _nothing_to_gain(context.calibration.tasks, options)
+        progress.warn(f"{cause} The gates are trained as the FRISM paper does, which may gain nothing.")
         fitted = fallback()
     elif parts == "control":
         if control is None:
@@ -101,7 +107,7 @@ def fit_skill(
         if not kept_parts["correction"]:
             learned = donor_tasks
     # A task that this merge has not learned stays in the verdict, which shows any harm to it.
-    judge = dataclasses.replace(judge, teachers=teacher_by_task(judge.teachers, learned))
+    judge = dataclasses.replace(judge, teachers=teacher_by_task(judge.teachers, learned), has_delta=kept_parts["gates"])
     if gates and not kept_parts["gates"] and context.options.scale != 1:
         progress.warn("scale has no effect, since the merge holds none of the delta. kl_budget limits the correction.")
     scores = validation.scores if validation else []
@@ -160,9 +166,7 @@ def _make_judge(
             "No held-out problem has both an answer and an image, so there could be no verdict. Pass problems with "
             "answers, and short enough to be drawn."
         )
-    total = sum(map(len, problems.values()))
-    if total < MIN_TEST_PROBLEMS:
-        progress.warn(f"The verdict has only {total} problems, and can hardly show a gain. Give more, with answers.")
+    _check_enough_to_judge(list(itertools.chain(*problems.values())), options.test_problems)
     return Judge(
         context=context,
         vlm=teachers.vlm,
@@ -171,6 +175,25 @@ def _make_judge(
         has_labels=all(held_out[name][1] for name in problems),
         perception_count=options.perception_questions,
     )
+
+
+def _check_enough_to_judge(problems: Sequence[Problem], wanted: int) -> None:
+    """Refuses test problems on which a ruined model would not be significantly worse, unless so few were wanted."""
+    clusters = len({problem.cluster for problem in problems})
+    shortage = f"The verdict would have only {clusters} independent test problems"
+    fix = 'Give more problems with answers, that share no image, table or "group", or raise test_problems.'
+    if clusters < MIN_TEST_CLUSTERS <= wanted:
+        raise InputError(f"{shortage}, on which no gain and no loss could be significant. {fix}")
+    if clusters < MIN_TEST_PROBLEMS:
+        progress.warn(f"{shortage}, and can hardly show a gain or a loss. {fix}")
+
+
+def _nothing_to_gain(tasks: Sequence[Task], options: SkillOptions) -> str:
+    """Returns the message for a probe that found nothing, with what it takes to learn from unknown answers."""
+    probed = (problem for task in tasks for problem in task.problems("train", options.probe_problems))
+    if any(problem.answer is None for problem in probed):
+        return f"{_NOTHING_TO_GAIN} {_UNKNOWN_ANSWERS}"
+    return _NOTHING_TO_GAIN
 
 
 def _fit_control(tasks: Sequence[LearnedTask], options: SkillOptions, context: MergeContext) -> FittedMerge | None:
