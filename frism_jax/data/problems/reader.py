@@ -65,13 +65,13 @@ def _read_problem_rows(
 ) -> tuple[list[ProblemRow], list[ProblemRow], dict[str, Picture]]:
     """Returns up to `limit` shuffled rows, the later rows that have the same keys, and the rows' images by key."""
     source_rows, folder = _read_source_rows(data, limit, config, split)
-    distinct: dict[str, ProblemRow] = {}
-    all_rows = [as_problem_row(row) for row in parse_rows(source_rows, split if folder else None, data)]
-    for row in all_rows:
-        distinct.setdefault(row.key, row)
-    rows = sorted(distinct.values(), key=lambda row: digest(seed, row.key))[:limit]
+    rows_by_key = collections.defaultdict(list)
+    for row in map(as_problem_row, parse_rows(source_rows, split if folder else None, data)):
+        rows_by_key[row.key].append(row)
+    keys = sorted(rows_by_key, key=lambda key: digest(seed, key))[:limit]
+    rows = [rows_by_key[key][0] for key in keys]
+    duplicates = [row for key in keys for row in rows_by_key[key][1:]]
     images = {row.key: read_image(row, folder) for row in rows}
-    duplicates = [row for row in all_rows if row.key in images and row is not distinct[row.key]]
     return rows, duplicates, {key: image for key, image in images.items() if image}
 
 
