@@ -24,17 +24,6 @@ def folder(tmp_path_factory):
     return vocabularies.build_stand_ins(tmp_path_factory.mktemp("vocabularies"))
 
 
-@pytest.fixture
-def merge(folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(folder)
-
-    def run(recipe):
-        (tmp_path / "recipe.yml").write_text(yaml.safe_dump(recipe, sort_keys=False))
-        return frism_jax.merge(tmp_path / "recipe.yml", out=tmp_path / "out")
-
-    return run
-
-
 @pytest.mark.parametrize("case", mostly_slow(RECIPES, *QUICK, "auto", "mistral"))
 def test_the_output_is_mergekits(merge, tmp_path, case):
     merge(RECIPES[case])
