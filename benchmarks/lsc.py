@@ -20,7 +20,7 @@ from typing import Any
 import typer
 
 import frism_jax
-from benchmarks.smolvlm import smolvlm_at_resolution, train_once
+from benchmarks.smolvlm import cpu_precision, smolvlm_at_resolution, train_once
 from benchmarks.tables import print_header, print_row
 from conversion.record import RECORD_FILE
 from frism_jax.cli.running import running
@@ -31,7 +31,6 @@ from frism_jax.report.page import format_estimate
 
 _RECIPE = "lsc-smolvlm-pooled"
 _TILE_SIDE = 256
-_PRECISION = "mixed"
 _UNTOUCHED = "untouched"
 _DRILLS, _CONCEPTS = read_recipe(_RECIPE)["stages"]
 _ARMS: dict[str, dict[str, Any]] = {
@@ -94,15 +93,16 @@ def main(
     A test is held-out, taught or validation, or a folder of episodes such as Bongard-RWR's `dataset`.
     """
     cache_dir = cache_dir or work.parent / "cache"
-    shared_keys: dict[str, Any] = {"episodes": episodes, "split_images": False, "compute_dtype": _PRECISION}
     with running(str(cache_dir)) as stdout, contextlib.redirect_stdout(stdout):
+        precision = cpu_precision()
+        shared_keys: dict[str, Any] = {"episodes": episodes, "split_images": False, "compute_dtype": precision}
         untouched = smolvlm_at_resolution(_TILE_SIDE, work.parent)
         print_header(_COLUMNS)
         for arm in arms.split(","):
             name, model = arm, untouched
             if arm != _UNTOUCHED:
                 name = f"{arm}-{seed}"
-                keys = {"vlm": untouched, "seed": seed, "compute_dtype": _PRECISION, **_ARMS[arm]}
+                keys = {"vlm": untouched, "seed": seed, "compute_dtype": precision, **_ARMS[arm]}
                 model = train_once(_RECIPE, work / name, cache_dir, **keys)
             for test in tests.split(","):
                 folder = work / "diagnoses" / Path(test).name

@@ -18,12 +18,18 @@ from conversion.tensors import TensorSpec
 from conversion.writer import LazyTensors, write_weights
 from frism_jax.jobs.train.settings import read_stages
 from frism_jax.methods.training_methods import train_recipe_class
-from frism_jax.recipes import make_recipe, read_recipe
+from frism_jax.models.placement import prefer_mixed
+from frism_jax.recipes import DeviceOptions, make_recipe, read_recipe
 
 _VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FULL_TILE_SIDE = 512
 """The side of the published model's image tiles, in pixels."""
 _POSITION_EMBEDDING = "model.vision_model.embeddings.position_embedding.weight"
+
+
+def cpu_precision() -> str:
+    """Returns the faster `compute_dtype` for this CPU: `mixed` if it multiplies in bfloat16, and otherwise float32."""
+    return prefer_mixed(DeviceOptions()).compute_dtype or "float32"
 
 
 def smolvlm_at_resolution(side: int, root: Path) -> str:

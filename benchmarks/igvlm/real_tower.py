@@ -20,7 +20,7 @@ from PIL import Image
 from scipy import linalg
 
 import frism_jax
-from benchmarks.smolvlm import smolvlm_at_resolution
+from benchmarks.smolvlm import cpu_precision, smolvlm_at_resolution
 from benchmarks.tables import print_header, print_row
 from conversion.names import Tree
 from conversion.source import locate
@@ -98,7 +98,7 @@ def main(work: Path, scenes: int = 800, key: list[str] | None = None) -> None:
         stage = make_recipe(train_recipe_class(), _RECIPE | dict(parse_setting(setting) for setting in key or []))
         if stage.steps is None or stage.steps < _REPORTS:
             raise frism_jax.InputError(f"The accuracy is printed {_REPORTS} times. Set steps to at least that.")
-        model = frism_jax.load(smolvlm_at_resolution(_SIDE, work), dtype="mixed")
+        model = frism_jax.load(smolvlm_at_resolution(_SIDE, work), dtype=cpu_precision())
         text = TextModel.open(locate(IGVLMSources.text_encoder))
         adapter = igvlm.IGVLMAdapter({}, text.load(model.mesh, "float32"), text, stage.options(IGVLMOptions))
         instructions = jax.device_get(igvlm.encode_instructions(adapter, adapter.tokenize(_QUESTIONS)))

@@ -17,7 +17,7 @@ from jaxtyping import Bool
 
 import frism_jax
 from benchmarks.igvlm.table import QUESTIONS_PER_SCENE, print_results
-from benchmarks.smolvlm import smolvlm_at_resolution, train_once
+from benchmarks.smolvlm import cpu_precision, smolvlm_at_resolution, train_once
 from frism_jax.cache import Cache
 from frism_jax.cli.running import running
 from frism_jax.data.question import Question
@@ -66,7 +66,7 @@ def _misled(model: frism_jax.Model, questions: Sequence[Question]) -> frism_jax.
 
 def _score(folder: str, data: BenchmarkData, is_misled: bool, cache: Cache) -> Bool[np.ndarray, "scenes questions"]:
     """Returns which questions the model answers rightly, as `frism eval` scores them."""
-    model = frism_jax.load(folder, dtype="mixed")
+    model = frism_jax.load(folder, dtype=cpu_precision())
     if is_misled:
         model = _misled(model, data.questions)
     evaluator = Evaluator(
@@ -89,10 +89,10 @@ def main(
     Each KEY, as name=value, overrides the recipe. Try settings with --split validation, each in a separate WORK. A
     rerun resumes.
     """
-    overrides = {"compute_dtype": "mixed"} | dict(parse_setting(setting) for setting in key or [])
     cache_dir = work.parent / "cache"
     outcomes = {}
     with running(str(cache_dir)):
+        overrides = {"compute_dtype": cpu_precision()} | dict(parse_setting(setting) for setting in key or [])
         plain = smolvlm_at_resolution(side, work.parent)
         benchmark = Benchmark(f"quadrants:{split}", name="quadrants", hide_choices=True, max_new_tokens=12)
         data = BenchmarkData(benchmark, read_questions(benchmark))
