@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 import frism_jax
 from conversion.checkpoint import Checkpoint
@@ -32,26 +31,29 @@ def cpu_precision() -> str:
     return prefer_mixed(DeviceOptions()).compute_dtype or "float32"
 
 
-def smolvlm_at_resolution(side: int, root: Path) -> str:
+def smolvlm_at_resolution(side: int, root: Path, adjacent_positions: bool = False) -> str:
     """Returns the Hub id or the folder of a SmolVLM whose tiles are `side` pixels wide.
 
-    For any side but the published one, a copy of the model is written under `root`, unless it is there already.
+    For any side but the published one, a copy of the model is written under `root`, unless it is there already. Its
+    patches take positions that are spread over a full tile, or with `adjacent_positions` those of its top left corner.
     """
     if side == FULL_TILE_SIDE:
         return _VLM
-    out = root / f"smolvlm-{side}"
+    out = root / (f"smolvlm-{side}-adjacent" if adjacent_positions else f"smolvlm-{side}")
     if not (out / "config.json").exists():
-        _write_resized(Checkpoint(locate(_VLM)), side, out)
+        _write_resized(Checkpoint(locate(_VLM)), side, adjacent_positions, out)
     return str(out)
 
 
-def _write_resized(checkpoint: Checkpoint, side: int, out: Path) -> None:
+def _write_resized(checkpoint: Checkpoint, side: int, adjacent_positions: bool, out: Path) -> None:
     """Writes a copy of SmolVLM whose position embedding and config files are for tiles of `side` pixels."""
     config = checkpoint.source.config
     vision_config = config["vision_config"]
     full_grid = vision_config["image_size"] // vision_config["patch_size"]
     grid = side // vision_config["patch_size"]
-    positions = _subsample_positions(checkpoint.read(_POSITION_EMBEDDING), full_grid, grid)
+    coordinates = np.arange(grid) if adjacent_positions else np.arange(grid) * full_grid // grid
+    patch_indices = coordinates[:, None] * full_grid + coordinates
+    positions = checkpoint.read(_POSITION_EMBEDDING)[patch_indices.ravel()]
 
     def read(name: str) -> np.ndarray:
         return positions if name == _POSITION_EMBEDDING else checkpoint.read(name)
@@ -65,15 +67,6 @@ def _write_resized(checkpoint: Checkpoint, side: int, out: Path) -> None:
     _update_json(out / "preprocessor_config.json", {"max_image_size": {"longest_edge": side}})
     _update_json(out / "processor_config.json", {"image_seq_len": tokens_per_tile})
     _update_json(out / "config.json", {"vision_config": {**vision_config, "image_size": side}})
-
-
-def _subsample_positions(
-    embedding: Float[np.ndarray, "full_patches width"], full_grid: int, grid: int
-) -> Float[np.ndarray, "patches width"]:
-    """Returns the position embedding for `grid` patches a side: each takes that of its corner in the full grid."""
-    coordinates = np.arange(grid) * full_grid // grid
-    patch_indices = coordinates[:, None] * full_grid + coordinates
-    return embedding[patch_indices.ravel()]
 
 
 def _update_json(path: Path, changes: Mapping[str, Any]) -> None:

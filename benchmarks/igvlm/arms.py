@@ -48,6 +48,8 @@ class Experiment:
     tile_side: int
     benchmark: Benchmark
     """Its questions come in groups of four, each about one scene."""
+    adjacent_positions: bool = False
+    """Whether a tile's patches take the positions of a full tile's top left corner."""
 
 
 class _MisledAdapter(IGVLMAdapter):
@@ -91,7 +93,7 @@ def run_arms(experiment: Experiment, arms: Sequence[str], seeds: int, work: Path
     with running(str(cache_dir)):
         if unknown_arms:
             raise frism_jax.InputError(f"There is no arm '{unknown_arms[0]}'. Choose from {', '.join(_ARMS)}.")
-        plain = smolvlm_at_resolution(experiment.tile_side, work.parent)
+        plain = smolvlm_at_resolution(experiment.tile_side, work.parent, experiment.adjacent_positions)
         data = BenchmarkData(experiment.benchmark, read_questions(experiment.benchmark))
         for arm in arms:
             is_misled = arm == "wrong-question"

@@ -46,7 +46,8 @@ def main(
     keys = _RECIPE | {"stages": stages} | dict(parse_setting(setting) for setting in key or [])
     questions = write_colour_questions(folder, split, _SCORED_SCENES[split], shapes=4)
     benchmark = Benchmark(questions, name="colours", max_new_tokens=4)
-    run_arms(Experiment(None, keys, _TILE_SIDE, benchmark), arms.split(","), seeds, work)
+    experiment = Experiment(None, keys, _TILE_SIDE, benchmark, adjacent_positions=True)
+    run_arms(experiment, arms.split(","), seeds, work)
 
 
 if __name__ == "__main__":
