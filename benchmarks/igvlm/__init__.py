@@ -1,1 +1,1 @@
-"""The experiments on iGVLM: `small_tower` trains a model here, and `smolvlm` and `real_tower` use the real one."""
+"""The experiments on iGVLM: `small_tower` trains a model here, and `smolvlm` and `one_token` use the real one."""

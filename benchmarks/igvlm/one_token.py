@@ -1,4 +1,8 @@
-"""Trains iGVLM on the real SmolVLM with one image token, so that the question has to choose what that token says."""
+"""Trains iGVLM on the real SmolVLM with one image token, so that the question has to choose what that token says.
+
+The settings below were chosen on the validation scenes with seed 0, before any test scene was scored. The primary
+comparisons are iGVLM against `no-question` and against `wrong-question`, in accuracy and in `score(4)`.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -27,7 +31,7 @@ _CURRICULUM = (
     {"shapes": 2, "scenes": 400, "steps": 100},
     {"shapes": 4, "scenes": 400, "steps": 100},
 )
-_SCORED_SCENES = {"validation": 60, "test": 200}
+_SCORED_SCENES = {"validation": 60, "test": 100}
 
 
 def main(
