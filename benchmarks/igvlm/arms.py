@@ -62,7 +62,7 @@ class _MisledAdapter(IGVLMAdapter):
         return dict(self.swaps)[question]
 
 
-def _misled(model: frism_jax.Model, questions: Sequence[Question]) -> frism_jax.Model:
+def with_wrong_questions(model: frism_jax.Model, questions: Sequence[Question]) -> frism_jax.Model:
     """Returns the model with a tower that gets, for each question, the next one of the same template."""
     swaps: list[tuple[str, str]] = []
     for category in dict.fromkeys(question.category for question in questions):
@@ -77,7 +77,7 @@ def _score(folder: str, data: BenchmarkData, is_misled: bool, cache: Cache) -> B
     """Returns which questions the model answers rightly, as `frism eval` scores them."""
     model = frism_jax.load(folder, dtype=cpu_precision())
     if is_misled:
-        model = _misled(model, data.questions)
+        model = with_wrong_questions(model, data.questions)
     evaluator = Evaluator(
         model, model.chat_format, Decoding(Sampling(), None, None), {}, ImageOptions(split_images=False), cache
     )
