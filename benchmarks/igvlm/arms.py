@@ -22,8 +22,7 @@ from frism_jax.inference.sampling import Sampling
 from frism_jax.methods.igvlm.adapter import IGVLMAdapter, adapter_of
 from frism_jax.recipes import Benchmark, ImageOptions
 
-DEFAULT_ARMS = "igvlm,wrong-question,no-question"
-_ARMS: dict[str, dict[str, Any]] = {
+ARMS: dict[str, dict[str, Any]] = {
     "igvlm": {},
     "wrong-question": {},
     "no-question": {"guided_by": "nothing"},
@@ -87,17 +86,14 @@ def _score(folder: str, data: BenchmarkData, is_misled: bool, cache: Cache) -> B
 
 def run_arms(experiment: Experiment, arms: Sequence[str], seeds: int, work: Path) -> None:
     """Trains and scores each arm with each seed, and prints a table that tests the first arm against the others."""
-    unknown_arms = [arm for arm in arms if arm not in _ARMS]
     cache_dir = work.parent / "cache"
     outcomes = {}
     with running(str(cache_dir)):
-        if unknown_arms:
-            raise frism_jax.InputError(f"There is no arm '{unknown_arms[0]}'. Choose from {', '.join(_ARMS)}.")
         plain = smolvlm_at_resolution(experiment.tile_side, work.parent, experiment.adjacent_positions)
         data = BenchmarkData(experiment.benchmark, read_questions(experiment.benchmark))
         for arm in arms:
             is_misled = arm == "wrong-question"
-            keys = {"vlm": plain, "compute_dtype": cpu_precision()} | experiment.keys | _ARMS[arm]
+            keys = {"vlm": plain, "compute_dtype": cpu_precision()} | experiment.keys | ARMS[arm]
             by_seed = []
             for seed in range(seeds):
                 out = work / f"{'igvlm' if is_misled else arm}-{seed}"

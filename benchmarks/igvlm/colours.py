@@ -25,8 +25,7 @@ def write_colour_questions(folder: Path, split: str, scenes: int, shapes: int) -
     for index in range(scenes):
         image_file = f"{name}-{index}.png"
         image, colour_by_shape = _draw_scene(random.Random(image_file), shapes)
-        if not (folder / image_file).exists():
-            image.save(folder / image_file)
+        image.save(folder / image_file)
         for shape, colour in colour_by_shape.items():
             rows.append({"image": image_file, "question": f"What color is the {shape}?", "answer": colour})
     path = folder / f"{name}.json"

@@ -1,17 +1,17 @@
 """Trains iGVLM on the real SmolVLM with one image token, so that the question has to choose what that token says.
 
-The settings below were chosen on the validation scenes with seed 0, before any test scene was scored. The primary
-comparisons are iGVLM against `no-question` and against `wrong-question`, in accuracy and in `score(4)`.
+The settings below were chosen for iGVLM on training and validation scenes, before any test scene was scored. The
+primary comparisons are iGVLM against `no-question` and against `wrong-question`, in accuracy and in `score(4)`.
 """
 
-from pathlib import Path
 from typing import Any
 
 import typer
 
-from benchmarks.igvlm.arms import DEFAULT_ARMS, Experiment, run_arms
+from benchmarks.igvlm.arms import Experiment, run_arms
 from benchmarks.igvlm.colours import write_colour_questions
-from frism_jax.recipes import Benchmark, parse_setting
+from benchmarks.igvlm.options import DEFAULT_ARMS, Arms, Keys, Seeds, Split, Work, parse_arms, parse_keys
+from frism_jax.recipes import Benchmark
 
 _TILE_SIDE = 128
 _RECIPE: dict[str, Any] = {
@@ -34,24 +34,20 @@ _CURRICULUM = (
 _SCORED_SCENES = {"validation": 60, "test": 100}
 
 
-def main(
-    work: Path, arms: str = DEFAULT_ARMS, split: str = "test", seeds: int = 1, key: list[str] | None = None
-) -> None:
-    """Trains each arm, and scores it on scenes of four shapes. The first of ARMS is tested against the others.
-
-    Each KEY, as name=value, overrides the recipe. Try settings with --split validation, each in a separate WORK. A
-    rerun resumes.
-    """
+def main(work: Work, arms: Arms = DEFAULT_ARMS, split: Split = "test", seeds: Seeds = 1, key: Keys = None) -> None:
+    """Trains each arm, and scores it on scenes of four shapes. A rerun resumes."""
+    chosen_arms = parse_arms(arms)
+    overrides = parse_keys(key)
     folder = work.parent / "colours"
     stages = [
         {"data": write_colour_questions(folder, "train", stage["scenes"], stage["shapes"]), "steps": stage["steps"]}
         for stage in _CURRICULUM
     ]
-    keys = _RECIPE | {"stages": stages} | dict(parse_setting(setting) for setting in key or [])
+    keys = _RECIPE | {"stages": stages} | overrides
     questions = write_colour_questions(folder, split, _SCORED_SCENES[split], shapes=4)
     benchmark = Benchmark(questions, name="colours", max_new_tokens=4)
     experiment = Experiment(None, keys, _TILE_SIDE, benchmark, adjacent_positions=True)
-    run_arms(experiment, arms.split(","), seeds, work)
+    run_arms(experiment, chosen_arms, seeds, work)
 
 
 if __name__ == "__main__":

@@ -5,30 +5,20 @@ scenes. The primary comparison is of iGVLM with the adapter that gets no questio
 is no bottleneck, so a tie is expected. `one_token` makes one.
 """
 
-from pathlib import Path
-
 import typer
 
-from benchmarks.igvlm.arms import DEFAULT_ARMS, Experiment, run_arms
-from frism_jax.recipes import Benchmark, parse_setting
+from benchmarks.igvlm.arms import Experiment, run_arms
+from benchmarks.igvlm.options import DEFAULT_ARMS, Arms, Keys, Seeds, Split, Work, parse_arms, parse_keys
+from frism_jax.recipes import Benchmark
 
 
 def main(
-    work: Path,
-    arms: str = DEFAULT_ARMS,
-    split: str = "test",
-    side: int = 256,
-    seeds: int = 1,
-    key: list[str] | None = None,
+    work: Work, arms: Arms = DEFAULT_ARMS, split: Split = "test", side: int = 256, seeds: Seeds = 1, key: Keys = None
 ) -> None:
-    """Trains each arm, and scores it on generated scenes. The first of ARMS is tested against the others.
-
-    Each KEY, as name=value, overrides the recipe. Try settings with --split validation, each in a separate WORK. A
-    rerun resumes.
-    """
-    keys = dict(parse_setting(setting) for setting in key or [])
+    """Trains each arm, and scores it on generated scenes. A rerun resumes."""
     benchmark = Benchmark(f"quadrants:{split}", name="quadrants", hide_choices=True, max_new_tokens=12)
-    run_arms(Experiment("igvlm-smolvlm", keys, side, benchmark), arms.split(","), seeds, work)
+    experiment = Experiment("igvlm-smolvlm", parse_keys(key), side, benchmark)
+    run_arms(experiment, parse_arms(arms), seeds, work)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The table of both experiments, with MM4's score(4) and paired tests against iGVLM."""
+"""The table of each experiment, with MM4's score(4) and paired tests against iGVLM."""
 
 from collections.abc import Mapping
 
