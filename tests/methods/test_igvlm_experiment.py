@@ -1,13 +1,16 @@
-"""The data and the wrong-question control of the iGVLM experiments on SmolVLM."""
+"""The data, the smaller tiles and the wrong-question control of the iGVLM experiments on SmolVLM."""
 
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from PIL import Image
 
 import frism_jax
+from benchmarks import smolvlm
 from benchmarks.igvlm import arms
 from benchmarks.igvlm.colours import write_colour_questions
 from frism_jax.data.question_readers import read_questions
@@ -43,3 +46,22 @@ def test_the_control_changes_only_the_question_that_the_tower_gets(vlms, encoder
     expected = model.logits(**inputs, instructions=["What color is the cross?"])
     np.testing.assert_allclose(misled.logits(**inputs), expected, atol=1e-6)
     assert np.abs(model.logits(**inputs) - expected).max() > 1e-3
+
+
+@pytest.mark.parametrize("adjacent_positions", [False, True])
+def test_a_smaller_tile_takes_the_positions_that_were_asked_for(adjacent_positions, vlms, tmp_path, monkeypatch):
+    monkeypatch.setattr(smolvlm, "_VLM", str(vlms("smolvlm2")))
+    copy = smolvlm.smolvlm_at_resolution(16, tmp_path, adjacent_positions)
+
+    def embed_patches(folder, pixels):
+        embeddings = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32).vision_model.embeddings
+        grid = pixels.shape[-1] // embeddings.patch_size
+        mask = torch.ones(1, grid, grid, dtype=torch.bool)
+        return embeddings(pixels, mask).reshape(grid, grid, -1).detach().numpy()
+
+    full_tile = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    corner = full_tile[..., :16, :16]
+    adjacent = embed_patches(vlms("smolvlm2"), full_tile)[:2, :2]
+    spread = embed_patches(vlms("smolvlm2"), corner)
+    assert np.abs(adjacent - spread).max() > 1e-3
+    np.testing.assert_allclose(embed_patches(copy, corner), adjacent if adjacent_positions else spread, atol=1e-5)
