@@ -4,7 +4,7 @@ The settings below were chosen for iGVLM on training and validation scenes, befo
 primary comparisons are iGVLM against `no-question` and against `wrong-question`, in accuracy and in `score(4)`.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -33,16 +33,25 @@ _CURRICULUM = (
 )
 _SCORED_SCENES = {"validation": 60, "test": 100}
 
+_StepFactor = Annotated[int, typer.Option(min=1, help="Multiplies each stage's steps. Use a separate WORK for it.")]
 
-def main(work: Work, arms: Arms = DEFAULT_ARMS, split: Split = "test", seeds: Seeds = 1, key: Keys = None) -> None:
+
+def main(
+    work: Work,
+    arms: Arms = DEFAULT_ARMS,
+    split: Split = "test",
+    seeds: Seeds = 1,
+    step_factor: _StepFactor = 1,
+    key: Keys = None,
+) -> None:
     """Trains each arm, and scores it on scenes of four shapes. A rerun resumes."""
     chosen_arms = parse_arms(arms)
     overrides = parse_keys(key)
     folder = work.parent / "colours"
-    stages = [
-        {"data": write_colour_questions(folder, "train", stage["scenes"], stage["shapes"]), "steps": stage["steps"]}
-        for stage in _CURRICULUM
-    ]
+    stages = []
+    for stage in _CURRICULUM:
+        data = write_colour_questions(folder, "train", stage["scenes"], stage["shapes"])
+        stages.append({"data": data, "steps": step_factor * stage["steps"]})
     keys = _RECIPE | {"stages": stages} | overrides
     questions = write_colour_questions(folder, split, _SCORED_SCENES[split], shapes=4)
     benchmark = Benchmark(questions, name="colours", max_new_tokens=4)
